@@ -1,0 +1,1 @@
+"""The Ray Serve application: router, HTTP APIs, cache service and command line."""

@@ -1,0 +1,117 @@
+"""The operations that the decoder is written in. Each device implements them once.
+
+A `Tensor` is a NumPy array on the CPU and a torch tensor on a GPU. Activations are float32,
+[tokens, dims] or [tokens, heads, dims]; any axis but the last may be strided. An operation
+writes to its `out` argument and never reads a result back to the host.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moeray.kernels.matrix import Matrix
+
+PAGE_TOKENS = 64
+
+Tensor: TypeAlias = Any
+Weights: TypeAlias = Any  # whatever the device's `place` methods return
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Where a step's tokens belong. A sequence's tokens are adjacent and in order."""
+
+    positions: Tensor  # [tokens] int32
+    owners: Tensor  # [tokens] int32, rows of `page_table`, counting up from 0
+    page_table: Tensor  # [sequences, pages] int32
+
+
+@dataclass(frozen=True)
+class LatentMatrices:
+    """MLA's up-projections, head after head."""
+
+    heads: int
+    absorb: Matrix  # [heads * kv rank, nope]: a query to the latent's space
+    value: Matrix  # [heads * value dims, kv rank]
+    expand: Matrix  # [heads * (nope + value dims), kv rank] BF16: a latent to its keys and values
+
+
+class Router(Protocol):
+    """How experts are chosen; `Routing` in the model's spec explains the fields."""
+
+    @property
+    def scoring(self) -> str: ...
+    @property
+    def normalize(self) -> bool: ...
+    @property
+    def scale(self) -> float: ...
+    @property
+    def groups(self) -> int: ...
+    @property
+    def kept_groups(self) -> int: ...
+    @property
+    def group_best(self) -> int: ...
+
+
+class Ops(Protocol):
+    def zeros(self, shape: tuple[int, ...], dtype: str = "float32") -> Tensor:
+        """`dtype` is float32, int32 or bfloat16 (which the host sees as uint16)."""
+
+    def write(self, values: NDArray[Any], out: Tensor) -> None:
+        """Copy from the host."""
+
+    def read(self, tensor: Tensor) -> NDArray[Any]:
+        """Wait for the device, and return the values. They may share the tensor's memory."""
+
+    def place(self, matrix: Matrix) -> Weights: ...
+
+    def place_latent(self, matrices: LatentMatrices) -> Weights: ...
+
+    def run(
+        self, key: Hashable, lengths: Sequence[tuple[int, int]], work: Callable[[], None]
+    ) -> None:
+        """Do one step's operations, or replay those recorded under the same `key`.
+
+        Steps with equal keys differ only in what their tensors hold. `lengths` gives each
+        sequence's new and total tokens, for a device that plans attention on the host.
+        """
+
+    def embed(self, table: Weights, tokens: Tensor, scale: float, out: Tensor) -> None: ...
+
+    def gather(self, x: Tensor, rows: Tensor, out: Tensor) -> None: ...
+
+    def add(self, x: Tensor, scale: float, out: Tensor) -> None:
+        """out += scale * x"""
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
+        """`out` may be `x`."""
+
+    def project(self, x: Tensor, *products: tuple[Weights, Tensor]) -> None:
+        """out = x @ matrix.T for each (matrix, out)."""
+
+    def mlp(self, x: Tensor, gate: Weights, up: Weights, down: Weights, out: Tensor) -> None:
+        """out = down(silu(gate(x)) * up(x))"""
+
+    def route(
+        self, logits: Tensor, bias: Tensor, router: Router, ids: Tensor, weights: Tensor
+    ) -> None:
+        """Fill `ids` and `weights`, [tokens, active], best first. `bias` only affects the choice."""
+
+    def rotate(self, x: Tensor, turns: Tensor, adjacent_pairs: bool) -> None:
+        """Apply rope in place to [tokens, heads, dims]. A row of `turns` is cosines, then sines."""
+
+    def store(self, x: Tensor, batch: Batch, cache: Tensor) -> None:
+        """Put each token's row in its place in `cache`, [pages, PAGE_TOKENS, dims] bfloat16."""
+
+    def attend_grouped(
+        self, queries: Tensor, cache: Tensor, batch: Batch, scale: float, out: Tensor
+    ) -> None:
+        """Causal attention. A cached row is every key head, then every value head."""
+
+    def attend_latent(
+        self, queries: Tensor, up: Weights, cache: Tensor, batch: Batch, scale: float, out: Tensor
+    ) -> None:
+        """Causal MLA, from [tokens, heads, nope + rope] to [tokens, heads, value dims]."""

@@ -1,0 +1,1 @@
+"""Attention and expert workers. Nothing here imports Ray."""

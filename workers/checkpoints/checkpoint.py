@@ -1,0 +1,31 @@
+"""A checkpoint's header, in the same terms whatever its file format."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from moeray.workers.checkpoints.stored import StoredTensor
+from moeray.workers.models.spec import ModelSpec
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Holds no weights, so it is read once and sent to every worker.
+
+    Tensors have GGUF's names without `.weight`, and shapes already checked against `spec`:
+
+        token_embd, output_norm, output (equal to token_embd when tied)
+        blk.L.  attn_norm, attn_output, ffn_norm
+          grouped attention:  attn_q, attn_k, attn_v
+          latent attention:   attn_q, or attn_q_a, attn_q_a_norm and attn_q_b;
+                              attn_kv_a_mqa, attn_kv_a_norm;
+                              attn_kv_b [heads * (nope + value), rank], or both
+                              attn_k_b [heads * rank, nope] and attn_v_b [heads * value, rank]
+          dense layer or shared experts:  ffn_gate, ffn_up, ffn_down
+          routed experts:     ffn_gate_inp, exp_probs_b (optional),
+                              ffn_gate_exps.E, ffn_up_exps.E, ffn_down_exps.E
+    """
+
+    files: tuple[Path, ...]  # those that hold weights
+    spec: ModelSpec
+    tensors: Mapping[str, StoredTensor]

@@ -1,0 +1,9 @@
+"""Failures that a user can act on."""
+
+
+class UserError(Exception):
+    """Its message names the cause and the remedy, and is shown without a traceback."""
+
+
+class ExpertsUnavailable(Exception):
+    """An expert worker died or missed its deadline. The step is void, and safe to retry."""

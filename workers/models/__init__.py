@@ -1,0 +1,1 @@
+"""The decoder, and the data that tells model families apart."""

@@ -1,0 +1,108 @@
+"""The tensors that a step works in, allocated once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from moeray.kernels.ops import Batch, Ops, Tensor
+from moeray.workers.models.rope import Turns
+from moeray.workers.models.spec import LatentAttention, ModelSpec
+from moeray.workers.models.step import Capacity, Span
+
+
+@dataclass(frozen=True)
+class Buffers:
+    """One step's views, each with a row per token unless it says otherwise."""
+
+    batch: Batch
+    tokens: Tensor
+    turns: Tensor
+    residual: Tensor
+    hidden: Tensor  # the normed residual
+    update: Tensor  # what is added to the residual next
+    query_latent: Tensor
+    queries: Tensor
+    cached: Tensor  # what the KV cache takes
+    attended: Tensor
+    expert_logits: Tensor
+    expert_ids: Tensor
+    expert_weights: Tensor
+    logit_rows: Tensor  # [logits]
+    logits: Tensor  # [logits, vocabulary]
+
+
+def token_shapes(spec: ModelSpec) -> dict[str, tuple[tuple[int, ...], str]]:
+    """Each per-token buffer's row shape and type."""
+    attention = spec.attention
+    widths = {
+        "turns": spec.rope.dims,
+        "residual": spec.hidden,
+        "hidden": spec.hidden,
+        "update": spec.hidden,
+        "query_latent": attention.query_rank if isinstance(attention, LatentAttention) else 0,
+        "queries": attention.heads * attention.query_dims,
+        "cached": attention.cached_dims,
+        "attended": attention.heads * attention.value_dims,
+        "expert_logits": spec.routing.experts,
+        "expert_weights": spec.routing.active,
+    }
+    return {
+        **{name: ((width,), "float32") for name, width in widths.items()},
+        **dict.fromkeys(("tokens", "positions", "owners"), ((), "int32")),
+        "expert_ids": ((spec.routing.active,), "int32"),
+    }
+
+
+class Workspace:
+    def __init__(self, ops: Ops, spec: ModelSpec, capacity: Capacity) -> None:
+        self._ops = ops
+        self._capacity = capacity
+        self._turns = Turns(spec.rope)
+        self._per_token = {
+            name: ops.zeros((capacity.step_tokens, *shape), dtype)
+            for name, (shape, dtype) in token_shapes(spec).items()
+        }
+        self._page_table = ops.zeros((capacity.step_spans, capacity.sequence_pages), "int32")
+        self._logit_rows = ops.zeros((capacity.step_logits,), "int32")
+        self._logits = ops.zeros((capacity.step_logits, spec.vocab_size))
+
+    def load(self, spans: Sequence[Span]) -> Buffers:
+        """Write a step's inputs to the device."""
+        counts = [len(span.tokens) for span in spans]
+        ends = np.cumsum(counts).tolist()
+        rows = [
+            row for s, end in zip(spans, ends, strict=True) for row in range(end - s.logits, end)
+        ]
+        limit = self._capacity
+        if (
+            ends[-1] > limit.step_tokens
+            or len(spans) > limit.step_spans
+            or len(rows) > limit.step_logits
+        ):
+            raise ValueError(
+                f"{ends[-1]} tokens, {len(spans)} spans and {len(rows)} logits exceed {limit}"
+            )
+
+        views = {name: tensor[: ends[-1]] for name, tensor in self._per_token.items()}
+        buffers = Buffers(
+            batch=Batch(views.pop("positions"), views.pop("owners"), self._page_table),
+            logit_rows=self._logit_rows[: len(rows)],
+            logits=self._logits[: len(rows)],
+            **views,
+        )
+        positions = np.concatenate(
+            [np.arange(s.start, s.start + len(s.tokens), dtype=np.int32) for s in spans]
+        )
+        pages = np.zeros((len(spans), max(len(span.pages) for span in spans)), np.int32)
+        for row, span in zip(pages, spans, strict=True):
+            row[: len(span.pages)] = span.pages
+
+        write = self._ops.write
+        write(np.concatenate([span.tokens for span in spans], dtype=np.int32), buffers.tokens)
+        write(positions, buffers.batch.positions)
+        write(np.repeat(np.arange(len(spans), dtype=np.int32), counts), buffers.batch.owners)
+        write(pages, self._page_table[: len(spans), : pages.shape[1]])
+        write(self._turns.at(positions), buffers.turns)
+        write(np.array(rows, np.int32), buffers.logit_rows)
+        return buffers

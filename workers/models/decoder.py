@@ -1,0 +1,108 @@
+"""The one decoder that runs every family, on any device."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moeray.kernels.ops import PAGE_TOKENS, Ops, Tensor, Weights
+from moeray.workers.models.attention import Grouped, Latent, load_attention
+from moeray.workers.models.buffers import Buffers, Workspace
+from moeray.workers.models.spec import ModelSpec
+from moeray.workers.models.step import Capacity, Span
+from moeray.workers.models.weights import WeightLoader
+from moeray.workers.transports.experts import Experts
+
+
+@dataclass(frozen=True)
+class Layer:
+    attention_norm: Tensor
+    attention: Grouped | Latent
+    attention_output: Weights
+    mlp_norm: Tensor
+    mlp: tuple[Weights, Weights, Weights] | None  # the dense layer, or the shared experts
+    router: Weights | None
+    router_bias: Tensor
+
+    @classmethod
+    def load(cls, spec: ModelSpec, weights: WeightLoader) -> "Layer":
+        return cls(
+            attention_norm=weights.vector("attn_norm"),
+            attention=load_attention(spec.attention, spec.rope, weights),
+            attention_output=weights.matrix("attn_output"),
+            mlp_norm=weights.vector("ffn_norm"),
+            mlp=weights.mlp() if "ffn_down" in weights else None,
+            router=weights.matrix("ffn_gate_inp") if "ffn_gate_inp" in weights else None,
+            router_bias=weights.vector("exp_probs_b")
+            if "exp_probs_b" in weights
+            else weights.ops.zeros((spec.routing.experts,)),
+        )
+
+
+class Decoder:
+    """A `Model`: everything but the routed experts."""
+
+    def __init__(self, weights: WeightLoader, experts: Experts, capacity: Capacity) -> None:
+        self.spec = spec = weights.checkpoint.spec
+        self.capacity = capacity
+        self.ops: Ops = weights.ops
+        self.experts = experts
+        self._embedding, self._head = weights.vocabulary_matrices()
+        self._layers = [Layer.load(spec, weights.layer(index)) for index in range(spec.layers)]
+        self._norm = weights.vector("output_norm")
+        self._workspace = Workspace(self.ops, spec, capacity)
+        self._cache = self.ops.zeros(
+            (spec.layers, capacity.pages, PAGE_TOKENS, spec.attention.cached_dims), "bfloat16"
+        )
+
+    def forward(self, spans: Sequence[Span]) -> NDArray[np.float32]:
+        buffers = self._workspace.load(spans)
+
+        def work() -> None:
+            for _ in self.layers(buffers):
+                pass
+
+        lengths = [(len(span.tokens), span.start + len(span.tokens)) for span in spans]
+        self.ops.run((len(spans), len(buffers.tokens), len(buffers.logits)), lengths, work)
+        logits = self.ops.read(buffers.logits)
+        if self.spec.logit_scale != 1:
+            logits *= self.spec.logit_scale
+        return logits
+
+    def layers(self, b: Buffers) -> Iterator[None]:
+        """The forward pass. It pauses wherever the routed experts are at work."""
+        ops, spec = self.ops, self.spec
+        ops.embed(self._embedding, b.tokens, spec.embedding_scale, b.residual)
+        for index, layer in enumerate(self._layers):
+            ops.rms_norm(b.residual, layer.attention_norm, spec.norm_eps, b.hidden)
+            layer.attention(ops, b, self._cache[index])
+            ops.project(b.attended, (layer.attention_output, b.update))
+            ops.add(b.update, spec.residual_scale, b.residual)
+
+            ops.rms_norm(b.residual, layer.mlp_norm, spec.norm_eps, b.hidden)
+            if layer.router is not None:
+                ops.project(b.hidden, (layer.router, b.expert_logits))
+                ops.route(
+                    b.expert_logits, layer.router_bias, spec.routing, b.expert_ids, b.expert_weights
+                )
+                self.experts.submit(index, b.hidden, b.expert_ids, b.expert_weights)
+            if layer.mlp is not None:
+                ops.mlp(b.hidden, *layer.mlp, b.update)
+                ops.add(b.update, spec.residual_scale, b.residual)
+            if layer.router is not None:
+                yield
+                self.experts.wait(b.update)
+                ops.add(b.update, spec.residual_scale, b.residual)
+
+        if len(b.logits):
+            last = b.hidden[: len(b.logits)]
+            ops.gather(b.residual, b.logit_rows, last)
+            ops.rms_norm(last, self._norm, spec.norm_eps, last)
+            ops.project(last, (self._head, b.logits))
+
+    def read_page(self, page: int) -> dict[str, NDArray[np.uint16]]:
+        return {"kv": self.ops.read(self._cache[:, page]).copy()}
+
+    def write_page(self, page: int, arrays: dict[str, NDArray[np.uint16]]) -> None:
+        self.ops.write(arrays["kv"], self._cache[:, page])

@@ -1,0 +1,94 @@
+"""Everything that tells one model from another, as data."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Yarn:
+    factor: float
+    original_context: int
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    amplitude: float = 1.0  # multiplies cos and sin
+
+
+@dataclass(frozen=True)
+class Rope:
+    dims: int
+    theta: float
+    adjacent_pairs: bool  # rotate (0, 1), (2, 3)...; otherwise (0, dims / 2), (1, dims / 2 + 1)...
+    yarn: Yarn | None = None
+
+
+@dataclass(frozen=True)
+class LatentAttention:
+    """Multi-head latent attention. A query head is its nope part, then its rope part."""
+
+    heads: int
+    query_rank: int  # 0 when one matrix makes the queries
+    kv_rank: int
+    nope_dims: int
+    rope_dims: int
+    value_dims: int
+    scale: float  # of the scores, with YaRN's share
+    norm_eps: float = 1e-6
+
+    @property
+    def query_dims(self) -> int:
+        return self.nope_dims + self.rope_dims
+
+    @property
+    def cached_dims(self) -> int:
+        """Per token and layer: the latent, then the rotated key."""
+        return self.kv_rank + self.rope_dims
+
+
+@dataclass(frozen=True)
+class GroupedAttention:
+    heads: int
+    kv_heads: int
+    query_dims: int
+    scale: float
+
+    @property
+    def value_dims(self) -> int:
+        return self.query_dims
+
+    @property
+    def cached_dims(self) -> int:
+        """Per token and layer: every key head, then every value head."""
+        return 2 * self.kv_heads * self.query_dims
+
+
+@dataclass(frozen=True)
+class Routing:
+    experts: int
+    active: int
+    scoring: Literal["softmax", "sigmoid"]
+    normalize: bool  # make the chosen weights sum to one, before `scale`
+    scale: float = 1.0
+    groups: int = 1
+    kept_groups: int = 1
+    group_best: int = 1  # a group scores the sum of this many of its best experts
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    architecture: str
+    vocab_size: int
+    hidden: int
+    layers: int
+    dense_layers: int  # the leading layers, which have no routed experts
+    max_context: int
+    norm_eps: float
+    attention: LatentAttention | GroupedAttention
+    rope: Rope
+    routing: Routing
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0
+    logit_scale: float = 1.0
+
+    @property
+    def expert_layers(self) -> range:
+        return range(self.dense_layers, self.layers)

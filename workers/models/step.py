@@ -1,0 +1,55 @@
+"""What the engine asks of a model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moeray.kernels.ops import PAGE_TOKENS
+from moeray.workers.models.spec import ModelSpec
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """One sequence's share of a step."""
+
+    tokens: Sequence[int]
+    start: int  # the position of tokens[0]; `pages` already hold every earlier one
+    pages: Sequence[int]  # covers positions 0 to start + len(tokens)
+    logits: int = 1  # how many of the last tokens need logits
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """The sizes that a model's buffers are allocated for."""
+
+    pages: int
+    context: int  # tokens in one sequence
+    step_tokens: int = 1024
+    step_spans: int = 64
+    step_logits: int = 64
+
+    @property
+    def sequence_pages(self) -> int:
+        return -(-self.context // PAGE_TOKENS)
+
+
+class Model(Protocol):
+    """Only one thread may call it."""
+
+    spec: ModelSpec
+    capacity: Capacity
+
+    def forward(self, spans: Sequence[Span]) -> NDArray[np.float32]:
+        """Write the spans' KV and return their logits, [rows, vocabulary], in span order.
+
+        The result is valid until the next call. Only the spans' own positions are written, so a
+        step that raises ExpertsUnavailable is rolled back by not counting it.
+        """
+
+    def read_page(self, page: int) -> dict[str, NDArray[np.uint16]]:
+        """A copy of one page: named arrays of bfloat16 bits, each [layers, PAGE_TOKENS, dims]."""
+
+    def write_page(self, page: int, arrays: dict[str, NDArray[np.uint16]]) -> None: ...

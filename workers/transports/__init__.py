@@ -1,0 +1,1 @@
+"""The ways activations reach the routed experts."""
