@@ -1,0 +1,1 @@
+"""The cache service: prefix blocks on a folder."""

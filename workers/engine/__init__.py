@@ -1,0 +1,1 @@
+"""Continuous batching over a `Model`: scheduling, KV pages, sampling and prefix reuse."""

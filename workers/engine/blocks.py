@@ -1,0 +1,27 @@
+"""Full pages of KV, as they are kept outside the pool."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True, slots=True)
+class Block:
+    key: bytes  # 32 bytes
+    parent: bytes | None  # the key of the page before it
+    arrays: dict[str, NDArray[Any]]
+
+
+class BlockStore(Protocol):
+    """Called from background threads, several at once. A call may block or raise."""
+
+    def match(self, keys: Sequence[bytes]) -> int:
+        """How many leading keys of a chain are stored. This counts as using them."""
+
+    def load(self, keys: Sequence[bytes]) -> list[Block]:
+        """The blocks in order, up to the first that is missing or damaged."""
+
+    def save(self, blocks: Sequence[Block]) -> None:
+        """Keep these. A parent comes before its children."""

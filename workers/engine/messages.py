@@ -1,0 +1,71 @@
+"""What goes in and out of an engine. Every field is plain data, so that msgpack can carry it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+Finish = Literal["stop", "length", "cancelled", "unavailable", "error"]
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """Applied in this order: penalties, temperature, top_k, top_p, min_p."""
+
+    seed: int = 0  # with a token's position, the only source of randomness
+    temperature: float = 1.0  # 0 takes the likeliest token
+    top_k: int = 0  # 0 keeps all
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0  # counts generated tokens
+    frequency_penalty: float = 0.0  # counts generated tokens
+    repetition_penalty: float = 1.0  # counts the prompt too
+    logprobs: int | None = None  # how many alternatives to report, from the model's raw logits
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    id: str
+    prompt: Sequence[int]
+    sampling: Sampling = Sampling()
+    max_tokens: int | None = None  # None runs to the end of the context
+    stop_tokens: Sequence[int] = ()  # empty for ignore_eos
+    generated: Sequence[int] = ()  # to resume a stream; these count towards max_tokens
+    cache_salt: str = ""  # requests share a prefix only if their salts are equal
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    """A new token, the end of a request, or both. Each request ends exactly once."""
+
+    request_id: str
+    token: int | None = None  # with finish "stop", this is the stop token
+    finish: Finish | None = None
+    cached_tokens: int = 0  # of the prompt
+    logprob: float | None = None
+    top_logprobs: Sequence[tuple[int, float]] = ()  # likeliest first
+    error: str | None = None  # why, with finish "unavailable" or "error"
+
+
+@dataclass(slots=True)
+class Stats:
+    """Gauges, then totals since the engine started."""
+
+    running: int = 0
+    waiting: int = 0
+    pages: int = 0
+    used_pages: int = 0  # held by a request
+    unsaved_pages: int = 0  # on their way to the store
+    failure: str | None = None  # why the engine has stopped for good
+    steps: int = 0
+    step_seconds: float = 0.0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0  # of prompt_tokens, those found in the pool or the store
+    restored_tokens: int = 0  # read from the store
+    generated_tokens: int = 0
+    preemptions: int = 0
+    voided_steps: int = 0
+    store_errors: int = 0
+
+
+class QueueFull(Exception):
+    """The engine holds as many requests as it may. Try again later."""
