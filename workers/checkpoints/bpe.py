@@ -1,0 +1,76 @@
+"""Byte-level BPE tokenizers, for checkpoints that have no tokenizer.json."""
+
+from collections.abc import Iterable, Mapping
+
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
+
+_VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_HIDDEN = [byte for byte in range(256) if byte not in _VISIBLE]
+# The character that stands for each byte in a vocabulary.
+BYTE_CHARACTERS = {b: chr(b) for b in _VISIBLE} | {b: chr(256 + i) for i, b in enumerate(_HIDDEN)}
+
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_KIMI_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_KIMI_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+
+# By `tokenizer.ggml.pre`: the patterns that cut text into words, applied one after another.
+SPLITS = {
+    "gpt-2": [_GPT2],
+    "refact": [r"\p{N}", _GPT2],
+    "deepseek-llm": [
+        r"[\r\n]",
+        # Cased letters, less the ranges that DeepSeek's own list leaves out.
+        r"\s?[\p{Lu}\p{Ll}\p{Lt}&&[^\u0560-\u0588\u10c7-\u10ff\u1c80-\u1c8f\u2d00-\u2d2d"
+        r"\ua790-\ua7ff\uab30-\uab6f\x{10570}-\x{105bc}\x{10d40}-\x{10d8f}\x{16e40}-\x{1dfff}]]+",
+        r"\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
+        r"\s+$",
+        r"[\u0800-\u9fa5\uac00-\ud7ff]+",
+        r"\p{N}",
+    ],
+    "deepseek-v3": [
+        r"\p{N}{1,3}",
+        r"[\u4e00-\u9fa5\u3040-\u30ff]+",
+        r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"
+        r"| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+    ],
+    "kimi-k2": [
+        r"\p{Han}+"
+        rf"|[^\r\n\p{{L}}\p{{N}}]?{_KIMI_UPPER}*{_KIMI_LOWER}+{_CONTRACTION}"
+        rf"|[^\r\n\p{{L}}\p{{N}}]?{_KIMI_UPPER}+{_KIMI_LOWER}*{_CONTRACTION}"
+        r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    ],
+}
+
+
+def build_tokenizer(
+    ids: dict[str, int], merges: list[tuple[str, str]] | None, added: Mapping[str, bool], split: str
+) -> str:
+    """The text of a tokenizer.json.
+
+    `added` maps the tokens in `ids` that match whole to whether they are special. Without
+    `merges`, ids are ranks, as in tiktoken.
+    """
+    ranked = merges is None
+    if merges is None:
+        merges = list(_merges_by_rank({t: rank for t, rank in ids.items() if t not in added}))
+    tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=ranked))
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            *(pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in SPLITS[split]),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_tokens(
+        [AddedToken(text, special=special, normalized=False) for text, special in added.items()]
+    )
+    return tokenizer.to_str()
+
+
+def _merges_by_rank(ranks: dict[str, int]) -> Iterable[tuple[str, str]]:
+    """tiktoken joins any two neighbours that make a token, the lowest rank first."""
+    for token in sorted(ranks, key=ranks.__getitem__):
+        for cut in range(1, len(token)):
+            if token[:cut] in ranks and token[cut:] in ranks:
+                yield token[:cut], token[cut:]

@@ -1,0 +1,27 @@
+"""The model families that the decoder runs."""
+
+from pathlib import Path
+
+from moeray.workers.checkpoints.families.deepseek import DEEPSEEK
+from moeray.workers.checkpoints.families.family import Family
+from moeray.workers.checkpoints.families.granite import GRANITE
+from moeray.workers.errors import UserError
+
+FAMILIES = (DEEPSEEK, GRANITE)
+
+
+def family_of_config(model_type: str, source: Path) -> Family:
+    return _find(model_type, {name: f for f in FAMILIES for name in f.model_types}, source)
+
+
+def family_of_gguf(architecture: str, source: Path) -> Family:
+    return _find(architecture, {f.gguf_architecture: f for f in FAMILIES}, source)
+
+
+def _find(name: str, families: dict[str, Family], source: Path) -> Family:
+    if name not in families:
+        raise UserError(
+            f"{source} has the architecture {name!r}, which moeray cannot run. "
+            f"Choose a model of one of these: {', '.join(families)}."
+        )
+    return families[name]

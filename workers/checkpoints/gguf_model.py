@@ -1,0 +1,55 @@
+"""Models in GGUF, in one file or split over several."""
+
+import re
+from pathlib import Path
+
+from moeray.workers.checkpoints.checkpoint import Checkpoint
+from moeray.workers.checkpoints.families import family_of_gguf
+from moeray.workers.checkpoints.files import Fields
+from moeray.workers.checkpoints.gguf_header import read_header
+from moeray.workers.checkpoints.shapes import checked_tensors
+from moeray.workers.checkpoints.vocabulary import Vocabulary, gguf_vocabulary
+from moeray.workers.errors import UserError
+
+_SHARD = re.compile(r"(.*)-\d{5}-of-(?!00000)(\d{5})\.gguf", re.DOTALL)
+
+
+def shards(path: Path) -> tuple[Path, ...]:
+    """Every file of the model that `path` belongs to. Links stay links: their targets are blobs."""
+    if not (match := _SHARD.fullmatch(path.name)):
+        return (path,)
+    stem, count = match.groups()
+    return tuple(path.with_name(f"{stem}-{i + 1:05}-of-{count}.gguf") for i in range(int(count)))
+
+
+def open_gguf(path: Path) -> tuple[Checkpoint, Vocabulary]:
+    files = shards(path)
+    headers = [read_header(file) for file in files]
+    for index, (header, _) in enumerate(headers):
+        number, count = header.get("split.no", int, 0), header.get("split.count", int, 0) or 1
+        if (number, count) != (index, len(files)):
+            raise UserError(
+                f"{header.path} is part {number + 1} of {count}, but is not named so. Keep all "
+                f"parts in one folder, with names like NAME-{number + 1:05}-of-{count:05}.gguf."
+            )
+    metadata = headers[0][0]
+    # `.weight` goes, and so does the `.bias` of the one bias that the decoder has.
+    found = {
+        re.sub(r"\.weight$|(?<=exp_probs_b)\.bias$", "", name): tensor
+        for _, tensors in headers
+        for name, tensor in tensors.items()
+    }
+
+    architecture = metadata.get("general.architecture", str)
+    family = family_of_gguf(architecture, metadata.path)
+    keys = metadata.under(architecture)
+    tokens = metadata.get("tokenizer.ggml.tokens", list)
+    config = {
+        "model_type": architecture,
+        "vocab_size": keys.positive("vocab_size", len(tokens)),
+        "tie_word_embeddings": "output" not in found,
+        **family.config_from_gguf(keys),
+    }
+    design = family.design(Fields(metadata.path, config))
+    tensors = checked_tensors(metadata.path, design, found)
+    return Checkpoint(files, design.spec, tensors), gguf_vocabulary(metadata)

@@ -1,0 +1,97 @@
+"""Finding the model that a user names: on disk, in the hub's cache, or on the hub."""
+
+import re
+from collections.abc import Iterable
+from glob import escape
+from pathlib import Path
+
+from huggingface_hub import list_repo_files, snapshot_download
+from huggingface_hub.constants import HF_HUB_CACHE
+from huggingface_hub.file_download import repo_folder_name
+
+from moeray.workers.checkpoints.gguf_model import shards
+from moeray.workers.checkpoints.safetensors_model import INDEX, read_config, weight_files
+from moeray.workers.errors import UserError
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?<!\.gguf)(?::([\w.-]+))?", re.ASCII)
+_SETTINGS_FILES = (
+    INDEX,
+    "chat_template.jinja",
+    "config.json",
+    "generation_config.json",
+    "special_tokens_map.json",
+    "tiktoken.model",
+    "tokenizer.json",
+    "tokenizer_config.json",
+)
+
+
+def resolve(model: str) -> Path:
+    """The path of `model`: a path, `owner/name`, or `owner/name:Q4_K_M` for one of its GGUFs.
+
+    A model that is whole in the cache is used without any request.
+    """
+    if (path := Path(model).expanduser()).exists():
+        return path.absolute()
+    if not (match := _HUB_NAME.fullmatch(model)):
+        raise UserError(
+            f"{model} does not exist. Give a GGUF file, a model's folder, or a hub name "
+            "such as owner/name."
+        )
+    repo, quant = match.groups()
+    try:
+        return _cached(repo, quant) or _download(repo, quant)
+    except UserError:
+        raise
+    except Exception as error:  # the hub's client lets those of its HTTP library through
+        cause = str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"{model} is not a local path, and could not be downloaded: {cause}\n"
+            "Check the name, the network and the free disk space. "
+            "A gated model needs `hf auth login`."
+        ) from None
+
+
+def _cached(repo: str, quant: str | None) -> Path | None:
+    # `snapshot_download` cannot say whether the files that matter here are all present.
+    root = Path(HF_HUB_CACHE, repo_folder_name(repo_id=repo, repo_type="model"))
+    if not (main := root / "refs" / "main").exists():
+        return None
+    folder = root / "snapshots" / main.read_text().strip()
+    if not quant and all(file.exists() for file in weight_files(folder)):
+        return folder
+    models = _gguf_models((file.relative_to(folder) for file in folder.rglob("*.gguf")), quant)
+    if len(models) == 1 and all(file.exists() for file in shards(folder / models[0])):
+        return folder / models[0]
+    return None
+
+
+def _download(repo: str, quant: str | None) -> Path:
+    def fetch(names: Iterable[object]) -> Path:
+        return Path(snapshot_download(repo, allow_patterns=[escape(str(name)) for name in names]))
+
+    names = list_repo_files(repo)
+    if not quant and (INDEX in names or "model.safetensors" in names):
+        # The weights come last: a model may be refused first, and with them the cache is whole.
+        folder = fetch(_SETTINGS_FILES)
+        config, family = read_config(folder)
+        family.design(config)
+        return fetch(file.relative_to(folder) for file in weight_files(folder))
+
+    files = [Path(name) for name in names if name.endswith(".gguf")]
+    if not files:
+        wanted = "GGUF" if quant else "safetensors or GGUF"
+        raise UserError(f"{repo} holds no {wanted} weights. Choose a repository that does.")
+    models = _gguf_models(files, quant)
+    if len(models) != 1:
+        choices = ", ".join(model.name for model in models or _gguf_models(files, None))
+        raise UserError(
+            f"Choose one of the files in {repo}, as in {repo}:Q4_K_M. It has {choices}."
+        )
+    return fetch(shards(models[0])) / models[0]
+
+
+def _gguf_models(files: Iterable[Path], quant: str | None) -> list[Path]:
+    """The first shard of each model whose name ends in `quant`."""
+    ending = rf"(^|[-._]){re.escape(quant)}(-\d+-of-\d+)?$" if quant else ""
+    return sorted({shards(file)[0] for file in files if re.search(ending, file.stem, re.I)})

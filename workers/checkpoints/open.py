@@ -1,0 +1,32 @@
+"""Opening a checkpoint, whatever its format."""
+
+from pathlib import Path
+
+from moeray.workers.checkpoints.checkpoint import Checkpoint
+from moeray.workers.checkpoints.gguf_model import open_gguf, shards
+from moeray.workers.checkpoints.safetensors_model import open_safetensors
+from moeray.workers.checkpoints.vocabulary import Vocabulary
+from moeray.workers.errors import UserError
+
+
+def open_checkpoint(path: Path | str) -> tuple[Checkpoint, Vocabulary]:
+    """Read and check the headers of a GGUF file, any of its shards, or a model's folder."""
+    path = Path(path).absolute()
+    if not path.exists():
+        raise UserError(f"{path} does not exist. Give a GGUF file or a model's folder.")
+    if path.suffix == ".safetensors":
+        return open_safetensors(path.parent)
+    if not path.is_dir():
+        return open_gguf(path)
+    if any(path.glob("*.safetensors")):
+        return open_safetensors(path)
+
+    models = sorted({shards(file)[0] for file in path.glob("*.gguf")})
+    if not models:
+        raise UserError(
+            f"{path} holds no .safetensors or .gguf file. Download the model's weights into it."
+        )
+    if len(models) > 1:
+        names = ", ".join(model.name for model in models)
+        raise UserError(f"{path} holds several models: {names}. Give the path of one.")
+    return open_gguf(models[0])

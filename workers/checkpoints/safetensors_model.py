@@ -1,0 +1,110 @@
+"""Models as transformers saves them: config.json beside safetensors files."""
+
+import json
+import math
+import re
+from pathlib import Path
+
+from moeray.workers.checkpoints.checkpoint import Checkpoint
+from moeray.workers.checkpoints.families import family_of_config
+from moeray.workers.checkpoints.families.family import Family
+from moeray.workers.checkpoints.files import Fields, damaged, mapped
+from moeray.workers.checkpoints.shapes import checked_tensors
+from moeray.workers.checkpoints.stored import StoredTensor
+from moeray.workers.checkpoints.vocabulary import Vocabulary, folder_vocabulary
+from moeray.workers.errors import UserError
+
+INDEX = "model.safetensors.index.json"
+_FLOATS = ("BF16", "F16", "F32")
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_OUTER_NAMES = {
+    "model.embed_tokens": "token_embd",
+    "model.norm": "output_norm",
+    "lm_head": "output",
+}
+_LAYER_NAMES = {
+    "input_layernorm": "attn_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "self_attn.q_proj": "attn_q",
+    "self_attn.k_proj": "attn_k",
+    "self_attn.v_proj": "attn_v",
+    "self_attn.o_proj": "attn_output",
+}
+_IN_LAYER = re.compile(r"model\.layers\.(\d+)\.(.*)")
+_ONE_EXPERT = re.compile(r".*\.experts\.(\d+)\.(gate|up|down)_proj")
+
+
+def read_config(folder: Path) -> tuple[Fields, Family]:
+    config = Fields.from_json(folder / "config.json")
+    family = family_of_config(config.get("model_type", str), config.path)
+    if "quantization_config" in config:
+        method = config.get("quantization_config", dict).get("quant_method", "an unnamed method")
+        raise UserError(
+            f"{config.path} describes weights quantized with {method}, which moeray cannot read. "
+            "Use the model's GGUF, or its BF16 safetensors with --quantize."
+        )
+    return config, family
+
+
+def weight_files(folder: Path) -> tuple[Path, ...]:
+    if not (folder / INDEX).exists():
+        return (folder / "model.safetensors",)
+    names = Fields.from_json(folder / INDEX).get("weight_map", dict).values()
+    return tuple(folder / name for name in sorted(set(map(str, names))))
+
+
+def open_safetensors(folder: Path) -> tuple[Checkpoint, Vocabulary]:
+    config, family = read_config(folder)
+    design = family.design(config)
+    files = weight_files(folder)
+    layer_names = {**_LAYER_NAMES, **family.tensor_names}
+    found = {
+        _gguf_name(name, layer_names): tensor
+        for file in files
+        for name, tensor in _read_header(file).items()
+        if not name.endswith("rotary_emb.inv_freq")
+    }
+    tensors = checked_tensors(folder, design, found)
+    return Checkpoint(files, design.spec, tensors), folder_vocabulary(config)
+
+
+def _gguf_name(name: str, layer_names: dict[str, str]) -> str:
+    """A name that has no counterpart is kept, and refused later."""
+    name = name.removesuffix(".weight")
+    if not (match := _IN_LAYER.fullmatch(name)):
+        return _OUTER_NAMES.get(name, name)
+    layer, part = match.groups()
+    if expert := _ONE_EXPERT.fullmatch(part):
+        return f"blk.{layer}.ffn_{expert[2]}_exps.{expert[1]}"
+    return f"blk.{layer}.{layer_names.get(part, part)}"
+
+
+def _read_header(path: Path) -> dict[str, StoredTensor]:
+    # The safetensors package does not give offsets, and its NumPy side has no bfloat16.
+    with mapped(path) as data:
+        start = 8 + int.from_bytes(data[:8], "little")
+        if start > min(len(data), _MAX_HEADER_BYTES):
+            raise damaged(path, "its header is incomplete")
+        header = data[8:start]
+    try:
+        return {
+            name: _tensor(path, start, name, entry)
+            for name, entry in json.loads(header).items()
+            if name != "__metadata__"
+        }
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise damaged(path, f"its header is invalid ({error})") from None
+
+
+def _tensor(path: Path, start: int, name: str, entry: dict) -> StoredTensor:
+    if entry["dtype"] not in _FLOATS:
+        raise UserError(
+            f"{path}: tensor {name} has type {entry['dtype']}, which moeray cannot read. "
+            f"Use the model's GGUF, or safetensors that hold only {', '.join(_FLOATS)}."
+        )
+    *outer, columns = entry["shape"] or [1]
+    begin, end = entry["data_offsets"]
+    tensor = StoredTensor(path, start + begin, entry["dtype"], math.prod(outer), columns)
+    if begin < 0 or tensor.nbytes != end - begin:
+        raise ValueError(f"the shape of {name} does not match its size")
+    return tensor

@@ -1,0 +1,137 @@
+"""The tensors that a model must have, and the check that a file has those and no others."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from moeray.kernels.matrix import FORMATS
+from moeray.workers.checkpoints.families.family import Design
+from moeray.workers.checkpoints.files import damaged, unsupported
+from moeray.workers.checkpoints.stored import StoredTensor
+from moeray.workers.errors import UserError
+from moeray.workers.models.spec import LatentAttention, ModelSpec
+
+Shape = tuple[str, int, int]  # name, rows, columns
+_LAYER = re.compile(r"blk\.(\d+)\.")
+
+
+def checked_tensors(
+    source: Path, design: Design, found: dict[str, StoredTensor]
+) -> dict[str, StoredTensor]:
+    """Turn a file's tensors, already under GGUF's names, into those that `Checkpoint` lists."""
+    spec = design.spec
+    _require_whole_files(found)
+    left = {name: tensor for name, tensor in found.items() if not _is_draft(name, spec)}
+
+    def take(name: str, rows: int, columns: int) -> StoredTensor:
+        if (tensor := left.pop(name, None)) is None:
+            raise UserError(f"{source} lacks the tensor {name}. Download or convert it again.")
+        if (tensor.rows, tensor.columns) != (rows, columns):
+            raise UserError(
+                f"{tensor.path}: tensor {name} is {tensor.rows} x {tensor.columns}, but the "
+                f"model's settings make it {rows} x {columns}. Download or convert it again."
+            )
+        if rows > 1 and columns % (block := FORMATS[tensor.format].block):
+            raise unsupported(
+                tensor.path, f"a width of {columns} in {name}, no multiple of {block}"
+            )
+        return tensor
+
+    def take_experts(layer: str) -> Iterator[tuple[str, StoredTensor]]:
+        count = spec.routing.experts
+        if f"{layer}ffn_gate_up_exps" in left:
+            width = design.expert_width
+            fused = take(f"{layer}ffn_gate_up_exps", count * 2 * width, spec.hidden)
+            for i in range(2 * count):
+                name = f"{layer}ffn_{('gate', 'up')[i % 2]}_exps.{i // 2}"
+                left[name] = fused.row_range(i * width, (i + 1) * width)
+        for part, rows, columns in _mlp(spec, design.expert_width, "_exps"):
+            name = layer + part
+            if name in left:
+                stack = take(name, count * rows, columns)
+                for i in range(count):
+                    left[f"{name}.{i}"] = stack.row_range(i * rows, (i + 1) * rows)
+            for i in range(count):
+                yield f"{name}.{i}", take(f"{name}.{i}", rows, columns)
+
+    tensors = {
+        "token_embd": take("token_embd", spec.vocab_size, spec.hidden),
+        "output_norm": take("output_norm", 1, spec.hidden),
+    }
+    if design.tied_head:
+        left.pop("output", None)
+    tensors["output"] = (
+        tensors["token_embd"] if design.tied_head else take("output", spec.vocab_size, spec.hidden)
+    )
+    for index in range(spec.layers):
+        layer = f"blk.{index}."
+        if split := f"{layer}attn_k_b" in left:
+            left.pop(f"{layer}attn_kv_b", None)  # ik_llama.cpp's converter writes both forms
+        shapes = [*_attention(spec, split), *_feed_forward(design, index)]
+        if f"{layer}exp_probs_b" in left:
+            shapes.append(("exp_probs_b", 1, spec.routing.experts))
+        for name, rows, columns in shapes:
+            tensors[layer + name.removesuffix("_shexp")] = take(layer + name, rows, columns)
+        if index in spec.expert_layers:
+            tensors.update(take_experts(layer))
+    if left:
+        name, tensor = next(iter(left.items()))
+        raise unsupported(tensor.path, f"the tensor {name}")
+    return tensors
+
+
+def _require_whole_files(tensors: dict[str, StoredTensor]) -> None:
+    ends: dict[Path, int] = {}
+    for tensor in tensors.values():
+        ends[tensor.path] = max(ends.get(tensor.path, 0), tensor.offset + tensor.nbytes)
+    for path, end in ends.items():
+        if (size := path.stat().st_size) < end:
+            raise damaged(path, f"it has {size:,} of {end:,} bytes")
+
+
+def _is_draft(name: str, spec: ModelSpec) -> bool:
+    """Multi-token prediction layers follow the model's own."""
+    match = _LAYER.match(name)
+    return match is not None and int(match[1]) >= spec.layers
+
+
+def _attention(spec: ModelSpec, split: bool) -> Iterator[Shape]:
+    a, hidden = spec.attention, spec.hidden
+    yield "attn_norm", 1, hidden
+    yield "attn_output", hidden, a.heads * a.value_dims
+    if not isinstance(a, LatentAttention):
+        yield "attn_q", a.heads * a.query_dims, hidden
+        yield "attn_k", a.kv_heads * a.query_dims, hidden
+        yield "attn_v", a.kv_heads * a.value_dims, hidden
+        return
+    if a.query_rank:
+        yield "attn_q_a", a.query_rank, hidden
+        yield "attn_q_a_norm", 1, a.query_rank
+        yield "attn_q_b", a.heads * a.query_dims, a.query_rank
+    else:
+        yield "attn_q", a.heads * a.query_dims, hidden
+    yield "attn_kv_a_mqa", a.cached_dims, hidden
+    yield "attn_kv_a_norm", 1, a.kv_rank
+    if split:
+        yield "attn_k_b", a.heads * a.kv_rank, a.nope_dims
+        yield "attn_v_b", a.heads * a.value_dims, a.kv_rank
+    else:
+        yield "attn_kv_b", a.heads * (a.nope_dims + a.value_dims), a.kv_rank
+
+
+def _feed_forward(design: Design, layer: int) -> Iterator[Shape]:
+    """All but the routed experts."""
+    spec = design.spec
+    yield "ffn_norm", 1, spec.hidden
+    if layer < spec.dense_layers:
+        yield from _mlp(spec, design.dense_width, "")
+        return
+    yield "ffn_gate_inp", spec.routing.experts, spec.hidden
+    if design.shared_width:
+        yield from _mlp(spec, design.shared_width, "_shexp")
+
+
+def _mlp(spec: ModelSpec, width: int, suffix: str) -> Iterator[Shape]:
+    yield f"ffn_gate{suffix}", width, spec.hidden
+    yield f"ffn_up{suffix}", width, spec.hidden
+    yield f"ffn_down{suffix}", spec.hidden, width
