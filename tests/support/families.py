@@ -1,0 +1,136 @@
+"""Small seeded random models of each family, built by transformers."""
+
+import copy
+
+import torch
+import transformers
+
+from tests.support.text import make_tokenizer
+
+YARN_CONTEXT = 128
+# Chosen so that errors show: a head attends to few tokens, and every part moves the logits.
+SCORE_SPREAD = 3.0
+LOGIT_SPREAD = 2.0
+
+
+def _yarn(theta, mscale, **more):
+    return {
+        "rope_type": "yarn",
+        "rope_theta": theta,
+        "factor": 32.0,
+        "original_max_position_embeddings": YARN_CONTEXT,
+        "mscale": mscale,
+        "mscale_all_dim": mscale,
+        **more,
+    }
+
+
+_COMMON = {
+    "hidden_size": 256,
+    "num_hidden_layers": 3,
+    "max_position_embeddings": 4096,
+    "num_attention_heads": 4,
+    "num_experts_per_tok": 4,
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+}
+_LATENT = {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "first_k_dense_replace": 1,
+    "intermediate_size": 512,
+    "n_routed_experts": 16,
+    "n_shared_experts": 1,
+}
+FAMILIES = {
+    "v2": _LATENT
+    | {
+        "model_type": "deepseek_v2",
+        "q_lora_rank": None,
+        "moe_intermediate_size": 96,
+        "n_shared_experts": 2,
+        "topk_method": "greedy",
+        "rope_parameters": _yarn(10_000.0, 0.707),
+    },
+    "v2-grouped": _LATENT
+    | {
+        "model_type": "deepseek_v2",
+        "q_lora_rank": 96,
+        "moe_intermediate_size": 64,
+        "topk_method": "group_limited_greedy",
+        "n_group": 4,
+        "topk_group": 2,
+        "routed_scaling_factor": 4.0,
+        "rope_parameters": _yarn(10_000.0, 0.707),
+    },
+    "v3": _LATENT
+    | {
+        "model_type": "deepseek_v3",
+        "q_lora_rank": 256,
+        "moe_intermediate_size": 512,  # two K-quant blocks, so that experts can be sliced
+        "n_group": 4,
+        "topk_group": 2,
+        "routed_scaling_factor": 2.5,
+        "rope_parameters": _yarn(10_000.0, 1.0),
+    },
+    "k2": _LATENT
+    | {
+        "model_type": "deepseek_v3",
+        "q_lora_rank": 128,
+        "moe_intermediate_size": 64,
+        "n_routed_experts": 24,
+        "n_group": 1,
+        "topk_group": 1,
+        "routed_scaling_factor": 2.827,
+        "rope_parameters": _yarn(50_000.0, 1.0, beta_fast=1.0, beta_slow=1.0),
+    },
+    "granite": {
+        "model_type": "granitemoe",
+        "num_key_value_heads": 2,
+        "num_local_experts": 8,
+        "intermediate_size": 256,
+        "tie_word_embeddings": True,
+        "attention_multiplier": 1 / 64,
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 2.5,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 10_000.0},
+    },
+}
+
+
+def random_model(family: str, **changes) -> transformers.PreTrainedModel:
+    """A float32 model whose weights are exact in bfloat16, so every float file holds the same."""
+    size = {"vocab_size": make_tokenizer().get_vocab_size()}
+    config = transformers.AutoConfig.for_model(
+        **copy.deepcopy(_COMMON | size | FAMILIES[family] | changes)
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    model.requires_grad_(False)
+    attention = model.model.layers[0].self_attn
+    dims = getattr(attention, "qk_head_dim", None) or attention.head_dim
+    query_gain = SCORE_SPREAD / (attention.scaling * dims**0.5)
+
+    generator = torch.Generator().manual_seed(0)
+    for name, weight in sorted(model.state_dict().items()):
+        noise = torch.randn(weight.shape, generator=generator)
+        if name.endswith("norm.weight"):
+            values = 1 + 0.2 * noise
+        elif name.endswith("bias"):
+            values = 0.1 * noise
+        elif name.endswith("embed_tokens.weight"):
+            values = noise / getattr(config, "embedding_multiplier", 1)
+        else:
+            values = noise * weight.shape[-1] ** -0.5
+        if name.endswith(("q_proj.weight", "q_b_proj.weight")):
+            values *= query_gain
+        elif name == "lm_head.weight":
+            values *= LOGIT_SPREAD
+        elif name == "model.norm.weight":
+            # Mixed signs keep a tied head from always predicting its own input.
+            values *= torch.randn(weight.shape, generator=generator).sign()
+        weight.copy_(values.bfloat16())
+    return model

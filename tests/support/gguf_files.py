@@ -1,0 +1,178 @@
+"""Writing a transformers model as the GGUF that llama.cpp's or ik_llama.cpp's converter would."""
+
+import json
+from pathlib import Path
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+
+from tests.support.quants import Encoded, encode
+from tests.support.text import MARKERS, TEMPLATE, make_tokenizer
+
+LAYOUTS = ("mainline", "legacy", "ik")
+_ARCHITECTURES = {"deepseek2": gguf.MODEL_ARCH.DEEPSEEK2, "granitemoe": gguf.MODEL_ARCH.GRANITE_MOE}
+
+
+def encode_weights(model, type_name: str) -> dict[str, Encoded]:
+    """By transformers' names. Vectors and routers stay in float32, as converters leave them."""
+    rng = np.random.default_rng(0)
+    encoded = {}
+    for name, weight in model.state_dict().items():
+        if name == "lm_head.weight" and model.config.tie_word_embeddings:
+            continue
+        type = Type[type_name]
+        if weight.ndim == 1 or name.endswith(("mlp.gate.weight", "router.weight")):
+            type = Type.F32
+        elif weight.shape[-1] % gguf.GGML_QUANT_SIZES[type][0]:
+            type = Type.Q8_0
+        encoded[name] = encode(weight.numpy(), type, rng)
+    return encoded
+
+
+def write_gguf(
+    path: Path,
+    config,
+    weights: dict[str, Encoded],
+    layout: str = "mainline",
+    *,
+    fused_experts: bool = False,
+    shard_tensors: int = 0,
+    edit=lambda writer, tensors: None,
+) -> Path:
+    """Returns the first shard. `edit` may change the keys and tensors before they are written."""
+    architecture = "granitemoe" if config.model_type == "granitemoe" else "deepseek2"
+    writer = gguf.GGUFWriter(
+        path, architecture, split_max_tensors=shard_tensors, small_first_shard=shard_tensors > 0
+    )
+    _add_common_keys(writer, config)
+    if architecture == "deepseek2":
+        _add_deepseek_keys(writer, config, layout)
+    else:
+        _add_granite_keys(writer, config)
+    _add_tokenizer(writer)
+
+    names = gguf.get_tensor_name_map(_ARCHITECTURES[architecture], config.num_hidden_layers)
+    tensors = {}
+    for name, weight in weights.items():
+        for part, tensor in _converted(name, weight, config, layout, fused_experts):
+            tensors[names.get_name(part, (".weight", ".bias")) or part] = tensor
+    edit(writer, tensors)
+    for name, (raw, type) in tensors.items():
+        writer.add_tensor(name, np.ascontiguousarray(raw), raw_dtype=type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return writer.format_shard_names(path)[0]
+
+
+def _converted(name, weight, config, layout, fused_experts):
+    raw, type = weight
+    block = f"blk.{name.split('.')[2]}" if ".layers." in name else ""
+    if name.endswith("gate_up_proj") and fused_experts:
+        yield f"{block}.ffn_gate_up_exps.weight", weight
+    elif name.endswith("gate_up_proj"):
+        for part, half in zip(("gate", "up"), np.split(raw, 2, axis=1), strict=True):
+            yield f"{block}.ffn_{part}_exps.weight", Encoded(half, type)
+    elif name.endswith("experts.down_proj"):
+        yield f"{block}.ffn_down_exps.weight", weight
+    elif name.endswith("router.weight"):
+        yield f"{block}.ffn_gate_inp.weight", weight
+    elif name.endswith("e_score_correction_bias"):
+        yield f"{block}.exp_probs_b.bias", weight
+    elif name.endswith("kv_b_proj.weight"):
+        if layout != "mainline":
+            yield name, weight
+        if layout != "legacy":
+            yield from _split_latent(block, weight, config, flat=layout == "ik")
+    elif config.model_type == "granitemoe" and name.endswith(("q_proj.weight", "k_proj.weight")):
+        half = config.hidden_size // config.num_attention_heads // 2
+        paired = raw.reshape(-1, 2, half, raw.shape[-1]).swapaxes(1, 2)
+        yield name, Encoded(paired.reshape(raw.shape), type)
+    else:
+        yield name, weight
+
+
+def _split_latent(block, weight, config, flat):
+    heads = weight.raw.reshape(config.num_attention_heads, -1, weight.raw.shape[-1])
+    keys, values = np.split(heads, [config.qk_nope_head_dim], axis=1)
+    key_type = weight.type if weight.type in (Type.F32, Type.F16, Type.BF16) else Type.Q8_0
+    keys = encode(Encoded(keys, weight.type).floats().swapaxes(1, 2), key_type, None)
+    for part, (raw, type) in (("k", keys), ("v", (values, weight.type))):
+        shaped = raw.reshape(-1, raw.shape[-1]) if flat else raw
+        yield f"{block}.attn_{part}_b.weight", Encoded(shaped, type)
+
+
+def _add_common_keys(writer, config):
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_expert_used_count(config.num_experts_per_tok)
+    rope = config.rope_parameters
+    writer.add_rope_freq_base(rope["rope_theta"])
+    if rope["rope_type"] == "yarn":
+        writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
+        writer.add_rope_scaling_factor(rope["factor"])
+        writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
+        writer.add_rope_scaling_yarn_log_mul(0.1 * rope["mscale_all_dim"])
+    if "beta_fast" in rope:
+        writer.add_rope_scaling_yarn_beta_fast(rope["beta_fast"])
+        writer.add_rope_scaling_yarn_beta_slow(rope["beta_slow"])
+
+
+def _add_deepseek_keys(writer, config, layout):
+    key_dims = config.qk_nope_head_dim + config.qk_rope_head_dim
+    if layout == "mainline":
+        writer.add_head_count_kv(1)
+        writer.add_key_length(config.kv_lora_rank + config.qk_rope_head_dim)
+        writer.add_value_length(config.kv_lora_rank)
+        writer.add_key_length_mla(key_dims)
+        writer.add_value_length_mla(config.v_head_dim)
+    else:
+        writer.add_head_count_kv(config.num_attention_heads)
+        writer.add_key_length(key_dims)
+        writer.add_value_length(config.v_head_dim)
+    writer.add_q_lora_rank(config.q_lora_rank or 0)
+    writer.add_kv_lora_rank(config.kv_lora_rank)
+    writer.add_rope_dimension_count(config.qk_rope_head_dim)
+    writer.add_leading_dense_block_count(config.first_k_dense_replace)
+    writer.add_expert_feed_forward_length(config.moe_intermediate_size)
+    writer.add_expert_count(config.n_routed_experts)
+    writer.add_expert_shared_count(config.n_shared_experts)
+    writer.add_expert_weights_scale(config.routed_scaling_factor)
+    if config.model_type == "deepseek_v3":  # files of V2 are older than these keys
+        writer.add_expert_weights_norm(config.norm_topk_prob)
+        writer.add_expert_gating_func(gguf.ExpertGatingFuncType.SIGMOID)
+    if config.n_group:
+        writer.add_expert_group_count(config.n_group)
+        writer.add_expert_group_used_count(config.topk_group)
+
+
+def _add_granite_keys(writer, config):
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_rope_dimension_count(config.hidden_size // config.num_attention_heads)
+    writer.add_expert_count(config.num_local_experts)
+    writer.add_attention_scale(config.attention_multiplier)
+    writer.add_embedding_scale(config.embedding_multiplier)
+    writer.add_residual_scale(config.residual_multiplier)
+    writer.add_logit_scale(config.logits_scaling)
+
+
+def _add_tokenizer(writer):
+    bpe = json.loads(make_tokenizer().to_str())["model"]
+    tokens = sorted(bpe["vocab"], key=bpe["vocab"].get)
+    kinds = gguf.TokenType
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("refact")
+    writer.add_token_list(tokens)
+    writer.add_token_types([kinds.CONTROL if t in MARKERS else kinds.NORMAL for t in tokens])
+    writer.add_token_merges([" ".join(pair) for pair in bpe["merges"]])
+    writer.add_bos_token_id(0)
+    writer.add_eos_token_id(1)
+    writer.add_add_bos_token(False)
+    writer.add_chat_template(TEMPLATE)

@@ -1,0 +1,66 @@
+"""The test models as files, each made once, on first use."""
+
+import copy
+import json
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from tests.support.families import random_model
+from tests.support.gguf_files import encode_weights, write_gguf
+from tests.support.text import save_tokenizer
+
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+
+class Models:
+    """What it returns is shared between tests: copy before changing."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = Path(root)
+        self.reference = cache(self._reference)
+        self.folder = cache(self._folder)
+        self.gguf = cache(self._gguf)
+
+    def _reference(self, family: str, type: str | None = None):
+        """The float32 model; with a GGUF `type`, holding exactly the weights of that file."""
+        if type is None:
+            return random_model(family)
+        model = copy.deepcopy(self.reference(family))
+        state = model.state_dict()
+        for name, weight in encode_weights(model, type).items():
+            state[name].copy_(torch.from_numpy(weight.floats()))
+        return model
+
+    def _folder(self, family: str, dtype: str = "bfloat16", sharded: bool = False) -> Path:
+        folder = self._root / f"{family}-{dtype}{'-sharded' * sharded}"
+        model = copy.deepcopy(self.reference(family)).to(getattr(torch, dtype))
+        model.save_pretrained(folder, max_shard_size="4MB" if sharded else "1GB")
+        save_tokenizer(folder)
+        if family == "k2":
+            _as_published_k2(folder / "config.json")
+        return folder
+
+    def _gguf(
+        self, family: str, layout: str = "mainline", type: str = "BF16", split: bool = False
+    ) -> Path:
+        model = self.reference(family)
+        self._root.mkdir(parents=True, exist_ok=True)
+        return write_gguf(
+            self._root / f"{family}-{layout}-{type}.gguf",
+            model.config,
+            encode_weights(model, type),
+            layout,
+            shard_tensors=16 * split,
+        )
+
+
+def _as_published_k2(path: Path) -> None:
+    """Its own model type, and the spellings of transformers 4."""
+    config = json.loads(path.read_text())
+    rope = config.pop("rope_parameters")
+    config["rope_theta"] = rope.pop("rope_theta")
+    config["rope_scaling"] = {"type": rope.pop("rope_type"), **rope}
+    config |= {"model_type": "kimi_k2", "scoring_func": "sigmoid", "topk_method": "noaux_tc"}
+    path.write_text(json.dumps(config))

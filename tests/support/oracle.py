@@ -1,0 +1,30 @@
+"""The measure of right: how far the top five logprobs lie from those of transformers."""
+
+import numpy as np
+import torch
+
+MEDIAN_LIMIT = 0.02
+P95_LIMIT = 0.2
+
+
+def random_tokens(count: int, vocab_size: int, seed: int = 0) -> list[int]:
+    return np.random.default_rng(seed).integers(0, vocab_size, count).tolist()
+
+
+def logprobs(model, tokens) -> np.ndarray:
+    """[tokens, vocabulary], from a transformers model."""
+    with torch.inference_mode():
+        return model(torch.tensor([tokens])).logits[0].float().log_softmax(-1).numpy()
+
+
+def top5_errors(expected: np.ndarray, logits: np.ndarray) -> np.ndarray:
+    """[rows, 5] in nats, at the five tokens that `expected` favours."""
+    assert logits.shape == expected.shape
+    best = np.argpartition(expected, -5, axis=1)[:, -5:]
+    actual = torch.tensor(logits).log_softmax(-1).numpy()
+    return np.abs(np.take_along_axis(actual - expected, best, axis=1))
+
+
+def assert_right(expected, logits, median: float = MEDIAN_LIMIT, p95: float = P95_LIMIT) -> None:
+    found = np.percentile(top5_errors(expected, logits), [50, 95])
+    assert found[0] <= median and found[1] <= p95, f"median and 95th percentile errors: {found}"
