@@ -1,0 +1,138 @@
+"""What goes into a host's memory, and whether it fits. Reads no weights."""
+
+import math
+from dataclasses import dataclass, replace
+
+from moeray.kernels.ops import PAGE_TOKENS
+from moeray.workers.checkpoints.checkpoint import Checkpoint
+from moeray.workers.errors import UserError
+from moeray.workers.expert_shard import shard_bytes
+from moeray.workers.host_memory import available_bytes
+from moeray.workers.models.buffers import token_shapes
+from moeray.workers.models.spec import ModelSpec
+from moeray.workers.models.step import Capacity
+from moeray.workers.models.weights import Quantize, resident_bytes
+
+GB = 10**9
+RUNTIME_BYTES = 5 * GB // 2  # Ray, its object store and the Python processes
+MIN_CONTEXT = 2048  # the default is never cut to less
+MIN_POOL_TOKENS = 65_536  # where there is room, so that a short context still batches well
+
+
+@dataclass(frozen=True)
+class Plan:
+    capacity: Capacity  # of each attention worker
+    attention_workers: int
+    attention_bytes: int  # one worker's weights and buffers
+    kv_bytes: int  # one worker's pool, whose pages take memory only once they are used
+    expert_bytes: tuple[int, ...]  # by expert worker; by attention worker if there are none
+
+    @property
+    def total_bytes(self) -> int:
+        attention = self.attention_workers * (self.attention_bytes + self.kv_bytes)
+        return attention + sum(self.expert_bytes) + RUNTIME_BYTES
+
+
+def page_bytes(spec: ModelSpec) -> int:
+    return spec.layers * PAGE_TOKENS * spec.attention.cached_dims * 2
+
+
+def buffer_bytes(spec: ModelSpec, capacity: Capacity) -> int:
+    """What a `Workspace` allocates."""
+    per_token = sum(math.prod(shape) for shape, _ in token_shapes(spec).values())
+    return 4 * (
+        capacity.step_tokens * per_token
+        + capacity.step_spans * capacity.sequence_pages
+        + capacity.step_logits * (spec.vocab_size + 1)
+    )
+
+
+def plan_memory(
+    checkpoint: Checkpoint,
+    *,
+    quantize: Quantize = None,
+    max_context: int | None = None,
+    expert_workers: int = 1,
+    attention_workers: int = 1,
+    available: int | None = None,
+) -> Plan:
+    """Without `max_context`, the context is the model's limit, or as much of it as fits."""
+    spec = checkpoint.spec
+    if max_context is not None and not 0 < max_context <= spec.max_context:
+        raise UserError(
+            f"--max-context is {max_context}, but this model takes at most {spec.max_context} "
+            f"tokens. Choose a value from 1 to {spec.max_context}."
+        )
+    if available is None:
+        available = available_bytes()
+    context = max_context or min(MIN_CONTEXT, spec.max_context)
+    least = _least_plan(checkpoint, quantize, context, expert_workers, attention_workers)
+    page = page_bytes(spec)
+    room = least.capacity.pages + (available - least.total_bytes) // (attention_workers * page)
+    if least.total_bytes > available:
+        remedies = _remedies(checkpoint, least, room, expert_workers, available)
+        raise UserError(_shortfall(least, available, remedies))
+
+    if max_context is None:
+        context = min(spec.max_context, max(context, _comfortable_context(room)))
+    # Beyond one whole context, the pool leaves half of the spare memory to the rest of the host.
+    wanted = max(2 * context, MIN_POOL_TOKENS) // PAGE_TOKENS
+    pages = max(math.ceil(context / PAGE_TOKENS), min(wanted, room // 2))
+    return replace(least, capacity=Capacity(pages, context), kv_bytes=pages * page)
+
+
+def _least_plan(
+    checkpoint: Checkpoint, quantize: Quantize, context: int, experts: int, attention: int
+) -> Plan:
+    """With a pool that holds one context."""
+    spec = checkpoint.spec
+    capacity = Capacity(math.ceil(context / PAGE_TOKENS), context)
+    buffers = buffer_bytes(spec, replace(capacity, context=spec.max_context))
+    count = experts or 1
+    shards = tuple(shard_bytes(checkpoint, index, count, quantize) for index in range(count))
+    return Plan(
+        capacity,
+        attention_workers=attention,
+        attention_bytes=resident_bytes(checkpoint, quantize) + buffers,
+        kv_bytes=capacity.pages * page_bytes(spec),
+        expert_bytes=shards if experts else shards * attention,
+    )
+
+
+def _comfortable_context(pages: int) -> int:
+    """A round number of tokens that leaves a tenth of the room unused."""
+    return pages * PAGE_TOKENS * 9 // 10 // 1024 * 1024
+
+
+def _remedies(
+    checkpoint: Checkpoint, plan: Plan, room: int, experts: int, available: int
+) -> list[str]:
+    """The settings of which each alone makes the model fit."""
+    context, attention = plan.capacity.context, plan.attention_workers
+    choices: tuple[Quantize, ...] = ("q8", "q4")
+    found = [
+        f"--quantize {choice}"
+        for choice in choices
+        if _least_plan(checkpoint, choice, context, experts, attention).total_bytes <= available
+    ]
+    if (shorter := _comfortable_context(room)) > 0:
+        found.insert(0, f"--max-context {shorter}")
+    experts_once = plan.expert_bytes if experts else plan.expert_bytes[:1]
+    if replace(plan, attention_workers=1, expert_bytes=experts_once).total_bytes <= available:
+        found.append("--attention-workers 1")
+    return found
+
+
+def _shortfall(plan: Plan, available: int, remedies: list[str]) -> str:
+    kv = plan.attention_workers * plan.kv_bytes
+    weights = plan.total_bytes - kv - RUNTIME_BYTES
+    remedy = (
+        f"It fits with {' or '.join(remedies)}."
+        if remedies
+        else "Free some memory, raise the container's limit, or choose a smaller file."
+    )
+    return (
+        f"The model needs {plan.total_bytes / GB:.1f} GB of memory, but {available / GB:.1f} GB is "
+        f"available: {weights / GB:.1f} for weights and buffers, {kv / GB:.1f} for the KV cache of "
+        f"{plan.capacity.context} tokens and {RUNTIME_BYTES / GB:.1f} for Ray and Python. {remedy}"
+    )
