@@ -6,6 +6,11 @@ from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
+from moeray.kernels.ops import PAGE_TOKENS
+from moeray.workers.models.spec import ModelSpec
+
+CALL_BYTES = 16 << 20
+
 
 @dataclass(frozen=True, slots=True)
 class Block:
@@ -25,3 +30,8 @@ class BlockStore(Protocol):
 
     def save(self, blocks: Sequence[Block]) -> None:
         """Keep these. A parent comes before its children."""
+
+
+def blocks_per_call(spec: ModelSpec) -> int:
+    block_bytes = spec.layers * PAGE_TOKENS * spec.attention.cached_dims * 2
+    return max(1, CALL_BYTES // block_bytes)

@@ -1,0 +1,72 @@
+"""A block as a file, format 1. Integers are little-endian.
+
+  0  magic "MOERAYKV"
+  8  u32  format
+ 12  u32  length of the table
+ 16  key, 32 bytes
+ 48  parent's key, 32 bytes; zeros for a first block
+ 80  table: JSON [[name, NumPy type string, shape], ...], padded with spaces to a multiple of 64
+     each array in C order, padded with zeros to a multiple of 64
+end  XXH3-128 of everything before it, 16 bytes
+"""
+
+import json
+import math
+import struct
+
+import numpy as np
+import xxhash
+
+from moeray.workers.engine.blocks import Block
+
+MAGIC = b"MOERAYKV"
+FORMAT = 1
+HEADER = struct.Struct("<8sII32s32s")
+NO_PARENT = bytes(32)
+ALIGNMENT = 64
+CHECKSUM_BYTES = 16
+
+
+class DamagedBlock(Exception):
+    pass
+
+
+def encode(block: Block) -> list[bytes | memoryview]:
+    """The file's contents, in parts that share the arrays' memory."""
+    table = json.dumps([(name, a.dtype.str, a.shape) for name, a in block.arrays.items()]).encode()
+    table += b" " * (-(HEADER.size + len(table)) % ALIGNMENT)
+    header = HEADER.pack(MAGIC, FORMAT, len(table), block.key, block.parent or NO_PARENT)
+    parts: list[bytes | memoryview] = [header, table]
+    for array in block.arrays.values():
+        parts += [array.ravel().view(np.uint8).data, bytes(-array.nbytes % ALIGNMENT)]
+    checksum = xxhash.xxh3_128()
+    for part in parts:
+        checksum.update(part)
+    return [*parts, checksum.digest()]
+
+
+def decode_header(data: bytes) -> tuple[bytes, bytes | None, int]:
+    """The key, the parent's key and the table's length, unverified."""
+    if len(data) < HEADER.size:
+        raise DamagedBlock("it is cut short")
+    magic, version, table_bytes, key, parent = HEADER.unpack_from(data)
+    if (magic, version) != (MAGIC, FORMAT):
+        raise DamagedBlock(f"it is not a block of format {FORMAT}")
+    return key, None if parent == NO_PARENT else parent, table_bytes
+
+
+def decode(data: bytes) -> Block:
+    """The arrays are read-only views of `data`."""
+    key, parent, table_bytes = decode_header(data)
+    body = memoryview(data)[:-CHECKSUM_BYTES]
+    if xxhash.xxh3_128_digest(body) != data[-CHECKSUM_BYTES:]:
+        raise DamagedBlock("its checksum is wrong")
+    offset = HEADER.size + table_bytes
+    arrays = {}
+    try:
+        for name, dtype, shape in json.loads(data[HEADER.size : offset]):
+            arrays[name] = np.frombuffer(body, dtype, math.prod(shape), offset).reshape(shape)
+            offset += arrays[name].nbytes + -arrays[name].nbytes % ALIGNMENT
+    except (ValueError, TypeError) as error:
+        raise DamagedBlock(f"its table is wrong: {error}") from error
+    return Block(key, parent, arrays)

@@ -1,0 +1,137 @@
+"""A model whose logits depend on everything in its pages, and the plainest way to run it."""
+
+import zlib
+from concurrent.futures import Future
+
+import numpy as np
+
+from moeray.kernels.ops import PAGE_TOKENS
+from moeray.workers.engine.job import Job
+from moeray.workers.engine.messages import Request, Sampling
+from moeray.workers.engine.sampling import Sampler
+from moeray.workers.engine.stepper import Stepper
+from moeray.workers.models.spec import GroupedAttention, ModelSpec, Rope, Routing
+from moeray.workers.models.step import Capacity
+
+VOCAB = 97
+SPEC = ModelSpec(
+    architecture="fake",
+    vocab_size=VOCAB,
+    hidden=1,
+    layers=1,
+    dense_layers=0,
+    max_context=1 << 20,
+    norm_eps=0,
+    attention=GroupedAttention(heads=1, kv_heads=1, query_dims=1, scale=1),
+    rope=Rope(dims=0, theta=1, adjacent_pairs=False),
+    routing=Routing(experts=1, active=1, scoring="softmax", normalize=False),
+)
+
+
+def kv_rows(tokens):
+    """As in a real model, a token's row depends on the tokens before it."""
+    tokens = np.array(tokens, np.int64)
+    history = np.cumsum((tokens + 1) * np.arange(1, len(tokens) + 1))
+    return np.stack([tokens, history], axis=1).astype(np.uint16)
+
+
+def logits_of(rows):
+    return np.random.default_rng(zlib.crc32(rows.tobytes())).standard_normal(VOCAB, np.float32)
+
+
+class FakeModel:
+    spec = SPEC
+
+    def __init__(self, pages=64, context=4096, step_tokens=256, step_spans=8):
+        self.capacity = Capacity(pages, context, step_tokens, step_spans, step_spans)
+        self.cache = np.full((pages, PAGE_TOKENS, 2), 7, np.uint16)
+        self.steps = []  # each step's (start, count) pairs
+        self.after_step = lambda spans, logits: None
+
+    @property
+    def computed(self):
+        return sum(count for step in self.steps for _, count in step)
+
+    def forward(self, spans):
+        assert len(spans) <= self.capacity.step_spans
+        assert sum(len(span.tokens) for span in spans) <= self.capacity.step_tokens
+        for span in spans:
+            before = self._rows(span)[: span.start, 0].tolist()
+            rows = kv_rows([*before, *span.tokens])
+            for at in range(span.start, len(rows)):
+                self.cache[span.pages[at // PAGE_TOKENS], at % PAGE_TOKENS] = rows[at]
+        logits = np.stack([logits_of(self._rows(span)) for span in spans])
+        self.steps.append([(span.start, len(span.tokens)) for span in spans])
+        self.after_step(spans, logits)
+        return logits
+
+    def _rows(self, span):
+        return self.cache[list(span.pages)].reshape(-1, 2)[: span.start + len(span.tokens)]
+
+    def read_page(self, page):
+        return {"kv": self.cache[None, page].copy()}
+
+    def write_page(self, page, arrays):
+        self.cache[page] = arrays["kv"][0]
+
+
+def prompt_of(length, seed=0):
+    return np.random.default_rng(seed).integers(0, VOCAB, length).tolist()
+
+
+def request_of(id, prompt, max_tokens=4, **fields):
+    return Request(id, prompt, **{"sampling": Sampling(seed=1), "max_tokens": max_tokens} | fields)
+
+
+def expected(request):
+    """The request's tokens with no pages, chunks or batch-mates."""
+    tokens, sampler = list(request.prompt), Sampler(request)
+    for _ in range(request.max_tokens):
+        tokens.append(sampler.choose(logits_of(kv_rows(tokens)), len(tokens)))
+    return tokens[len(request.prompt) :]
+
+
+def seed_of(value=b"model"):
+    seed = Future()
+    seed.set_result(value)
+    return seed
+
+
+class Driver:
+    """Runs a Stepper on the test's own thread."""
+
+    def __init__(self, model=None, store=None, seed=None, **options):
+        self.model = model or FakeModel()
+        self.stepper = Stepper(self.model, store, seed or seed_of(), **options)
+        self.events = {}
+
+    def add(self, request):
+        job = Job(request, self.model.capacity.context)
+        self.stepper.add(job, Sampler(request))
+        self.events[request.id] = []
+        return job
+
+    def step(self):
+        for event in self.stepper.step():
+            self.events[event.request_id].append(event)
+        self.stepper.save()
+
+    def run(self, *requests):
+        for request in requests:
+            self.add(request)
+        for _ in range(20_000):
+            if not self.stepper.busy:
+                return self
+            self.step()
+        raise AssertionError("the requests never ended")
+
+    def tokens(self, id):
+        return [event.token for event in self.events[id] if event.token is not None]
+
+    def last(self, id):
+        return self.events[id][-1]
+
+    def answer(self, request):
+        """Run one request, check its tokens, and return how many of its prompt were cached."""
+        assert self.run(request).tokens(request.id) == expected(request)
+        return self.last(request.id).cached_tokens

@@ -1,0 +1,150 @@
+"""The engine's thread, and the face it shows to others."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from queue import Empty, SimpleQueue
+
+from moeray.kernels.ops import PAGE_TOKENS
+from moeray.workers.engine.blocks import BlockStore
+from moeray.workers.engine.job import Job
+from moeray.workers.engine.messages import Event, Finish, QueueFull, Request, Stats
+from moeray.workers.engine.sampling import Sampler
+from moeray.workers.engine.stepper import Stepper, call_hook
+from moeray.workers.errors import UserError
+from moeray.workers.models.step import Model
+
+IDLE_SECONDS = 1.0
+SAVING_SECONDS = 0.05  # how often an idle engine looks in on its writes
+
+log = logging.getLogger(__name__)
+
+
+class Engine:
+    """Serves requests on a thread of its own. Any thread may call its methods.
+
+    The engine's thread calls the hooks: `emit` with each step's events, `reconnect` after a step
+    that lost its experts, and `idle` about once a second while there is no work.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        emit: Callable[[list[Event]], None],
+        *,
+        store: BlockStore | None = None,
+        seed: Future[bytes] | None = None,
+        max_requests: int = 256,
+        reconnect: Callable[[], None] | None = None,
+        idle: Callable[[], None] | None = None,
+    ) -> None:
+        self.context = min(model.capacity.context, model.capacity.pages * PAGE_TOKENS)
+        self._vocab_size = model.spec.vocab_size
+        self._emit, self._idle, self._max_requests = emit, idle, max_requests
+        self._stepper = Stepper(model, store, seed, reconnect)
+        self._inbox: SimpleQueue[Callable[[], list[Event] | None]] = SimpleQueue()
+        self._lock = threading.RLock()  # orders events, and guards the next two
+        self._open: dict[str, Job] = {}
+        self._stopped: str | None = None
+        self._flush_deadline = 0.0
+        self._idle_at = time.monotonic() + IDLE_SECONDS
+        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, request: Request) -> None:
+        """Unless this raises UserError or QueueFull, events follow, and the last has a finish."""
+        self._check(request)
+        job, sampler = Job(request, self.context), Sampler(request)
+        with self._lock:
+            if request.id in self._open:
+                raise UserError(f"Request {request.id!r} is still open. Use another id.")
+            if len(self._open) >= self._max_requests:
+                raise QueueFull(f"{len(self._open)} requests are open. Try again shortly.")
+            self._open[request.id] = job
+            if self._stopped:
+                self._stop("unavailable", self._stopped)
+            else:
+                self._inbox.put(partial(self._stepper.add, job, sampler))
+
+    def cancel(self, request_id: str) -> None:
+        """End a request after the step in progress. Its full pages stay cached."""
+        with self._lock:
+            if job := self._open.get(request_id):
+                self._inbox.put(partial(self._stepper.cancel, job))
+
+    def stats(self) -> Stats:
+        stats = self._stepper.stats()
+        stats.waiting = max(0, len(self._open) - stats.running)
+        stats.failure = self._stopped
+        return stats
+
+    def close(self, timeout: float = 30) -> None:
+        """End the open requests, then give the step in progress and the store time to finish."""
+        self._flush_deadline = time.monotonic() + timeout
+        self._stop("unavailable", "The server is shutting down.")
+        self._inbox.put(lambda: None)
+        self._thread.join(timeout)
+
+    def _check(self, request: Request) -> None:
+        if not request.prompt:
+            raise UserError("The prompt is empty. Send at least one token.")
+        tokens = [*request.prompt, *request.generated]
+        if len(tokens) >= self.context:
+            raise UserError(
+                f"The prompt has {len(tokens)} tokens, but the context holds {self.context}, "
+                "reply included. Shorten the prompt, or raise --max-context."
+            )
+        for token in (min(tokens), max(tokens)):
+            if not 0 <= token < self._vocab_size:
+                raise UserError(f"Token id {token} is unknown. Use 0 to {self._vocab_size - 1}.")
+        if request.max_tokens is not None and request.max_tokens <= len(request.generated):
+            raise UserError(f"max_tokens must be at least {len(request.generated) + 1}.")
+
+    def _run(self) -> None:
+        try:
+            while not self._stopped:
+                self._turn()
+            self._stepper.close(self._flush_deadline)
+        except BaseException as error:
+            log.exception("The engine has stopped")
+            self._stop("error", f"The engine has stopped: {error!r}")
+            self._stepper.close(deadline=0)
+
+    def _turn(self) -> None:
+        if not self._inbox.empty():
+            self._send(self._inbox.get()())
+            return
+        if self._stepper.busy:
+            self._send(self._stepper.step())
+        else:
+            self._rest()
+        self._stepper.save()
+
+    def _rest(self) -> None:
+        if time.monotonic() >= self._idle_at:
+            call_hook(self._idle)
+            self._idle_at = time.monotonic() + IDLE_SECONDS
+        seconds = SAVING_SECONDS if self._stepper.stats().unsaved_pages else IDLE_SECONDS
+        with suppress(Empty):
+            self._send(self._inbox.get(timeout=seconds)())
+
+    def _stop(self, finish: Finish, reason: str) -> None:
+        with self._lock:
+            self._stopped = self._stopped or reason
+            self._send([Event(id, finish=finish, error=reason) for id in self._open])
+
+    def _send(self, events: list[Event] | None) -> None:
+        with self._lock:
+            events = [event for event in events or () if event.request_id in self._open]
+            for event in events:
+                if event.finish:
+                    del self._open[event.request_id]
+            try:
+                if events:
+                    self._emit(events)
+            except Exception:
+                log.exception("Events could not be delivered")

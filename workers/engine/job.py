@@ -1,0 +1,62 @@
+"""A request's progress."""
+
+from array import array
+
+from moeray.kernels.ops import PAGE_TOKENS
+from moeray.workers.engine.keys import page_key, root_key
+from moeray.workers.engine.messages import Finish, Request
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
+class Job:
+    """There are no prefill and decode phases, only `computed` catching up with `tokens`."""
+
+    def __init__(self, request: Request, context: int) -> None:
+        self.request = request
+        self.tokens = array("i", [*request.prompt, *request.generated])
+        self.keys: list[bytes] = []  # one for each full page of `tokens`
+        self.pages = array("i")
+        self.computed = 0  # leading tokens whose KV is committed to `pages`
+        self.cached_tokens = 0
+        self.restoring = False  # waiting for the store
+        self.token_seconds: float | None = None  # what a token of its last chunk cost
+        self._reached = 0  # the most that `computed` has been
+        self._limit = min(context, len(request.prompt) + (request.max_tokens or context))
+        self._extend_keys()
+
+    @property
+    def remaining(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def full_pages(self) -> int:
+        return self.computed // PAGE_TOKENS
+
+    @property
+    def reusable_pages(self) -> int:
+        """The last token is always computed, for its logits."""
+        return (len(self.tokens) - 1) // PAGE_TOKENS
+
+    def advance(self, computed: int, *, reused: bool) -> None:
+        if reused:
+            self.cached_tokens += max(0, min(computed, len(self.request.prompt)) - self._reached)
+        self.computed = computed
+        self._reached = max(self._reached, computed)
+
+    def append(self, token: int) -> Finish | None:
+        """Add a generated token, and say if it is the last."""
+        self.tokens.append(token)
+        self._extend_keys()
+        if token in self.request.stop_tokens:
+            return "stop"
+        return "length" if len(self.tokens) >= self._limit else None
+
+    def _extend_keys(self) -> None:
+        for start in range(
+            len(self.keys) * PAGE_TOKENS, len(self.tokens) - PAGE_TOKENS + 1, PAGE_TOKENS
+        ):
+            before = self.keys[-1] if self.keys else root_key(self.request.cache_salt)
+            self.keys.append(page_key(before, self.tokens[start : start + PAGE_TOKENS]))

@@ -1,0 +1,128 @@
+"""Fills a new job's pages from the store, while other jobs run."""
+
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass
+from typing import Any
+
+from moeray.kernels.ops import PAGE_TOKENS
+from moeray.workers.engine.background import Background
+from moeray.workers.engine.blocks import Block, BlockStore, blocks_per_call
+from moeray.workers.engine.job import Job
+from moeray.workers.engine.keys import stored_key
+from moeray.workers.engine.saver import Saver
+from moeray.workers.engine.scheduler import Scheduler
+from moeray.workers.models.step import Model
+
+# A job waits longer for the store the more prefill it stands to save.
+PATIENCE_SECONDS = 2.0
+PATIENCE_SECONDS_PER_TOKEN = 2e-4
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Read:
+    call: Future[Any]
+    deadline: float
+    then: Callable[[Any], None]
+
+
+class Restorer:
+    def __init__(
+        self,
+        model: Model,
+        scheduler: Scheduler,
+        saver: Saver,
+        store: BlockStore,
+        seed: Future[bytes],
+    ) -> None:
+        self.errors = 0
+        self.tokens = 0
+        self._model, self._scheduler, self._saver = model, scheduler, saver
+        self._store, self._seed = store, seed
+        self._per_call = blocks_per_call(model.spec)
+        self._thread = Background("cache-reader")
+        self._reads: dict[Job, Read] = {}
+        self._overdue: Future[None] | None = None  # done once the store answers again
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._reads)
+
+    def start(self, job: Job) -> None:
+        """Pause a job that was just admitted, until the store has given what it has."""
+        self._drop(job)
+        stuck = self._overdue is not None and not self._overdue.done()
+        if stuck or not job.reusable_pages or not self._seed.done():
+            return
+        keys = job.keys[: job.reusable_pages]
+        self._read(
+            job,
+            lambda: self._store.match(self._bind(keys)),
+            lambda stored: self._matched(job, stored),
+        )
+
+    def pump(self, seconds: float) -> None:
+        """Take in what has arrived, and what arrives within `seconds`."""
+        until = time.monotonic() + seconds
+        while self._reads:
+            calls = [read.call for read in self._reads.values()]
+            wait(calls, until - time.monotonic(), FIRST_COMPLETED)
+            for job, read in list(self._reads.items()):
+                if not job.restoring:  # it has ended, or was preempted
+                    self._drop(job)
+                elif read.call.done() or time.monotonic() > read.deadline:
+                    self._settle(job, read)
+            if time.monotonic() >= until:
+                break
+
+    def close(self) -> None:
+        self._thread.close()
+
+    def _bind(self, keys: list[bytes]) -> list[bytes]:
+        seed = self._seed.result()
+        return [stored_key(seed, key) for key in keys]
+
+    def _read(self, job: Job, call: Callable[[], Any], then: Callable[[Any], None]) -> None:
+        patience = PATIENCE_SECONDS + PATIENCE_SECONDS_PER_TOKEN * job.remaining
+        self._reads[job] = Read(self._thread.submit(call), time.monotonic() + patience, then)
+        job.restoring = True
+
+    def _drop(self, job: Job) -> None:
+        job.restoring = False
+        if read := self._reads.pop(job, None):
+            read.call.cancel()
+
+    def _settle(self, job: Job, read: Read) -> None:
+        if not read.call.done():
+            self._overdue = self._thread.submit(lambda: None)
+        self._drop(job)
+        try:
+            read.then(read.call.result(timeout=0))
+        except Exception as error:
+            self._drop(job)
+            self.errors += 1
+            log.warning("The prefix cache gave no answer, so a prompt is computed: %r", error)
+
+    def _matched(self, job: Job, stored: int) -> None:
+        # The store may have lost pages that the pool still has, and it keeps no orphans.
+        self._saver.add(job, range(stored, job.full_pages))
+        self._load(job, job.full_pages, stored)
+
+    def _load(self, job: Job, first: int, stored: int) -> None:
+        keys = job.keys[first : min(first + self._per_call, stored)]
+        if not keys:
+            return
+
+        def loaded(blocks: list[Block]) -> None:
+            if len(blocks) == len(keys):  # read on while these are copied
+                self._load(job, first + len(keys), stored)
+            for index, block in enumerate(blocks, first):
+                self._model.write_page(job.pages[index], block.arrays)
+                self._scheduler.commit(job, (index + 1) * PAGE_TOKENS, reused=True)
+                self.tokens += PAGE_TOKENS
+
+        self._read(job, lambda: self._store.load(self._bind(keys)), loaded)

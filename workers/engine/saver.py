@@ -1,0 +1,110 @@
+"""Copies full pages to the store, without ever waiting for it."""
+
+import logging
+import time
+from collections import deque
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from functools import partial
+
+from moeray.workers.engine.background import Background
+from moeray.workers.engine.blocks import Block, BlockStore, blocks_per_call
+from moeray.workers.engine.job import Job, pages_for
+from moeray.workers.engine.keys import stored_key
+from moeray.workers.engine.pages import PagePool
+from moeray.workers.models.step import Model
+
+FIRST_RETRY_SECONDS = 1.0
+LAST_RETRY_SECONDS = 60.0
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Unsaved:
+    page: int
+    key: bytes
+    parent: bytes | None
+
+
+class Saver:
+    """A page waits in the pool for its turn, so the copies never exceed about one step's KV."""
+
+    def __init__(
+        self, model: Model, pool: PagePool, store: BlockStore, seed: Future[bytes]
+    ) -> None:
+        self.errors = 0
+        self._model, self._pool, self._store, self._seed = model, pool, store, seed
+        self._per_call = blocks_per_call(model.spec)
+        self._most_in_flight = pages_for(model.capacity.step_tokens) + 1
+        self._thread = Background("cache-writer")
+        self._backlog: dict[int, Unsaved] = {}  # by page, parents first
+        self._calls: deque[tuple[Future[None], list[Unsaved]]] = deque()
+        self._in_flight = 0
+        self._retry_at = 0.0
+        self._retry_seconds = FIRST_RETRY_SECONDS
+
+    @property
+    def unsaved(self) -> int:
+        return len(self._backlog) + self._in_flight
+
+    def add(self, job: Job, places: range) -> None:
+        for index in places:
+            parent = job.keys[index - 1] if index else None
+            unsaved = Unsaved(job.pages[index], job.keys[index], parent)
+            if self._backlog.get(unsaved.page) != unsaved:
+                self._backlog.pop(unsaved.page, None)
+                self._backlog[unsaved.page] = unsaved
+
+    def pump(self) -> None:
+        while self._calls and self._calls[0][0].done():
+            self._settle()
+        if not self._backlog or time.monotonic() < self._retry_at:
+            return
+        if self._seed.done() and not self._seed.exception():
+            while self._backlog and self._in_flight < self._most_in_flight:
+                self._send(min(self._per_call, self._most_in_flight - self._in_flight))
+
+    def close(self, deadline: float) -> None:
+        """Flush, until the deadline or the first failure."""
+        errors, self._retry_at = self.errors, 0
+        if self.unsaved:
+            wait([self._seed], deadline - time.monotonic())
+        self.pump()
+        while self._calls and self.errors == errors and time.monotonic() < deadline:
+            wait([self._calls[0][0]], deadline - time.monotonic())
+            self.pump()
+        self._thread.close()
+
+    def _send(self, count: int) -> None:
+        batch: list[Unsaved] = []
+        while self._backlog and len(batch) < count:
+            unsaved = self._backlog.pop(next(iter(self._backlog)))
+            if self._pool.find(unsaved.key) == unsaved.page:  # or it was evicted while it waited
+                batch.append(unsaved)
+        if batch:
+            bind = partial(stored_key, self._seed.result())
+            blocks = [
+                Block(bind(u.key), u.parent and bind(u.parent), self._model.read_page(u.page))
+                for u in batch
+            ]
+            self._calls.append((self._thread.submit(partial(self._store.save, blocks)), batch))
+            self._in_flight += len(batch)
+
+    def _settle(self) -> None:
+        error = self._calls[0][0].exception()
+        if error is None:
+            self._in_flight -= len(self._calls.popleft()[1])
+            self._retry_seconds = FIRST_RETRY_SECONDS
+            return
+        # Later calls may hold this one's children, so they all go again.
+        for call, _ in self._calls:
+            call.cancel()
+        self._backlog = {u.page: u for _, batch in self._calls for u in batch} | self._backlog
+        self._calls.clear()
+        self._in_flight = 0
+        if self._retry_seconds == FIRST_RETRY_SECONDS:
+            log.warning("The prefix cache cannot save, and will keep trying: %s", error)
+        self.errors += 1
+        self._retry_at = time.monotonic() + self._retry_seconds
+        self._retry_seconds = min(2 * self._retry_seconds, LAST_RETRY_SECONDS)

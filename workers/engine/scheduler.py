@@ -1,0 +1,138 @@
+"""Which tokens the next step computes, and in which pages. No tensors, no I/O, no clock."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from moeray.kernels.ops import PAGE_TOKENS
+from moeray.workers.engine.job import Job, pages_for
+from moeray.workers.engine.pages import PagePool
+from moeray.workers.models.step import Capacity
+
+STALL_SECONDS = 0.75  # how long a step may take while a stream waits for it
+SMALLEST_CHUNK = 8  # also the first one beside a stream, which measures the prompt's cost
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    job: Job
+    start: int
+    stop: int
+
+
+class Scheduler:
+    """A job gets its whole prompt's pages when admitted, so only growth ever preempts."""
+
+    def __init__(self, capacity: Capacity) -> None:
+        self.pool = PagePool(capacity.pages)
+        self.waiting: deque[Job] = deque()
+        self.running: list[Job] = []  # oldest first
+        self.preemptions = 0
+        self._step_tokens = capacity.step_tokens
+        self._seats = min(capacity.step_spans, capacity.step_logits, capacity.step_tokens)
+        self._refused: Job | None = None  # not worth sizing again until pages change hands
+        self._decode_seconds = 0.0
+
+    def admit(self) -> list[Job]:
+        """Start waiting jobs in order of arrival, while they fit."""
+        admitted = []
+        while self.waiting and len(self.running) < self._seats:
+            job = self.waiting[0]
+            if job is self._refused or not self._reserve(job):
+                self._refused = job
+                break
+            self.running.append(self.waiting.popleft())
+            admitted.append(job)
+        return admitted
+
+    def plan(self) -> list[Chunk]:
+        """One token for each stream, then prompts, shortest first, in what is left of the step."""
+        self._grow()
+        ready = [job for job in self.running if not job.restoring]
+        chunks = [Chunk(job, job.computed, job.computed + 1) for job in ready if job.remaining == 1]
+        tokens = self._step_tokens - len(chunks)
+        seconds = max(STALL_SECONDS, 2 * self._decode_seconds) if chunks else None
+        under_way: set[bytes] = set()
+        for job in sorted((job for job in ready if job.remaining > 1), key=lambda j: j.remaining):
+            self._reuse(job)
+            if job.full_pages < job.reusable_pages and job.keys[job.full_pages] in under_way:
+                continue  # another job computes this page now, and this one will reuse it
+            count = min(job.remaining, tokens)
+            if seconds is not None:
+                affordable = int(seconds / job.token_seconds) if job.token_seconds else 0
+                count = min(count, max(affordable, SMALLEST_CHUNK))
+                seconds -= count * (job.token_seconds or 0)
+            chunks.append(Chunk(job, job.computed, job.computed + count))
+            under_way.update(job.keys[job.full_pages : pages_for(job.computed + count)])
+            tokens -= count
+            if tokens == 0 or (seconds is not None and job.remaining > count):
+                break
+        return chunks
+
+    def measure(self, chunks: Sequence[Chunk], seconds: float) -> None:
+        """Learn from a step's duration. Cost grows with depth, so each job keeps its own."""
+        prompts = [chunk for chunk in chunks if chunk.stop - chunk.start > 1]
+        if not prompts:
+            self._decode_seconds = seconds
+        tokens = sum(chunk.stop - chunk.start for chunk in prompts)
+        for chunk in prompts:
+            chunk.job.token_seconds = seconds / tokens
+
+    def commit(self, job: Job, computed: int, *, reused: bool = False) -> range:
+        """Count KV that is now in the job's pages. Returns the places of those it filled."""
+        filled = range(job.full_pages, computed // PAGE_TOKENS)
+        job.advance(computed, reused=reused)
+        for index in filled:
+            self._refused = None
+            twin = self.pool.find(job.keys[index])
+            if twin is None:
+                self.pool.publish(job.pages[index], job.keys[index])
+            else:
+                self.pool.share(twin)
+                self.pool.release(job.pages[index])
+                job.pages[index] = twin
+        return filled
+
+    def remove(self, job: Job) -> None:
+        (self.running if job.pages else self.waiting).remove(job)
+        while job.pages:  # last first, so that the pool evicts a prefix from its end
+            self.pool.release(job.pages.pop())
+        job.computed = 0
+        job.restoring = False
+        self._refused = None
+
+    def _pooled(self, job: Job) -> list[int]:
+        """The pages in the pool that continue the job."""
+        pages = []
+        for index in range(job.full_pages, job.reusable_pages):
+            if (page := self.pool.find(job.keys[index])) is None:
+                break
+            pages.append(page)
+        return pages
+
+    def _reserve(self, job: Job) -> bool:
+        pooled, needed = self._pooled(job), pages_for(len(job.tokens))
+        if needed - sum(self.pool.holders[page] > 0 for page in pooled) > self.pool.free:
+            return False
+        for page in pooled:
+            self.pool.share(page)
+        job.pages.extend(pooled + [self.pool.allocate() for _ in range(needed - len(pooled))])
+        job.advance(len(pooled) * PAGE_TOKENS, reused=True)
+        return True
+
+    def _reuse(self, job: Job) -> None:
+        """Skip pages that others have filled since the job was admitted."""
+        if pooled := self._pooled(job):
+            self.commit(job, (job.full_pages + len(pooled)) * PAGE_TOKENS, reused=True)
+
+    def _grow(self) -> None:
+        """Give a page to each job that has outgrown its own, at the cost of the youngest."""
+        for job in self.running:  # only the list's end is ever removed
+            while job.pages and len(job.tokens) > len(job.pages) * PAGE_TOKENS:
+                if self.pool.free:
+                    job.pages.append(self.pool.allocate())
+                else:
+                    youngest = self.running[-1]
+                    self.remove(youngest)
+                    self.waiting.appendleft(youngest)
+                    self.preemptions += 1
