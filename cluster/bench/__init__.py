@@ -1,0 +1,1 @@
+"""Speed workloads for any OpenAI-compatible server."""

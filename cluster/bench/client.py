@@ -1,0 +1,56 @@
+"""Completions from token ids, checked against what was asked."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import httpx
+
+from moeray.workers.errors import UserError
+
+
+class Client:
+    def __init__(self, url: str, api_key: str | None = None) -> None:
+        self._http = httpx.Client(
+            base_url=url.rstrip("/").removesuffix("/v1"),
+            headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
+            timeout=httpx.Timeout(None, connect=10),  # a deep prefill can take hours
+            limits=httpx.Limits(max_keepalive_connections=0),  # some servers drop idle ones
+        )
+        self.model: str = self._call("GET", "/v1/models")["data"][0]["id"]
+
+    def complete(self, prompt: Sequence[int], new_tokens: int) -> int:
+        """Generate exactly `new_tokens`, and return how many prompt tokens were cached."""
+        body = {
+            "model": self.model,
+            "prompt": list(prompt),
+            "max_tokens": new_tokens,
+            "temperature": 1,
+            "ignore_eos": True,
+        }
+        reply = self._call("POST", "/v1/completions", body)
+        usage = reply["usage"]
+        if (usage["prompt_tokens"], usage["completion_tokens"]) != (len(prompt), new_tokens):
+            raise UserError(
+                f"Asked for {len(prompt)} + {new_tokens} tokens, but the server counted "
+                f"{usage['prompt_tokens']} + {usage['completion_tokens']}. "
+                "Give it a larger context, and check that it honours ignore_eos."
+            )
+        if "cached_tokens" in (details := usage.get("prompt_tokens_details") or {}):
+            return int(details["cached_tokens"])
+        if "prompt_n" in reply.get("timings", {}):  # older forks of llama.cpp
+            return len(prompt) - int(reply["timings"]["prompt_n"])
+        raise UserError(
+            "The server does not say how many tokens were cached, so its speed cannot be trusted. "
+            "Have it report usage.prompt_tokens_details."
+        )
+
+    def _call(self, method: str, path: str, body: Any = None) -> Any:
+        try:
+            response = self._http.request(method, path, json=body)
+        except httpx.TransportError as error:
+            raise UserError(
+                f"No answer from {self._http.base_url} ({error}). Check the URL and the server."
+            ) from error
+        if response.is_error:
+            raise UserError(f"{path} gave {response.status_code}: {response.text[:500]}")
+        return response.json()
