@@ -1,6 +1,11 @@
+import os
 from pathlib import Path
 
 import pytest
+
+# Triton reads this on import, which transformers may cause long before the GPU tests.
+if not Path("/dev/nvidiactl").exists():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 # The fixtures import torch themselves, so tests that need no model start quickly.
 
@@ -20,3 +25,16 @@ def granite() -> Path:
     from tests.support.models import GRANITE
 
     return resolve(GRANITE)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--llama-cpp", type=Path, help="a built llama.cpp checkout to compare with")
+
+
+@pytest.fixture(scope="session")
+def llama_cpp(request):
+    from tests.support.llama_cpp import LlamaCpp
+
+    if (checkout := request.config.getoption("--llama-cpp")) is None:
+        pytest.skip("needs --llama-cpp=CHECKOUT")
+    return LlamaCpp(checkout)
