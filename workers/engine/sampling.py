@@ -1,10 +1,12 @@
 """From logits to a token.
 
-This runs between steps, while every core waits. So whole-vocabulary passes are few and float32,
-and only the tokens that can matter are sorted.
+This runs between steps, while every core waits. So whole-vocabulary passes are few and cheap,
+and only the tokens that can matter are exponentiated or sorted.
 """
 
 import hashlib
+import itertools
+import math
 from collections import Counter
 
 import numpy as np
@@ -16,23 +18,29 @@ Floats = NDArray[np.float32]
 Ids = NDArray[np.intp]
 
 GREEDY_BELOW = 1e-5
-GROUPS = 512  # a vocabulary is searched by group first, then within one
+GROUPS = 1024  # a vocabulary is searched by group first; group g holds ids g, g + GROUPS...
+NEGLIGIBLE = 1e-11  # a whole vocabulary of such weights is lost in a float32 sum's rounding
 
 
-def uniform(seed: int, position: int) -> float:
-    digest = hashlib.blake2b(b"%d:%d" % (seed, position), digest_size=8).digest()
-    return (int.from_bytes(digest) >> 11) / 2**53
+def uniforms(key: bytes, count: int) -> NDArray[np.float64]:
+    """In [0, 1). From a hash, so that a seed means the same with any version of NumPy."""
+    return np.frombuffer(hashlib.shake_128(key).digest(4 * count), "<u4") * 2.0**-32
+
+
+def group_maxima(values: Floats) -> Floats:
+    whole = len(values) // GROUPS * GROUPS
+    maxima = values[:whole].reshape(-1, GROUPS).max(axis=0, initial=-np.inf)
+    first = maxima[: len(values) - whole]
+    np.maximum(first, values[whole:], out=first)
+    return maxima
 
 
 def largest(values: Floats, count: int) -> Ids:
     """Where the `count` largest values are, with any that tie with the last, in no rank order."""
     if count >= len(values):
         return np.arange(len(values))
-    if count <= GROUPS <= len(values):
-        # At least `count` values reach the count-th largest of the groups' maxima.
-        bounds = values[: len(values) // GROUPS * GROUPS].reshape(-1, GROUPS).max(axis=0)
-    else:
-        bounds = values
+    # At least `count` values reach the count-th largest of the groups' maxima.
+    bounds = group_maxima(values) if count <= GROUPS else values
     ids = np.flatnonzero(values >= np.partition(bounds, -count)[-count])
     near = values[ids]
     return ids[near >= np.partition(near, -count)[-count]]
@@ -44,6 +52,12 @@ def relative_weights(logits: Floats, temperature: float) -> Floats:
     if temperature != 1:
         weights *= np.float32(1 / temperature)
     return np.exp(weights, out=weights)
+
+
+def few_above(logits: Floats, temperature: float, floor: float) -> Ids | None:
+    """The tokens whose relative weight reaches `floor`, unless too many do to save any work."""
+    above = logits >= logits.max() + temperature * math.log(floor)
+    return np.flatnonzero(above) if np.count_nonzero(above) < len(logits) // 8 else None
 
 
 def nucleus(weights: Floats, share: float) -> Ids:
@@ -60,19 +74,23 @@ def nucleus(weights: Floats, share: float) -> Ids:
 
 def crossing(weights: Floats, share: float) -> int:
     """Where the running sum first exceeds `share` of the total. Never at a weight of zero."""
-    width = -(-len(weights) // GROUPS)
+    width = math.isqrt(len(weights))
     sums = np.add.reduceat(weights, np.arange(0, len(weights), width)).cumsum(dtype=np.float64)
     target = min(share, 1 - 1e-12) * sums[-1]
-    group = int(sums.searchsorted(target, "right"))
-    within = weights[group * width : (group + 1) * width].cumsum(dtype=np.float64)
-    # The two sums round differently, so the target may lie just past this group's end.
-    target = min(target - (sums[group - 1] if group else 0), within[-1] * (1 - 1e-12))
-    return group * width + int(within.searchsorted(target, "right"))
+    run = int(sums.searchsorted(target, "right"))
+    within = weights[run * width : (run + 1) * width].cumsum(dtype=np.float64)
+    # The two sums round differently, so the target may lie just past this run's end.
+    target = min(target - (sums[run - 1] if run else 0), within[-1] * (1 - 1e-12))
+    return run * width + int(within.searchsorted(target, "right"))
 
 
 def candidates(logits: Floats, sampling: Sampling) -> tuple[Ids | None, Floats]:
     """The tokens that pass the filters, in id order (None for all), and their weights."""
-    ids = largest(logits, sampling.top_k) if sampling.top_k > 0 else None
+    if sampling.top_k > 0:
+        ids: Ids | None = largest(logits, sampling.top_k)
+    else:  # top_p needs the sum over all tokens, and min_p is applied exactly below
+        floor = NEGLIGIBLE if sampling.top_p < 1 else max(0.99 * sampling.min_p, NEGLIGIBLE)
+        ids = few_above(logits, sampling.temperature, floor)
     weights = relative_weights(logits if ids is None else logits[ids], sampling.temperature)
     if sampling.top_p < 1:
         kept = nucleus(weights, sampling.top_p)
@@ -81,6 +99,25 @@ def candidates(logits: Floats, sampling: Sampling) -> tuple[Ids | None, Floats]:
         kept = np.flatnonzero(weights >= sampling.min_p)
         ids, weights = kept if ids is None else ids[kept], weights[kept]
     return ids, weights
+
+
+def draw_unfiltered(logits: Floats, temperature: float, key: bytes) -> int:
+    """An exact draw from the softmax, by rejection, which exponentiates few of the logits.
+
+    A trial picks a group by the weight of its largest member, then any one member, and accepts
+    that by its weight relative to the largest. At least one trial in `members` succeeds.
+    """
+    maxima = group_maxima(logits)
+    sums = relative_weights(maxima, temperature).cumsum(dtype=np.float64)
+    members = -(-len(logits) // GROUPS)
+    for attempt in itertools.count():
+        group, member, luck = uniforms(b"%b:%d" % (key, attempt), 6 * members).reshape(3, -1)
+        groups = sums.searchsorted(group * sums[-1], "right")
+        ids = groups + (member * members).astype(np.intp) * GROUPS
+        odds = np.exp((logits.take(ids, mode="clip") - maxima[groups]) / temperature)
+        if len(accepted := ids[(luck < odds) & (ids < len(logits))]):
+            break
+    return int(accepted[0])
 
 
 def logprobs(logits: Floats, token: int, count: int) -> tuple[float, list[tuple[int, float]]]:
@@ -133,12 +170,17 @@ class Sampler:
         """The token for `position`. The logits must be finite, and are left as they are."""
         if self._penalties:
             logits = self._penalties.apply(logits)
-        if self._sampling.temperature < GREEDY_BELOW:
-            token = int(logits.argmax())
-        else:
-            ids, weights = candidates(logits, self._sampling)
-            token = crossing(weights, uniform(self._sampling.seed, position))
-            token = token if ids is None else int(ids[token])
+        token = self._draw(logits, b"%d:%d" % (self._sampling.seed, position))
         if self._penalties:
             self._penalties.count(token)
         return token
+
+    def _draw(self, logits: Floats, key: bytes) -> int:
+        sampling = self._sampling
+        if sampling.temperature < GREEDY_BELOW:
+            return int(logits.argmax())
+        if sampling.top_k <= 0 and sampling.top_p >= 1 and sampling.min_p <= 0:
+            return draw_unfiltered(logits, sampling.temperature, key)
+        ids, weights = candidates(logits, sampling)
+        place = crossing(weights, uniforms(key, 1)[0])
+        return place if ids is None else int(ids[place])

@@ -1,0 +1,136 @@
+import threading
+from contextlib import closing
+from queue import SimpleQueue
+
+import pytest
+
+from moeray.cluster.cache.store import DiskStore
+from moeray.workers.engine.engine import Engine
+from moeray.workers.engine.messages import QueueFull, Sampling
+from moeray.workers.engine.stepper import FAULTS_IN_A_ROW
+from moeray.workers.errors import UserError
+from tests.workers.engine.fakes import VOCAB, FakeModel, expected, prompt_of, request_of, seed_of
+
+
+class Served:
+    def __init__(self, model=None, **options):
+        self.model = model or FakeModel()
+        self.events = SimpleQueue()
+        self.engine = Engine(self.model, lambda batch: [*map(self.events.put, batch)], **options)
+        self.close = self.engine.close
+
+    def until_finish(self):
+        events = [self.events.get(timeout=30)]
+        while not events[-1].finish:
+            events.append(self.events.get(timeout=30))
+        return events
+
+    def ask(self, request):
+        self.engine.submit(request)
+        return self.until_finish()
+
+    def hold_steps(self):
+        """Returns an event set when a step has begun, and one that lets steps end."""
+        entered, released = threading.Event(), threading.Event()
+        self.model.after_step = lambda *_: (entered.set(), released.wait(30))
+        return entered, released
+
+
+@pytest.fixture
+def served():
+    with closing(Served(FakeModel(pages=8, context=4096), max_requests=2)) as served:
+        yield served
+
+
+def test_a_request_streams_its_tokens_and_is_counted(served):
+    request = request_of("a", prompt_of(100), 5, sampling=Sampling(temperature=0, logprobs=2))
+    for cached in (0, 64):
+        events = served.ask(request)
+        assert [event.token for event in events] == expected(request)
+        assert [event.finish for event in events] == [None] * 4 + ["length"]
+        assert all(e.top_logprobs[0] == (e.token, e.logprob) for e in events)
+        assert {event.cached_tokens for event in events} == {cached}
+    stats = served.engine.stats()
+    assert (stats.prompt_tokens, stats.cached_tokens, stats.generated_tokens) == (200, 64, 10)
+    assert (stats.running, stats.waiting, stats.used_pages) == (0, 0, 0)
+
+
+def test_the_pool_bounds_the_context(served):
+    events = served.ask(request_of("a", prompt_of(500), None))
+    assert (len(events), events[-1].finish) == (12, "length")
+
+
+@pytest.mark.parametrize(
+    ("prompt", "max_tokens", "message"),
+    [
+        ([], 1, "empty"),
+        ([1] * 600, 1, "600 .* 512"),
+        ([1] * 512, 1, "512 .* 512"),
+        ([1, VOCAB], 1, f"id {VOCAB}"),
+        ([-1, 1], 1, "id -1"),
+        ([2**70], 1, "unknown"),
+        ([1], 0, "at least 1"),
+    ],
+)
+def test_a_bad_request_is_refused(served, prompt, max_tokens, message):
+    with pytest.raises(UserError, match=message):
+        served.engine.submit(request_of("a", prompt, max_tokens))
+    assert served.engine.stats().waiting == 0
+
+
+def test_the_queue_is_bounded_and_cancel_stops_within_a_chunk(served):
+    entered, released = served.hold_steps()
+    served.engine.submit(request_of("a", prompt_of(500)))
+    assert entered.wait(30)
+    with pytest.raises(UserError, match="still open"):
+        served.engine.submit(request_of("a", [1]))
+    served.engine.submit(request_of("b", [1]))
+    with pytest.raises(QueueFull):
+        served.engine.submit(request_of("c", [1]))
+    for id in ("a", "a", "b", "unknown"):
+        served.engine.cancel(id)
+    released.set()
+    assert [served.until_finish()[0].finish for _ in "ab"] == ["cancelled"] * 2
+    assert served.model.steps == [[(0, 256)]]
+    assert served.engine.stats().used_pages == 0
+
+
+def test_a_fault_ends_its_requests_and_a_lasting_one_the_engine(served):
+    def ask(after_step):
+        served.model.after_step = after_step
+        return served.ask(request_of("a", [1]))[-1]
+
+    assert "ZeroDivisionError" in ask(lambda *_: 1 / 0).error
+    assert ask(lambda *_: None).finish == "length"
+    assert served.engine.stats().failure is None
+    assert {ask(lambda *_: 1 / 0).finish for _ in range(FAULTS_IN_A_ROW)} == {"error"}
+    assert "ZeroDivisionError" in served.engine.stats().failure
+    assert ask(lambda *_: None).finish == "unavailable"
+
+
+def test_close_ends_requests_even_while_a_step_hangs(served):
+    entered, released = served.hold_steps()
+    served.engine.submit(request_of("a", [1]))
+    assert entered.wait(30)
+    served.close(timeout=0)
+    assert served.events.get_nowait().finish == "unavailable"
+    released.set()
+    served.close()
+    assert served.events.empty()
+
+
+def test_an_idle_engine_calls_its_hook():
+    called = threading.Event()
+    with closing(Served(idle=called.set)):
+        assert called.wait(30)
+
+
+def test_close_flushes_prompt_and_reply_for_the_next_start(tmp_path):
+    first = request_of("a", prompt_of(1000), 100)
+    with closing(Served(store=DiskStore(tmp_path), seed=seed_of())) as served:
+        reply = [event.token for event in served.ask(first)]
+    second = request_of("b", [*first.prompt, *reply, 1])
+    with closing(Served(store=DiskStore(tmp_path), seed=seed_of())) as served:
+        events = served.ask(second)
+    assert [event.token for event in events] == expected(second)
+    assert events[0].cached_tokens == served.engine.stats().restored_tokens == 1088
