@@ -5,13 +5,18 @@
  12  u32  length of the table
  16  key, 32 bytes
  48  parent's key, 32 bytes; zeros for a first block
- 80  table: JSON [[name, NumPy type string, shape], ...], padded with spaces to a multiple of 64
-     each array in C order, padded with zeros to a multiple of 64
-end  XXH3-128 of everything before it, 16 bytes
+ 80  table: JSON [[name, type, shape], ...], with spaces after it up to a multiple of 64 bytes
+     into the file. A type is an integer or a float, as NumPy spells it: "|i1", "<u2", "<f4"
+     each array in C order, with zeros after it up to a multiple of 64
+end  XXH3-128 of everything before it, 16 bytes, most significant first
+
+What the arrays mean is the model's affair, and is covered by the key. So new kinds of state are
+new arrays, and need no new format.
 """
 
 import json
 import math
+import re
 import struct
 
 import numpy as np
@@ -25,6 +30,7 @@ HEADER = struct.Struct("<8sII32s32s")
 NO_PARENT = bytes(32)
 ALIGNMENT = 64
 CHECKSUM_BYTES = 16
+PLAIN_TYPE = re.compile(r"\|[iu]1|<[iuf][248]")
 
 
 class DamagedBlock(Exception):
@@ -65,8 +71,12 @@ def decode(data: bytes) -> Block:
     arrays = {}
     try:
         for name, dtype, shape in json.loads(data[HEADER.size : offset]):
+            if not PLAIN_TYPE.fullmatch(dtype) or min(shape, default=0) < 0:
+                raise ValueError(f"{dtype} {shape} is no array of numbers")
             arrays[name] = np.frombuffer(body, dtype, math.prod(shape), offset).reshape(shape)
             offset += arrays[name].nbytes + -arrays[name].nbytes % ALIGNMENT
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, OverflowError) as error:
         raise DamagedBlock(f"its table is wrong: {error}") from error
+    if offset != len(body):
+        raise DamagedBlock("its table does not match its length")
     return Block(key, parent, arrays)

@@ -1,8 +1,10 @@
 """Blocks as files in a folder."""
 
+import errno
 import logging
 import os
 import re
+import shutil
 import threading
 import time
 from collections.abc import Sequence
@@ -17,8 +19,11 @@ from moeray.workers.engine.blocks import Block
 from moeray.workers.engine.files import PARTIAL_SUFFIX, write_private
 
 DEFAULT_CACHE_BYTES = 20 << 30
-RESCAN_SECONDS = 600  # how soon the blocks of others who share the folder are counted
+SPARE_DISK_BYTES = 1 << 30  # the cache stops growing rather than take these
+RESCAN_SHARE = 0.1  # of the size: after writing this much, count what others have written
+SCAN_WAIT_SECONDS = 2  # a longer scan goes on in the background
 ABANDONED_SECONDS = 600  # a partial file this old has lost its writer
+BLOCK_NAME = re.compile("[0-9a-f]{64}")
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +42,7 @@ class DiskStore:
     """A `BlockStore`, safe across threads and across processes that share the folder.
 
     The files are the only state. Reads go straight to them, and a file's modification time is its
-    last use. The index serves eviction alone, so no read waits for it to be built.
+    last use. The index serves eviction alone, so neither reads nor writes wait for it to be built.
     """
 
     def __init__(self, folder: Path, max_bytes: int = DEFAULT_CACHE_BYTES) -> None:
@@ -45,10 +50,11 @@ class DiskStore:
         self._max_bytes = max_bytes
         self._evicted = self._damaged = 0
         self._error: str | None = None
-        self._lock = threading.Lock()  # held to change the index
+        self._lock = threading.Lock()  # held to change the index or the next two
         self._index = Index()
-        self._rescan_at = 0.0
-        threading.Thread(target=self._first_scan, name="cache-scan", daemon=True).start()
+        self._indexed = False  # until then, a parent could pass for a leaf
+        self._written = 0  # bytes, since the last scan began
+        self._start_scan()
 
     def match(self, keys: Sequence[bytes]) -> int:
         count = 0
@@ -61,30 +67,23 @@ class DiskStore:
     def load(self, keys: Sequence[bytes]) -> list[Block]:
         blocks = []
         for key in keys:
-            try:
-                block = blockfile.decode(self._path(key).read_bytes())
-                if block.key != key:
-                    raise DamagedBlock("it holds another block")
-            except FileNotFoundError:
-                break
-            except (DamagedBlock, OSError) as error:
-                self._discard(key, error)
+            if (block := self._read(key)) is None:
                 break
             blocks.append(block)
         return blocks
 
     def save(self, blocks: Sequence[Block]) -> None:
         """Skips a block whose parent is gone. Raises OSError if the disk refuses."""
-        with self._lock:
-            try:
-                if time.monotonic() >= self._rescan_at:
-                    self._scan()
+        try:
+            with self._lock:
                 for block in blocks:
                     self._write(block)
-            except OSError as error:
-                self._error = str(error)
-                raise
-            self._error = None
+        except OSError as error:
+            self._error = str(error)
+            raise
+        self._error = None
+        if self._written > RESCAN_SHARE * self._max_bytes and not self._scanner.is_alive():
+            self._start_scan()
 
     def stats(self) -> StoreStats:
         index = self._index
@@ -97,72 +96,116 @@ class DiskStore:
             self._error,
         )
 
-    def _path(self, key: bytes) -> Path:
+    def _path(self, key: bytes) -> str:
+        """A string, because building a `Path` costs more than the look-up does."""
         name = key.hex()
-        return self._root / f"{name[:2]}/{name}"
+        return f"{self._root}/{name[:2]}/{name}"
 
     def _touch(self, key: bytes, now: int) -> None:
         with suppress(OSError):  # a read-only folder still serves
             os.utime(self._path(key), ns=(now, now))
 
-    def _discard(self, key: bytes, why: Exception) -> None:
-        """Make way for a sound copy. The index catches up when that is written."""
-        log.warning("Cache block %s is unusable: %s", self._path(key), why)
-        self._damaged += 1
-        with suppress(OSError):
-            self._path(key).unlink()
+    def _read(self, key: bytes) -> Block | None:
+        try:
+            block = blockfile.decode(Path(self._path(key)).read_bytes())
+            if block.key != key:
+                raise DamagedBlock("it holds another block")
+            return block
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        except (DamagedBlock, OSError) as error:
+            log.warning("Cache block %s is unusable: %s", self._path(key), error)
+            if not isinstance(error, OSError) or error.errno == errno.EIO:
+                self._damaged += 1
+                with suppress(OSError):  # make way for a sound copy
+                    os.unlink(self._path(key))
+        return None
 
     def _write(self, block: Block) -> None:
         path = self._path(block.key)
-        if path.exists() or (block.parent and not self._path(block.parent).exists()):
+        if os.path.exists(path) or (block.parent and not os.path.exists(self._path(block.parent))):
             return
         parts, now = blockfile.encode(block), time.time_ns()
-        self._index.put(block.key, Entry(block.parent, sum(map(len, parts)), now))
+        size = sum(map(len, parts))
+        self._index.remove(block.key)
+        limit = min(self._max_bytes, self._index.bytes + self._room_to_grow())
+        if limit < size <= self._max_bytes:
+            raise OSError(errno.ENOSPC, "The disk is nearly full", str(self._root))
+        self._index.put(block.key, Entry(block.parent, size, now))
         try:
-            self._trim()
+            self._trim(limit)
             if block.key in self._index.entries:  # or its own chain fills the cache
-                write_private(path, parts)
+                write_private(Path(path), parts)
                 self._touch(block.key, now)
+                self._written += size
         except OSError:
             self._index.remove(block.key)
             raise
 
-    def _trim(self) -> None:
+    def _room_to_grow(self) -> int:
+        folder = next(folder for folder in (self._root, *self._root.parents) if folder.exists())
+        return max(0, shutil.disk_usage(folder).free - SPARE_DISK_BYTES)
+
+    def _trim(self, limit: int) -> None:
         index = self._index
-        while index.bytes > self._max_bytes:
+        while self._indexed and index.bytes > limit:
             key = index.oldest_leaf()
             with suppress(FileNotFoundError):
-                used = self._path(key).stat().st_mtime_ns
+                used = os.stat(self._path(key)).st_mtime_ns
                 if used > index.entries[key].used:
                     index.put(key, replace(index.entries[key], used=used))
                     continue
-                self._path(key).unlink()
+                os.unlink(self._path(key))
                 self._evicted += 1
             index.remove(key)
 
-    def _first_scan(self) -> None:
-        with suppress(OSError):  # the error shows in `stats`, and again at the next save
-            self.save([])
+    def _start_scan(self) -> None:
+        self._written = 0
+        self._scanner = threading.Thread(target=self._scan, name="cache-scan", daemon=True)
+        self._scanner.start()
+        self._scanner.join(SCAN_WAIT_SECONDS)
 
     def _scan(self) -> None:
-        index, abandoned_before = Index(), time.time() - ABANDONED_SECONDS
-        for path in self._root.glob("??/*"):
-            with suppress(OSError):  # another process may remove any file at any time
-                if re.fullmatch("[0-9a-f]{64}", path.name):
-                    key = bytes.fromhex(path.name)
-                    index.put(key, self._index.entries.get(key) or self._read_entry(path))
-                elif path.suffix == PARTIAL_SUFFIX and path.stat().st_mtime < abandoned_before:
-                    path.unlink()
-        self._index = index
-        self._rescan_at = time.monotonic() + RESCAN_SECONDS
-        self._trim()
+        """Bring the index up to date with the folder, where others may add or remove files."""
+        with self._lock:
+            gone = set(self._index.entries)
+        for folder in _listed(str(self._root)):
+            for file in _listed(folder.path):
+                with suppress(OSError):
+                    if BLOCK_NAME.fullmatch(file.name) and file.name[:2] == folder.name:
+                        gone.discard(key := bytes.fromhex(file.name))
+                        self._count(key)
+                    elif _is_abandoned(file):
+                        os.unlink(file)
+        with self._lock:
+            for key in gone:
+                self._index.remove(key)
+            self._indexed = True
+            try:
+                self._trim(self._max_bytes)
+            except OSError as error:
+                self._error = str(error)
 
-    @staticmethod
-    def _read_entry(path: Path) -> Entry:
-        with path.open("rb", buffering=0) as file:
+    def _count(self, key: bytes) -> None:
+        if key in self._index.entries:
+            return
+        with open(self._path(key), "rb", buffering=0) as file:
             status = os.fstat(file.fileno())
             try:
                 _, parent, _ = blockfile.decode_header(file.read(blockfile.HEADER.size))
             except DamagedBlock:
                 parent = None
-        return Entry(parent, status.st_size, status.st_mtime_ns)
+        with self._lock:
+            self._index.put(key, Entry(parent, status.st_size, status.st_mtime_ns))
+
+
+def _listed(folder: str) -> list[os.DirEntry[str]]:
+    try:
+        return list(os.scandir(folder))
+    except OSError:
+        return []
+
+
+def _is_abandoned(file: os.DirEntry[str]) -> bool:
+    partial = file.name.endswith(PARTIAL_SUFFIX)
+    return partial and file.stat().st_mtime < time.time() - ABANDONED_SECONDS
