@@ -1,6 +1,7 @@
 """The small tokenizer and the chat template that every test model has."""
 
 import json
+import random
 from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -50,3 +51,51 @@ def save_tokenizer(folder: Path) -> None:
         "chat_template": TEMPLATE,
     }
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+_PIECES = (
+    *WORDS.split(),
+    *("The", "HTTPServer", "don't", "I'LL", "we've", "x_1", "==", "...", "//", "(", ")", "{", '"'),
+    *(
+        "7",
+        "42",
+        "2026",
+        "3.14159",
+        "٣٤",
+        "½",
+        "我想在apple工作",
+        "、",
+        "カタカナ",
+        "한국어",
+        "Ελλάδα",
+    ),
+    *("e\u0301", "\u00a0", "\u200d", "\u3000", "🦙", "👩🏽‍💻", "\x00", "\x7f"),
+    *(" ", " ", " ", " ", "  ", "    ", "\t", "\n", "\n\n", "\r\n", " \n"),
+)
+
+
+def awkward_texts(count: int, seed: int = 0) -> list[str]:
+    """Mixtures of scripts, digits and white space, on which tokenizers tend to differ."""
+    rng = random.Random(seed)
+    return ["".join(rng.choices(_PIECES, k=rng.randrange(1, 30))) for _ in range(count)]
+
+
+CONVERSATIONS = [
+    [{"role": "user", "content": "Is 3 < 4?"}],
+    [
+        {"role": "system", "content": "Answer in 中文.\n"},
+        {"role": "user", "content": "  Hello 🙂 <"},
+        {"role": "assistant", "content": "<think>a greeting</think>你好"},
+        {"role": "user", "content": ""},
+    ],
+]
+TOOLS = [
+    {
+        "type": "function",
+        "function": {
+            "name": "weather",
+            "description": "Température & <wind>",
+            "parameters": {"type": "object", "properties": {"city": {"type": "string"}}},
+        },
+    }
+]

@@ -24,7 +24,7 @@ SPLITS = {
         r"\s?[\p{Lu}\p{Ll}\p{Lt}&&[^\u0560-\u0588\u10c7-\u10ff\u1c80-\u1c8f\u2d00-\u2d2d"
         r"\ua790-\ua7ff\uab30-\uab6f\x{10570}-\x{105bc}\x{10d40}-\x{10d8f}\x{16e40}-\x{1dfff}]]+",
         r"\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
-        r"\s+$",
+        r"(?<!\s)\s+$",  # looking behind keeps a long run of spaces from taking quadratic time
         r"[\u0800-\u9fa5\uac00-\ud7ff]+",
         r"\p{N}",
     ],

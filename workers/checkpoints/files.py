@@ -1,6 +1,7 @@
 """Reading a checkpoint's files, with errors that say what to do."""
 
 import json
+import math
 import mmap
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -45,7 +46,7 @@ def mapped(path: Path) -> Iterator[mmap.mmap]:
 def read_text(path: Path) -> str:
     with mapped(path) as data:
         try:
-            return data[:].decode()
+            return data[:].decode("utf-8-sig")
         except UnicodeDecodeError as error:
             raise damaged(path, error) from None
 
@@ -62,7 +63,7 @@ class Fields:
     def from_json(cls, path: Path) -> "Fields":
         try:
             values = json.loads(read_text(path))
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise damaged(path, error) from None
         if not isinstance(values, dict):
             raise damaged(path, "it is not a JSON object")
@@ -82,6 +83,13 @@ class Fields:
             value = float(value)
         if not isinstance(value, kind):
             raise self.invalid(key, f"of type {kind.__name__}")
+        if isinstance(value, float) and not math.isfinite(value):
+            raise self.invalid(key, "finite")
+        return value
+
+    def count(self, key: str, default: int = 0) -> int:
+        if (value := self.get(key, int, default)) < 0:
+            raise self.invalid(key, "zero or more")
         return value
 
     def positive(self, key: str, default: int = _REQUIRED) -> int:

@@ -1,6 +1,7 @@
 """Models in GGUF, in one file or split over several."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from moeray.workers.checkpoints.checkpoint import Checkpoint
@@ -20,6 +21,11 @@ def shards(path: Path) -> tuple[Path, ...]:
         return (path,)
     stem, count = match.groups()
     return tuple(path.with_name(f"{stem}-{i + 1:05}-of-{count}.gguf") for i in range(int(count)))
+
+
+def first_shards(files: Iterable[Path]) -> list[Path]:
+    """One file for each model. An mmproj file holds only a vision tower."""
+    return sorted({shards(file)[0] for file in files if not file.name.startswith("mmproj")})
 
 
 def open_gguf(path: Path) -> tuple[Checkpoint, Vocabulary]:
@@ -48,8 +54,10 @@ def open_gguf(path: Path) -> tuple[Checkpoint, Vocabulary]:
         "model_type": architecture,
         "vocab_size": keys.positive("vocab_size", len(tokens)),
         "tie_word_embeddings": "output" not in found,
-        **family.config_from_gguf(keys),
+        **family.config_from_gguf(keys, found),
     }
     design = family.design(Fields(metadata.path, config))
     tensors = checked_tensors(metadata.path, design, found)
+    if len(tokens) > design.spec.vocab_size:
+        raise keys.invalid("vocab_size", f"at least the tokenizer's {len(tokens)} tokens")
     return Checkpoint(files, design.spec, tensors), gguf_vocabulary(metadata)

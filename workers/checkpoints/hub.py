@@ -9,7 +9,7 @@ from huggingface_hub import list_repo_files, snapshot_download
 from huggingface_hub.constants import HF_HUB_CACHE
 from huggingface_hub.file_download import repo_folder_name
 
-from moeray.workers.checkpoints.gguf_model import shards
+from moeray.workers.checkpoints.gguf_model import first_shards, shards
 from moeray.workers.checkpoints.safetensors_model import INDEX, read_config, weight_files
 from moeray.workers.errors import UserError
 
@@ -58,10 +58,12 @@ def _cached(repo: str, quant: str | None) -> Path | None:
     if not (main := root / "refs" / "main").exists():
         return None
     folder = root / "snapshots" / main.read_text().strip()
-    if not quant and all(file.exists() for file in weight_files(folder)):
+    # transformers fetches the weights without the tokenizer, and the reverse.
+    settings = folder / "config.json", folder / "tokenizer_config.json"
+    if not quant and all(map(Path.exists, (*settings, *weight_files(folder)))):
         return folder
     models = _gguf_models((file.relative_to(folder) for file in folder.rglob("*.gguf")), quant)
-    if len(models) == 1 and all(file.exists() for file in shards(folder / models[0])):
+    if len(models) == 1 and all(map(Path.exists, shards(folder / models[0]))):
         return folder / models[0]
     return None
 
@@ -94,4 +96,4 @@ def _download(repo: str, quant: str | None) -> Path:
 def _gguf_models(files: Iterable[Path], quant: str | None) -> list[Path]:
     """The first shard of each model whose name ends in `quant`."""
     ending = rf"(^|[-._]){re.escape(quant)}(-\d+-of-\d+)?$" if quant else ""
-    return sorted({shards(file)[0] for file in files if re.search(ending, file.stem, re.I)})
+    return first_shards(file for file in files if re.search(ending, file.stem, re.I))

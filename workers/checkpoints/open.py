@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from moeray.workers.checkpoints.checkpoint import Checkpoint
-from moeray.workers.checkpoints.gguf_model import open_gguf, shards
+from moeray.workers.checkpoints.gguf_model import first_shards, open_gguf
 from moeray.workers.checkpoints.safetensors_model import open_safetensors
 from moeray.workers.checkpoints.vocabulary import Vocabulary
 from moeray.workers.errors import UserError
@@ -21,7 +21,7 @@ def open_checkpoint(path: Path | str) -> tuple[Checkpoint, Vocabulary]:
     if any(path.glob("*.safetensors")):
         return open_safetensors(path)
 
-    models = sorted({shards(file)[0] for file in path.glob("*.gguf")})
+    models = first_shards(path.glob("*.gguf"))
     if not models:
         raise UserError(
             f"{path} holds no .safetensors or .gguf file. Download the model's weights into it."

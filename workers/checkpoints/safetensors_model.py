@@ -2,6 +2,7 @@
 
 import json
 import math
+import operator
 import re
 from pathlib import Path
 
@@ -47,7 +48,7 @@ def read_config(folder: Path) -> tuple[Fields, Family]:
 
 
 def weight_files(folder: Path) -> tuple[Path, ...]:
-    if not (folder / INDEX).exists():
+    if not (folder / INDEX).exists() and not any(folder.glob("*-of-*.safetensors")):
         return (folder / "model.safetensors",)
     names = Fields.from_json(folder / INDEX).get("weight_map", dict).values()
     return tuple(folder / name for name in sorted(set(map(str, names))))
@@ -65,7 +66,9 @@ def open_safetensors(folder: Path) -> tuple[Checkpoint, Vocabulary]:
         if not name.endswith("rotary_emb.inv_freq")
     }
     tensors = checked_tensors(folder, design, found)
-    return Checkpoint(files, design.spec, tensors), folder_vocabulary(config)
+    return Checkpoint(files, design.spec, tensors), folder_vocabulary(
+        config, design.spec.vocab_size
+    )
 
 
 def _gguf_name(name: str, layer_names: dict[str, str]) -> str:
@@ -92,7 +95,7 @@ def _read_header(path: Path) -> dict[str, StoredTensor]:
             for name, entry in json.loads(header).items()
             if name != "__metadata__"
         }
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise damaged(path, f"its header is invalid ({error})") from None
 
 
@@ -102,8 +105,8 @@ def _tensor(path: Path, start: int, name: str, entry: dict) -> StoredTensor:
             f"{path}: tensor {name} has type {entry['dtype']}, which moeray cannot read. "
             f"Use the model's GGUF, or safetensors that hold only {', '.join(_FLOATS)}."
         )
-    *outer, columns = entry["shape"] or [1]
-    begin, end = entry["data_offsets"]
+    *outer, columns = map(operator.index, entry["shape"] or [1])
+    begin, end = map(operator.index, entry["data_offsets"])
     tensor = StoredTensor(path, start + begin, entry["dtype"], math.prod(outer), columns)
     if begin < 0 or tensor.nbytes != end - begin:
         raise ValueError(f"the shape of {name} does not match its size")

@@ -48,8 +48,8 @@ def gguf_vocabulary(metadata: Fields) -> Vocabulary:
         )
     tokens, types = keys.get("tokens", list), keys.get("token_type", list)
     merges = None if split == "kimi-k2" else keys.get("merges", list)
-    ids = {token: index for index, token in enumerate(tokens)}
     try:
+        ids = {token: index for index, token in enumerate(tokens)}
         added = {
             token: kind == TokenType.CONTROL
             for token, kind in zip(tokens, types, strict=True)
@@ -85,26 +85,25 @@ def gguf_vocabulary(metadata: Fields) -> Vocabulary:
     )
 
 
-def folder_vocabulary(config: Fields) -> Vocabulary:
+def folder_vocabulary(config: Fields, vocab_size: int) -> Vocabulary:
     folder = config.path.parent
     settings = _optional_json(folder / "tokenizer_config.json")
     generation = _optional_json(folder / "generation_config.json")
     tokenizer = _folder_tokenizer(folder, settings)
-
-    spelled = _optional_json(folder / "special_tokens_map.json").values | settings.values
-    named = {
-        name: token["content"] if isinstance(token, dict) else token
-        for name in _NAMED
-        if (token := spelled.get(name))
-    }
+    if (size := max(tokenizer.get_vocab().values(), default=0) + 1) > vocab_size:
+        raise UserError(
+            f"The tokenizer in {folder} has {size} tokens, but the model has only {vocab_size}. "
+            "Restore the model's published tokenizer."
+        )
+    named = _named_tokens(_optional_json(folder / "special_tokens_map.json"))
+    named |= _named_tokens(settings)
 
     def ids_of(*tokens: str | None) -> list[int]:
         found = (tokenizer.token_to_id(token) for token in tokens if token)
         return [index for index in found if index is not None]
 
     stop_ids = ids_of(named.get("eos_token"), *_TURN_ENDS)
-    listed = (generation if "eos_token_id" in generation else config).values.get("eos_token_id")
-    stop_ids += [listed] if isinstance(listed, int) else listed or []
+    stop_ids += _listed_stops(generation if "eos_token_id" in generation else config)
     if settings.get("add_bos_token", bool, False):
         prefix_ids = ids_of(named.get("bos_token"))
     else:  # tokenizer.json may add one by itself
@@ -127,11 +126,32 @@ def _optional_json(path: Path) -> Fields:
     return Fields.from_json(path) if path.exists() else Fields(path, {})
 
 
+def _named_tokens(settings: Fields) -> dict[str, str]:
+    """Older files spell a token as an object."""
+    return {
+        name: Fields(settings.path, token).get("content", str)
+        if isinstance(token, dict)
+        else settings.get(name, str)
+        for name in _NAMED
+        if (token := settings.values.get(name))
+    }
+
+
+def _listed_stops(settings: Fields) -> list[int]:
+    listed = settings.values.get("eos_token_id")
+    ids = [] if listed is None else listed if isinstance(listed, list) else [listed]
+    if not all(isinstance(index, int) for index in ids):
+        raise settings.invalid("eos_token_id", "a token id or a list of them")
+    return ids
+
+
 def _folder_template(folder: Path, settings: Fields) -> str | None:
     if (path := folder / "chat_template.jinja").exists():
         return read_text(path)
     if isinstance(templates := settings.values.get("chat_template"), list):
-        return next((entry["template"] for entry in templates if entry["name"] == "default"), None)
+        entries = (Fields(settings.path, entry) for entry in templates if isinstance(entry, dict))
+        defaults = (entry for entry in entries if entry.get("name", str) == "default")
+        return next((entry.get("template", str) for entry in defaults), None)
     return settings.get("chat_template", str, "") or None
 
 
@@ -142,6 +162,8 @@ def _folder_tokenizer(folder: Path, settings: Fields) -> Tokenizer:
     text = read_text(path)
     try:
         tokenizer = Tokenizer.from_str(text if path.suffix == ".json" else _kimi(text, settings))
+    except UserError:
+        raise
     except Exception as error:  # the only class that `tokenizers` raises
         raise damaged(path, error) from None
     if type(tokenizer.decoder).__name__ != "ByteLevel":
@@ -154,7 +176,7 @@ def _folder_tokenizer(folder: Path, settings: Fields) -> Tokenizer:
 def _kimi(tiktoken: str, settings: Fields) -> str:
     ids = {
         base64.b64decode(token).decode("latin-1").translate(BYTE_CHARACTERS): int(rank)
-        for token, rank in map(str.split, tiktoken.splitlines())
+        for token, rank in map(str.split, filter(None, tiktoken.splitlines()))
     }
     named = settings.get("added_tokens_decoder", dict, {})
     added = {}

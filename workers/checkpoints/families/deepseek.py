@@ -1,5 +1,6 @@
 """DeepSeek V2, V3 and R1, and Kimi K2."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +12,7 @@ from moeray.workers.models.spec import LatentAttention, Routing
 # What older GGUFs leave out, by the number of experts and of heads in the published models.
 _OMITTED_GROUPS = {(160, 128): (8, 3), (256, 128): (8, 4)}  # V2 and V2.5; V3 and R1
 _OMITTED_BETA_FAST = {(384, 64): 1.0}  # K2
+_MSCALE_KEY = "rope.scaling.yarn_log_multiplier"
 
 
 def design(config: Fields) -> Design:
@@ -19,7 +21,7 @@ def design(config: Fields) -> Design:
     rope, gain = read_rope(config, rope_dims, config.get("rope_interleave", bool, True))
     attention = LatentAttention(
         heads=config.positive("num_attention_heads"),
-        query_rank=config.get("q_lora_rank", int, 0),
+        query_rank=config.count("q_lora_rank"),
         kv_rank=config.positive("kv_lora_rank"),
         nope_dims=nope_dims,
         rope_dims=rope_dims,
@@ -28,7 +30,7 @@ def design(config: Fields) -> Design:
     )
     spec = common_spec(
         config,
-        dense_layers=config.get("first_k_dense_replace", int, 0),
+        dense_layers=config.count("first_k_dense_replace"),
         attention=attention,
         rope=rope,
         routing=_routing(config),
@@ -38,7 +40,7 @@ def design(config: Fields) -> Design:
         spec,
         tied_head=config.get("tie_word_embeddings", bool, False),
         expert_width=width,
-        shared_width=width * config.get("n_shared_experts", int, 0),
+        shared_width=width * config.count("n_shared_experts"),
         dense_width=config.positive("intermediate_size"),
     )
 
@@ -68,18 +70,20 @@ def _routing(config: Fields) -> Routing:
     return replace(routing, groups=groups, kept_groups=kept, group_best=best)
 
 
-def config_from_gguf(keys: Fields) -> dict[str, Any]:
+def config_from_gguf(keys: Fields, tensors: Collection[str]) -> dict[str, Any]:
     config = common_config(keys)
     shape = keys.positive("expert_count"), config["num_attention_heads"]
     groups, kept = _OMITTED_GROUPS.get(shape, (1, 1))
     rope = config["rope_parameters"]
     rope.setdefault("beta_fast", _OMITTED_BETA_FAST.get(shape))
-    rope["mscale"] = rope["mscale_all_dim"] = 10 * keys.get(
-        "rope.scaling.yarn_log_multiplier", float, 0.0
-    )
+    if (tenth := keys.get(_MSCALE_KEY, float, 0.0)) > 0.5:
+        raise keys.invalid(_MSCALE_KEY, "a tenth of mscale_all_dim")
+    rope["mscale"] = rope["mscale_all_dim"] = 10 * tenth
 
     keys.require("expert_gating_func", 0, 1, 2)
-    sigmoid = keys.get("expert_gating_func", int, 1) == 2
+    # The converter names no gating unless config.json does. Only sigmoid routers have a bias.
+    gating = keys.get("expert_gating_func", int, 0)
+    sigmoid = gating == 2 if gating else any(name.endswith("exp_probs_b") for name in tensors)
     # Where both exist, the lengths without this suffix are those of the absorbed form.
     suffix = "_mla" if "attention.key_length_mla" in keys else ""
     rope_dims = keys.positive("rope.dimension_count")

@@ -1,6 +1,6 @@
 """What a family defines, and the settings that all of them spell alike."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,7 +27,7 @@ class Family:
     model_types: tuple[str, ...]
     gguf_architecture: str
     design: Callable[[Fields], Design]
-    config_from_gguf: Callable[[Fields], dict[str, Any]]
+    config_from_gguf: Callable[[Fields, Collection[str]], dict[str, Any]]  # keys, tensor names
     tensor_names: Mapping[str, str]  # within a layer: transformers' name to GGUF's
 
 
@@ -45,6 +45,8 @@ def common_spec(config: Fields, **particular: Any) -> ModelSpec:
         norm_eps=config.get("rms_norm_eps", float, 1e-6),
         **particular,
     )
+    if spec.norm_eps < 0:
+        raise config.invalid("rms_norm_eps", "zero or more")
     if spec.routing.active > spec.routing.experts:
         raise config.invalid("num_experts_per_tok", f"at most {spec.routing.experts}")
     return spec
@@ -53,7 +55,7 @@ def common_spec(config: Fields, **particular: Any) -> ModelSpec:
 def common_config(keys: Fields) -> dict[str, Any]:
     keys.require("attention.sliding_window", 0)
     keys.require("attention.temperature_scale", 0)
-    drafts = keys.get("nextn_predict_layers", int, 0)
+    drafts = keys.count("nextn_predict_layers")
     return {
         "hidden_size": keys.positive("embedding_length"),
         "intermediate_size": keys.positive("feed_forward_length"),

@@ -1,5 +1,6 @@
 """IBM Granite MoE."""
 
+from collections.abc import Collection
 from typing import Any
 
 from moeray.workers.checkpoints.families.family import Design, Family, common_config, common_spec
@@ -37,7 +38,7 @@ def design(config: Fields) -> Design:
     return Design(spec, tied, expert_width=config.positive("intermediate_size"))
 
 
-def config_from_gguf(keys: Fields) -> dict[str, Any]:
+def config_from_gguf(keys: Fields, tensors: Collection[str]) -> dict[str, Any]:
     config = common_config(keys)
     heads = config["num_attention_heads"]
     dims = keys.positive("attention.key_length", config["hidden_size"] // heads)

@@ -28,6 +28,9 @@ def read_rope(config: Fields, dims: int, adjacent_pairs: bool) -> tuple[Rope, fl
         return 1 + 0.1 * mscale * math.log(factor)
 
     mscale, all_dims = rope.get("mscale", float, 0.0), rope.get("mscale_all_dim", float, 0.0)
+    for key in ("mscale", "mscale_all_dim", "beta_fast", "beta_slow"):
+        if rope.get(key, float, 0.0) < 0:
+            raise rope.invalid(key, "zero or more")
     amplitude = gain(mscale) / gain(all_dims) if mscale and all_dims else gain(1)
     yarn = Yarn(
         factor,

@@ -1,0 +1,90 @@
+"""llama.cpp as a second opinion. It needs a checkout with its programs built in build/bin."""
+
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+import numpy as np
+
+# The converter refuses a tokenizer that it has not seen, such as that of the test models.
+_CONVERT = """
+import conversion.base, convert_hf_to_gguf
+conversion.base.TextModel.get_vocab_base_pre = lambda *_: "refact"
+convert_hf_to_gguf.main()
+"""
+_CANDIDATES = 500
+_PLAIN_TOKEN = "a"
+
+
+class LlamaCpp:
+    def __init__(self, checkout: Path) -> None:
+        self.checkout = checkout.absolute()
+
+    def convert(self, folder: Path, out: Path) -> Path:
+        self._run(sys.executable, "-c", _CONVERT, folder, "--outtype", "bf16", "--outfile", out)
+        return out
+
+    def quantize(self, source: Path, out: Path, mixture: str) -> Path:
+        self._run("build/bin/llama-quantize", source, out, mixture)
+        return out
+
+    def split(self, source: Path, stem: Path) -> Path:
+        self._run("build/bin/llama-gguf-split", "--split-max-tensors", "16", source, stem)
+        return min(stem.parent.glob(f"{stem.name}-*-of-*.gguf"))
+
+    def logprobs(self, model: Path, tokens: list[int], vocab_size: int) -> np.ndarray:
+        """[tokens, vocabulary], a token at a time. Beyond the likeliest 500, minus infinity."""
+        rows = np.full((len(tokens), vocab_size), -np.inf, np.float32)
+        with self.server(model) as client:
+            for end, row in enumerate(rows, 1):
+                request = {
+                    "prompt": tokens[:end],
+                    "n_predict": 1,
+                    "n_probs": _CANDIDATES,
+                    # The server withholds the logprobs if it samples part of a character.
+                    "logit_bias": [[_PLAIN_TOKEN, 1000]],
+                }
+                reply = client.post("/completion", json=request).raise_for_status().json()
+                for entry in reply["completion_probabilities"][0]["top_logprobs"]:
+                    row[entry["id"]] = entry["logprob"]
+        return rows
+
+    @contextmanager
+    def server(self, model: Path) -> Iterator[httpx.Client]:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        command = [self.checkout / "build/bin/llama-server", "-m", model, "--port", str(port)]
+        command += ["--host", "127.0.0.1", "-c", "1024", "-np", "1", "-t", "1", "--offline"]
+        with (
+            tempfile.TemporaryFile() as log,
+            subprocess.Popen(command, stdout=log, stderr=log) as process,
+            httpx.Client(
+                base_url=f"http://127.0.0.1:{port}", timeout=60, trust_env=False
+            ) as client,
+        ):
+            try:
+                while not _healthy(client):
+                    if process.poll() is not None:
+                        log.seek(0)
+                        raise RuntimeError(log.read().decode(errors="replace"))
+                    time.sleep(0.1)
+                yield client
+            finally:
+                process.kill()
+
+    def _run(self, *command) -> None:
+        done = subprocess.run(command, cwd=self.checkout, capture_output=True)
+        if done.returncode:
+            raise RuntimeError(done.stderr.decode(errors="replace"))
+
+
+def _healthy(client: httpx.Client) -> bool:
+    with suppress(httpx.TransportError):
+        return client.get("/health").is_success
+    return False

@@ -1,0 +1,151 @@
+"""Hub names, through the real client and a small hub on loopback."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+import pytest
+
+from moeray.workers.checkpoints.hub import resolve
+from moeray.workers.checkpoints.open import open_checkpoint
+from moeray.workers.errors import UserError
+
+REPO, COMMIT = "owner/model", "c" * 40
+# The client reads its settings when it is imported, so each call gets a process.
+RESOLVE = """
+import sys
+from moeray.workers.checkpoints.hub import resolve
+from moeray.workers.errors import UserError
+try:
+    print(resolve(sys.argv[1]))
+except UserError as error:
+    print(error)
+"""
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+    def do_HEAD(self):
+        path = unquote(urlsplit(self.path).path)
+        files = self.server.files
+        name = path.removeprefix(f"/{REPO}/resolve/{COMMIT}/")
+        self.server.requests.append(name)
+        if path.startswith(f"/api/models/{REPO}/tree/"):
+            tree = [
+                {"type": "file", "path": name, "size": len(data), "oid": digest(data)}
+                for name, data in files.items()
+            ]
+            body = json.dumps(tree).encode()
+        elif path.startswith(f"/api/models/{REPO}"):
+            body = json.dumps({"id": REPO, "sha": COMMIT}).encode()
+        else:
+            body = files.get(name, b"")
+        self.send_response(200 if body else 404)
+        self.send_header("Content-Length", len(body))
+        self.send_header("ETag", digest(body))
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.end_headers()
+        return body
+
+    def log_message(self, *_):
+        pass
+
+
+def digest(data):
+    return hashlib.sha1(data).hexdigest()
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self, home):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.home, self.files, self.requests = home, {}, []
+
+    def publish(self, folder):
+        self.files |= {file.name: file.read_bytes() for file in folder.iterdir()}
+
+    def resolve(self, name) -> str:
+        """The path, or the message."""
+        self.requests.clear()
+        env = {k: v for k, v in os.environ.items() if not k.startswith("HF_")} | {
+            "HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}",
+            "HF_HOME": str(self.home),
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "no_proxy": "127.0.0.1",
+        }
+        command = [sys.executable, "-c", RESOLVE, name]
+        done = subprocess.run(command, env=env, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        self.progress = done.stderr
+        return done.stdout.strip()
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with Hub(tmp_path) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_safetensors_download_once_with_progress(hub, models):
+    source = models.folder("v2", sharded=True)
+    hub.publish(source)
+    hub.files |= {"pytorch_model.bin": b"weights again", "modeling.py": b"code"}
+    folder = Path(hub.resolve(REPO))
+    assert "100%" in hub.progress
+    assert sorted(os.listdir(folder)) == sorted(os.listdir(source))
+    assert open_checkpoint(folder)[0].spec == open_checkpoint(source)[0].spec
+
+    assert hub.resolve(REPO) == str(folder)
+    assert hub.requests == []
+
+    for pattern in ("model-00002-*", "tokenizer_config.json"):
+        [lost] = folder.glob(pattern)
+        lost.unlink()
+        assert hub.resolve(REPO) == str(folder) and lost.exists()
+
+
+def test_an_unknown_architecture_is_refused_before_its_weights_download(hub, models):
+    hub.publish(models.folder("v2"))
+    hub.files["config.json"] = b'{"model_type": "mamba"}'
+    assert "architecture 'mamba'" in hub.resolve(REPO)
+    assert "config.json" in hub.requests and "model.safetensors" not in hub.requests
+
+
+def test_one_quantization_of_several(hub, models):
+    shards = open_checkpoint(models.gguf("v2", split=True))[0].files
+    hub.files = {f"BF16/{shard.name}": shard.read_bytes() for shard in shards}
+    hub.files |= dict.fromkeys(("v2-F16.gguf", "mmproj-BF16.gguf"), b"not wanted")
+    for name in (REPO, f"{REPO}:Q2_K"):
+        message = hub.resolve(name)
+        assert "Choose one" in message and "v2-F16.gguf" in message
+
+    path = Path(hub.resolve(f"{REPO}:bf16"))
+    assert len(open_checkpoint(path)[0].files) == len(shards)
+    assert "v2-F16.gguf" not in hub.requests
+    assert hub.resolve(f"{REPO}:BF16") == str(path) and hub.requests == []
+
+
+def test_a_name_that_the_hub_does_not_know(hub):
+    message = hub.resolve("nobody/nothing")
+    assert "could not be downloaded" in message and "Check the name" in message
+
+
+def test_a_local_path_wins_over_a_hub_name(tmp_path, monkeypatch):
+    (tmp_path / REPO).mkdir(parents=True)
+    monkeypatch.chdir(tmp_path)
+    assert resolve(REPO) == tmp_path / REPO
+
+
+@pytest.mark.parametrize("name", ["models/absent.gguf", "/absent/model", "absent", "./a/b"])
+def test_a_mistyped_path_is_not_sent_to_the_hub(name):
+    with pytest.raises(UserError, match="does not exist"):
+        resolve(name)

@@ -1,0 +1,109 @@
+"""Our readers and our test files against llama.cpp's. These run with `--llama-cpp=CHECKOUT`."""
+
+import random
+from itertools import pairwise, product
+
+import pytest
+import transformers
+
+from moeray.cluster.text import ChatTemplate, Tokenizer
+from moeray.workers.checkpoints.bpe import BYTE_CHARACTERS
+from moeray.workers.checkpoints.gguf_header import read_header
+from moeray.workers.checkpoints.open import open_checkpoint
+from moeray.workers.checkpoints.vocabulary import gguf_vocabulary
+from tests.support.edits import edited_gguf
+from tests.support.families import FAMILIES, random_model
+from tests.support.oracle import assert_right, logprobs, random_tokens
+from tests.support.specs import assert_same_spec, assert_same_weights
+from tests.support.text import CONVERSATIONS, MARKERS, TOOLS, awkward_texts
+
+SEPARATOR = "\n__ggml_vocab_test__\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "split"),
+    [
+        ("deepseek-llm", "deepseek-llm"),
+        ("gpt-2", "gpt-2"),
+        ("refact", "refact"),
+        ("starcoder", "refact"),
+    ],
+)
+def test_its_vocabulary_test_files(llama_cpp, name, split):
+    path = llama_cpp.checkout / "models" / f"ggml-vocab-{name}.gguf"
+    metadata, _ = read_header(path)
+    metadata.values["tokenizer.ggml.pre"] = split
+    tokenizer = Tokenizer(gguf_vocabulary(metadata))
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split(SEPARATOR)[:-1]
+    expected = [list(map(int, line.split())) for line in path.with_suffix(".gguf.out").open()]
+    assert len(texts) > 40
+    assert [tokenizer.encode(text, add_bos=False) for text in texts] == expected
+
+
+@pytest.mark.parametrize("split", ["deepseek-v3", "kimi-k2"])
+def test_splits_without_a_test_file_cut_as_its_server_does(llama_cpp, models, tmp_path, split):
+    # Each pair of bytes in the texts is a token, so that nearly every cut shows.
+    texts = awkward_texts(200)
+    keys = {"tokenizer.ggml.pre": split} | byte_pair_keys(texts)
+    model = random_model("v3", vocab_size=len(keys["tokenizer.ggml.tokens"]))
+    path = edited_gguf(model, tmp_path, keys)
+    tokenizer = Tokenizer(open_checkpoint(path)[1])
+    with llama_cpp.server(path) as client:
+        for text in texts:
+            expected = client.post("/tokenize", json={"content": text}).json()["tokens"]
+            assert tokenizer.encode(text) == expected, text
+
+
+def byte_pair_keys(texts):
+    spellings = [text.encode().decode("latin-1").translate(BYTE_CHARACTERS) for text in texts]
+    pairs = sorted({pair for spelling in spellings for pair in pairwise(spelling)})
+    random.Random(0).shuffle(pairs)
+    tokens = [*MARKERS, *BYTE_CHARACTERS.values(), *map("".join, pairs)]
+    return {
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.token_type": [3 if token in MARKERS else 1 for token in tokens],
+        "tokenizer.ggml.merges": list(map(" ".join, pairs)),
+    }
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "deepseek-ai-DeepSeek-V3.1",
+        "deepseek-ai-DeepSeek-R1-Distill-Llama-8B",
+        "moonshotai-Kimi-K2",
+        "ibm-granite-granite-3.3-2B-Instruct",
+    ],
+)
+def test_its_chat_templates_render_as_in_transformers(llama_cpp, models, name):
+    source = (llama_cpp.checkout / "models/templates" / f"{name}.jinja").read_text()
+    folder = models.folder("v2")
+    template = ChatTemplate(Tokenizer(open_checkpoint(folder)[1]), source)
+    reference = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    for messages, tools in product(CONVERSATIONS, (None, TOOLS)):
+        expected = reference.apply_chat_template(
+            messages, tools, chat_template=source, add_generation_prompt=True
+        )
+        assert template.encode(messages, tools=tools) == expected.input_ids
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_what_its_converter_and_splitter_write(llama_cpp, models, tmp_path, family):
+    converted = llama_cpp.convert(models.folder(family), tmp_path / "whole.gguf")
+    found, vocabulary = open_checkpoint(llama_cpp.split(converted, tmp_path / "part"))
+    expected, published = open_checkpoint(models.folder(family))
+    assert_same_spec(found.spec, expected.spec)
+    assert_same_weights(found, expected)
+    assert vocabulary.chat_template == published.chat_template
+    assert vocabulary.stop_ids == published.stop_ids
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [(family, "mainline") for family in FAMILIES] + [("v2", "legacy"), ("v3", "legacy")],
+)
+def test_it_runs_our_test_files_as_transformers_would(llama_cpp, models, family, layout):
+    model = models.reference(family)
+    tokens = random_tokens(200, model.config.vocab_size)
+    found = llama_cpp.logprobs(models.gguf(family, layout), tokens, model.config.vocab_size)
+    assert_right(logprobs(model, tokens), found)

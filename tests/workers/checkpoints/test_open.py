@@ -1,0 +1,181 @@
+"""However a model is stored, it opens as the same spec and the same numbers."""
+
+import json
+import pickle
+
+import gguf
+import numpy as np
+import pytest
+import torch
+
+from moeray.workers.checkpoints.families.deepseek import DEEPSEEK
+from moeray.workers.checkpoints.files import Fields
+from moeray.workers.checkpoints.gguf_header import read_header
+from moeray.workers.checkpoints.open import open_checkpoint
+from tests.support.edits import ABSENT, copy_folder, edit_json, edit_tensors, edited_gguf
+from tests.support.families import FAMILIES
+from tests.support.gguf_files import LAYOUTS
+from tests.support.specs import assert_same_spec, assert_same_weights
+
+
+def opened(path):
+    return open_checkpoint(path)[0]
+
+
+def assert_same_model(found, expected):
+    assert_same_spec(found.spec, expected.spec)
+    assert_same_weights(found, expected)
+
+
+def test_tensors_hold_what_transformers_saved(models):
+    state = models.reference("v3").state_dict()
+    tensors = opened(models.folder("v3")).tensors
+    layer = "model.layers.2."
+    gate, up = state[layer + "mlp.experts.gate_up_proj"][5].chunk(2)
+    expected = {
+        "output": state["lm_head.weight"],
+        "blk.0.ffn_up": state["model.layers.0.mlp.up_proj.weight"],
+        "blk.2.ffn_up": state[layer + "mlp.shared_experts.up_proj.weight"],
+        "blk.2.exp_probs_b": state[layer + "mlp.gate.e_score_correction_bias"][None],
+        "blk.2.ffn_gate_exps.5": gate,
+        "blk.2.ffn_up_exps.5": up,
+        "blk.2.ffn_down_exps.5": state[layer + "mlp.experts.down_proj"][5],
+    }
+    for name, weight in expected.items():
+        assert np.array_equal(tensors[name].floats(), weight), name
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_gguf_and_safetensors_agree(models, family):
+    assert_same_model(opened(models.gguf(family)), opened(models.folder(family)))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_latent_layout_is_the_same_model(models, layout):
+    assert_same_model(opened(models.gguf("v2", layout)), opened(models.folder("v2")))
+
+
+def test_sharded_safetensors(models):
+    sharded = opened(models.folder("v2", sharded=True))
+    assert len(sharded.files) > 1
+    assert_same_model(sharded, opened(models.folder("v2")))
+
+
+@pytest.mark.parametrize("family", ["v2", "granite"])
+def test_experts_as_transformers_holds_them_in_memory(models, tmp_path, family):
+    def unconverted(tensors):
+        tensors.clear()
+        tensors.update({k: v.clone() for k, v in models.reference(family).state_dict().items()})
+
+    folder = copy_folder(models.folder(family), tmp_path)
+    edit_tensors(folder, unconverted)
+    assert_same_model(opened(folder), opened(models.folder(family)))
+
+
+def test_fused_gguf_experts(models, tmp_path):
+    path = edited_gguf(models.reference("v2"), tmp_path, fused_experts=True)
+    assert_same_model(opened(path), opened(models.folder("v2")))
+
+
+def test_a_split_gguf_opens_from_any_shard_or_from_a_folder_of_links(models, tmp_path):
+    first = opened(models.gguf("v2", split=True))
+    assert len(first.files) > 2
+    assert_same_model(first, opened(models.gguf("v2")))
+    assert opened(first.files[-1]) == first
+    for file in first.files:
+        (tmp_path / file.name).symlink_to(file)
+    (tmp_path / "mmproj-F16.gguf").touch()
+    assert_same_model(opened(tmp_path), first)
+
+
+def test_a_weight_file_stands_for_its_folder(models):
+    folder = models.folder("v2")
+    assert opened(folder / "model.safetensors") == opened(folder)
+
+
+def test_the_header_reads_as_the_gguf_package_reads_it(models):
+    path = models.gguf("v3", type="Q4_K")
+    metadata, tensors = read_header(path)
+    reader = gguf.GGUFReader(path)
+    assert metadata.values == {
+        key: field.contents() for key, field in reader.fields.items() if key[:5] != "GGUF."
+    }
+    assert {name: (t.format, t.offset, t.nbytes) for name, t in tensors.items()} == {
+        t.name: (t.tensor_type.name, t.data_offset, t.n_bytes) for t in reader.tensors
+    }
+
+
+def test_draft_layers_are_skipped(models, tmp_path):
+    def add_to_gguf(tensors):
+        tensors["blk.3.nextn.enorm.weight"] = tensors["output_norm.weight"]
+
+    keys = {"deepseek2.block_count": 4, "deepseek2.nextn_predict_layers": 1}
+    path = edited_gguf(models.reference("v2"), tmp_path, keys, add_to_gguf)
+    folder = copy_folder(models.folder("v2"), tmp_path)
+    edit_tensors(folder, lambda t: t.update({"model.layers.3.enorm.weight": torch.ones(256)}))
+    for source in (path, folder):
+        assert_same_model(opened(source), opened(models.folder("v2")))
+
+
+def test_files_saved_on_windows(models, tmp_path):
+    folder = copy_folder(models.folder("v2", sharded=True), tmp_path)
+    clean = open_checkpoint(folder)
+    for path in folder.glob("*.json"):
+        text = json.dumps(json.loads(path.read_text()), indent=2, ensure_ascii=False)
+        path.write_text(text, encoding="utf-8-sig", newline="\r\n")
+    assert open_checkpoint(folder) == clean
+
+
+def test_the_old_and_new_spellings_of_rope(models, tmp_path):
+    folder = copy_folder(models.folder("v2"), tmp_path)
+    rope = dict(FAMILIES["v2"]["rope_parameters"], rope_theta=1234.0)
+    edit_json(folder / "config.json", rope_parameters=rope)
+    new = opened(folder).spec
+    old = {"rope_theta": rope.pop("rope_theta"), "rope_scaling": {"type": rope.pop("rope_type")}}
+    old["rope_scaling"] |= rope
+    edit_json(folder / "config.json", rope_parameters=ABSENT, **old)
+    assert opened(folder).spec == new
+    assert new.rope.theta == 1234 and new.rope.yarn.factor == 32
+
+
+def older_gguf_spec(models, tmp_path, **changes):
+    """That of a file without the keys that converters added later."""
+    later = ("expert_group", "rope.scaling.yarn_beta")
+    values = {
+        key.removeprefix("deepseek2."): value
+        for key, value in read_header(models.gguf("v3"))[0].values.items()
+    }
+    values = {key: value for key, value in values.items() if not key.startswith(later)} | changes
+    config = DEEPSEEK.config_from_gguf(Fields(tmp_path, values), ())
+    config |= {"model_type": "deepseek2", "vocab_size": 1000}
+    return DEEPSEEK.design(Fields(tmp_path, config)).spec
+
+
+@pytest.mark.parametrize(
+    ("experts", "heads", "gating", "groups", "beta_fast"),
+    [
+        (256, 128, 2, (8, 4, 2), 32),  # V3
+        (160, 128, None, (8, 3, 1), 32),  # V2
+        (64, 16, None, (1, 1, 1), 32),  # V2-Lite
+        (384, 64, 2, (1, 1, 1), 1),  # K2
+    ],
+)
+def test_what_older_ggufs_omit(models, tmp_path, experts, heads, gating, groups, beta_fast):
+    keys = {"expert_count": experts, "attention.head_count": heads, "expert_gating_func": gating}
+    spec = older_gguf_spec(models, tmp_path, **keys)
+    assert (spec.routing.groups, spec.routing.kept_groups, spec.routing.group_best) == groups
+    assert spec.routing.scoring == ("sigmoid" if gating else "softmax")
+    assert spec.rope.yarn.beta_fast == beta_fast
+
+
+def test_a_router_bias_implies_sigmoid_gating(models, tmp_path):
+    path = edited_gguf(models.reference("k2"), tmp_path, {"deepseek2.expert_gating_func": ABSENT})
+    assert_same_spec(opened(path).spec, opened(models.folder("k2")).spec)
+
+
+def test_real_granite(granite):
+    checkpoint = opened(granite)
+    spec = checkpoint.spec
+    assert (spec.layers, spec.routing.experts, spec.attention.kv_heads) == (24, 32, 8)
+    assert checkpoint.tensors["output"] == checkpoint.tensors["token_embd"]
+    assert pickle.loads(pickle.dumps(checkpoint)) == checkpoint

@@ -1,0 +1,173 @@
+import base64
+import json
+from collections import Counter
+
+import pytest
+import tiktoken
+import tokenizers
+import transformers
+
+from moeray.cluster.text import Tokenizer
+from moeray.workers.checkpoints.bpe import BYTE_CHARACTERS, SPLITS, build_tokenizer
+from moeray.workers.checkpoints.files import Fields
+from moeray.workers.checkpoints.open import open_checkpoint
+from moeray.workers.checkpoints.vocabulary import folder_vocabulary, gguf_vocabulary
+from tests.support.edits import ABSENT, copy_folder, edit_json, edited_gguf
+from tests.support.text import BOS, EOS, TEMPLATE, TURN, awkward_texts, make_tokenizer
+
+TEXTS = awkward_texts(300)
+KIMI_MARKERS = ("[BOS]", "[EOS]", "<|im_end|>", "<|im_user|>")
+
+
+@pytest.fixture
+def folder(models, tmp_path):
+    return copy_folder(models.folder("v2"), tmp_path)
+
+
+def vocabulary(path):
+    return open_checkpoint(path)[1]
+
+
+def from_gguf_keys(tmp_path, **keys):
+    values = {f"tokenizer.ggml.{key}": value for key, value in {"model": "gpt2", **keys}.items()}
+    return gguf_vocabulary(Fields(tmp_path, values))
+
+
+def test_both_formats_give_the_same_vocabulary(models):
+    for found in (vocabulary(models.folder("v2")), vocabulary(models.gguf("v2"))):
+        assert found.chat_template == TEMPLATE
+        assert found.named_tokens == {"bos_token": BOS, "eos_token": EOS}
+        assert (found.prefix_ids, found.stop_ids, found.sampling) == ((), {1}, {})
+        encoded = map(Tokenizer(found).encode, TEXTS)
+        assert list(encoded) == [each.ids for each in make_tokenizer().encode_batch(TEXTS)]
+
+
+def test_granite_tokenizes_as_in_transformers_from_either_format(granite, tmp_path):
+    published = tokenizers.Tokenizer.from_file(str(granite / "tokenizer.json"))
+    merges = json.loads(published.to_str())["model"]["merges"]
+    ids, added = published.get_vocab(), published.get_added_tokens_decoder()
+    from_gguf = from_gguf_keys(
+        tmp_path,
+        pre="gpt-2",
+        tokens=sorted(ids, key=ids.get),
+        token_type=[3 if index in added else 1 for index in range(len(ids))],
+        merges=[" ".join(pair) for pair in merges],
+    )
+    texts = [*TEXTS, "a<|end_of_text|> <|start_of_role|>b"]
+    expected = transformers.PreTrainedTokenizerFast.from_pretrained(granite)(texts).input_ids
+    for tokenizer in (Tokenizer(vocabulary(granite)), Tokenizer(from_gguf)):
+        assert [tokenizer.encode(text) for text in texts] == expected
+
+
+@pytest.fixture(scope="module")
+def kimi():
+    """tiktoken itself, with ranks that join across scripts and spaces unless a split forbids it."""
+    data = "".join(awkward_texts(500, seed=1)).encode()
+    runs = Counter(data[at : at + size] for size in range(2, 9) for at in range(len(data) - size))
+    tokens = [bytes([byte]) for byte in range(256)] + [run for run, _ in runs.most_common(4000)]
+    return tiktoken.Encoding(
+        "kimi",
+        pat_str=SPLITS["kimi-k2"][0],
+        mergeable_ranks={token: rank for rank, token in enumerate(tokens)},
+        special_tokens={text: len(tokens) + i for i, text in enumerate(KIMI_MARKERS)},
+    )
+
+
+def assert_tokenizes_as_tiktoken(found, kimi):
+    tokenizer = Tokenizer(found)
+    for text in [*TEXTS, "<|im_user|>你好 world<|im_end|>"]:
+        assert tokenizer.encode(text) == kimi.encode(text, allowed_special="all"), text
+    assert found.stop_ids == {kimi.encode_single_token(text) for text in ("[EOS]", "<|im_end|>")}
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_kimi_from_tiktoken_model(kimi, tmp_path, newline):
+    ranks = sorted(kimi._mergeable_ranks.items(), key=lambda item: item[1])
+    lines = "".join(f"{base64.b64encode(token).decode()} {rank}\n" for token, rank in ranks)
+    (tmp_path / "tiktoken.model").write_text(lines, newline=newline)
+    added = {index: {"content": text} for text, index in kimi._special_tokens.items()}
+    settings = {"added_tokens_decoder": added, "eos_token": "[EOS]"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    found = folder_vocabulary(Fields(tmp_path / "config.json", {}), len(ranks) + 256)
+    assert_tokenizes_as_tiktoken(found, kimi)
+
+
+def test_kimi_from_gguf(kimi, tmp_path):
+    spellings = [t.decode("latin-1").translate(BYTE_CHARACTERS) for t in kimi._mergeable_ranks]
+    found = from_gguf_keys(
+        tmp_path,
+        pre="kimi-k2",
+        tokens=[*spellings, *KIMI_MARKERS],
+        token_type=[1] * len(spellings) + [3] * len(KIMI_MARKERS),
+        eos_token_id=kimi.encode_single_token("[EOS]"),
+    )
+    assert_tokenizes_as_tiktoken(found, kimi)
+
+
+@pytest.mark.parametrize(
+    ("split", "words"),
+    [
+        ("deepseek-llm", ["We", "'", "ve", " ", "1", "2", "3", "4", "个", "okGo", "!", "\n", "\n"]),
+        ("deepseek-v3", ["We", "'ve", " ", "123", "4", "个", "okGo", "!\n\n"]),
+        ("kimi-k2", ["We've", " ", "123", "4", "个", "ok", "Go", "!\n\n"]),
+    ],
+)
+def test_where_each_split_cuts(split, words):
+    text = "".join(words)
+    tokenizer = tokenizers.Tokenizer.from_str(build_tokenizer({}, [], {}, split))
+    assert [text[a:b] for _, (a, b) in tokenizer.pre_tokenizer.pre_tokenize_str(text)] == words
+
+
+def test_generation_defaults_of_a_folder(folder):
+    sampling = {"temperature": 0.6, "top_p": 0.95, "top_k": 20, "repetition_penalty": 1}
+    edit_json(folder / "generation_config.json", eos_token_id=[2, 9], min_p=None, **sampling)
+    found = vocabulary(folder)
+    assert (found.sampling, found.stop_ids) == (sampling, {1, 2, 9})
+
+    (folder / "generation_config.json").unlink()
+    edit_json(folder / "config.json", eos_token_id=7)
+    assert vocabulary(folder).stop_ids == {1, 7}
+
+
+def test_generation_defaults_of_a_gguf(models, tmp_path):
+    keys = {
+        "general.sampling.temp": 0.6,
+        "general.sampling.top_p": 0.95,
+        "general.sampling.top_k": 20,
+        "tokenizer.ggml.eot_token_id": 2,
+        "tokenizer.ggml.add_bos_token": True,
+    }
+    found = vocabulary(edited_gguf(models.reference("v2"), tmp_path, keys))
+    assert found.sampling == {"temperature": 0.6, "top_p": 0.95, "top_k": 20}
+    assert (found.stop_ids, found.prefix_ids) == ({1, 2}, (0,))
+
+
+def test_either_tokenizer_file_can_ask_for_bos(folder):
+    edit_json(folder / "tokenizer_config.json", add_bos_token=True)
+    assert vocabulary(folder).prefix_ids == (0,)
+
+    edit_json(folder / "tokenizer_config.json", add_bos_token=ABSENT)
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        f"{BOS} $A", special_tokens=[(BOS, 0)]
+    )
+    tokenizer.save(str(folder / "tokenizer.json"))
+    assert vocabulary(folder).prefix_ids == (0,)
+
+
+def test_older_spellings_of_named_tokens(folder):
+    (folder / "special_tokens_map.json").write_text(json.dumps({"bos_token": BOS}))
+    eos = {"__type": "AddedToken", "content": TURN}
+    edit_json(folder / "tokenizer_config.json", bos_token=None, eos_token=eos)
+    assert vocabulary(folder).named_tokens == {"bos_token": BOS, "eos_token": TURN}
+
+
+def test_where_the_chat_template_may_be(folder):
+    settings = folder / "tokenizer_config.json"
+    edit_json(settings, chat_template=ABSENT)
+    assert vocabulary(folder).chat_template is None
+    listed = [{"name": "rag", "template": "a"}, {"name": "default", "template": "b"}]
+    edit_json(settings, chat_template=listed)
+    assert vocabulary(folder).chat_template == "b"
+    (folder / "chat_template.jinja").write_text("c", encoding="utf-8-sig")
+    assert vocabulary(folder).chat_template == "c"
