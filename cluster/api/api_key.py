@@ -1,0 +1,30 @@
+"""The guard behind `--api-key`."""
+
+import hmac
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from moeray.cluster.api.errors import ApiError
+from moeray.cluster.api.openai.errors import error_response
+
+OPEN_PATH = "/health"  # probes hold no key
+
+
+class RequireApiKey:
+    def __init__(self, app: ASGIApp, key: str) -> None:
+        self._app = app
+        self._key = key.encode()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan" or scope["path"] == OPEN_PATH or self._admits(scope):
+            return await self._app(scope, receive, send)
+        why = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+        refusal = error_response(ApiError(401, why, code="invalid_api_key"))
+        refusal.headers["www-authenticate"] = "Bearer"
+        await refusal(scope, receive, send)
+
+    def _admits(self, scope: Scope) -> bool:
+        headers = dict(scope["headers"])
+        scheme, _, bearer = headers.get(b"authorization", b"").partition(b" ")
+        offered = [bearer if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"")]
+        return any(hmac.compare_digest(key.strip(), self._key) for key in offered)

@@ -1,0 +1,52 @@
+"""What the HTTP API needs from the workers."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Protocol
+
+from moeray.cluster.status import Report
+from moeray.workers.engine.messages import Event, Request
+
+
+class Unavailable(Exception):
+    """The workers cannot take a request now. It may succeed later."""
+
+
+class Stream:
+    """One request's events, for one reader."""
+
+    def __init__(self, cancel: Callable[[], None]) -> None:
+        self._cancel = cancel
+        self._events: list[Event] = []
+        self._arrived = asyncio.Event()
+
+    def put(self, event: Event) -> None:
+        self._events.append(event)
+        self._arrived.set()
+
+    async def take(self) -> list[Event]:
+        """All that have arrived since the last call, and at least one."""
+        await self._arrived.wait()
+        self._arrived.clear()
+        events, self._events = self._events, []
+        return events
+
+    def close(self) -> None:
+        """Cancel the request, unless it has ended."""
+        self._cancel()
+
+
+class Backend(Protocol):
+    placement_version: int
+
+    async def open(self, request: Request, live: bool) -> Stream:
+        """Raises UserError, QueueFull or Unavailable.
+
+        Unless `live`, the tokens after the first may be held back until the last.
+        """
+
+    def reports(self) -> list[Report]:
+        """The last known state of every worker, without counters."""
+
+    async def measure(self) -> list[Report]:
+        """The same, with the counters of those that answer promptly."""

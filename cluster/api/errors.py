@@ -1,0 +1,41 @@
+"""Each failure's HTTP status, whichever API then gives it a shape."""
+
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from moeray.cluster.api.backend import Unavailable
+from moeray.cluster.api.generation import GenerationFailed
+from moeray.cluster.api.model import ContextExceeded
+from moeray.workers.engine.messages import QueueFull
+from moeray.workers.errors import UserError
+
+_STATUSES: dict[type[Exception], tuple[int, str | None]] = {
+    ContextExceeded: (400, "context_length_exceeded"),
+    UserError: (400, None),
+    ClientDisconnect: (400, None),
+    QueueFull: (429, "rate_limit_exceeded"),
+    GenerationFailed: (500, None),
+    Unavailable: (503, None),
+}
+
+
+class ApiError(Exception):
+    def __init__(
+        self, status: int, message: str, *, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status, self.param, self.code = status, param, code
+
+    @classmethod
+    def of(cls, error: Exception) -> "ApiError":
+        if isinstance(error, ApiError):
+            return error
+        if isinstance(error, HTTPException):
+            return cls(error.status_code, error.detail)
+        for kind, (status, code) in _STATUSES.items():
+            if isinstance(error, kind):
+                return cls(status, str(error), code=code)
+        return cls(500, f"The server failed with {type(error).__name__}. Its log has the details.")
+
+
+EXPECTED = (ApiError, HTTPException, *_STATUSES)

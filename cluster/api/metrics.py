@@ -1,0 +1,100 @@
+"""The whole cluster's metrics. Those that vLLM also has bear its names."""
+
+import time
+from collections.abc import Iterator, Sequence
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+from moeray.cluster.api.generation import Tally
+from moeray.cluster.status import Report
+
+SECONDS = [step * 10.0**power for power in range(-3, 4) for step in (1, 2.5, 5)]
+TOKENS = [4**power for power in range(11)]
+
+# A worker's counter, its name under `moeray_`, and its help. A `_total` only ever grows.
+WORKER_METRICS = (
+    ("up", "worker_up", "1 if the worker is ready"),
+    ("restarts", "worker_restarts_total", "Deaths of the worker that the router saw"),
+    ("resident_bytes", "worker_resident_bytes", "Resident memory"),
+    ("running", "num_requests_running", "Requests in the batch"),
+    ("waiting", "num_requests_waiting", "Requests that wait for a place in the batch"),
+    ("kv_usage", "kv_cache_usage_perc", "Share of the KV pool that requests hold, 0 to 1"),
+    ("prompt_tokens", "prompt_tokens_total", "Prompt tokens, cached or not"),
+    ("generated_tokens", "generation_tokens_total", "Generated tokens"),
+    ("prompt_tokens", "prefix_cache_queries_total", "Prompt tokens looked for in the caches"),
+    ("cached_tokens", "prefix_cache_hits_total", "Prompt tokens found in the pool or on disk"),
+    ("restored_tokens", "external_prefix_cache_hits_total", "Tokens read from the cache service"),
+    ("preemptions", "num_preemptions_total", "Requests put back to free KV pages"),
+    ("steps", "steps_total", "Forward passes"),
+    ("step_seconds", "step_seconds_total", "Time in forward passes"),
+    ("voided_steps", "voided_steps_total", "Forward passes that lost an expert worker"),
+    ("mailbox_calls", "mailbox_calls_total", "Layers sent to the experts by shared memory"),
+    ("object_ref_calls", "object_ref_calls_total", "Layers sent to the experts by object ref"),
+    ("unsaved_pages", "cache_unsaved_blocks", "Blocks on their way to the cache service"),
+    ("store_errors", "cache_errors_total", "Failed calls to the cache service"),
+    ("cache_blocks", "cache_blocks", "Blocks on disk"),
+    ("cache_bytes", "cache_bytes", "Size of the blocks on disk"),
+    ("cache_evicted", "cache_evicted_blocks_total", "Blocks removed to make room"),
+    ("cache_damaged", "cache_damaged_blocks_total", "Blocks that failed their check"),
+)
+
+
+class Metrics:
+    def __init__(self, model_name: str) -> None:
+        self._model_name = model_name
+        self._reports: Sequence[Report] = ()
+        self._registry = registry = CollectorRegistry()
+        registry.register(self)
+
+        def histogram(name: str, help: str, buckets: Sequence[float]) -> Histogram:
+            family = Histogram(
+                name, help, ["model_name"], "moeray", registry=registry, buckets=buckets
+            )
+            return family.labels(model_name)
+
+        self._first = histogram("time_to_first_token_seconds", "Wait for the first token", SECONDS)
+        self._whole = histogram("e2e_request_latency_seconds", "Time to the last token", SECONDS)
+        self._pace = histogram(
+            "request_time_per_output_token_seconds", "A request's mean time between tokens", SECONDS
+        )
+        self._prompt = histogram("request_prompt_tokens", "Length of a prompt", TOKENS)
+        self._reply = histogram("request_generation_tokens", "Length of a reply", TOKENS)
+        labels = ["model_name", "finished_reason"]
+        self._succeeded = Counter(
+            "moeray_request_success", "Requests that ran to their end", labels, registry=registry
+        )
+        self._cut_short = Counter(
+            "moeray_request_failure", "Accepted requests that did not", labels, registry=registry
+        )
+
+    def record(self, tally: Tally) -> None:
+        now, succeeded = time.monotonic(), tally.finish in ("stop", "length")
+        outcomes = self._succeeded if succeeded else self._cut_short
+        outcomes.labels(self._model_name, tally.finish).inc()
+        if tally.first_token_at is None:
+            return
+        self._first.observe(tally.first_token_at - tally.started)
+        if succeeded:
+            self._whole.observe(now - tally.started)
+            self._prompt.observe(tally.prompt_tokens)
+            self._reply.observe(tally.completion_tokens)
+            if tally.completion_tokens > 1:
+                self._pace.observe((now - tally.first_token_at) / (tally.completion_tokens - 1))
+
+    def render(self, reports: Sequence[Report]) -> bytes:
+        self._reports = reports
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        workers = {
+            r.seat.name: {"up": r.status.ready, "restarts": r.status.restarts, **r.counters}
+            for r in self._reports
+        }
+        for counter, name, help in WORKER_METRICS:
+            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+            family = kind(f"moeray_{name}", help, labels=["model_name", "worker"])
+            for worker, counters in workers.items():
+                if counter in counters:
+                    family.add_metric([self._model_name, worker], counters[counter])
+            yield family

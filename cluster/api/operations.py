@@ -1,0 +1,59 @@
+"""The routes for operators: /health, /cluster and /metrics."""
+
+from typing import Any
+
+from fastapi import APIRouter
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.responses import JSONResponse, Response
+
+from moeray.cluster.api.backend import Backend
+from moeray.cluster.api.metrics import Metrics
+from moeray.cluster.status import Report, can_serve
+
+
+def operations_routes(backend: Backend, metrics: Metrics) -> APIRouter:
+    routes = APIRouter()
+
+    @routes.get("/health")
+    async def health() -> Response:
+        """Needs no key, so it names no process, path or error."""
+        reports = backend.reports()
+        degraded = [
+            {"name": r.seat.name, "state": r.status.state, "progress": r.status.progress}
+            for r in reports
+            if not r.status.ready or r.status.error
+        ]
+        if can_serve(reports):
+            return JSONResponse({"status": "degraded" if degraded else "ok", "degraded": degraded})
+        return JSONResponse({"status": "unavailable", "degraded": degraded}, 503)
+
+    @routes.get("/cluster")
+    async def cluster() -> Response:
+        workers = [_describe(report) for report in backend.reports()]
+        return JSONResponse({"placement_version": backend.placement_version, "workers": workers})
+
+    @routes.get("/metrics")
+    async def scrape() -> Response:
+        return Response(
+            metrics.render(await backend.measure()), media_type=CONTENT_TYPE_PLAIN_0_0_4
+        )
+
+    return routes
+
+
+def _describe(report: Report) -> dict[str, Any]:
+    seat, status = report.seat, report.status
+    return {
+        "name": seat.name,
+        "role": seat.role,
+        "pid": status.pid,
+        "host": status.host or seat.host,
+        "state": status.state,
+        "progress": status.progress,
+        "restarts": status.restarts,
+        "error": status.error and status.error.encode(errors="replace").decode(),
+        "cpus": seat.cpus,
+        "numa_node": seat.numa_node,
+        "memory_bound": status.memory_bound,
+        "isa": status.isa,
+    }

@@ -1,0 +1,33 @@
+"""The `moeray` command. A subcommand is one file in commands/, and one line here."""
+
+import signal
+import sys
+
+import typer
+
+from moeray.cluster.commands.chat import chat
+from moeray.cluster.commands.serve import serve
+from moeray.workers.errors import UserError
+
+app = typer.Typer(
+    help="Serve very large mixture-of-experts models.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(serve)
+app.command()(chat)
+
+
+def main() -> None:
+    # An exception would wait for a download's threads. A command with work to undo sets its own.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        app(prog_name="moeray")
+    except UserError as error:
+        sys.exit(f"moeray: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,95 @@
+"""`moeray chat`."""
+
+import contextlib
+import json
+import signal
+import sys
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import httpx
+import typer
+
+from moeray.cluster.settings import default_api_key
+from moeray.workers.errors import UserError
+
+
+class Refused(UserError):
+    """The server is there, but did not answer this message."""
+
+
+def chat(
+    message: Annotated[str | None, typer.Argument(help="Answer this and exit.")] = None,
+    url: Annotated[str, typer.Option(help="The server.")] = "http://127.0.0.1:8000",
+    api_key: Annotated[str | None, typer.Option(help="Default: $MOERAY_API_KEY.")] = None,
+    system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
+    temperature: Annotated[float | None, typer.Option(help="Default: the model's.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(help="The longest reply.")] = None,
+) -> None:
+    """Talk to a running server. Ctrl-C stops a reply, and Ctrl-D leaves."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    history = [{"role": "system", "content": system}] if system else []
+    options = {"temperature": temperature, "max_tokens": max_tokens, "stream": True}
+    try:
+        with _client(url, api_key or default_api_key()) as client:
+            options["model"] = _checked(client.get("/v1/models")).json()["data"][0]["id"]
+            for line in [message] if message else _typed_lines():
+                asked = [*history, {"role": "user", "content": line}]
+                try:
+                    reply = _answer(client, options | {"messages": asked})
+                    history = [*asked, {"role": "assistant", "content": reply}]
+                except Refused as error:
+                    if message or not sys.stdin.isatty():
+                        raise
+                    print(error, file=sys.stderr)
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        raise UserError(
+            f"No answer from {url} ({error}). Start `moeray serve`, or give its --url."
+        ) from None
+    except UnicodeError as error:
+        raise UserError(f"Cannot send or show this text ({error}). Use UTF-8.") from None
+    except (ValueError, LookupError):
+        raise UserError(f"{url} does not speak OpenAI's API. Check --url.") from None
+
+
+def _client(url: str, api_key: str | None) -> httpx.Client:
+    base = httpx.URL(url.rstrip("/").removesuffix("/v1"))
+    return httpx.Client(
+        base_url=base,
+        headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
+        timeout=httpx.Timeout(None, connect=10),
+        trust_env=base.host not in ("127.0.0.1", "localhost", "::1"),  # no proxy reaches these
+    )
+
+
+def _typed_lines() -> Iterator[str]:
+    if typed := sys.stdin.isatty():
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401  # gives `input` editing and history
+    with contextlib.suppress(EOFError, KeyboardInterrupt):
+        while True:
+            if line := input("> " if typed else "").removeprefix("\ufeff").strip():
+                yield line
+
+
+def _answer(client: httpx.Client, body: dict[str, Any]) -> str:
+    """Print the reply as it comes. Returns as much of it as the user let through."""
+    reply = ""
+    request = client.stream("POST", "/v1/chat/completions", json=body)
+    with contextlib.suppress(KeyboardInterrupt), request as response:
+        for line in _checked(response).iter_lines():
+            if line.startswith("data: {"):
+                event = json.loads(line.removeprefix("data: "))
+                if "error" in event:
+                    raise Refused(event["error"]["message"])
+                for choice in event["choices"]:
+                    reply += (text := choice["delta"].get("content") or "")
+                    print(text, end="", flush=True)
+    print()
+    return reply
+
+
+def _checked(response: httpx.Response) -> httpx.Response:
+    if response.is_error:
+        raise Refused(json.loads(response.read())["error"]["message"])
+    return response

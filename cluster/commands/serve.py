@@ -1,0 +1,12 @@
+"""`moeray serve`."""
+
+from moeray.cluster.commands.flags import takes_settings
+from moeray.cluster.settings import Settings
+
+
+@takes_settings
+def serve(settings: Settings) -> None:
+    """Serve a model over OpenAI's API, until Ctrl-C."""
+    from moeray.cluster.embedded.launcher import launch  # other commands need no kernels
+
+    launch(settings)

@@ -1,0 +1,1 @@
+"""The Ray that `moeray serve` starts for itself."""

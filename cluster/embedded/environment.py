@@ -1,0 +1,67 @@
+"""The environment that makes Ray private, silent and light."""
+
+import site
+from collections.abc import Mapping
+from pathlib import Path
+
+PRIVATE = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled",  # or Ray reports that reporting is off
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this keeps Ray on loopback
+    "RAY_AUTH_MODE": "token",
+    "DASHBOARD_METRIC_PORT": "0",  # not the fixed port that another Ray would want
+    "HF_HUB_OFFLINE": "1",  # the model is on disk by now
+}
+
+UNDISTURBED = {
+    "RAY_worker_niceness": "0",
+    "RAY_worker_oom_score_adjustment": "0",
+    "RAY_memory_monitor_refresh_ms": "0",  # weights are meant to fill the memory
+    # The kernels have the only thread pool.
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+
+# Whatever Ray does while idle, it does on the kernels' cores.
+QUIET = {
+    "RAY_enable_metrics_collection": "0",
+    "RAY_enable_timeline": "0",
+    "RAY_enable_worker_prestart": "0",
+    "RAY_event_stats": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_debug_dump_period_milliseconds": "0",
+    "RAY_metrics_report_interval_ms": "600000",
+    "RAY_raylet_report_resources_period_milliseconds": "2000",
+    "RAY_gcs_pull_resource_loads_period_milliseconds": "60000",
+    "RAY_raylet_check_gc_period_milliseconds": "5000",
+    "RAY_kill_idle_workers_interval_ms": "5000",
+    "RAY_local_fs_monitor_interval_ms": "10000",
+    "RAY_report_worker_backlog_interval_ms": "10000",
+    "RAY_core_worker_internal_heartbeat_ms": "5000",
+    "RAY_io_context_event_loop_lag_collection_interval_ms": "-1",
+    "RAY_get_check_signal_interval_milliseconds": "2000",
+    "REPORTER_UPDATE_INTERVAL_MS": "600000",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "600000",
+    "RAY_SERVE_EVENT_LOOP_MONITORING_INTERVAL_S": "600",
+    "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
+}
+
+
+def private_environment(folder: Path, inherited: Mapping[str, str]) -> dict[str, str]:
+    """Makes `folder` Ray's home, so that no token, address or setting is shared with another."""
+    # Without this file Ray asks cloud metadata addresses where it is, even with usage stats off.
+    (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
+    home = Path.home()
+    kept_at_home = {
+        "PYTHONUSERBASE": site.getuserbase(),
+        "XDG_CACHE_HOME": str(home / ".cache"),
+        "TRITON_HOME": str(home),
+        "FLASHINFER_WORKSPACE_BASE": str(home),
+        "CUDA_CACHE_PATH": str(home / ".nv/ComputeCache"),
+    }
+    kept = {name: value for name, value in inherited.items() if not name.startswith("RAY_")}
+    moved = dict.fromkeys(["HOME", "TMPDIR", "RAY_TMPDIR"], str(folder))
+    return kept_at_home | kept | moved | PRIVATE | UNDISTURBED | QUIET

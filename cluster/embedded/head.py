@@ -1,0 +1,64 @@
+"""The process that owns the embedded Ray. It lives until its standard input closes.
+
+It is apart from the launcher because Ray reads its settings from the environment on import,
+takes over signals, and leaves the terminal's process group, where Ctrl-C would not reach it.
+"""
+
+import contextlib
+import pickle
+import shutil
+import sys
+from pathlib import Path
+
+import ray
+from ray import serve
+from ray._private.node import Node
+from ray.cluster_utils import Cluster
+
+from moeray.cluster.application import assemble
+from moeray.cluster.direct import Unreachable, call_replica
+
+APPLICATION = "moeray"
+OBJECT_STORE_BYTES = 512 << 20
+CLOSE_SECONDS = 6
+
+
+def main(folder: Path) -> None:
+    blueprint = pickle.loads((folder / "blueprint").read_bytes())
+    attention_workers = [seat.name for seat in blueprint.placement.of("attention")]
+    # With the dashboard off, its process would still start, only to gather usage statistics.
+    Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign]
+    # Unlike `ray.init`, this can do without the autoscaler, the log monitor and a fixed port.
+    cluster = Cluster(
+        initialize_head=True,
+        head_node_args={
+            "num_cpus": 0,
+            "num_gpus": 0,
+            "resources": {"TPU": 0},  # on finding one, Ray would ask a metadata server about it
+            "object_store_memory": OBJECT_STORE_BYTES,
+            "include_dashboard": False,
+            "include_log_monitor": False,
+            "no_monitor": True,
+            "dashboard_agent_listen_port": 0,
+        },
+    )
+    ray.init(address=cluster.address, log_to_driver=False)
+    serve.start(proxy_location="Disabled")
+    target = serve.RunTarget(assemble(blueprint), name=APPLICATION, route_prefix=None)
+    serve.run_many([target])  # this does not wait for the weights
+    del blueprint, target
+
+    sys.stdin.buffer.read()
+    for name in attention_workers:
+        with contextlib.suppress(Unreachable):
+            call_replica(APPLICATION, name, "close", timeout=CLOSE_SECONDS)
+    # The launcher kills everything on seeing this. If it is gone, the rest is up to us.
+    with contextlib.suppress(OSError):
+        (folder / "closed").touch()
+    ray.shutdown()
+    cluster.shutdown()
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

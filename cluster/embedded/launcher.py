@@ -1,0 +1,112 @@
+"""The process that the user sees: it checks, starts Ray, shows the load, and cleans up."""
+
+import signal
+import sys
+from collections.abc import Callable
+from concurrent.futures import Future
+from queue import Empty, SimpleQueue
+from typing import Any
+
+import httpx
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn
+
+from moeray.cluster.blueprint import Blueprint, prepare
+from moeray.cluster.embedded.process import EmbeddedRay
+from moeray.cluster.listener import listen, port_in_use, url_of
+from moeray.cluster.settings import Settings
+from moeray.cluster.summary import summarize
+from moeray.workers.errors import UserError
+
+LOADING_SECONDS = 0.25  # between looks at the workers
+SERVING_SECONDS = 1.0  # between looks at Ray
+
+
+class Stop:
+    """Signals only raise a flag, so that none can interrupt the clean-up."""
+
+    def __init__(self) -> None:
+        self._signals: SimpleQueue[int] = SimpleQueue()  # unlike an Event, safe in a handler
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                signal.signal(number, lambda number, _: self._signals.put(number))
+
+    def within(self, seconds: float) -> bool:
+        try:
+            return bool(self._signals.get(timeout=seconds))
+        except Empty:
+            return False
+
+
+def launch(settings: Settings) -> None:
+    assert settings.port is not None
+    listen(settings.host, settings.port).close()
+    blueprint = prepare(settings)
+
+    def announce(url: str) -> Future[None]:
+        print(f"Serving {blueprint.card.name} at {url}/v1", flush=True)
+        return Future()
+
+    host(blueprint, announce)
+
+
+def host(blueprint: Blueprint, ready: Callable[[str], Future[Any]]) -> None:
+    """Give `ready` the URL once loaded. Serve until its future is done, or until a signal."""
+    assert blueprint.settings.port is not None
+    url = url_of(blueprint.settings.host, blueprint.settings.port)
+    print(summarize(blueprint), flush=True)
+    for notice in blueprint.notices:
+        print(f"Note: {notice}", file=sys.stderr)
+
+    stop, ray = Stop(), EmbeddedRay()
+    try:
+        ray.start(blueprint)
+        if _show_loading(blueprint, url, ray, stop):
+            work = ready(url)
+            while not (work.done() or stop.within(SERVING_SECONDS)):
+                ray.check()
+            ray.close()
+    finally:
+        ray.kill()
+
+
+def _show_loading(blueprint: Blueprint, url: str, ray: EmbeddedRay, stop: Stop) -> bool:
+    """Until every worker is ready. False if the user gave up first."""
+    key, sizes = blueprint.settings.api_key, blueprint.bytes_to_load()
+    headers = {"x-api-key": key} if key else {}
+    columns = ("{task.description}", BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
+    with (
+        Progress(*columns, console=Console(stderr=True), auto_refresh=False) as bar,
+        httpx.Client(base_url=url, headers=headers, trust_env=False, timeout=1) as client,
+    ):
+        task = bar.add_task("Starting Ray", total=sum(sizes.values()))
+        while not stop.within(LOADING_SECONDS):
+            ray.check()
+            if workers := _workers(client):
+                _check(workers, ray, blueprint.settings)
+                loaded = sum(sizes.get(w["name"], 0) * w["progress"] for w in workers)
+                bar.update(task, description="Loading", completed=loaded)
+                if all(worker["state"] == "ready" for worker in workers):
+                    return True
+            bar.refresh()
+    return False
+
+
+def _workers(client: httpx.Client) -> list[dict[str, Any]]:
+    try:
+        return client.get("/cluster").json()["workers"]
+    except (httpx.HTTPError, ValueError, LookupError):
+        return []  # the router is not up yet
+
+
+def _check(workers: list[dict[str, Any]], ray: EmbeddedRay, settings: Settings) -> None:
+    for worker in workers:
+        if worker["role"] == "router" and not ray.owns(worker["pid"]):
+            raise port_in_use(settings.port)  # another server started at the same time
+        if worker["state"] == "failed":
+            raise UserError(f"{worker['name']} could not start: {worker['error']}")
+        if worker["restarts"]:
+            raise UserError(
+                f"{worker['name']} died while loading, perhaps for lack of memory. "
+                "Free some, or choose a smaller file or --quantize."
+            )

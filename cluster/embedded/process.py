@@ -1,0 +1,76 @@
+"""Starting the embedded Ray, and leaving nothing of it behind."""
+
+import contextlib
+import ctypes
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from moeray.cluster.blueprint import Blueprint
+from moeray.cluster.embedded.environment import private_environment
+from moeray.workers.errors import UserError
+
+PR_SET_CHILD_SUBREAPER = 36
+LONGEST_TEMP_DIR = 20  # Ray and we add about 85 characters, and a socket's path holds 107
+CLOSE_SECONDS = 8
+
+
+class EmbeddedRay:
+    """Use one in a process with no other children: `kill` ends all of this one's descendants."""
+
+    def __init__(self) -> None:
+        parent = tempfile.gettempdir()
+        parent = parent if len(os.fsencode(parent)) <= LONGEST_TEMP_DIR else "/tmp"
+        self.folder = Path(tempfile.mkdtemp(prefix="moeray-", dir=parent))
+        self._head: subprocess.Popen[bytes] | None = None
+
+    def start(self, blueprint: Blueprint) -> None:
+        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphans stay our children
+        (self.folder / "blueprint").write_bytes(pickle.dumps(blueprint))
+        with (self.folder / "head.log").open("wb") as log:
+            self._head = subprocess.Popen(
+                [sys.executable, "-m", "moeray.cluster.embedded.head", self.folder],
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                cwd=self.folder,
+                env=private_environment(self.folder, os.environ),
+                start_new_session=True,
+            )
+
+    def owns(self, pid: int) -> bool:
+        return any(process.pid == pid for process in psutil.Process().children(recursive=True))
+
+    def check(self) -> None:
+        """Raises if Ray is gone."""
+        if self._head is None or self._head.poll() is None:
+            return
+        lines = (self.folder / "head.log").read_text(errors="replace").strip().splitlines()
+        crashed = self._head.returncode > 0 and lines
+        why = lines[-1] if crashed else f"its head ended with status {self._head.returncode}"
+        raise UserError(f"Ray has stopped: {why}")
+
+    def close(self) -> None:
+        """Give the workers a moment to end their requests and save their blocks."""
+        assert self._head and self._head.stdin
+        self._head.stdin.close()
+        deadline = time.monotonic() + CLOSE_SECONDS
+        while time.monotonic() < deadline and self._head.poll() is None:
+            if (self.folder / "closed").exists():
+                return
+            time.sleep(0.02)
+
+    def kill(self) -> None:
+        while descendants := psutil.Process().children(recursive=True):
+            for process in descendants:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+            psutil.wait_procs(descendants, timeout=1)
+        shutil.rmtree(self.folder, ignore_errors=True)

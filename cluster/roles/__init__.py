@@ -1,0 +1,1 @@
+"""The Serve deployments: one class for each role."""

@@ -1,0 +1,42 @@
+"""The cache service: prefix blocks on a shared folder."""
+
+from collections.abc import Sequence
+
+from moeray.cluster.cache.store import DiskStore
+from moeray.cluster.roles.worker import Worker
+from moeray.cluster.settings import Settings
+from moeray.workers.engine.blocks import Block
+
+
+class CacheService(Worker):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        self._settings = settings
+
+    def start(self) -> None:
+        self._store = DiskStore(self._settings.cache_dir, int(self._settings.cache_size))
+        self._note_error()
+
+    def match(self, keys: Sequence[bytes]) -> int:
+        return self._store.match(keys)
+
+    def load(self, keys: Sequence[bytes]) -> list[Block]:
+        return self._store.load(keys)
+
+    def save(self, blocks: Sequence[Block]) -> None:
+        try:
+            self._store.save(blocks)
+        finally:
+            self._note_error()
+
+    def counters(self) -> dict[str, float]:
+        stats = self._store.stats()
+        return super().counters() | {
+            "cache_blocks": stats.blocks,
+            "cache_bytes": stats.bytes,
+            "cache_evicted": stats.evicted,
+            "cache_damaged": stats.damaged,
+        }
+
+    def _note_error(self) -> None:
+        self.update(error=self._store.stats().error)

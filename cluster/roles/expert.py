@@ -1,0 +1,35 @@
+"""An expert worker: one slice of every routed expert."""
+
+from typing import Any
+
+from moeray.cluster.roles.worker import Worker
+from moeray.cluster.settings import Settings
+from moeray.kernels.cpu import Pool
+from moeray.workers.checkpoints.checkpoint import Checkpoint
+from moeray.workers.expert_shard import ExpertShard
+from moeray.workers.transports.mailbox import MailboxServer
+
+
+class ExpertWorker(Worker):
+    def __init__(self, settings: Settings, checkpoint: Checkpoint, checkpoint_bytes: int) -> None:
+        super().__init__(checkpoint_bytes)
+        self._settings = settings
+        self._checkpoint = checkpoint
+
+    def start(self) -> None:
+        pool = Pool(self.seat.cpus, self._settings.isa)
+        self.update(isa=pool.isa)
+        shard = ExpertShard(
+            self._checkpoint,
+            pool,
+            self.seat.index,
+            self.seat.count,
+            self._settings.quantize,
+            self.count_loaded,
+        )
+        clients = len(self.placement.of("attention"))
+        self._mailbox = MailboxServer(shard, clients, self.placement.version)
+        self.update(address=self._mailbox.address)
+
+    def compute(self, layer: int, batch: tuple[Any, Any, Any]) -> Any:
+        return self._mailbox.compute(layer, *batch)

@@ -1,0 +1,66 @@
+"""An attention worker's connection to the expert workers, which outlives their restarts."""
+
+import time
+from typing import Any
+
+from moeray.cluster.direct import Peer, Unreachable
+from moeray.cluster.object_refs import ObjectRefExperts
+from moeray.cluster.placement import Placement, Seat
+from moeray.kernels.cpu import Pool
+from moeray.workers.errors import ExpertsUnavailable
+from moeray.workers.transports.experts import Experts
+from moeray.workers.transports.mailbox import HostExperts, MailboxExperts
+
+RECONNECT_SECONDS = 15  # per try; the engine makes three
+
+
+class RemoteExperts:
+    def __init__(self, placement: Placement, seat: Seat, pool: Pool, use_mailbox: bool) -> None:
+        """Waits for as long as the expert workers take to load."""
+        self._peers = [Peer(expert) for expert in placement.of("expert")]
+        self._object_refs = ObjectRefExperts(self._peers)
+        self._mailbox: MailboxExperts | None = None
+        while (addresses := self._addresses()) is None:
+            time.sleep(0.05)
+        self._attached = addresses
+        if use_mailbox:
+            self._mailbox = MailboxExperts(
+                addresses,
+                seat.index,
+                placement.version,
+                pool,
+                placement.shares_cores(seat),
+                self._object_refs,
+            )
+        self.experts: Experts = self._mailbox or HostExperts(pool, self._object_refs)
+
+    def counters(self) -> dict[str, float]:
+        return {
+            "mailbox_calls": self._mailbox.calls if self._mailbox else 0,
+            "object_ref_calls": self._object_refs.calls,
+        }
+
+    def refresh(self) -> None:
+        """Between steps: follow any expert worker that has restarted."""
+        addresses = self._addresses()
+        if self._mailbox and addresses and addresses != self._attached:
+            self._mailbox.attach(addresses)
+            self._attached = addresses
+
+    def reconnect(self) -> None:
+        """After a failed step: wait until every expert worker answers."""
+        deadline = time.monotonic() + RECONNECT_SECONDS
+        while True:
+            try:
+                for peer in self._peers:
+                    peer.call("status", timeout=2)
+                return self.refresh()
+            except Unreachable as error:
+                if time.monotonic() > deadline:
+                    raise ExpertsUnavailable(str(error)) from error
+                time.sleep(0.2)
+
+    def _addresses(self) -> list[Any] | None:
+        statuses = [peer.status for peer in self._peers]
+        ready = all(status.ready for status in statuses)
+        return [status.address for status in statuses] if ready else None

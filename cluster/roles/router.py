@@ -1,0 +1,71 @@
+"""The router: the HTTP API, in front of the workers."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import psutil
+import ray
+import uvicorn
+from fastapi import FastAPI
+
+from moeray.cluster.api.app import create_app
+from moeray.cluster.api.model import ModelCard
+from moeray.cluster.fleet import Fleet
+from moeray.cluster.listener import listen
+from moeray.cluster.placement import Placement
+from moeray.cluster.roles.worker import confine_replica_port
+from moeray.cluster.settings import Settings
+from moeray.cluster.status import Status
+
+KEEP_ALIVE_SECONDS = 90  # longer than clients keep an idle connection
+
+
+class Router:
+    """With a port in its settings it listens itself: Serve's proxy costs a Ray call per chunk."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        card: ModelCard,
+        *_workers: Any,  # bound only to make them part of the application
+    ) -> None:
+        host = ray.util.get_node_ip_address()
+        confine_replica_port(host)
+        self._settings = settings
+        self._fleet = Fleet(Status("ready", os.getpid(), host, 1.0), _own_counters)
+        self._app = create_app(card, self._fleet, settings.api_key, settings.seed)
+        self._serving: asyncio.Task[None] | None = None
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        return self._app
+
+    async def reconfigure(self, table: dict[str, Any]) -> None:
+        self._fleet.follow(Placement.model_validate(table))
+        if self._settings.port is not None and self._serving is None:
+            config = uvicorn.Config(
+                self._app,
+                lifespan="off",
+                log_config=None,
+                access_log=False,
+                timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            )
+            listener = listen(self._settings.host, self._settings.port)
+            self._serving = asyncio.create_task(_GuestServer(config).serve([listener]))
+
+    async def check_health(self) -> None:
+        if self._serving and self._serving.done():
+            raise RuntimeError("The HTTP server has stopped") from self._serving.exception()
+
+
+class _GuestServer(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """The process's signals are Ray's."""
+        yield
+
+
+def _own_counters() -> dict[str, float]:
+    return {"resident_bytes": psutil.Process().memory_info().rss}

@@ -1,0 +1,72 @@
+"""The one settings model: each field is a flag of `moeray serve`, and an `args` key of Serve's."""
+
+import os
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ByteSize, ConfigDict, Field, field_validator
+
+from moeray.cluster.cache.store import DEFAULT_CACHE_BYTES
+
+API_KEY_VARIABLE = "MOERAY_API_KEY"
+
+
+def default_cache_dir() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "moeray"
+
+
+def default_api_key() -> str | None:
+    return os.environ.get(API_KEY_VARIABLE) or None
+
+
+def flag(default: Any, help: str, **limits: Any) -> Any:
+    """A callable default is called each time."""
+    given: dict[str, Any] = {"default_factory" if callable(default) else "default": default}
+    return Field(**given, description=help, validate_default=True, **limits)
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    model: str = Field(
+        min_length=1, description="A GGUF file, a safetensors folder, or a hub name."
+    )
+    host: str = flag("127.0.0.1", "The address to listen on.", min_length=1)
+    # None leaves HTTP to Serve's proxy.
+    port: int | None = flag(8000, "The port to listen on.", ge=1, le=65535)
+    api_key: str | None = flag(
+        default_api_key, f"Require this key. Default: ${API_KEY_VARIABLE}.", repr=False
+    )
+    threads: int | None = flag(None, "Compute threads. Default: one per physical core.", ge=1)
+    max_context: int | None = flag(
+        None, "Tokens in a prompt and its reply. Default: the model's limit, or what fits.", ge=2
+    )
+    quantize: Literal["q8", "q4"] | None = flag(None, "Pack float weights while loading.")
+    expert_workers: int | None = flag(
+        None, "Default: one per NUMA node. 0 runs experts in the attention worker.", ge=0, le=64
+    )
+    attention_workers: int = flag(1, "Each has its own KV pool.", ge=1, le=16)
+    cache_dir: Path = flag(default_cache_dir, "Where prefixes are kept. Default: ~/.cache/moeray.")
+    cache_size: ByteSize = flag(
+        ByteSize(DEFAULT_CACHE_BYTES), "Disk for prefixes, such as 50GB. 0 keeps none.", ge=0
+    )
+    served_model_name: str | None = flag(None, "The name that clients use.", min_length=1)
+    chat_template: Path | None = flag(None, "A Jinja file to use in place of the model's.")
+    seed: int | None = flag(None, "Makes the seeds of requests that bring none repeatable.")
+    transport: Literal["auto", "object-ref"] = flag(
+        "auto", "How activations reach the expert workers."
+    )
+    isa: str | None = flag(None, "The kernels' instruction set. Default: this CPU's best.")
+
+    @field_validator("cache_dir", "chat_template")
+    @classmethod
+    def _anchor(cls, path: Path | None) -> Path | None:
+        """Workers have another home and working directory."""
+        return path and Path(os.path.expanduser(path)).absolute()
+
+    @field_validator("api_key")
+    @classmethod
+    def _fits_a_header(cls, key: str | None) -> str | None:
+        if key is not None and not (key and all("!" <= character <= "~" for character in key)):
+            raise ValueError("Use printable ASCII characters, without spaces")
+        return key
