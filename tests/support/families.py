@@ -11,6 +11,8 @@ YARN_CONTEXT = 128
 # Chosen so that errors show: a head attends to few tokens, and every part moves the logits.
 SCORE_SPREAD = 3.0
 LOGIT_SPREAD = 2.0
+# As in trained models, an update is smaller than the residual. At 1, rounding alone flips experts.
+UPDATE_GAIN = 0.4
 
 
 def _yarn(theta, mscale, **more):
@@ -87,6 +89,17 @@ FAMILIES = {
         "routed_scaling_factor": 2.827,
         "rope_parameters": _yarn(50_000.0, 1.0, beta_fast=1.0, beta_slow=1.0),
     },
+    "glm-flash": _LATENT
+    | {
+        "model_type": "glm4_moe_lite",
+        "num_attention_heads": 5,
+        "num_key_value_heads": 5,
+        "q_lora_rank": 192,
+        "qk_nope_head_dim": 192,
+        "v_head_dim": 256,
+        "moe_intermediate_size": 64,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
+    },
     "granite": {
         "model_type": "granitemoe",
         "num_key_value_heads": 2,
@@ -127,6 +140,8 @@ def random_model(family: str, **changes) -> transformers.PreTrainedModel:
             values = noise * weight.shape[-1] ** -0.5
         if name.endswith(("q_proj.weight", "q_b_proj.weight")):
             values *= query_gain
+        elif "o_proj" in name or "down_proj" in name:
+            values *= UPDATE_GAIN / getattr(config, "residual_multiplier", 1)
         elif name == "lm_head.weight":
             values *= LOGIT_SPREAD
         elif name == "model.norm.weight":
