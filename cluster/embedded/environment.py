@@ -42,8 +42,15 @@ QUIET = {
     "RAY_core_worker_internal_heartbeat_ms": "5000",
     "RAY_io_context_event_loop_lag_collection_interval_ms": "-1",
     "RAY_get_check_signal_interval_milliseconds": "2000",
+    "RAY_io_context_monitor_probe_interval_ms": "30000",
+    "RAY_ray_events_report_interval_ms": "60000",
+    "RAY_health_check_period_ms": "30000",  # of the node, which the head watches itself
     "REPORTER_UPDATE_INTERVAL_MS": "600000",
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
+    "RAY_SERVE_STATUS_GAUGE_REPORT_INTERVAL_S": "600",
+    "RAY_SERVE_REPLICA_UTILIZATION_REPORT_INTERVAL_S": "600",
+    "RAY_SERVE_REPLICA_MAX_PROCESSING_LATENCY_REPORT_INTERVAL_S": "600",
+    "RAY_SERVE_COLLECT_AUTOSCALING_METRICS_ON_HANDLE": "0",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "600000",
     "RAY_SERVE_EVENT_LOOP_MONITORING_INTERVAL_S": "600",
     "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
@@ -62,6 +69,10 @@ def private_environment(folder: Path, inherited: Mapping[str, str]) -> dict[str,
         "FLASHINFER_WORKSPACE_BASE": str(home),
         "CUDA_CACHE_PATH": str(home / ".nv/ComputeCache"),
     }
-    kept = {name: value for name, value in inherited.items() if not name.startswith("RAY_")}
+    kept = {
+        name: value
+        for name, value in inherited.items()
+        if not (name.startswith("RAY_") or name.lower().endswith("_proxy"))
+    }
     moved = dict.fromkeys(["HOME", "TMPDIR", "RAY_TMPDIR"], str(folder))
     return kept_at_home | kept | moved | PRIVATE | UNDISTURBED | QUIET

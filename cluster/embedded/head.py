@@ -6,8 +6,10 @@ takes over signals, and leaves the terminal's process group, where Ctrl-C would 
 
 import contextlib
 import pickle
+import select
 import shutil
 import sys
+import time
 from pathlib import Path
 
 import ray
@@ -21,11 +23,12 @@ from moeray.cluster.direct import Unreachable, call_replica
 APPLICATION = "moeray"
 OBJECT_STORE_BYTES = 512 << 20
 CLOSE_SECONDS = 6
+WATCH_SECONDS = 2
+FAREWELL_SECONDS = 0.2  # for the router to tell clients why their replies end
 
 
-def main(folder: Path) -> None:
-    blueprint = pickle.loads((folder / "blueprint").read_bytes())
-    attention_workers = [seat.name for seat in blueprint.placement.of("attention")]
+def start_ray() -> Cluster:
+    """Only in a `private_environment`."""
     # With the dashboard off, its process would still start, only to gather usage statistics.
     Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign]
     # Unlike `ray.init`, this can do without the autoscaler, the log monitor and a fixed port.
@@ -43,15 +46,25 @@ def main(folder: Path) -> None:
         },
     )
     ray.init(address=cluster.address, log_to_driver=False)
+    return cluster
+
+
+def main(folder: Path) -> None:
+    blueprint = pickle.loads((folder / "blueprint").read_bytes())
+    attention_workers = [seat.name for seat in blueprint.placement.of("attention")]
+    cluster = start_ray()
     serve.start(proxy_location="Disabled")
     target = serve.RunTarget(assemble(blueprint), name=APPLICATION, route_prefix=None)
     serve.run_many([target])  # this does not wait for the weights
     del blueprint, target
 
-    sys.stdin.buffer.read()
+    while not select.select([sys.stdin], [], [], WATCH_SECONDS)[0]:
+        if dead := cluster.head_node.dead_processes():
+            sys.exit(f"its {dead[0][0]} process ended")
     for name in attention_workers:
         with contextlib.suppress(Unreachable):
             call_replica(APPLICATION, name, "close", timeout=CLOSE_SECONDS)
+    time.sleep(FAREWELL_SECONDS)
     # The launcher kills everything on seeing this. If it is gone, the rest is up to us.
     with contextlib.suppress(OSError):
         (folder / "closed").touch()

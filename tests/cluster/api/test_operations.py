@@ -1,0 +1,52 @@
+import openai
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from moeray.cluster.status import Status
+from tests.cluster.scripted import CARD, ScriptedServer, openai_client
+
+
+@pytest.mark.parametrize(("role", "code"), [("cache", 200), ("expert", 503), ("attention", 503)])
+def test_health_says_whether_requests_can_be_served(scripted, role, code):
+    assert scripted.http.get("/health").json() == {"status": "ok", "degraded": []}
+    scripted.statuses[role] = Status("loading", progress=0.25)
+    response = scripted.http.get("/health")
+    [late] = response.json()["degraded"]
+    assert (response.status_code, late["progress"]) == (code, 0.25)
+    assert late["name"].startswith(role)
+
+
+def test_cluster_keeps_a_workers_address_secret(scripted):
+    scripted.statuses["attention"] = Status("ready", 7, address="sesame")
+    response = scripted.http.get("/cluster")
+    assert response.json()["workers"][1]["pid"] == 7
+    assert "sesame" not in response.text
+
+
+def test_metrics_count_requests():
+    with ScriptedServer() as server:
+        for max_tokens in (1, 1, 9):
+            server.client.completions.create(model=CARD.name, prompt="a", max_tokens=max_tokens)
+        families = text_string_to_metric_families(server.http.get("/metrics").text)
+    samples = [sample for family in families for sample in family.samples]
+    assert {sample.labels["model_name"] for sample in samples} == {CARD.name}
+    found = {
+        (s.name, s.labels.get("finished_reason") or s.labels.get("worker")): s.value
+        for s in samples
+    }
+    assert found["moeray_request_success_total", "length"] == 2
+    assert found["moeray_request_generation_tokens_sum", None] == 5
+    assert found["moeray_time_to_first_token_seconds_count", None] == 3
+    assert found["moeray_steps_total", "attention-0"] == 3
+
+
+def test_the_key_guards_everything_but_health():
+    with ScriptedServer(api_key="sesame") as server:
+        assert server.http.get("/health").status_code == 200
+        for path in ("/metrics", "/cluster", "/v1/models"):
+            assert server.http.get(path).status_code == 401
+            assert server.http.get(path, headers={"x-api-key": b"\xff"}).status_code == 401
+            assert server.http.get(path, headers={"x-api-key": "sesame"}).status_code == 200
+        assert server.client.completions.create(model=CARD.name, prompt="a").choices[0].text
+        with pytest.raises(openai.AuthenticationError):
+            openai_client(server.url, "sesam").completions.create(model=CARD.name, prompt="a")

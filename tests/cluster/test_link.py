@@ -1,0 +1,90 @@
+import asyncio
+import dataclasses
+
+import pytest
+
+from moeray.cluster.api.backend import Unavailable
+from moeray.cluster.link import LinkClient, LinkServer
+from moeray.workers.engine.engine import Engine
+from moeray.workers.engine.messages import Event
+from moeray.workers.errors import UserError
+from tests.cluster.scripted import ScriptedEngine
+from tests.workers.engine.fakes import FakeModel, expected, prompt_of, request_of
+
+
+def silent_worker(coalesce):
+    server = LinkServer("127.0.0.1", coalesce)
+    engine = ScriptedEngine(server.emit)
+    engine.script = []
+    server.start(engine)
+    return server, engine
+
+
+async def batches(stream):
+    found = [await stream.take()]
+    while not found[-1][-1].finish:
+        found.append(await stream.take())
+    return [[event.token for event in batch] for batch in found]
+
+
+def test_requests_that_share_a_link_get_their_own_tokens():
+    server = LinkServer("127.0.0.1")
+    server.start(engine := Engine(FakeModel(), server.emit))
+    requests = [request_of(str(n), prompt_of(70, n), 20 + n) for n in range(6)]
+
+    async def run():
+        link = await LinkClient.connect(server.address)
+        streams = [await link.open(request, live=n % 2) for n, request in enumerate(requests)]
+        with pytest.raises(UserError, match="empty"):
+            await link.open(request_of("bad", []), live=True)
+        for request, stream in zip(requests, streams, strict=True):
+            assert [t for batch in await batches(stream) for t in batch] == expected(request)
+        assert not link.streams
+
+    asyncio.run(run())
+    engine.close()
+
+
+@pytest.mark.parametrize(
+    ("live", "coalesce", "sizes"),
+    [(True, 0, [1, 1, 1, 1]), (True, 1e12, [1, 3]), (False, 0, [1, 3])],
+)
+def test_only_the_first_and_last_tokens_are_always_sent_at_once(live, coalesce, sizes):
+    server, _ = silent_worker(coalesce)
+
+    async def run():
+        link = await LinkClient.connect(server.address)
+        seen, deliver = [], link._deliver
+        link._deliver = lambda events: (seen.append(len(events)), deliver(events))
+        stream = await link.open(request_of("a", [1]), live)
+        for finish in (None, None, None, "length"):
+            server.emit([Event("a", 5, finish)])
+        await batches(stream)
+        return list(seen)
+
+    assert asyncio.run(run()) == sizes
+
+
+def test_a_lost_link_ends_its_requests_on_both_sides():
+    server, engine = silent_worker(0)
+
+    async def run():
+        link = await LinkClient.connect(server.address)
+        stream = await link.open(request_of("a", [1]), live=True)
+        link._transport.abort()
+        return await stream.take()
+
+    assert [event.finish for event in asyncio.run(run())] == ["unavailable"]
+    assert engine.cancelled.get(timeout=30) == "a"
+
+
+def test_a_wrong_secret_gets_nothing_done():
+    server, engine = silent_worker(0)
+
+    async def run():
+        link = await LinkClient.connect(dataclasses.replace(server.address, secret=bytes(32)))
+        await link.open(request_of("a", [1]), live=True)
+
+    with pytest.raises(Unavailable):
+        asyncio.run(run())
+    assert engine.requests.empty()
