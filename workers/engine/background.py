@@ -10,11 +10,12 @@ T = TypeVar("T")
 
 
 class Background:
-    """Runs calls in order on one thread. Unlike an executor's, it never holds up an exit."""
+    """Starts calls in order. Unlike an executor's, its threads never hold up an exit."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, threads: int = 1) -> None:
         self._calls: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
-        threading.Thread(target=self._serve, name=name, daemon=True).start()
+        for _ in range(threads):
+            threading.Thread(target=self._serve, name=name, daemon=True).start()
 
     def submit(self, call: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
@@ -22,13 +23,14 @@ class Background:
         return future
 
     def close(self) -> None:
-        """End the thread after the calls already submitted."""
+        """End the threads after the calls already submitted."""
         self._calls.put(None)
 
     def _serve(self) -> None:
         while item := self._calls.get():
             self._run(*item)
             del item  # its arguments and result may be large
+        self.close()  # for the next thread
 
     @staticmethod
     def _run(future: Future[T], call: Callable[[], T]) -> None:

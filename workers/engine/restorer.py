@@ -2,9 +2,11 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from moeray.kernels.ops import PAGE_TOKENS
@@ -19,6 +21,7 @@ from moeray.workers.models.step import Model
 # A job waits longer for the store the more prefill it stands to save.
 PATIENCE_SECONDS = 2.0
 PATIENCE_SECONDS_PER_TOKEN = 2e-4
+LOADS_AT_ONCE = 3  # so that the disk works while other blocks are checked, sent and copied
 
 log = logging.getLogger(__name__)
 
@@ -44,9 +47,9 @@ class Restorer:
         self._model, self._scheduler, self._saver = model, scheduler, saver
         self._store, self._seed = store, seed
         self._per_call = blocks_per_call(model.spec)
-        self._thread = Background("cache-reader")
+        self._threads = Background("cache-reader", LOADS_AT_ONCE)
         self._reads: dict[Job, Read] = {}
-        self._overdue: Future[None] | None = None  # done once the store answers again
+        self._overdue: Future[Any] | None = None  # done once the store answers again
 
     @property
     def busy(self) -> bool:
@@ -59,11 +62,8 @@ class Restorer:
         if stuck or not job.reusable_pages or not self._seed.done():
             return
         keys = job.keys[: job.reusable_pages]
-        self._read(
-            job,
-            lambda: self._store.match(self._bind(keys)),
-            lambda stored: self._matched(job, stored),
-        )
+        match = self._threads.submit(lambda: self._store.match(self._bind(keys)))
+        self._await(job, match, lambda stored: self._matched(job, stored))
 
     def pump(self, seconds: float) -> None:
         """Take in what has arrived, and what arrives within `seconds`."""
@@ -80,25 +80,24 @@ class Restorer:
                 break
 
     def close(self) -> None:
-        self._thread.close()
+        self._threads.close()
 
     def _bind(self, keys: list[bytes]) -> list[bytes]:
         seed = self._seed.result()
         return [stored_key(seed, key) for key in keys]
 
-    def _read(self, job: Job, call: Callable[[], Any], then: Callable[[Any], None]) -> None:
+    def _await(self, job: Job, call: Future[Any], then: Callable[[Any], None]) -> None:
         patience = PATIENCE_SECONDS + PATIENCE_SECONDS_PER_TOKEN * job.remaining
-        self._reads[job] = Read(self._thread.submit(call), time.monotonic() + patience, then)
+        self._reads[job] = Read(call, time.monotonic() + patience, then)
         job.restoring = True
 
     def _drop(self, job: Job) -> None:
         job.restoring = False
-        if read := self._reads.pop(job, None):
-            read.call.cancel()
+        self._reads.pop(job, None)
 
     def _settle(self, job: Job, read: Read) -> None:
         if not read.call.done():
-            self._overdue = self._thread.submit(lambda: None)
+            self._overdue = read.call
         self._drop(job)
         try:
             read.then(read.call.result(timeout=0))
@@ -110,19 +109,26 @@ class Restorer:
     def _matched(self, job: Job, stored: int) -> None:
         # The store may have lost pages that the pool still has, and it keeps no orphans.
         self._saver.add(job, range(stored, job.full_pages))
-        self._load(job, job.full_pages, stored)
+        starts = range(job.full_pages, stored, self._per_call)
+        loads = (self._load(job.keys[at : min(at + self._per_call, stored)]) for at in starts)
+        self._take(job, deque(islice(loads, LOADS_AT_ONCE)), loads)
 
-    def _load(self, job: Job, first: int, stored: int) -> None:
-        keys = job.keys[first : min(first + self._per_call, stored)]
-        if not keys:
-            return
+    def _load(self, keys: list[bytes]) -> Future[list[Block]]:
+        return self._threads.submit(lambda: self._store.load(self._bind(keys)))
+
+    def _take(
+        self, job: Job, started: deque[Future[list[Block]]], later: Iterator[Future[list[Block]]]
+    ) -> None:
+        """Copy in the loads in order, until one comes up short."""
 
         def loaded(blocks: list[Block]) -> None:
-            if len(blocks) == len(keys):  # read on while these are copied
-                self._load(job, first + len(keys), stored)
-            for index, block in enumerate(blocks, first):
-                self._model.write_page(job.pages[index], block.arrays)
-                self._scheduler.commit(job, (index + 1) * PAGE_TOKENS, reused=True)
+            if len(blocks) == self._per_call:
+                started.extend(islice(later, 1))
+                self._take(job, started, later)
+            for block in blocks:
+                self._model.write_page(job.pages[job.full_pages], block.arrays)
+                self._scheduler.commit(job, (job.full_pages + 1) * PAGE_TOKENS, reused=True)
                 self.tokens += PAGE_TOKENS
 
-        self._read(job, lambda: self._store.load(self._bind(keys)), loaded)
+        if started:
+            self._await(job, started.popleft(), loaded)

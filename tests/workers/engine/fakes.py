@@ -1,11 +1,14 @@
 """A model whose logits depend on everything in its pages, and the plainest way to run it."""
 
+import threading
 import zlib
 from concurrent.futures import Future
+from queue import SimpleQueue
 
 import numpy as np
 
 from moeray.kernels.ops import PAGE_TOKENS
+from moeray.workers.engine.engine import Engine
 from moeray.workers.engine.job import Job
 from moeray.workers.engine.messages import Request, Sampling
 from moeray.workers.engine.sampling import Sampler
@@ -135,3 +138,29 @@ class Driver:
         """Run one request, check its tokens, and return how many of its prompt were cached."""
         assert self.run(request).tokens(request.id) == expected(request)
         return self.last(request.id).cached_tokens
+
+
+class Served:
+    """Runs an Engine, on its own thread."""
+
+    def __init__(self, model=None, **options):
+        self.model = model or FakeModel()
+        self.events = SimpleQueue()
+        self.engine = Engine(self.model, lambda batch: [*map(self.events.put, batch)], **options)
+        self.close = self.engine.close
+
+    def until_finish(self):
+        events = [self.events.get(timeout=30)]
+        while not events[-1].finish:
+            events.append(self.events.get(timeout=30))
+        return events
+
+    def ask(self, request):
+        self.engine.submit(request)
+        return self.until_finish()
+
+    def hold_steps(self):
+        """Returns an event set when a step has begun, and one that lets steps end."""
+        entered, released = threading.Event(), threading.Event()
+        self.model.after_step = lambda *_: (entered.set(), released.wait(30))
+        return entered, released

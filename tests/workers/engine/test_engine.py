@@ -1,39 +1,21 @@
 import threading
 from contextlib import closing
-from queue import SimpleQueue
 
 import pytest
 
 from moeray.cluster.cache.store import DiskStore
-from moeray.workers.engine.engine import Engine
 from moeray.workers.engine.messages import QueueFull, Sampling
 from moeray.workers.engine.stepper import FAULTS_IN_A_ROW
 from moeray.workers.errors import UserError
-from tests.workers.engine.fakes import VOCAB, FakeModel, expected, prompt_of, request_of, seed_of
-
-
-class Served:
-    def __init__(self, model=None, **options):
-        self.model = model or FakeModel()
-        self.events = SimpleQueue()
-        self.engine = Engine(self.model, lambda batch: [*map(self.events.put, batch)], **options)
-        self.close = self.engine.close
-
-    def until_finish(self):
-        events = [self.events.get(timeout=30)]
-        while not events[-1].finish:
-            events.append(self.events.get(timeout=30))
-        return events
-
-    def ask(self, request):
-        self.engine.submit(request)
-        return self.until_finish()
-
-    def hold_steps(self):
-        """Returns an event set when a step has begun, and one that lets steps end."""
-        entered, released = threading.Event(), threading.Event()
-        self.model.after_step = lambda *_: (entered.set(), released.wait(30))
-        return entered, released
+from tests.workers.engine.fakes import (
+    VOCAB,
+    FakeModel,
+    Served,
+    expected,
+    prompt_of,
+    request_of,
+    seed_of,
+)
 
 
 @pytest.fixture
