@@ -15,8 +15,10 @@ from dataclasses import asdict
 from pathlib import Path
 
 from moeray.cluster.bench.client import Client
-from moeray.cluster.bench.workloads import WORKLOADS, measure, warm_prefix
+from moeray.cluster.bench.workloads import PREFILL, Depth, decode
 from moeray.workers.errors import UserError
+
+WORKLOADS = {"prefill": PREFILL, "decode": decode(1), "streams": decode(8)}
 
 
 def main() -> None:
@@ -42,17 +44,18 @@ def main() -> None:
     client = Client(args.url, args.api_key)
     print(f"{client.model}\n\n| Workload | Depth | Best | Runs |\n|---|---|---|---|", flush=True)
     results = []
-    for depth in args.depths:
-        prefix = warm_prefix(client, depth)
-        for workload in (WORKLOADS[name] for name in args.workloads):
-            if prefix and workload.streams > 1:
+    for tokens in args.depths:
+        depth = Depth(client, tokens)
+        for name in args.workloads:
+            if tokens and WORKLOADS[name].streams > 1:
                 continue  # a server with a cache per slot would compute the prefix for each
-            result = measure(client, workload, args.repeats, prefix)
+            result = depth.measure(WORKLOADS[name], args.repeats)
             runs = ", ".join(f"{rate:.1f}" for rate in result.runs)
-            print(f"| {workload.name} | {result.depth} | {result.best:.1f} | {runs} |", flush=True)
+            print(f"| {name} | {result.depth} | {result.best:.1f} | {runs} |", flush=True)
             results.append(asdict(result))
-    if args.json:
-        args.json.write_text(json.dumps({"model": client.model, "results": results}, indent=2))
+            if args.json:  # after each, since a later one may fail
+                report = {"model": client.model, "results": results}
+                args.json.write_text(json.dumps(report, indent=2) + "\n")
 
 
 if __name__ == "__main__":

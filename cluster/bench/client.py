@@ -1,5 +1,6 @@
 """Completions from token ids, checked against what was asked."""
 
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ class Client:
             headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
             timeout=httpx.Timeout(None, connect=10),  # a deep prefill can take hours
             limits=httpx.Limits(max_keepalive_connections=0),  # some servers drop idle ones
+            trust_env=False,  # a proxy's time is not the server's
         )
         self.model: str = self._call("GET", "/v1/models")["data"][0]["id"]
 
@@ -35,8 +37,8 @@ class Client:
                 f"{usage['prompt_tokens']} + {usage['completion_tokens']}. "
                 "Give it a larger context, and check that it honours ignore_eos."
             )
-        if "cached_tokens" in (details := usage.get("prompt_tokens_details") or {}):
-            return int(details["cached_tokens"])
+        if (cached := (usage.get("prompt_tokens_details") or {}).get("cached_tokens")) is not None:
+            return int(cached)
         if "prompt_n" in reply.get("timings", {}):  # older forks of llama.cpp
             return len(prompt) - int(reply["timings"]["prompt_n"])
         raise UserError(
@@ -53,4 +55,7 @@ class Client:
             ) from error
         if response.is_error:
             raise UserError(f"{path} gave {response.status_code}: {response.text[:500]}")
-        return response.json()
+        try:
+            return json.loads(response.text)  # random weights can write broken UTF-8
+        except ValueError:
+            raise UserError(f"{response.url} does not speak OpenAI's API. Check the URL.") from None

@@ -10,67 +10,76 @@ from moeray.cluster.bench.client import Client
 from moeray.kernels.ops import PAGE_TOKENS
 from moeray.workers.errors import UserError
 
-TOKEN_IDS = range(300, 4000)  # ordinary tokens, even in a small vocabulary
+TOKEN_IDS = range(300, 4000)  # ordinary tokens in any real vocabulary
 
 
 @dataclass(frozen=True)
 class Workload:
-    """With one new token the prompt's tokens are counted, and otherwise the new ones."""
-
     name: str
     prompt_tokens: int
     new_tokens: int
     streams: int = 1
 
+    @property
+    def is_prefill(self) -> bool:
+        """Whether the prompt's tokens are counted, and not the new ones."""
+        return self.new_tokens == 1
 
-WORKLOADS = {
-    workload.name: workload
-    for workload in (
-        Workload("prefill", prompt_tokens=1024, new_tokens=1),
-        Workload("decode", prompt_tokens=4, new_tokens=128),
-        Workload("streams", prompt_tokens=4, new_tokens=48, streams=8),
-    )
-}
+
+PREFILL = Workload("prefill", prompt_tokens=1024, new_tokens=1)
+
+
+def decode(streams: int) -> Workload:
+    return Workload("decode", 4, new_tokens=128 if streams == 1 else 48, streams=streams)
+
+
+def whole_pages(depth: int) -> int:
+    return depth + -depth % PAGE_TOKENS
 
 
 @dataclass(frozen=True)
 class Result:
     workload: str
+    streams: int
     depth: int
-    best: float  # tokens per second
+    best: float  # tokens per second, of all streams together
     runs: list[float]
 
 
-def random_tokens(count: int) -> list[int]:
-    """Unseeded, because a server's cache may outlive a run."""
-    return random.choices(TOKEN_IDS, k=count)
+class Depth:
+    """A prefix of at least `depth` tokens, which the server computes once and then has cached."""
 
+    def __init__(self, client: Client, depth: int, token_ids: Sequence[int] = TOKEN_IDS) -> None:
+        self._client, self._token_ids = client, token_ids
+        self._prefix = self._random_tokens(whole_pages(depth))
+        if self._prefix:
+            client.complete(self._prefix, 1)
 
-def warm_prefix(client: Client, depth: int) -> list[int]:
-    """Have the server cache at least `depth` tokens, in whole pages."""
-    prefix = random_tokens(depth + -depth % PAGE_TOKENS)
-    if prefix:
-        client.complete(prefix, 1)
-    return prefix
+    def measure(self, workload: Workload, repeats: int) -> Result:
+        runs = [self._run(workload) for _ in range(1 + repeats)][1:]
+        return Result(workload.name, workload.streams, len(self._prefix), max(runs), runs)
 
+    def _random_tokens(self, count: int) -> list[int]:
+        """Unseeded, because a server's cache may outlive a run."""
+        return random.choices(self._token_ids, k=count)
 
-def measure(client: Client, workload: Workload, repeats: int, prefix: Sequence[int] = ()) -> Result:
-    runs = [run(client, workload, prefix) for _ in range(1 + repeats)][1:]
-    return Result(workload.name, len(prefix), max(runs), runs)
-
-
-def run(client: Client, workload: Workload, prefix: Sequence[int]) -> float:
-    prompts = [[*prefix, *random_tokens(workload.prompt_tokens)] for _ in range(workload.streams)]
-    with ThreadPoolExecutor(workload.streams) as threads:
-        started = time.perf_counter()
-        cached = list(threads.map(lambda p: client.complete(p, workload.new_tokens), prompts))
-        seconds = time.perf_counter() - started
-    for count in cached:
-        if count not in (len(prefix), len(prefix) + 1):  # one more token may match by chance
-            raise UserError(
-                f"The server had {count} prompt tokens cached, where {workload.name} needs "
-                f"{len(prefix)}. Turn its prefix cache on, with room for the whole prompt."
+    def _run(self, workload: Workload) -> float:
+        depth, streams = len(self._prefix), workload.streams
+        prompts = [
+            self._prefix + self._random_tokens(workload.prompt_tokens) for _ in range(streams)
+        ]
+        with ThreadPoolExecutor(streams) as threads:
+            started = time.perf_counter()
+            cached = list(
+                threads.map(self._client.complete, prompts, [workload.new_tokens] * streams)
             )
-    if workload.new_tokens == 1:
-        return (sum(map(len, prompts)) - sum(cached)) / seconds
-    return workload.streams * workload.new_tokens / seconds
+            seconds = time.perf_counter() - started
+        for count in cached:
+            if count not in (depth, depth + 1):  # one more token may match by chance
+                raise UserError(
+                    f"The server had {count} prompt tokens cached, where {workload.name} needs "
+                    f"{depth}. Turn its prefix cache on, with room for the whole prompt."
+                )
+        if workload.is_prefill:
+            return (sum(map(len, prompts)) - sum(cached)) / seconds
+        return streams * workload.new_tokens / seconds
