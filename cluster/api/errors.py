@@ -38,4 +38,4 @@ class ApiError(Exception):
         return cls(500, f"The server failed with {type(error).__name__}. Its log has the details.")
 
 
-EXPECTED = (ApiError, HTTPException, *_STATUSES)
+EXPECTED: tuple[type[Exception], ...] = (ApiError, HTTPException, *_STATUSES)

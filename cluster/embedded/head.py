@@ -58,6 +58,7 @@ def main(folder: Path) -> None:
     serve.run_many([target])  # this does not wait for the weights
     del blueprint, target
 
+    assert cluster.head_node
     while not select.select([sys.stdin], [], [], WATCH_SECONDS)[0]:
         if dead := cluster.head_node.dead_processes():
             sys.exit(f"its {dead[0][0]} process ended")

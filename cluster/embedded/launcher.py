@@ -50,8 +50,8 @@ def launch(settings: Settings) -> None:
     host(blueprint, announce)
 
 
-def host(blueprint: Blueprint, ready: Callable[[str], Future[Any]]) -> None:
-    """Give `ready` the URL once loaded. Serve until its future is done, or until a signal."""
+def host(blueprint: Blueprint, ready: Callable[[str], Future[Any]]) -> bool:
+    """Give `ready` the URL once loaded. Serve until its future is done (True), or a signal."""
     assert blueprint.settings.port is not None
     url = url_of(blueprint.settings.host, blueprint.settings.port)
     print(summarize(blueprint), flush=True)
@@ -61,11 +61,15 @@ def host(blueprint: Blueprint, ready: Callable[[str], Future[Any]]) -> None:
     stop, ray = Stop(), EmbeddedRay()
     try:
         ray.start(blueprint)
-        if _show_loading(blueprint, url, ray, stop):
-            work = ready(url)
-            while not (work.done() or stop.within(SERVING_SECONDS)):
-                ray.check()
-            ray.close()
+        if not _show_loading(blueprint, url, ray, stop):
+            return False
+        work = ready(url)
+        while not (done := work.done()) and not stop.within(SERVING_SECONDS):
+            ray.check()
+        ray.close()
+        if done:
+            work.result()  # raises what the work raised
+        return done
     finally:
         ray.kill()
 

@@ -20,7 +20,7 @@ Stop = Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]
 class _Object(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
 
-    hints: ClassVar[tuple[str, ...]] = ()  # fields that cannot change a reply
+    hints: ClassVar[frozenset[str]] = frozenset()  # fields that cannot change a reply
     neutral: ClassVar[dict[str, tuple[Any, ...]]] = {}  # unsupported, but for these values
 
     @model_validator(mode="before")
@@ -55,7 +55,7 @@ class SamplingFields(_Object):
 
 
 class BaseRequest(SamplingFields):
-    hints = ("user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier")
+    hints = frozenset(["user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier"])
     neutral = {"n": (1,), "logit_bias": ({},), "store": (False,), "cache_prompt": (True,)}
 
     model: str | None = None
@@ -111,7 +111,7 @@ class CompletionRequest(BaseRequest):
 
 
 class Message(_Object):
-    hints = ("cache_control", "annotations")
+    hints = frozenset(["cache_control", "annotations"])
     neutral = {"tool_calls": ([],)}
 
     role: Literal["system", "developer", "user", "assistant"]
@@ -135,7 +135,7 @@ class Message(_Object):
 
 
 class ChatRequest(BaseRequest):
-    hints = (*BaseRequest.hints, "parallel_tool_calls")
+    hints = BaseRequest.hints | {"parallel_tool_calls"}
     neutral = BaseRequest.neutral | {
         "tools": ([],),
         "tool_choice": ("none", "auto"),
