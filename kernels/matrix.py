@@ -1,11 +1,42 @@
 """Weights in the packed form that every kernel reads. csrc/layouts.h describes the bytes."""
 
+import functools
+import mmap
+import os
 from dataclasses import dataclass
 
+import gguf
 import numpy as np
 from numpy.typing import NDArray
 
+from moeray.kernels import _native
+
 PANEL_ROWS = 32
+
+
+@dataclass(frozen=True)
+class Layout:
+    kind: str
+    low_bits: int
+    high_bits: int
+    index_bits: int
+    entry_columns: int
+    group: int
+    block: int
+    zero: int
+    has_min: bool
+    subs: str
+    table: tuple[int, ...]
+    bf16_scale: bool
+    divisor: int
+    block_bytes: int  # of a panel's block
+    indices_at: int
+    subs_at: int
+    d_at: int
+    source_bytes: int  # of one row's block in a checkpoint
+
+
+FORMATS = {name: Layout(**fields) for name, fields in _native.FORMATS.items()}
 
 
 @dataclass(frozen=True)
@@ -14,3 +45,72 @@ class Matrix:
     rows: int
     columns: int
     panels: NDArray[np.uint8]  # [ceil(rows / PANEL_ROWS), bytes]; the rows added are zero
+
+
+def _panels_shape(format: str, rows: int, columns: int) -> tuple[int, int]:
+    layout = FORMATS[format]
+    return -(-rows // PANEL_ROWS), columns // layout.block * layout.block_bytes
+
+
+def packed_bytes(format: str, rows: int, columns: int) -> int:
+    panels, panel_bytes = _panels_shape(format, rows, columns)
+    return panels * panel_bytes
+
+
+def allocate(size: int, huge_pages: bool = True) -> NDArray[np.uint8]:
+    """Zeroed private memory, aligned to a page. It costs nothing until it is written."""
+    memory = mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    if huge_pages and os.path.exists("/sys/kernel/mm/transparent_hugepage"):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8, size)
+
+
+def pack(
+    format: str,
+    raw: NDArray[np.uint8],
+    columns: int,
+    pool: "_native.Device | None" = None,
+    *,
+    to: str | None = None,
+    memory: NDArray[np.uint8] | None = None,
+) -> Matrix:
+    """Repack a checkpoint's rows, [rows, bytes], without loss; or round floats `to` a smaller format.
+
+    An INT4 block is a bfloat16 scale and 32 nibbles, lowest first. An FP8 block is a float32
+    scale and 128 values. The other formats are GGUF's.
+    """
+    target = to or format
+    if FORMATS[format].index_bits:
+        _install_codebook(format)
+    if memory is None:
+        memory = allocate(packed_bytes(target, len(raw), columns))
+    panels = memory.reshape(_panels_shape(target, len(raw), columns))
+    matrix = Matrix(target, len(raw), columns, panels)
+    pool = pool or _native.Device([min(os.sched_getaffinity(0))], "portable")
+    _native.pack(pool, format, raw, matrix)
+    return matrix
+
+
+def unpack(matrix: Matrix) -> NDArray[np.float32]:
+    out = np.empty((matrix.rows, matrix.columns), np.float32)
+    _native.unpack(matrix, out)
+    return out
+
+
+@functools.cache
+def _install_codebook(format: str) -> None:
+    _native.set_codebook(format, codebook(format))
+
+
+def codebook(format: str) -> NDArray[np.uint32]:
+    """`gguf`'s grid, with each value replaced by its code in the format's table."""
+    layout = FORMATS[format]
+    quant = getattr(gguf.quants, format)
+    quant.init_grid()
+    values = quant.grid.reshape(-1, layout.entry_columns)
+    if format.startswith("IQ1"):  # in eighths, shifted up and then down
+        values = np.concatenate([8 * values + 1, 8 * values - 1])
+    codes = np.argmax(values[..., None] + layout.zero == np.array(layout.table[:8]), axis=-1)
+    columns = np.arange(layout.entry_columns)
+    entries = (codes << (columns % 4 * 8 + columns // 4 * 4)).sum(axis=1)
+    return entries.astype(np.uint32)

@@ -8,15 +8,19 @@ from moeray.cluster.object_refs import ObjectRefExperts
 from moeray.cluster.placement import Placement, Seat
 from moeray.kernels.cpu import Pool
 from moeray.workers.errors import ExpertsUnavailable
+from moeray.workers.gpu.staging import Order
 from moeray.workers.transports.experts import Experts
-from moeray.workers.transports.mailbox import HostExperts, MailboxExperts
+from moeray.workers.transports.local import HostExperts
+from moeray.workers.transports.mailbox import MailboxExperts
 
 RECONNECT_SECONDS = 15  # per try; the engine makes three
+STAGE_SECONDS = 30
 
 
 class RemoteExperts:
     def __init__(self, placement: Placement, seat: Seat, pool: Pool, use_mailbox: bool) -> None:
         """Waits for as long as the expert workers take to load."""
+        self.client, self.version = seat.index, placement.version
         self._peers = [Peer(expert) for expert in placement.of("expert")]
         self._object_refs = ObjectRefExperts(self._peers)
         self._mailbox: MailboxExperts | None = None
@@ -33,6 +37,18 @@ class RemoteExperts:
                 self._object_refs,
             )
         self.experts: Experts = self._mailbox or HostExperts(pool, self._object_refs)
+
+    @property
+    def addresses(self) -> list[Any]:
+        return self._attached if self._mailbox else []
+
+    def stage(self, order: Order) -> None:
+        try:
+            calls = [peer.send("stage", order) for peer in self._peers]
+            for peer, call in zip(self._peers, calls, strict=True):
+                peer.receive(call, STAGE_SECONDS)
+        except Unreachable as error:
+            raise ExpertsUnavailable(str(error)) from error
 
     def counters(self) -> dict[str, float]:
         return {

@@ -1,0 +1,88 @@
+"""The native CPU kernels, as the decoder's `Ops`."""
+
+import functools
+import math
+import time
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moeray.kernels import _native
+from moeray.kernels.isa import ISAS, trusted_isa
+from moeray.kernels.matrix import Matrix, allocate
+from moeray.kernels.ops import LatentMatrices, Tensor
+
+__all__ = ["ISAS", "CpuOps", "Pool", "ceilings"]
+
+KEPT_PROGRAMS = 32
+
+
+class Pool(_native.Device):
+    """A thread on each of `cpus`, running the kernels of `isa`, or of the fastest there is."""
+
+    def __init__(self, cpus: Sequence[int], isa: str | None = None) -> None:
+        self.isa = trusted_isa(isa)
+        self.cpus = list(cpus)
+        super().__init__(self.cpus, self.isa)
+
+
+class CpuOps:
+    def __init__(self, pool: Pool) -> None:
+        self.pool = pool
+        self._programs: dict[Hashable, _native.Program] = {}  # least recently used first
+        self.embed = functools.partial(_native.embed, pool)
+        self.gather = functools.partial(_native.gather, pool)
+        self.add = functools.partial(_native.add, pool)
+        self.rms_norm = functools.partial(_native.rms_norm, pool)
+        self.project = functools.partial(_native.project, pool)
+        self.mlp = functools.partial(_native.mlp, pool)
+        self.route = functools.partial(_native.route, pool)
+        self.rotate = functools.partial(_native.rotate, pool)
+        self.store = functools.partial(_native.store, pool)
+        self.attend_grouped = functools.partial(_native.attend_grouped, pool)
+        self.attend_latent = functools.partial(_native.attend_latent, pool)
+
+    def zeros(self, shape: tuple[int, ...], dtype: str = "float32") -> Tensor:
+        kind = np.dtype(np.uint16 if dtype == "bfloat16" else dtype)
+        return allocate(math.prod(shape) * kind.itemsize).view(kind).reshape(shape)
+
+    def write(self, values: NDArray[Any], out: Tensor) -> None:
+        np.copyto(out, values)
+
+    def read(self, tensor: Tensor) -> NDArray[Any]:
+        return tensor
+
+    def place(self, matrix: Matrix) -> Matrix:
+        return matrix
+
+    def place_latent(self, matrices: LatentMatrices) -> LatentMatrices:
+        return matrices
+
+    def run(
+        self, key: Hashable, lengths: Sequence[tuple[int, int]], work: Callable[[], None]
+    ) -> None:
+        self._programs[key] = program = self._programs.pop(key, None) or self.pool.record(work)
+        if len(self._programs) > KEPT_PROGRAMS:
+            del self._programs[next(iter(self._programs))]
+        self.pool.run(program)
+
+
+def ceilings(pool: Pool) -> tuple[float, float]:
+    """The bytes that these cores read from memory in a second, and their 8-bit vector operations."""
+    memory = allocate(1 << 30)
+    memory.fill(1)
+
+    def read() -> float:
+        pool.read_memory(memory)
+        return len(memory)
+
+    def best_rate(work: Callable[[], float]) -> float:
+        rates = []
+        for _ in range(8):
+            began = time.perf_counter()
+            rates.append(work() / (time.perf_counter() - began))
+        return max(rates)
+
+    return best_rate(read), best_rate(lambda: pool.multiply_registers(200 * len(pool.cpus)))

@@ -1,0 +1,77 @@
+// NumPy arrays, checked and turned into views. Nothing is converted or copied on the way.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+
+#include <climits>
+#include <span>
+
+#include "paged.h"
+#include "views.h"
+
+namespace moeray {
+
+namespace nb = nanobind;
+
+// A view that keeps its array alive.
+template <class View>
+struct Held {
+  View view;
+  nb::object array;
+};
+
+// `T` is const for what is only read.
+template <class T, int Axes>
+auto checked(nb::handle array) {
+  nb::ndarray<T, nb::ndim<Axes>, nb::device::cpu> a;
+  require(nb::try_cast(array, a, false),
+          "an array has the wrong type or number of axes, or is read-only");
+  for (int axis = 0; axis < Axes; ++axis) require(a.shape(axis) <= INT_MAX, "an axis is too long");
+  require(a.size() == 0 || a.shape(Axes - 1) == 1 || a.stride(Axes - 1) == 1,
+          "an array's last axis must be contiguous");
+  return a;
+}
+
+template <class T>
+Held<std::span<const T>> list_of(nb::object array) {
+  const auto a = checked<const T, 1>(array);
+  return {{a.data(), a.size()}, array};
+}
+
+template <class T = float>
+Held<Rows<std::remove_const_t<T>>> rows_of(nb::object array) {
+  const auto a = checked<T, 2>(array);
+  auto* data = const_cast<std::remove_const_t<T>*>(a.data());
+  return {{data, int(a.shape(0)), int(a.shape(1)), a.stride(0)}, array};
+}
+
+inline Held<Heads> heads_of(nb::object array) {
+  const auto a = checked<float, 3>(array);
+  return {{a.data(), int(a.shape(0)), int(a.shape(1)), int(a.shape(2)), a.stride(0), a.stride(1)},
+          array};
+}
+
+inline Held<Cache> cache_of(nb::object array) {
+  const auto a = checked<uint16_t, 3>(array);
+  const int dims = a.shape(2);
+  require(a.shape(1) == kPageTokens && a.stride(1) == dims &&
+              (a.shape(0) == 1 || a.stride(0) == kPageTokens * a.stride(1)),
+          "a cache must be contiguous pages of 64 tokens");
+  return {{a.data(), int(a.shape(0)), dims}, array};
+}
+
+// From a kernels.ops.Batch.
+inline Held<Batch> batch_of(nb::object batch) {
+  return {
+      {list_of<int32_t>(batch.attr("positions")).view, list_of<int32_t>(batch.attr("owners")).view,
+       rows_of<const int32_t>(batch.attr("page_table")).view},
+      batch};
+}
+
+int format_of(nb::handle name);
+
+// From a kernels.matrix.Matrix.
+Held<Matrix> matrix_of(nb::object matrix);
+
+}  // namespace moeray

@@ -1,0 +1,121 @@
+// Routed experts, and the mailbox that reaches them.
+#include "bindings/device.h"
+#include "mailbox.h"
+
+namespace moeray {
+namespace {
+
+using Object = nb::object;
+
+Held<Routed> routed_of(Object hidden, Object ids, Object weights) {
+  return {{rows_of<const float>(hidden).view, rows_of<const int32_t>(ids).view,
+           rows_of<const float>(weights).view},
+          nb::make_tuple(hidden, ids, weights)};
+}
+
+// From {layer: [(gate, up, down), ...]}, which must not change afterwards.
+Shard shard_of(int width, nb::dict layers) {
+  require(width > 0 && width % kPanelRows == 0, "the hidden width must be a multiple of 32");
+  Shard shard{width, {}};
+  for (auto [layer, experts] : layers) {
+    auto& held = shard.layers[nb::cast<int>(layer)];
+    for (nb::handle parts : experts) {
+      held.push_back(
+          {matrix_of(parts[0]).view, matrix_of(parts[1]).view, matrix_of(parts[2]).view});
+      held.back().check(width);
+    }
+  }
+  return shard;
+}
+
+Slot slot_of(Object memory, const SlotShape& shape) {
+  const auto bytes = checked<uint8_t, 1>(memory);
+  require(bytes.size() == shape.bytes() && uintptr_t(bytes.data()) % alignof(SlotHeader) == 0,
+          "a slot's memory must be aligned and of its size");
+  return {bytes.data(), shape};
+}
+
+struct Client : MailboxClient {
+  Client(Device& device, uint32_t placement, bool shares_cores, double timeout)
+      : MailboxClient(device.pool, placement, shares_cores, timeout), device(device) {}
+
+  Device& device;
+  Object memory;
+};
+
+void bind_mailbox(nb::module_& m) {
+  m.def("raise_when_unavailable", [](Object type) {
+    nb::register_exception_translator(
+        [](const std::exception_ptr& error, void* type) {
+          try {
+            std::rethrow_exception(error);
+          } catch (const Unavailable& unavailable) {
+            PyErr_SetString(static_cast<PyObject*>(type), unavailable.what());
+          }
+        },
+        type.release().ptr());
+  });
+  m.def("server_lives", server_lives);
+  nb::class_<SlotShape>(m, "SlotShape")
+      .def(nb::init<uint16_t, uint16_t, uint16_t>())
+      .def_ro("tokens", &SlotShape::tokens)
+      .def_ro("width", &SlotShape::width)
+      .def_ro("active", &SlotShape::active)
+      .def_prop_ro("ids_at", &SlotShape::ids_at)
+      .def_prop_ro("weights_at", &SlotShape::weights_at)
+      .def_prop_ro("hidden_at", &SlotShape::hidden_at)
+      .def_prop_ro("out_at", &SlotShape::out_at)
+      .def_prop_ro("bytes", &SlotShape::bytes);
+  nb::class_<Slot>(m, "Slot")
+      .def(nb::new_(&slot_of), nb::keep_alive<0, 2>())
+      .def("ring", &Slot::ring)
+      .def("set_polled", [](const Slot& slot, bool polled) {
+        slot.header().polled = polled;
+        if (polled) slot.ring();
+      });
+  nb::class_<SlotServer>(m, "SlotServer")
+      .def(nb::init<Slot, uint32_t, Device&, const Shard&>(), nb::keep_alive<1, 2>(),
+           nb::keep_alive<1, 4>(), nb::keep_alive<1, 5>());
+  nb::class_<Client>(m, "MailboxClient")
+      .def(nb::init<Device&, uint32_t, bool, double>(), nb::keep_alive<1, 2>())
+      .def_prop_ro("calls", &Client::calls)
+      .def("attach",
+           [](Client& client, nb::list slots_and_files) {
+             std::vector<MailboxClient::Peer> peers;
+             for (nb::handle pair : slots_and_files) {
+               peers.push_back({nb::cast<Slot>(pair[0]), nb::cast<int>(pair[1])});
+             }
+             client.attach(std::move(peers));
+             client.memory = slots_and_files;
+           })
+      .def("submit",
+           [](Client& client, int layer, Object hidden, Object ids, Object weights) {
+             client.device.perform(
+                 [&client, layer, self = nb::find(client)](Cpu&, const Routed& inputs) {
+                   client.submit(layer, inputs);
+                 },
+                 routed_of(hidden, ids, weights));
+           })
+      .def("wait", [](Client& client, Object out) {
+        client.device.perform(
+            [&client, self = nb::find(client)](Cpu&, Rows<float> sum) { client.wait(sum); },
+            rows_of(out));
+      });
+}
+
+}  // namespace
+
+void bind_experts(nb::module_& m) {
+  nb::class_<Shard>(m, "Shard")
+      .def(nb::new_(&shard_of), nb::keep_alive<0, 3>())
+      .def("compute", [](const Shard& shard, Device& device, int layer, Object hidden, Object ids,
+                         Object weights, Object out) {
+        device.perform([&shard, layer, self = nb::find(shard)](
+                           Cpu& cpu, const Routed& inputs,
+                           Rows<float> sum) { shard.compute(cpu, layer, inputs, sum); },
+                       routed_of(hidden, ids, weights), rows_of(out));
+      });
+  bind_mailbox(m);
+}
+
+}  // namespace moeray

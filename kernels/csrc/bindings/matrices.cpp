@@ -1,0 +1,106 @@
+#include <nanobind/stl/string.h>
+
+#include <algorithm>
+
+#include "bindings/device.h"
+#include "pack.h"
+
+namespace moeray {
+namespace {
+
+nb::dict describe(const Format& format) {
+  constexpr const char* kinds[] = {"integer", "f32", "f16", "bf16", "fp8"};
+  constexpr const char* subs[] = {"none", "bytes", "nibbles", "odd"};
+  const Layout& l = format.layout;
+  nb::list table;
+  if (l.table != Table::kNone) {
+    for (int value : kTables[int(l.table)]) table.append(value);
+  }
+  nb::dict fields;
+  fields["kind"] = kinds[int(l.kind)];
+  fields["low_bits"] = l.low_bits;
+  fields["high_bits"] = l.high_bits;
+  fields["index_bits"] = l.index_bits;
+  fields["entry_columns"] = l.entry_columns;
+  fields["group"] = l.group;
+  fields["block"] = l.block;
+  fields["zero"] = l.zero;
+  fields["has_min"] = l.has_min;
+  fields["subs"] = subs[int(l.subs)];
+  fields["table"] = nb::tuple(table);
+  fields["bf16_scale"] = l.bf16_scale;
+  fields["divisor"] = l.divisor;
+  fields["block_bytes"] = l.block_bytes();
+  fields["indices_at"] = l.indices_at();
+  fields["subs_at"] = l.subs_at();
+  fields["d_at"] = l.d_at();
+  fields["source_bytes"] = format.source_bytes;
+  return fields;
+}
+
+void set_codebook(nb::handle format, nb::object array) {
+  const auto entries = list_of<uint32_t>(array).view;
+  require(entries.size() <= kCodebookEntries, "a codebook has at most 4096 entries");
+  std::ranges::copy(entries, codebooks[format_of(format)]);
+}
+
+void pack(Device& device, nb::handle source_format, nb::object raw, nb::object target) {
+  const int format = format_of(source_format);
+  const auto source = rows_of<const uint8_t>(raw).view;
+  const Matrix matrix = matrix_of(target).view;
+  const auto panels = rows_of<uint8_t>(target.attr("panels")).view;
+  const Packer pack_panel = packer(format, matrix.format);
+  const int64_t blocks = matrix.columns / kFormats[format].layout.block;
+  require(source.count == matrix.rows && source.dims == blocks * kFormats[format].source_bytes,
+          "the stored rows do not have the matrix's size");
+  const std::function<void()> work = [&] {
+    device.pool.run(matrix.panels(), [&](int panel) {
+      const int first = panel * kPanelRows, count = std::min(kPanelRows, matrix.rows - first);
+      pack_panel({source[first], count, source.dims, source.stride}, matrix.columns, panels[panel]);
+    });
+  };
+  device.run({&work, 1});
+}
+
+void unpack(nb::object packed, nb::object floats) {
+  const Matrix matrix = matrix_of(packed).view;
+  const auto out = rows_of(floats).view;
+  require(out.count == matrix.rows && out.dims == matrix.columns,
+          "out must have the matrix's size");
+  const nb::gil_scoped_release released;
+  for (int row = 0; row < matrix.rows; ++row) unpack_row(matrix, row, out[row]);
+}
+
+}  // namespace
+
+int format_of(nb::handle name) {
+  const auto wanted = nb::cast<std::string>(name);
+  for (int format = 0; format < kFormatCount; ++format) {
+    if (wanted == kFormats[format].name) return format;
+  }
+  throw std::invalid_argument("there are no kernels for the format " + wanted);
+}
+
+Held<Matrix> matrix_of(nb::object object) {
+  const auto panels = rows_of<const uint8_t>(object.attr("panels")).view;
+  const Matrix m{panels.data, format_of(object.attr("format")), nb::cast<int>(object.attr("rows")),
+                 nb::cast<int>(object.attr("columns"))};
+  require(m.rows >= 0 && m.rows <= INT_MAX - kPanelRows && m.columns >= 0 &&
+              m.columns % m.layout().block == 0,
+          "a matrix's columns must be whole blocks");
+  require(panels.count == m.panels() && size_t(panels.dims) == m.layout().panel_bytes(m.columns) &&
+              (panels.count <= 1 || panels.dims == 0 || panels.stride == panels.dims),
+          "a matrix's panels must be contiguous and of its size");
+  return {m, object};
+}
+
+void bind_matrices(nb::module_& m) {
+  nb::dict formats;
+  for (const Format& format : kFormats) formats[format.name] = describe(format);
+  m.attr("FORMATS") = formats;
+  m.def("set_codebook", set_codebook);
+  m.def("pack", pack);
+  m.def("unpack", unpack);
+}
+
+}  // namespace moeray

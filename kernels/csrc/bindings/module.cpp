@@ -1,0 +1,69 @@
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings/device.h"
+
+namespace moeray {
+namespace {
+
+struct Recorded {
+  Program operations;
+};
+
+Recorded record(Device& device, nb::callable work) {
+  require(!Device::recording.first, "a program is being recorded already");
+  Recorded program;
+  Device::recording = {&device, &program.operations};
+  struct Stop {
+    ~Stop() { Device::recording = {}; }
+  } stop;
+  work();
+  return program;
+}
+
+void call(Device& device, nb::callable function) {
+  device.perform([function](Cpu& cpu) {
+    cpu.pool.rest();
+    const nb::gil_scoped_acquire acquired;
+    function();
+  });
+}
+
+void read_memory(Device& device, nb::object array) {
+  constexpr int piece = 1 << 20;
+  device.perform(
+      [](Cpu& cpu, std::span<const uint8_t> bytes) {
+        cpu.pool.run(bytes.size() / piece,
+                     [&](size_t i) { cpu.kernels.read_memory(&bytes[i * piece], piece); });
+      },
+      list_of<uint8_t>(array));
+}
+
+double multiply_registers(Device& device, int tasks) {
+  std::atomic<double> operations = 0;
+  const std::function<void()> work = [&] {
+    device.pool.run(tasks, [&](int) { operations += device.kernels.multiply_registers(100'000); });
+  };
+  device.run({&work, 1});
+  return operations;
+}
+
+}  // namespace
+
+NB_MODULE(_native, m) {
+  nb::set_leak_warnings(false);  // workers hold their pools until the process ends
+  m.def("usable_isas", usable_isas);
+  nb::class_<Recorded>(m, "Program");
+  nb::class_<Device>(m, "Device")
+      .def(nb::init<std::vector<int>, const std::string&>())
+      .def("record", record)
+      .def("run", [](Device& device, const Recorded& program) { device.run(program.operations); })
+      .def("call", call)
+      .def("read_memory", read_memory)
+      .def("multiply_registers", multiply_registers);
+  bind_matrices(m);
+  bind_operations(m);
+  bind_experts(m);
+}
+
+}  // namespace moeray

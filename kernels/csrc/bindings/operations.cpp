@@ -1,0 +1,85 @@
+// The operations of kernels/ops.py.
+#include <nanobind/stl/string.h>
+
+#include "bindings/device.h"
+#include "experts.h"
+#include "latent.h"
+#include "projections.h"
+#include "tokenwise.h"
+
+namespace moeray {
+namespace {
+
+using Object = nb::object;
+
+Router router_of(nb::handle router) {
+  const auto number = [&](const char* name) { return nb::cast<int>(router.attr(name)); };
+  const auto scoring = nb::cast<std::string>(router.attr("scoring"));
+  require(scoring == "sigmoid" || scoring == "softmax", "scoring must be sigmoid or softmax");
+  return {scoring == "sigmoid",
+          nb::cast<bool>(router.attr("normalize")),
+          nb::cast<float>(router.attr("scale")),
+          number("groups"),
+          number("kept_groups"),
+          number("group_best")};
+}
+
+Held<std::vector<Projection>> projections_of(nb::args pairs) {
+  std::vector<Projection> projections;
+  for (nb::handle pair : pairs)
+    projections.push_back({matrix_of(pair[0]).view, rows_of(pair[1]).view});
+  return {projections, pairs};
+}
+
+Held<LatentMatrices> latent_of(Object up) {
+  const auto part = [&](const char* name) { return matrix_of(up.attr(name)).view; };
+  return {{part("absorb"), part("value"), part("expand")}, up};
+}
+
+}  // namespace
+
+void bind_operations(nb::module_& m) {
+  m.def("embed", [](Device& d, Object table, Object tokens, float scale, Object out) {
+    d.perform(embed, matrix_of(table), list_of<int32_t>(tokens), scale, rows_of(out));
+  });
+  m.def("gather", [](Device& d, Object x, Object rows, Object out) {
+    d.perform(gather, rows_of<const float>(x), list_of<int32_t>(rows), rows_of(out));
+  });
+  m.def("add", [](Device& d, Object x, float scale, Object out) {
+    d.perform(add, rows_of<const float>(x), scale, rows_of(out));
+  });
+  m.def("rms_norm", [](Device& d, Object x, Object weight, float eps, Object out) {
+    d.perform(rms_norm, rows_of<const float>(x), list_of<float>(weight), eps, rows_of(out));
+  });
+  m.def("project", [](Device& d, Object x, nb::args pairs) {
+    d.perform(project, rows_of<const float>(x), projections_of(pairs));
+  });
+  m.def("mlp", [](Device& d, Object x, Object gate, Object up, Object down, Object out) {
+    const Held<Expert> expert{{matrix_of(gate).view, matrix_of(up).view, matrix_of(down).view},
+                              nb::make_tuple(gate, up, down)};
+    d.perform(mlp, expert, rows_of<const float>(x), rows_of(out));
+  });
+  m.def("route",
+        [](Device& d, Object logits, Object bias, Object router, Object ids, Object weights) {
+          d.perform(route, rows_of<const float>(logits), list_of<float>(bias), router_of(router),
+                    rows_of<int32_t>(ids), rows_of(weights));
+        });
+  m.def("rotate", [](Device& d, Object x, Object turns, bool adjacent_pairs) {
+    d.perform(rotate, heads_of(x), rows_of<const float>(turns), adjacent_pairs);
+  });
+  m.def("store", [](Device& d, Object x, Object batch, Object cache) {
+    d.perform(store, rows_of<const float>(x), batch_of(batch), cache_of(cache));
+  });
+  m.def("attend_grouped",
+        [](Device& d, Object queries, Object cache, Object batch, float scale, Object out) {
+          d.perform(attend_grouped, heads_of(queries), cache_of(cache), batch_of(batch), scale,
+                    heads_of(out));
+        });
+  m.def("attend_latent", [](Device& d, Object queries, Object up, Object cache, Object batch,
+                            float scale, Object out) {
+    d.perform(attend_latent, heads_of(queries), latent_of(up), cache_of(cache), batch_of(batch),
+              scale, heads_of(out));
+  });
+}
+
+}  // namespace moeray

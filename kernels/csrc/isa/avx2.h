@@ -1,0 +1,68 @@
+#pragma once
+
+#include "isa/ymm.h"
+
+// For weights of 8 bits, whose products with a raised zero would saturate: moves their sign to the
+// activations instead.
+struct SignDot {
+  static constexpr int kRun = 32;
+  struct Weights {
+    __m256i sign, size;
+  };
+  using Scale = F;
+  using Total = F;
+
+  MOERAY_INLINE static int32_t term(I) { return 0; }
+  MOERAY_INLINE static I begin(const int32_t&) { return I{}; }
+  MOERAY_INLINE static Weights weights(I values) {
+    const auto centred = __m256i(U(values) ^ 0x80808080);
+    return {centred, _mm256_abs_epi8(centred)};
+  }
+  MOERAY_INLINE static I add(I sum, const Weights& w, I x) {
+    const __m256i pairs = _mm256_maddubs_epi16(w.size, _mm256_sign_epi8(__m256i(x), w.sign));
+    return pinned(__m256i(sum + I(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))));
+  }
+  MOERAY_INLINE static F widen(I sum) { return to_float(sum); }
+
+  MOERAY_INLINE static Scale scale(I sub) { return to_float(sub); }
+  MOERAY_INLINE static Total add_scaled(Total total, I sum, Scale scale) {
+    return fma(to_float(sum), scale, total);
+  }
+  MOERAY_INLINE static F finish(Total total) { return total; }
+};
+
+// Sums a run in two 16-bit halves of each lane. They may wrap on the way, since the term that
+// they start from brings the result back into range.
+template <int Magnitude, int Zero>
+struct ShortDot {
+  static constexpr int kRun = Magnitude <= 16 ? 32 : 16;
+  static_assert(kRun / 2 * Magnitude * 127 <= INT16_MAX);
+  using Weights = I;
+  using Scale = I;
+  using Total = I;
+
+  MOERAY_INLINE static int32_t term(I sums) {
+    const int32_t both = -Zero * lane_sum(I(U(sums) << U{0, 0, 16, 16, 0, 0, 16, 16}));
+    return both + (both & 0x8000) * 2;  // undoes the low half's borrow
+  }
+  MOERAY_INLINE static I begin(const int32_t& term) { return Zero ? splat(term) : I{}; }
+  MOERAY_INLINE static Weights weights(I values) { return values; }
+  MOERAY_INLINE static I add(I sum, Weights w, I x) {
+    return pinned(_mm256_add_epi16(__m256i(sum), _mm256_maddubs_epi16(__m256i(w), __m256i(x))));
+  }
+  MOERAY_INLINE static F widen(I sum) {
+    return to_float(I(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1))));
+  }
+
+  MOERAY_INLINE static Scale scale(I sub) {
+    const U low_half_twice = U{0, 4, 8, 12, 0, 4, 8, 12} * 0x01010101 + 0x01000100;
+    return I(_mm256_shuffle_epi8(__m256i(sub), __m256i(low_half_twice)));
+  }
+  MOERAY_INLINE static Total add_scaled(Total total, I sum, Scale scale) {
+    return total + I(_mm256_madd_epi16(__m256i(sum), __m256i(scale)));
+  }
+  MOERAY_INLINE static F finish(Total total) { return to_float(total); }
+};
+
+template <int Magnitude, int Zero>
+using Dot = std::conditional_t<Zero == 128, SignDot, ShortDot<Magnitude, Zero>>;

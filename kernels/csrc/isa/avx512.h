@@ -1,0 +1,49 @@
+// AVX-512 with VNNI.
+#pragma once
+
+constexpr int kLanes = 16;
+constexpr int kIntegerTokens = 6;
+constexpr int kFloatTokens = 12;
+
+#include "isa/vectors.h"
+
+MOERAY_INLINE F fma(F a, F b, F c) { return F(_mm512_fmadd_ps(__m512(a), __m512(b), __m512(c))); }
+
+template <class T>
+MOERAY_INLINE I widen(const void* at) {
+  if constexpr (sizeof(T) == 2) return I(_mm512_cvtepu16_epi32(load<__m256i>(at)));
+  const auto bytes = load<__m128i>(at);
+  return I(T(-1) < 0 ? _mm512_cvtepi8_epi32(bytes) : _mm512_cvtepu8_epi32(bytes));
+}
+
+MOERAY_INLINE Halves sign_extend(const void* bytes) {
+  return Halves(_mm256_cvtepi8_epi16(load<__m128i>(bytes)));
+}
+
+MOERAY_INLINE F from_halves(Halves halves) { return F(_mm512_cvtph_ps(__m256i(halves))); }
+
+MOERAY_INLINE I lookup(const uint8_t* table, I codes) {
+  return I(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), __m512i(codes)));
+}
+
+MOERAY_INLINE I gather(const uint32_t* table, I at) {
+  return I(_mm512_i32gather_epi32(__m512i(at), table, 4));
+}
+
+MOERAY_INLINE void narrow(const I* values, int8_t* out) {
+  store(out, _mm512_cvtsepi32_epi8(__m512i(values[0])));
+  store(out + 16, _mm512_cvtsepi32_epi8(__m512i(values[1])));
+}
+
+MOERAY_INLINE I dot4(I sum, I w, I x) {
+  sum = I(_mm512_dpbusd_epi32(__m512i(sum), __m512i(w), __m512i(x)));
+#ifdef __AVX512F__
+  asm volatile("" : "+v"(sum));  // or gcc copies each sum to another register and back
+#endif
+  return sum;
+}
+
+#include "isa/wide_dot.h"
+
+template <int Magnitude, int Zero>
+using Dot = WideDot<Magnitude, Zero>;

@@ -1,0 +1,61 @@
+// Vectors of kLanes 32-bit lanes, and what the compiler's vector extensions do well everywhere.
+#pragma once
+
+using F = float __attribute__((vector_size(4 * kLanes)));
+using I = int32_t __attribute__((vector_size(4 * kLanes)));
+using U = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+#define MOERAY_INLINE [[gnu::always_inline]] inline
+#define MOERAY_UNROLL _Pragma("GCC unroll 16")
+
+template <class V>
+MOERAY_INLINE V load(const void* at) {
+  V value;
+  __builtin_memcpy(&value, at, sizeof value);
+  return value;
+}
+
+template <class V>
+MOERAY_INLINE void store(void* at, V value) {
+  __builtin_memcpy(at, &value, sizeof value);
+}
+
+MOERAY_INLINE F splat(float value) { return value - F{}; }
+MOERAY_INLINE I splat(int32_t value) { return value + I{}; }
+MOERAY_INLINE F to_float(I value) { return __builtin_convertvector(value, F); }
+
+template <class V>
+MOERAY_INLINE V larger(V a, V b) {
+  return a > b ? a : b;
+}
+
+template <class V>
+MOERAY_INLINE V smaller(V a, V b) {
+  return a < b ? a : b;
+}
+
+// Combines all lanes, by halves.
+template <class V, class Combine>
+MOERAY_INLINE int32_t fold(V value, Combine combine) {
+  if constexpr (sizeof value == 16) {
+    value = combine(value, __builtin_shufflevector(value, value, 2, 3, 0, 1));
+    return combine(value, __builtin_shufflevector(value, value, 1, 0, 3, 2))[0];
+  } else if constexpr (sizeof value == 32) {
+    return fold(combine(__builtin_shufflevector(value, value, 0, 1, 2, 3),
+                        __builtin_shufflevector(value, value, 4, 5, 6, 7)),
+                combine);
+  } else {
+    return fold(combine(__builtin_shufflevector(value, value, 0, 1, 2, 3, 4, 5, 6, 7),
+                        __builtin_shufflevector(value, value, 8, 9, 10, 11, 12, 13, 14, 15)),
+                combine);
+  }
+}
+
+MOERAY_INLINE int32_t lane_sum(I value) {
+  return fold(value, [](auto a, auto b) { return a + b; });
+}
+
+MOERAY_INLINE int32_t lane_max(I value) {
+  return fold(value, [](auto a, auto b) { return larger(a, b); });
+}

@@ -1,0 +1,26 @@
+// The `Dot` of an ISA whose `dot4` adds four byte products to a 32-bit lane.
+//
+// A Dot multiplies a run of columns whose weights are at most Magnitude from their zero. The sum
+// starts from the activations' `term`, which takes that zero out again.
+#pragma once
+
+template <int Magnitude, int Zero>
+struct WideDot {
+  static constexpr int kRun = 32;
+  using Weights = I;
+  using Scale = F;
+  using Total = F;
+
+  // From a group's activations, summed lane by lane.
+  MOERAY_INLINE static int32_t term(I sums) { return -Zero * lane_sum(sums); }
+  MOERAY_INLINE static I begin(const int32_t& term) { return Zero ? splat(term) : I{}; }
+  MOERAY_INLINE static Weights weights(I values) { return values; }
+  MOERAY_INLINE static I add(I sum, Weights w, I x) { return dot4(sum, w, x); }
+  MOERAY_INLINE static F widen(I sum) { return to_float(sum); }
+
+  MOERAY_INLINE static Scale scale(I sub) { return to_float(sub); }
+  MOERAY_INLINE static Total add_scaled(Total total, I sum, Scale scale) {
+    return fma(to_float(sum), scale, total);
+  }
+  MOERAY_INLINE static F finish(Total total) { return total; }
+};

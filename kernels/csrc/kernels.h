@@ -1,0 +1,65 @@
+// What each instruction set supplies. These functions never allocate, schedule or throw.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "layouts.h"
+
+namespace moeray {
+
+constexpr int kGroupTokens = 96;  // the most that one pass over a panel serves
+constexpr int kPageTokens = 64;
+
+using PanelRow = float[kPanelRows];
+
+// Multiplies one format's panels by a group of tokens, which are first put in the form that suits
+// the format and their number. Buffers are aligned to 64 bytes.
+struct Product {
+  size_t (*group_bytes)(int columns, int tokens);
+  void (*prepare)(const float* x, int columns, int token, int tokens, std::byte* group);
+  // Overwrites `out`, which has room for kGroupTokens rows.
+  void (*multiply)(const uint8_t* panel, int columns, const std::byte* group, int tokens,
+                   PanelRow* out);
+};
+
+// Query rows that read the same keys and values, and their running softmax.
+struct Queries {
+  int rows;
+  int key_dims;
+  int value_dims;
+  const int32_t* positions;  // by row, ascending
+  std::byte* state;
+};
+
+// Up to a page of bfloat16 keys and values. `values` may be `keys`.
+struct Keys {
+  const uint16_t* keys;
+  const uint16_t* values;
+  ptrdiff_t stride;
+  int first_position;
+  int count;
+  const uint16_t* upcoming;  // the next call's keys, worth prefetching; or null
+};
+
+struct Attention {
+  size_t (*state_bytes)(int rows, int key_dims, int value_dims);
+  void (*start)(const Queries& q, const float* const* queries, float scale);
+  void (*attend)(const Queries& q, const Keys& keys);
+  // Also gives each row's log2 of the sum of its weights, by which partial results are merged.
+  void (*finish)(const Queries& q, float* const* outs, float* log_sums);
+};
+
+struct Kernels {
+  Product products[kFormatCount];
+  Attention attention;
+  // out[t] = silu(gate[t]) * up[t], 32 values each
+  void (*gate)(const PanelRow* gate, const PanelRow* up, int tokens, float* out, ptrdiff_t stride);
+  // out[t][0..32) += weights[t] * rows[t]
+  void (*accumulate)(const PanelRow* rows, const float* weights, int tokens, float* const* out);
+  // For measuring the machine: one reads `bytes`, the other returns how many operations it did.
+  int32_t (*read_memory)(const uint8_t* data, size_t bytes);
+  double (*multiply_registers)(int rounds);
+};
+
+}  // namespace moeray

@@ -1,0 +1,122 @@
+// Reads a stretch of an integer panel, a strip of rows at a time. A chunk is 32 columns, and a
+// quad is four.
+#pragma once
+
+template <int Format>
+struct Packed {
+  static constexpr Layout L = kFormats[Format].layout;
+  const uint8_t* stretch;
+
+  MOERAY_INLINE I values(unsigned chunk, int quad, int strip) const {
+    const uint8_t* row = block(chunk) + 4 * kLanes * strip;
+    const uint8_t* planes = row + chunk % (L.block / 32) * L.bits() * kVectorBytes;
+    U codes;
+    if constexpr (L.index_bits > 0) {
+      codes = entry(row + L.indices_at(), chunk, quad);
+    } else {
+      codes = fields<L.low_bits>(planes, quad, 0);
+    }
+    if constexpr (L.high_bits > 0) {
+      const int above = L.index_bits ? 3 : L.low_bits;
+      codes |= fields<L.high_bits>(planes + L.low_bits * kVectorBytes, quad, above);
+    }
+    return L.table == Table::kNone ? I(codes) : lookup(kTables[int(L.table)], I(codes));
+  }
+
+  MOERAY_INLINE typename DotOf<L>::Weights weights(unsigned chunk, int quad, int strip) const {
+    return DotOf<L>::weights(values(chunk, quad, strip));
+  }
+
+  MOERAY_INLINE I sub_scale(unsigned group, int strip) const {
+    if (L.subs == Subs::kBytes) return widen<int8_t>(subs(group, strip));
+    if (L.subs == Subs::kNibbles) return widen<uint8_t>(subs(group, strip)) & 15;
+    return ((widen<uint8_t>(subs(group / 2, strip)) << 1 >> int(group % 2 * 4)) & 30) | 1;
+  }
+
+  MOERAY_INLINE typename DotOf<L>::Scale scale(unsigned group, int strip) const {
+    return DotOf<L>::scale(sub_scale(group, strip));
+  }
+
+  MOERAY_INLINE F d(unsigned chunk, int strip) const {
+    const uint8_t* at = block(chunk) + L.d_at() + 2 * kLanes * strip;
+    if (L.bf16_scale) return F(U(widen<uint16_t>(at)) << 16);
+    return from_halves(load<Halves>(at)) * (1.f / L.divisor);
+  }
+
+  MOERAY_INLINE F minimum(unsigned group, int strip) const {
+    const uint8_t* halves = block(group * L.group / 32) + L.d_at() + 2 * kPanelRows;
+    const F dmin = from_halves(load<Halves>(halves + 2 * kLanes * strip));
+    if (L.subs == Subs::kNone) return dmin;
+    if (L.subs == Subs::kNibbles) return dmin * to_float(widen<uint8_t>(subs(group, strip)) >> 4);
+    return dmin * to_float(widen<uint8_t>(subs(L.groups() + group, strip)));
+  }
+
+ private:
+  MOERAY_INLINE const uint8_t* block(unsigned chunk) const {
+    return L.block == kStretch ? stretch : stretch + chunk * L.block_bytes();
+  }
+
+  MOERAY_INLINE const uint8_t* subs(unsigned index, int strip) const {
+    return stretch + L.subs_at() + index * kPanelRows + kLanes * strip;
+  }
+
+  // A quad's fields of a plane, each at bit `to` of a byte.
+  template <int Width>
+  MOERAY_INLINE static U fields(const uint8_t* plane, unsigned quad, int to) {
+    const U word = load<U>(plane + quad * Width / 8 * kVectorBytes);
+    const int from = quad * Width % 8;
+    const U moved = from >= to ? word >> (from - to) : word << (to - from);
+    return moved & 0x01010101u * (((1 << Width) - 1) << to);
+  }
+
+  MOERAY_INLINE static U entry(const uint8_t* planes, unsigned chunk, int quad) {
+    constexpr int per_chunk = 32 / L.entry_columns, quads = L.entry_columns / 4;
+    const int within = quad / quads, byte = within % 4;
+    const unsigned index_quad = chunk * (per_chunk / 4) + within / 4;
+    planes += index_quad / 8 * L.index_bits * kVectorBytes;
+    U index = fields<8>(planes, index_quad % 8, 0) >> 8 * byte & 255;
+    if constexpr (L.index_bits > 8) {
+      const U high = fields<L.index_bits - 8>(planes + 8 * kVectorBytes, index_quad % 8, 0);
+      index |= (byte ? high >> 8 * (byte - 1) : high << 8) & 0xff00;
+    }
+    const U found = U(gather(codebooks[Format], I(index)));
+    return quads == 1 ? found : found >> (quad % 2 * 4) & 0x0f0f0f0f;
+  }
+};
+
+// A stretch decoded once, for when many tokens will read it. It gives the same numbers.
+template <Layout L>
+struct Staged {
+  using D = DotOf<L>;
+  typename D::Weights weights_[8][8][kStrips];
+  typename D::Scale scales_[kStretch / L.group][kStrips];
+  F d_[kStretch / L.block][kStrips];
+  F minimums_[kStretch / L.group][kStrips];
+
+  template <class Source>
+  MOERAY_INLINE void fill(const Source& source, unsigned chunks) {
+    for (unsigned chunk = 0; chunk < chunks; ++chunk) {
+      for (int strip = 0; strip < kStrips; ++strip) {
+        typename D::Weights decoded[8];
+        MOERAY_UNROLL
+        for (int quad = 0; quad < 8; ++quad) decoded[quad] = source.weights(chunk, quad, strip);
+        MOERAY_UNROLL
+        for (int quad = 0; quad < 8; ++quad) weights_[chunk][quad][strip] = decoded[quad];
+      }
+    }
+    for (int strip = 0; strip < kStrips; ++strip) {
+      for (unsigned i = 0; i < chunks * 32 / L.block; ++i) d_[i][strip] = source.d(i, strip);
+      for (unsigned group = 0; group < chunks * 32 / L.group; ++group) {
+        if (L.subs != Subs::kNone) scales_[group][strip] = source.scale(group, strip);
+        if (L.has_min) minimums_[group][strip] = source.minimum(group, strip);
+      }
+    }
+  }
+
+  MOERAY_INLINE auto weights(unsigned chunk, int quad, int strip) const {
+    return weights_[chunk][quad][strip];
+  }
+  MOERAY_INLINE auto scale(unsigned group, int strip) const { return scales_[group][strip]; }
+  MOERAY_INLINE F d(unsigned chunk, int strip) const { return d_[chunk * 32 / L.block][strip]; }
+  MOERAY_INLINE F minimum(unsigned group, int strip) const { return minimums_[group][strip]; }
+};

@@ -1,0 +1,82 @@
+// Float weights times float32 activations.
+#pragma once
+
+using FloatStretch = float[kStretch];
+
+inline size_t float_bytes(int columns, int tokens) {
+  return stretches(columns) * tokens * sizeof(FloatStretch);
+}
+
+inline void copy_floats(const float* x, int columns, int token, int tokens, std::byte* group) {
+  auto* out = reinterpret_cast<FloatStretch*>(group) + token;
+  for (int first = 0; first < columns; first += kStretch, out += tokens) {
+    __builtin_memcpy(out, x + first, sizeof(float) * smaller(columns - first, kStretch));
+  }
+}
+
+// An e4m3's bits, moved to their places in a float16, give its value divided by this.
+constexpr float kFp8Factor = 256;
+
+// Column `within` of the quad that starts at `quad`.
+template <Kind K>
+MOERAY_INLINE F float_column(const uint8_t* quad, int within, int strip) {
+  const int index = within * kPanelRows + strip * kLanes;
+  if (K == Kind::kF32) return load<F>(quad + 4 * index);
+  if (K == Kind::kF16) return from_halves(load<Halves>(quad + 2 * index));
+  if (K == Kind::kFP8) return from_halves(sign_extend(quad + index) << 7 & 0xbf80);
+  const U pair = load<U>(quad + within / 2 * kVectorBytes + 4 * kLanes * strip);
+  return F(within % 2 ? pair & 0xffff0000 : pair << 16);
+}
+
+template <Layout L, int Tokens, int Strips, int Pulls>
+MOERAY_INLINE void float_tile(const uint8_t* w, int columns, int strip, const float* x,
+                              PanelRow* out, Lookahead& ahead) {
+  F sums[Tokens][Strips] = {};
+  for (int column = 0; column < columns; column += 4, w += L.bits() * kPanelRows / 2) {
+    ahead.pull<Pulls>();
+    MOERAY_UNROLL
+    for (int within = 0; within < 4; ++within) {
+      F weights[Strips];
+      MOERAY_UNROLL
+      for (int s = 0; s < Strips; ++s) weights[s] = float_column<L.kind>(w, within, strip + s);
+      MOERAY_UNROLL
+      for (int t = 0; t < Tokens; ++t) {
+        const F value = splat(x[t * kStretch + column + within]);
+        MOERAY_UNROLL
+        for (int s = 0; s < Strips; ++s) sums[t][s] = fma(weights[s], value, sums[t][s]);
+      }
+    }
+  }
+  for_each_sum<Tokens, Strips>([&](int t, int s) {
+    const int row = (strip + s) * kLanes;
+    if (L.kind == Kind::kFP8) sums[t][s] *= load<F>(w + 4 * row) * kFp8Factor;
+    store(out[t] + row, load<F>(out[t] + row) + sums[t][s]);
+  });
+}
+
+template <Layout L>
+[[gnu::flatten]] void multiply_floats(const uint8_t* panel, int columns, const std::byte* group,
+                                      int tokens, PanelRow* out) {
+  constexpr int piece = L.kind == Kind::kFP8 ? L.block : kStretch;
+  const auto* x = reinterpret_cast<const FloatStretch*>(group);
+  const int tiles = (tokens + kFloatTokens - 1) / kFloatTokens;
+  __builtin_memset(out, 0, tokens * sizeof(PanelRow));
+  for (int column = 0; column < columns; column += piece, panel += L.panel_bytes(piece)) {
+    const int count = smaller(columns - column, piece);
+    const unsigned bytes = L.panel_bytes(count), share = (bytes + tiles - 1) / tiles;
+    for (int tile = 0; tile < tiles; ++tile) {
+      const int first = tile * kFloatTokens;
+      with_constant<kFloatTokens>(tokens - first, [&]<int Tokens>() {
+        constexpr int strips = Tokens <= 2 && kStrips <= 4 ? kStrips : 2, passes = kStrips / strips;
+        constexpr int pulls = pulls_for(L.panel_bytes(piece), piece / 4 * passes);
+        const size_t distance = (passes * tiles == 1 ? 2048 : bytes) + tile * share;
+        Lookahead ahead(panel, distance, share, count / 4 * passes * pulls);
+        const float* values = x[column / kStretch * tokens + first] + column % kStretch;
+#pragma GCC unroll 1
+        for (int strip = 0; strip < kStrips; strip += strips) {
+          float_tile<L, Tokens, strips, pulls>(panel, count, strip, values, out + first, ahead);
+        }
+      });
+    }
+  }
+}

@@ -1,0 +1,140 @@
+// Integer weights times 8-bit activations.
+#pragma once
+
+// The sums over one run of a chunk, for each token and strip.
+template <Layout L, int Tokens, int Strips, class Source>
+MOERAY_INLINE void sum_run(const Source& w, unsigned chunk, int first, int run, int strip,
+                           const Quantized* x, I (&sums)[Tokens][Strips]) {
+  using D = DotOf<L>;
+  MOERAY_UNROLL
+  for (int quad = first / 4; quad < (first + run) / 4; ++quad) {
+    typename D::Weights weights[Strips];
+    MOERAY_UNROLL
+    for (int s = 0; s < Strips; ++s) weights[s] = w.weights(chunk, quad, strip + s);
+    MOERAY_UNROLL
+    for (int t = 0; t < Tokens; ++t) {
+      const I four = splat(load<int32_t>(x[t].values + size_t{chunk} * 32 + 4 * quad));
+      const int32_t& term = x[t].terms[size_t{chunk} * (32 / L.group) + first / L.group];
+      MOERAY_UNROLL
+      for (int s = 0; s < Strips; ++s) {
+        sums[t][s] = D::add(quad == first / 4 ? D::begin(term) : sums[t][s], weights[s], four);
+      }
+    }
+  }
+}
+
+template <int Tokens, int Strips, class Body>
+MOERAY_INLINE void for_each_sum(Body body) {
+  MOERAY_UNROLL
+  for (int s = 0; s < Strips; ++s) {
+    MOERAY_UNROLL
+    for (int t = 0; t < Tokens; ++t) body(t, s);
+  }
+}
+
+// Adds a stretch's share to `Strips` vectors of each token's row.
+template <Layout L, int Tokens, int Strips, int Pulls, class Source>
+MOERAY_INLINE void integer_tile(const Source& w, unsigned chunks, int strip, const Quantized* x,
+                                PanelRow* out, Lookahead& ahead) {
+  using D = DotOf<L>;
+  constexpr int run = L.group < D::kRun ? L.group : D::kRun;
+  static_assert(L.zero == 0 || run == L.group, "a term covers a whole group");
+  const auto each = [](auto body) { for_each_sum<Tokens, Strips>(body); };
+  const auto row = [&](int t, int s) { return out[t] + (strip + s) * kLanes; };
+
+  typename D::Total totals[Tokens][Strips] = {};
+  for (unsigned chunk = 0; chunk < chunks; ++chunk) {
+    ahead.pull<Pulls>();
+    MOERAY_UNROLL
+    for (int first = 0; first < 32; first += run) {
+      I sums[Tokens][Strips];
+      sum_run<L>(w, chunk, first, run, strip, x, sums);
+      MOERAY_UNROLL
+      for (int s = 0; s < Strips; ++s) {
+        if constexpr (L.subs == Subs::kNone) {
+          const F d = w.d(chunk, strip + s);
+          MOERAY_UNROLL
+          for (int t = 0; t < Tokens; ++t) {
+            const F scale = d * x[t].scales[chunk];
+            store(row(t, s), fma(D::widen(sums[t][s]), scale, load<F>(row(t, s))));
+          }
+        } else {
+          const auto scale = w.scale(chunk * (32 / L.group) + first / L.group, strip + s);
+          MOERAY_UNROLL
+          for (int t = 0; t < Tokens; ++t) {
+            totals[t][s] = D::add_scaled(totals[t][s], sums[t][s], scale);
+          }
+        }
+      }
+    }
+  }
+  if (L.subs == Subs::kNone && !L.has_min) return;
+
+  F results[Tokens][Strips];
+  each([&](int t, int s) {
+    results[t][s] = load<F>(row(t, s));
+    if (L.subs == Subs::kNone) return;
+    const F scale = w.d(0, strip + s) * x[t].scales[0];
+    results[t][s] = fma(D::finish(totals[t][s]), scale, results[t][s]);
+  });
+  for (unsigned group = 0; L.has_min && group < chunks * 32 / L.group; ++group) {
+    each([&](int t, int s) {
+      const F sum = splat(load<float>(x[t].terms + group));
+      results[t][s] = fma(w.minimum(group, strip + s), sum, results[t][s]);
+    });
+  }
+  each([&](int t, int s) { store(row(t, s), results[t][s]); });
+}
+
+template <Layout L, int Tokens, int Pulls, class Source>
+[[gnu::noinline, gnu::flatten]] void integer_tiles(const Source& source, unsigned chunks,
+                                                   const Quantized* __restrict x,
+                                                   PanelRow* __restrict out, Lookahead& shared) {
+  constexpr int strips = Tokens == 1 && kStrips <= 4 ? kStrips : 2;
+  constexpr int pulls = (Pulls * strips + kStrips - 1) / kStrips;
+  if (L.block == kStretch) chunks = 8;
+  Lookahead ahead = shared;
+  ahead.step = ahead.step * Pulls / (pulls * kStrips / strips) + 1;
+  const uintptr_t end = shared.at + shared.step * Pulls * chunks;
+#pragma GCC unroll 1
+  for (int strip = 0; strip < kStrips; strip += strips) {
+    integer_tile<L, Tokens, strips, pulls>(source, chunks, strip, x, out, ahead);
+  }
+  shared.at = end;
+}
+
+template <Layout L, int Pulls, class Source>
+MOERAY_INLINE void integer_stretch(const Source& source, const uint8_t* packed, unsigned chunks,
+                                   const Quantized* x, int tokens, PanelRow* out) {
+  const unsigned bytes = L.panel_bytes(32 * chunks);
+  const unsigned tiles = (tokens + kIntegerTokens - 1) / kIntegerTokens;
+  // One token reads a stretch in order. More read it in several passes, so all of it must be there.
+  const size_t distance = tokens == 1 ? 2048 : bytes + 1024;
+  Lookahead ahead(packed, distance, bytes, tiles * chunks * Pulls);
+  for (int first = 0; first < tokens; first += kIntegerTokens) {
+    with_constant<kIntegerTokens>(tokens - first, [&]<int Tokens>() {
+      integer_tiles<L, Tokens, Pulls>(source, chunks, x + first, out + first, ahead);
+    });
+  }
+}
+
+template <int Format>
+void multiply_integers(const uint8_t* panel, int columns, const std::byte* group, int tokens,
+                       PanelRow* out) {
+  constexpr Layout L = kFormats[Format].layout;
+  constexpr int bytes = L.panel_bytes(kStretch);
+  constexpr int staged_tiles = L.index_bits ? 2 : 3;  // the fewest that repay staging
+  const auto* x = reinterpret_cast<const Quantized*>(group);
+  __builtin_memset(out, 0, tokens * sizeof(PanelRow));
+  for (int first = 0; first < columns; first += kStretch, panel += bytes, x += tokens) {
+    const unsigned chunks = L.block == kStretch ? 8 : smaller(columns - first, kStretch) / 32;
+    const Packed<Format> packed{panel};
+    if (tokens <= (staged_tiles - 1) * kIntegerTokens) {
+      integer_stretch<L, pulls_for(bytes, 8)>(packed, panel, chunks, x, tokens, out);
+    } else {
+      Staged<L> staged;
+      staged.fill(packed, chunks);
+      integer_stretch<L, pulls_for(bytes, 8 * staged_tiles)>(staged, panel, chunks, x, tokens, out);
+    }
+  }
+}

@@ -1,0 +1,35 @@
+// Products walk a panel in stretches of 256 columns, and serve every token before they move on.
+#pragma once
+
+constexpr int kStretch = 256;
+constexpr int kStrips = kPanelRows / kLanes;  // vectors across a panel
+
+MOERAY_INLINE size_t stretches(int columns) { return (columns + kStretch - 1) / kStretch; }
+
+// Calls body.operator()<count>(), for a count from 1 to Most.
+template <int Most, class Body>
+MOERAY_INLINE void with_constant(int count, Body&& body) {
+  if constexpr (Most > 1) {
+    if (count < Most) return with_constant<Most - 1>(count, body);
+  }
+  body.template operator()<Most>();
+}
+
+// Spreads the prefetches of upcoming bytes evenly over the work on present ones. A burst would
+// stall the core until memory had answered it.
+struct Lookahead {
+  uintptr_t at;
+  size_t step;
+
+  MOERAY_INLINE Lookahead(const void* from, size_t distance, unsigned bytes, unsigned pulls)
+      : at(uintptr_t(from) + distance), step((bytes + pulls - 1) / pulls) {}
+
+  template <int Count>
+  MOERAY_INLINE void pull() {
+    MOERAY_UNROLL
+    for (int i = 0; i < Count; ++i, at += step) __builtin_prefetch(reinterpret_cast<void*>(at));
+  }
+};
+
+// Prefetches that cover `bytes` when made `times` over.
+constexpr int pulls_for(int bytes, int times) { return (bytes + 64 * times - 1) / (64 * times); }

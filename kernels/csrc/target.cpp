@@ -1,0 +1,59 @@
+// Compiled once for each instruction set, with MOERAY_ISA as its name.
+//
+// Everything here has internal linkage and uses no standard container, so the linker cannot hand
+// one instruction set's copy of a function to another's caller.
+#include <initializer_list>
+#include <type_traits>
+#include <utility>
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+#include "kernels.h"
+
+namespace moeray::MOERAY_ISA {
+namespace {
+
+#define MOERAY_QUOTE(path) #path
+#define MOERAY_HEADER(name) MOERAY_QUOTE(isa / name.h)
+
+// clang-format off
+#include MOERAY_HEADER(MOERAY_ISA)
+#include "loops/stretches.h"
+#include "loops/activations.h"
+#include "loops/decode.h"
+#include "loops/integers.h"
+#include "loops/floats.h"
+#include "loops/elementwise.h"
+#include "loops/attention.h"
+#include "loops/ceilings.h"
+// clang-format on
+
+template <int Format>
+constexpr Product product() {
+  constexpr Layout L = kFormats[Format].layout;
+  if constexpr (L.kind == Kind::kInteger) {
+    return {quantized_bytes, quantize<L>, multiply_integers<Format>};
+  } else {
+    return {float_bytes, copy_floats, multiply_floats<L>};
+  }
+}
+
+template <int... Format>
+constexpr Kernels table(std::integer_sequence<int, Format...>) {
+  return {
+      .products = {product<Format>()...},
+      .attention = {attention_bytes, start_attention, attend, finish_attention},
+      .gate = gate_rows,
+      .accumulate = accumulate_rows,
+      .read_memory = read_memory,
+      .multiply_registers = multiply_registers,
+  };
+}
+
+}  // namespace
+
+extern constinit const Kernels kernels = table(std::make_integer_sequence<int, kFormatCount>{});
+
+}  // namespace moeray::MOERAY_ISA

@@ -1,0 +1,74 @@
+"""Which instruction set to run. Each must first agree with the portable kernels."""
+
+import functools
+import logging
+import os
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moeray.kernels import _native
+from moeray.kernels.matrix import FORMATS, Matrix, pack
+from moeray.kernels.ops import PAGE_TOKENS, Batch
+
+ISAS: tuple[str, ...] = tuple(_native.usable_isas())  # on this CPU, fastest first
+TOLERANCE = 0.03  # of a result's typical size; tiles round to bfloat16 where vectors round to int8
+
+logger = logging.getLogger(__name__)
+
+
+@functools.cache
+def trusted_isa(wanted: str | None = None) -> str:
+    """`wanted`, or the fastest; or the next slower one, with an error logged, if it is wrong."""
+    if wanted is not None and wanted not in ISAS:
+        raise ValueError(f"This CPU cannot run {wanted}. Choose one of: {', '.join(ISAS)}.")
+    *faster, portable = ISAS[ISAS.index(wanted) if wanted else 0 :]
+    for isa in faster:
+        expected = sample_results(portable)
+        wrong = [name for name, got in sample_results(isa).items() if differs(got, expected[name])]
+        if not wrong:
+            return isa
+        logger.error(
+            "The %s kernels give WRONG RESULTS on this CPU, for %s. Stepping down to slower ones. "
+            "Please report this, with the output of lscpu.",
+            isa,
+            ", ".join(wrong),
+        )
+    return portable
+
+
+def differs(got: NDArray[np.float32], expected: NDArray[np.float32]) -> bool:
+    errors = np.linalg.norm(got - expected, axis=-1)
+    return not np.all(errors <= TOLERANCE * np.linalg.norm(expected, axis=-1))
+
+
+def sample_results(isa: str) -> dict[str, NDArray[np.float32]]:
+    """Every format's product and attention, for one token, a few and many."""
+    device = _native.Device([min(os.sched_getaffinity(0))], isa)
+    random = np.random.default_rng(0)
+    x = random.standard_normal((40, 256), np.float32)
+    results = {}
+    for format in FORMATS:
+        matrix = _sample_matrix(format, random)
+        results[format] = out = np.zeros((len(x), matrix.rows), np.float32)
+        for rows in (slice(0, 1), slice(1, 4), slice(4, None)):
+            _native.project(device, x[rows], (matrix, out[rows]))
+
+    count = np.arange(len(x), dtype=np.int32)
+    batch = Batch(count, np.zeros_like(count), np.zeros((1, 1), np.int32))
+    cache = np.zeros((1, PAGE_TOKENS, 128), np.uint16)
+    queries = x.reshape(len(x), 4, 64)
+    results["attention"] = out = np.zeros_like(queries)
+    _native.store(device, x[:, 96:224], batch, cache)
+    _native.attend_grouped(device, queries, cache, batch, 0.125, out)
+    return results
+
+
+def _sample_matrix(format: str, random: np.random.Generator) -> Matrix:
+    """Bytes like 0b?0111??? make a moderate, finite number wherever a float's exponent falls."""
+    layout = FORMATS[format]
+    raw = random.integers(0, 256, (32, 256 // layout.block, layout.source_bytes), np.uint8)
+    raw = raw & 0b1011_1111 | 0b0011_1000
+    if format == "MXFP4":
+        raw[..., 0] = 127
+    return pack(format, raw.reshape(32, -1), 256)

@@ -1,0 +1,122 @@
+import numpy as np
+import pytest
+
+from moeray.kernels.cpu import CpuOps, Pool
+from moeray.kernels.matrix import pack
+from moeray.kernels.ops import PAGE_TOKENS, Batch, LatentMatrices
+from tests.kernels.cases import CPUS, bf16, error
+
+# Each sequence's (cached, new) tokens.
+STEPS = {
+    "first token": [(0, 1)],
+    "decode": [(63, 1), (64, 1), (700, 1)],
+    "short chunks": [(130, 37), (5, 3)],
+    "prefill beside decode": [(200, 1), (70, 260), (9, 1), (0, 150)],
+}
+
+
+class Step:
+    """Sequences in shuffled pages. Whatever they have not written holds NaN."""
+
+    def __init__(self, ops, lengths, dims, rng):
+        width = max(sum(pair) for pair in lengths) // PAGE_TOKENS + 1
+        self.table = rng.permutation(len(lengths) * width).astype(np.int32).reshape(-1, width)
+        self.cache = np.full((self.table.size, PAGE_TOKENS, dims), 0x7FC0, np.uint16)
+        rows = [rng.standard_normal((sum(pair), dims), np.float32) for pair in lengths]
+        ops.store(np.concatenate(rows), self._batch([(0, len(r)) for r in rows]), self.cache)
+        self.rows = [bf16(r) for r in rows]
+        self.batch = self._batch(lengths)
+        self.tokens = len(self.batch.owners)
+
+    def _batch(self, lengths):
+        positions = np.concatenate([np.arange(old, old + new) for old, new in lengths])
+        owners = np.repeat(np.arange(len(lengths)), [new for _, new in lengths])
+        return Batch(positions.astype(np.int32), owners.astype(np.int32), self.table)
+
+    def reference(self, queries, keys_and_values, scale):
+        outs = []
+        for owner, rows in enumerate(self.rows):
+            mine = self.batch.owners == owner
+            keys, values = keys_and_values(rows)
+            scores = queries[mine].transpose(1, 0, 2) @ keys.transpose(1, 2, 0) * scale
+            scores[:, np.arange(len(rows)) > self.batch.positions[mine, None]] = -np.inf
+            shares = np.exp(scores - scores.max(axis=-1, keepdims=True))
+            shares /= shares.sum(axis=-1, keepdims=True)
+            outs.append((shares @ values.transpose(1, 0, 2)).transpose(1, 0, 2))
+        return np.concatenate(outs)
+
+
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize(("heads", "kv_heads", "dims"), [(4, 2, 64), (12, 1, 128), (3, 3, 32)])
+def test_grouped(ops, step, heads, kv_heads, dims, rng):
+    s = Step(ops, STEPS[step], 2 * kv_heads * dims, rng)
+    queries = bf16(rng.standard_normal((s.tokens, heads, dims))).astype(np.float32)
+    out = np.full_like(queries, np.nan)
+    ops.attend_grouped(queries, s.cache, s.batch, 0.4, out)
+
+    def split(rows):
+        return rows.reshape(-1, 2, kv_heads, dims).repeat(heads // kv_heads, 2).swapaxes(0, 1)
+
+    rounds_weights = "amx" in ops.pool.isa or "bf16" in ops.pool.isa
+    assert error(out, s.reference(queries, split, 0.4)) < (1e-2 if rounds_weights else 2e-5)
+
+
+def latent_case(ops, step, heads, rng, rank=128, nope=32, rope=32, value=64):
+    s = Step(ops, STEPS[step], rank + rope, rng)
+    up = bf16(rng.standard_normal((heads, nope + value, rank)) / rank**0.5).astype(np.float32)
+
+    def packed(values, to="F32"):
+        rows = np.ascontiguousarray(values).reshape(-1, values.shape[-1])
+        return pack("F32", rows.view(np.uint8), rows.shape[1], to=to)
+
+    def expand(rows):
+        both = (up @ rows[:, :rank].T).transpose(2, 0, 1)
+        turned = np.broadcast_to(rows[:, None, rank:], (len(rows), heads, rope))
+        return np.concatenate([both[..., :nope], turned], axis=-1), both[..., nope:]
+
+    matrices = LatentMatrices(
+        heads, packed(up[:, :nope].swapaxes(1, 2)), packed(up[:, nope:]), packed(up, "BF16")
+    )
+    queries = rng.standard_normal((s.tokens, heads, nope + rope), np.float32)
+    out = np.full((s.tokens, heads, value), np.nan, np.float32)
+    ops.attend_latent(queries, matrices, s.cache, s.batch, 0.25, out)
+    return out, s.reference(queries, expand, 0.25)
+
+
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize("heads", [1, 20])
+def test_latent(ops, step, heads, rng):
+    exact = step in ("first token", "decode") and ops.pool.isa.removesuffix("_emulated") not in (
+        "amx",
+        "avx512_bf16",
+    )
+    assert error(*latent_case(ops, step, heads, rng)) < (2e-5 if exact else 3e-2)
+
+
+def test_the_thread_count_changes_nothing(ops):
+    one, five = (
+        latent_case(
+            CpuOps(Pool((CPUS * 5)[:threads], ops.pool.isa)),
+            "prefill beside decode",
+            2,
+            np.random.default_rng(1),
+        )[0]
+        for threads in (1, 5)
+    )
+    np.testing.assert_array_equal(one, five)
+
+
+def test_pages_and_positions_are_checked(ops, rng):
+    s = Step(ops, [(70, 2)], 64, rng)
+    queries = np.zeros((2, 1, 32), np.float32)
+    positions, owners, table = s.batch.positions, s.batch.owners, s.table
+    for message, batch in {
+        "outside the cache": Batch(positions, owners, table + 1),
+        "beyond the page table": Batch(positions + 64, owners, table),
+        "no row of pages": Batch(positions, owners + 1, table),
+        "count up": Batch(positions[::-1].copy(), owners, table),
+    }.items():
+        with pytest.raises(ValueError, match=message):
+            ops.attend_grouped(queries, s.cache, batch, 1.0, queries.copy())
+        with pytest.raises(ValueError, match=message):
+            ops.store(np.zeros((2, 64), np.float32), batch, s.cache)

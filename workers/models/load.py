@@ -1,0 +1,24 @@
+"""Builds a decoder that runs on the CPU."""
+
+from moeray.kernels.cpu import CpuOps, Pool
+from moeray.workers.checkpoints.checkpoint import Checkpoint
+from moeray.workers.expert_shard import ExpertShard
+from moeray.workers.models.decoder import Decoder
+from moeray.workers.models.step import Capacity
+from moeray.workers.models.weights import Progress, Quantize, WeightLoader
+from moeray.workers.transports.experts import Experts
+from moeray.workers.transports.local import LocalExperts
+
+
+def load_model(
+    checkpoint: Checkpoint,
+    capacity: Capacity,
+    pool: Pool,
+    quantize: Quantize = None,
+    experts: Experts | None = None,
+    progress: Progress | None = None,
+) -> Decoder:
+    """Without `experts`, the routed experts are loaded into this process."""
+    experts = experts or LocalExperts(ExpertShard(checkpoint, pool, 0, 1, quantize, progress))
+    weights = WeightLoader(checkpoint, CpuOps(pool), pool, quantize, progress)
+    return Decoder(weights, experts, capacity)

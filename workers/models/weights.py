@@ -1,0 +1,132 @@
+"""From a checkpoint's tensors to packed weights on a device."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moeray.kernels.cpu import Pool
+from moeray.kernels.matrix import Matrix, pack, packed_bytes
+from moeray.kernels.ops import LatentMatrices, Ops, Tensor, Weights
+from moeray.workers.checkpoints.checkpoint import Checkpoint
+from moeray.workers.checkpoints.stored import StoredTensor
+from moeray.workers.models.spec import LatentAttention
+
+Quantize: TypeAlias = Literal["q8", "q4"] | None
+Progress: TypeAlias = Callable[[int], None]  # told of each further count of checkpoint bytes
+
+
+def packed_format(name: str, stored: str, quantize: Quantize) -> str:
+    """Routers stay exact. Under q4, the few matrices that suffer most from it get 8 bits."""
+    part = name.split(".")[2] if name.startswith("blk.") else name
+    if quantize is None or stored not in ("F32", "F16", "BF16") or part == "ffn_gate_inp":
+        return stored
+    delicate = part in (
+        "token_embd",
+        "output",
+        "attn_kv_a_mqa",
+        "attn_k_b",
+        "attn_v_b",
+        "attn_kv_b",
+    )
+    return "Q8_0" if quantize == "q8" or delicate else "Q4_0"
+
+
+def resident_bytes(checkpoint: Checkpoint, quantize: Quantize) -> int:
+    """What a `Decoder`'s weights take: all but the routed experts."""
+    tensors, attention = checkpoint.tensors, checkpoint.spec.attention
+    total = 0
+    for name, tensor in tensors.items():
+        if "_exps." in name or (name == "output" and tensor == tensors["token_embd"]):
+            continue
+        format = packed_format(name, tensor.format, quantize)
+        if tensor.rows == 1:
+            total += 4 * tensor.columns
+        elif name.endswith("attn_kv_b") and isinstance(attention, LatentAttention):
+            heads, rank = attention.heads, attention.kv_rank
+            total += packed_bytes(
+                _absorb_format(tensor, quantize), heads * rank, attention.nope_dims
+            )
+            total += packed_bytes(format, heads * attention.value_dims, rank)
+        else:
+            total += packed_bytes(format, tensor.rows, tensor.columns)
+    if isinstance(attention, LatentAttention):
+        rows = attention.heads * (attention.nope_dims + attention.value_dims)
+        total += checkpoint.spec.layers * packed_bytes("BF16", rows, attention.kv_rank)
+    return total
+
+
+def _absorb_format(joint: StoredTensor, quantize: Quantize) -> str:
+    """Quantized blocks cannot be transposed, and rounding them again would add error."""
+    if joint.format in ("F32", "F16", "BF16"):
+        return packed_format("attn_k_b", joint.format, quantize)
+    return "F16"
+
+
+@dataclass(frozen=True)
+class WeightLoader:
+    checkpoint: Checkpoint
+    ops: Ops
+    pool: Pool
+    quantize: Quantize = None
+    progress: Progress | None = None
+    prefix: str = ""
+
+    def layer(self, index: int) -> "WeightLoader":
+        return replace(self, prefix=f"blk.{index}.")
+
+    def __contains__(self, name: str) -> bool:
+        return self.prefix + name in self.checkpoint.tensors
+
+    def vector(self, name: str) -> Tensor:
+        values = self._take(name).floats().reshape(-1)
+        out = self.ops.zeros(values.shape)
+        self.ops.write(values, out)
+        return out
+
+    def matrix(self, name: str) -> Weights:
+        return self.ops.place(self._pack(name, self._take(name)))
+
+    def mlp(self) -> tuple[Weights, Weights, Weights]:
+        return self.matrix("ffn_gate"), self.matrix("ffn_up"), self.matrix("ffn_down")
+
+    def vocabulary_matrices(self) -> tuple[Weights, Weights]:
+        """The embedding and the output head, which are one if the checkpoint ties them."""
+        tensors = self.checkpoint.tensors
+        embedding = self.matrix("token_embd")
+        tied = tensors["output"] == tensors["token_embd"]
+        return embedding, embedding if tied else self.matrix("output")
+
+    def latent(self, spec: LatentAttention) -> Weights:
+        heads, rank, nope = spec.heads, spec.kv_rank, spec.nope_dims
+        if "attn_kv_b" in self:
+            joint = self._take("attn_kv_b")
+            both = joint.floats().reshape(heads, -1, rank)
+            keys = both[:, :nope].transpose(0, 2, 1).reshape(-1, nope)
+            absorb = self._pack_floats(keys, _absorb_format(joint, self.quantize))
+            rows = joint.raw().reshape(heads, joint.rows // heads, -1)[:, nope:]
+            to = packed_format("attn_v_b", joint.format, self.quantize)
+            value = pack(joint.format, rows.reshape(-1, rows.shape[2]), rank, self.pool, to=to)
+        else:
+            k, v = self._take("attn_k_b"), self._take("attn_v_b")
+            keys = k.floats().reshape(heads, rank, nope).transpose(0, 2, 1)
+            both = np.concatenate([keys, v.floats().reshape(heads, -1, rank)], axis=1)
+            absorb, value = self._pack("attn_k_b", k), self._pack("attn_v_b", v)
+        expand = self._pack_floats(both.reshape(-1, rank), "BF16")
+        return self.ops.place_latent(LatentMatrices(heads, absorb, value, expand))
+
+    def _take(self, name: str) -> StoredTensor:
+        tensor = self.checkpoint.tensors[self.prefix + name]
+        if self.progress:
+            self.progress(tensor.nbytes)
+        return tensor
+
+    def _pack(self, name: str, tensor: StoredTensor) -> Matrix:
+        to = packed_format(self.prefix + name, tensor.format, self.quantize)
+        return pack(tensor.format, tensor.raw(), tensor.columns, self.pool, to=to)
+
+    def _pack_floats(self, values: NDArray[np.float32], to: str) -> Matrix:
+        values = np.ascontiguousarray(values)
+        return pack("F32", values.view(np.uint8), values.shape[1], self.pool, to=to)

@@ -1,0 +1,35 @@
+"""Experts that need no transport, and those whose transport is written in Python."""
+
+from moeray.kernels.cpu import Pool
+from moeray.kernels.ops import Tensor
+from moeray.workers.expert_shard import ExpertShard
+from moeray.workers.transports.experts import Experts
+
+
+class LocalExperts:
+    """An `Experts` that runs on the decoder's own pool."""
+
+    def __init__(self, shard: ExpertShard) -> None:
+        self._shard = shard
+
+    def submit(self, layer: int, hidden: Tensor, ids: Tensor, weights: Tensor) -> None:
+        self._open = layer, hidden, ids, weights
+
+    def wait(self, out: Tensor) -> None:
+        self._shard.compute(*self._open, out)
+
+
+class HostExperts:
+    """Lets a recorded step call an `Experts` that is not native."""
+
+    def __init__(self, pool: Pool, experts: Experts) -> None:
+        self._pool = pool
+        self._experts = experts
+
+    def submit(self, layer: int, hidden: Tensor, ids: Tensor, weights: Tensor) -> None:
+        experts = self._experts
+        self._pool.call(lambda: experts.submit(layer, hidden, ids, weights))
+
+    def wait(self, out: Tensor) -> None:
+        experts = self._experts
+        self._pool.call(lambda: experts.wait(out))
