@@ -145,7 +145,7 @@ def _add_deepseek_keys(writer, config, layout):
     writer.add_expert_count(config.n_routed_experts)
     writer.add_expert_shared_count(config.n_shared_experts)
     writer.add_expert_weights_scale(config.routed_scaling_factor)
-    if config.model_type == "deepseek_v3":  # files of V2 are older than these keys
+    if config.model_type != "deepseek_v2":  # files of V2 are older than these keys
         writer.add_expert_weights_norm(config.norm_topk_prob)
         writer.add_expert_gating_func(gguf.ExpertGatingFuncType.SIGMOID)
     if config.n_group:

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import shutil
 from functools import cache
 from pathlib import Path
 
@@ -19,14 +20,15 @@ class Models:
 
     def __init__(self, root: Path) -> None:
         self._root = Path(root)
-        self.reference = cache(self._reference)
+        self._random = cache(random_model)
         self.folder = cache(self._folder)
         self.gguf = cache(self._gguf)
+        self.scaled = cache(self._scaled)
 
-    def _reference(self, family: str, type: str | None = None):
+    def reference(self, family: str, type: str | None = None):
         """The float32 model; with a GGUF `type`, holding exactly the weights of that file."""
         if type is None:
-            return random_model(family)
+            return self._random(family)
         model = copy.deepcopy(self.reference(family))
         state = model.state_dict()
         for name, weight in encode_weights(model, type).items():
@@ -41,6 +43,13 @@ class Models:
         if family == "k2":
             _as_published_k2(folder / "config.json")
         return folder
+
+    def _scaled(self, family: str, format: str):
+        """A folder in FP8 or INT4, and the float32 model that holds exactly its weights."""
+        from tests.support.scaled import quantize_folder
+
+        folder = Path(shutil.copytree(self.folder(family), self._root / f"{family}-{format}"))
+        return folder, quantize_folder(folder, format, copy.deepcopy(self.reference(family)))
 
     def _gguf(
         self, family: str, layout: str = "mainline", type: str = "BF16", split: bool = False

@@ -34,6 +34,10 @@ SPLITS = {
         r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"
         r"| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
     ],
+    "glm4": [
+        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
+        r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    ],
     "kimi-k2": [
         r"\p{Han}+"
         rf"|[^\r\n\p{{L}}\p{{N}}]?{_KIMI_UPPER}*{_KIMI_LOWER}+{_CONTRACTION}"
@@ -41,6 +45,7 @@ SPLITS = {
         r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
     ],
 }
+_WHOLE_WORDS = ("glm4", "kimi-k2")  # a word that is a token stays whole, whatever the merges make
 
 
 def build_tokenizer(
@@ -51,10 +56,9 @@ def build_tokenizer(
     `added` maps the tokens in `ids` that match whole to whether they are special. Without
     `merges`, ids are ranks, as in tiktoken.
     """
-    ranked = merges is None
     if merges is None:
         merges = list(_merges_by_rank({t: rank for t, rank in ids.items() if t not in added}))
-    tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=ranked))
+    tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=split in _WHOLE_WORDS))
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
         [
             *(pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in SPLITS[split]),

@@ -72,6 +72,9 @@ class Fields:
     def under(self, prefix: str) -> "Fields":
         return Fields(self.path, self.values, f"{self._prefix}{prefix}.")
 
+    def section(self, key: str) -> "Fields":
+        return Fields(self.path, self.get(key, dict))
+
     def __contains__(self, key: str) -> bool:
         return self.values.get(self._prefix + key) is not None
 

@@ -8,7 +8,7 @@ from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.families import family_of_gguf
 from moeray.workers.checkpoints.files import Fields
 from moeray.workers.checkpoints.gguf_header import read_header
-from moeray.workers.checkpoints.shapes import checked_tensors
+from moeray.workers.checkpoints.shapes import checked_tensors, require_whole_files
 from moeray.workers.checkpoints.vocabulary import Vocabulary, gguf_vocabulary
 from moeray.workers.errors import UserError
 
@@ -45,6 +45,7 @@ def open_gguf(path: Path) -> tuple[Checkpoint, Vocabulary]:
         for _, tensors in headers
         for name, tensor in tensors.items()
     }
+    require_whole_files(found.values())
 
     architecture = metadata.get("general.architecture", str)
     family = family_of_gguf(architecture, metadata.path)

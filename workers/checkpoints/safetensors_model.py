@@ -10,13 +10,16 @@ from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.families import family_of_config
 from moeray.workers.checkpoints.families.family import Family
 from moeray.workers.checkpoints.files import Fields, damaged, mapped
-from moeray.workers.checkpoints.shapes import checked_tensors
+from moeray.workers.checkpoints.scaled import SCHEMES, join_scales, require_readable
+from moeray.workers.checkpoints.shapes import checked_tensors, require_whole_files
 from moeray.workers.checkpoints.stored import StoredTensor
 from moeray.workers.checkpoints.vocabulary import Vocabulary, folder_vocabulary
 from moeray.workers.errors import UserError
 
 INDEX = "model.safetensors.index.json"
-_FLOATS = ("BF16", "F16", "F32")
+_TYPES = ("BF16", "F16", "F32", *SCHEMES)
+_WITH_VISION = ("kimi_k25",)  # of these, only the language model runs
+_UNUSED = re.compile(r"vision_tower\.|mm_projector\.|\.inv_freq$|\.weight_shape$|^__metadata__$")
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _OUTER_NAMES = {
     "model.embed_tokens": "token_embd",
@@ -31,19 +34,19 @@ _LAYER_NAMES = {
     "self_attn.v_proj": "attn_v",
     "self_attn.o_proj": "attn_output",
 }
-_IN_LAYER = re.compile(r"model\.layers\.(\d+)\.(.*)")
+_IN_LAYER = re.compile(r"model\.(?:layers|blocks)\.(\d+)\.(.*)")
 _ONE_EXPERT = re.compile(r".*\.experts\.(\d+)\.(gate|up|down)_proj")
 
 
 def read_config(folder: Path) -> tuple[Fields, Family]:
     config = Fields.from_json(folder / "config.json")
+    outer = config
+    if config.get("model_type", str) in _WITH_VISION:
+        config = config.section("text_config")
     family = family_of_config(config.get("model_type", str), config.path)
-    if "quantization_config" in config:
-        method = config.get("quantization_config", dict).get("quant_method", "an unnamed method")
-        raise UserError(
-            f"{config.path} describes weights quantized with {method}, which moeray cannot read. "
-            "Use the model's GGUF, or its BF16 safetensors with --quantize."
-        )
+    for settings in (outer, config):
+        if "quantization_config" in settings:
+            require_readable(settings.section("quantization_config"))
     return config, family
 
 
@@ -59,12 +62,9 @@ def open_safetensors(folder: Path) -> tuple[Checkpoint, Vocabulary]:
     design = family.design(config)
     files = weight_files(folder)
     layer_names = {**_LAYER_NAMES, **family.tensor_names}
-    found = {
-        _gguf_name(name, layer_names): tensor
-        for file in files
-        for name, tensor in _read_header(file).items()
-        if not name.endswith("rotary_emb.inv_freq")
-    }
+    saved = {name: tensor for file in files for name, tensor in _read_header(file).items()}
+    require_whole_files(saved.values())
+    found = {_gguf_name(name, layer_names): tensor for name, tensor in join_scales(saved).items()}
     tensors = checked_tensors(folder, design, found)
     return Checkpoint(files, design.spec, tensors), folder_vocabulary(
         config, design.spec.vocab_size
@@ -73,7 +73,7 @@ def open_safetensors(folder: Path) -> tuple[Checkpoint, Vocabulary]:
 
 def _gguf_name(name: str, layer_names: dict[str, str]) -> str:
     """A name that has no counterpart is kept, and refused later."""
-    name = name.removesuffix(".weight")
+    name = name.removeprefix("language_model.").removesuffix(".weight")
     if not (match := _IN_LAYER.fullmatch(name)):
         return _OUTER_NAMES.get(name, name)
     layer, part = match.groups()
@@ -93,17 +93,17 @@ def _read_header(path: Path) -> dict[str, StoredTensor]:
         return {
             name: _tensor(path, start, name, entry)
             for name, entry in json.loads(header).items()
-            if name != "__metadata__"
+            if not _UNUSED.search(name)
         }
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise damaged(path, f"its header is invalid ({error})") from None
 
 
 def _tensor(path: Path, start: int, name: str, entry: dict) -> StoredTensor:
-    if entry["dtype"] not in _FLOATS:
+    if entry["dtype"] not in _TYPES:
         raise UserError(
             f"{path}: tensor {name} has type {entry['dtype']}, which moeray cannot read. "
-            f"Use the model's GGUF, or safetensors that hold only {', '.join(_FLOATS)}."
+            f"Use the model's GGUF, or safetensors that hold only {', '.join(_TYPES)}."
         )
     *outer, columns = map(operator.index, entry["shape"] or [1])
     begin, end = map(operator.index, entry["data_offsets"])

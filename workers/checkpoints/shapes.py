@@ -1,7 +1,7 @@
 """The tensors that a model must have, and the check that a file has those and no others."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from moeray.kernels.matrix import FORMATS
@@ -12,6 +12,8 @@ from moeray.workers.errors import UserError
 from moeray.workers.models.spec import LatentAttention, ModelSpec
 
 Shape = tuple[str, int, int]  # name, rows, columns
+_HEAD_STEP = 32
+_MOST_EXPERTS = 2048
 _LAYER = re.compile(r"blk\.(\d+)\.")
 
 
@@ -20,7 +22,7 @@ def checked_tensors(
 ) -> dict[str, StoredTensor]:
     """Turn a file's tensors, already under GGUF's names, into those that `Checkpoint` lists."""
     spec = design.spec
-    _require_whole_files(found)
+    _require_runnable(source, spec)
     left = {name: tensor for name, tensor in found.items() if not _is_draft(name, spec)}
 
     def take(name: str, rows: int, columns: int) -> StoredTensor:
@@ -80,13 +82,24 @@ def checked_tensors(
     return tensors
 
 
-def _require_whole_files(tensors: dict[str, StoredTensor]) -> None:
+def require_whole_files(tensors: Iterable[StoredTensor]) -> None:
     ends: dict[Path, int] = {}
-    for tensor in tensors.values():
+    for tensor in tensors:
         ends[tensor.path] = max(ends.get(tensor.path, 0), tensor.offset + tensor.nbytes)
     for path, end in ends.items():
         if (size := path.stat().st_size) < end:
             raise damaged(path, f"it has {size:,} of {end:,} bytes")
+
+
+def _require_runnable(source: Path, spec: ModelSpec) -> None:
+    """The kernels' limits, other than those on a matrix's width."""
+    for size in (spec.attention.query_dims, spec.attention.value_dims, spec.rope.dims):
+        if size % _HEAD_STEP:
+            raise unsupported(
+                source, f"{size} values in part of a head, no multiple of {_HEAD_STEP}"
+            )
+    if spec.routing.experts > _MOST_EXPERTS:
+        raise unsupported(source, f"more than {_MOST_EXPERTS} experts in a layer")
 
 
 def _is_draft(name: str, spec: ModelSpec) -> bool:

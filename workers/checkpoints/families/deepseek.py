@@ -1,4 +1,4 @@
-"""DeepSeek V2, V3 and R1, and Kimi K2."""
+"""DeepSeek V2, V3 and R1, and the models built like them: Kimi K2 and GLM-4.7-Flash."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -30,7 +30,7 @@ def design(config: Fields) -> Design:
     )
     spec = common_spec(
         config,
-        dense_layers=config.count("first_k_dense_replace"),
+        dense_layers=_dense_layers(config),
         attention=attention,
         rope=rope,
         routing=_routing(config),
@@ -43,6 +43,12 @@ def design(config: Fields) -> Design:
         shared_width=width * config.count("n_shared_experts"),
         dense_width=config.positive("intermediate_size"),
     )
+
+
+def _dense_layers(config: Fields) -> int:
+    if "mlp_layer_types" in config:  # any other order shows as a missing tensor
+        return config.get("mlp_layer_types", list).count("dense")
+    return config.count("first_k_dense_replace")
 
 
 def _routing(config: Fields) -> Routing:
@@ -107,7 +113,7 @@ def config_from_gguf(keys: Fields, tensors: Collection[str]) -> dict[str, Any]:
 
 
 DEEPSEEK = Family(
-    model_types=("deepseek_v2", "deepseek_v3", "kimi_k2"),
+    model_types=("deepseek_v2", "deepseek_v3", "kimi_k2", "glm4_moe_lite"),
     gguf_architecture="deepseek2",
     design=design,
     config_from_gguf=config_from_gguf,

@@ -1,0 +1,100 @@
+import json
+import os
+
+import numpy as np
+import pytest
+import transformers
+
+from moeray.kernels.matrix import pack, unpack
+from moeray.workers.checkpoints.open import open_checkpoint
+from moeray.workers.errors import UserError
+from tests.support.edits import copy_folder, edit_json, edit_tensors
+from tests.support.specs import assert_same_spec, assert_same_weights
+from tests.support.text import save_tokenizer
+
+SCALES = "model.layers.1.mlp.experts.3.down_proj.weight_scale"
+
+
+@pytest.fixture
+def folder(models, tmp_path):
+    return copy_folder(models.scaled("k2", "INT4")[0], tmp_path)
+
+
+@pytest.mark.parametrize("format", ["FP8", "INT4"])
+def test_a_weight_is_what_its_library_reads_back(models, format):
+    folder, model = models.scaled("v3", format)
+    tensor = open_checkpoint(folder)[0].tensors["blk.1.ffn_down_exps.3"]
+    expected = model.state_dict()["model.layers.1.mlp.experts.down_proj"][3]
+    assert tensor.format == format
+    assert np.array_equal(tensor.floats(), expected)
+
+    part = tensor.row_range(32, 256).row_range(64, 160)  # across two of FP8's tiles
+    assert np.array_equal(part.floats(), expected[96:192])
+    assert np.array_equal(unpack(pack(format, part.raw(), part.columns)), expected[96:192])
+
+
+def test_fp8_tiles_cut_short_at_the_last_rows(models):
+    folder, model = models.scaled("v3", "FP8")
+    tensor = open_checkpoint(folder)[0].tensors["blk.0.attn_kv_a_mqa"]
+    assert (tensor.format, tensor.rows) == ("FP8", 576)
+    expected = model.model.layers[0].self_attn.kv_a_proj_with_mqa.weight
+    assert np.array_equal(tensor.floats(), expected)
+
+
+def test_other_fp8_tiles_are_refused(folder):
+    settings = {"quant_method": "fp8", "weight_block_size": [1, 32]}
+    edit_json(folder / "config.json", quantization_config=settings)
+    with pytest.raises(UserError, match="weight_block_size"):
+        open_checkpoint(folder)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("num_bits", 8), ("group_size", 128), ("symmetric", False), ("type", "float")],
+)
+def test_other_int4_schemes_are_refused(folder, key, value):
+    quantization = json.loads((folder / "config.json").read_text())["quantization_config"]
+    quantization["config_groups"]["group_0"]["weights"][key] = value
+    edit_json(folder / "config.json", quantization_config=quantization)
+    with pytest.raises(UserError, match=f"{key} = {value!r}"):
+        open_checkpoint(folder)
+
+
+@pytest.mark.parametrize(
+    ("edit", "cause"),
+    [
+        (lambda t: t.pop(SCALES), "has no scales"),
+        (lambda t: t.update({SCALES: t[SCALES].half()}), "F16 scales"),
+        (lambda t: t.update({SCALES: t[SCALES][1:].clone()}), "do not match"),
+    ],
+)
+def test_wrong_scales_are_refused(folder, edit, cause):
+    edit_tensors(folder, edit)
+    with pytest.raises(UserError, match=cause):
+        open_checkpoint(folder)
+
+
+def test_a_cut_file_is_refused(folder):
+    path = folder / "model.safetensors"
+    os.truncate(path, path.stat().st_size - 1)
+    with pytest.raises(UserError, match="cut short"):
+        open_checkpoint(folder)
+
+
+def test_kimi_k25_opens_as_its_language_model(models, tmp_path):
+    text = models.reference("k2")
+    vision = {"num_hidden_layers": 1, "hidden_size": 32, "num_attention_heads": 2}
+    config = transformers.Kimi_K25Config(
+        text_config=text.config.to_dict(),
+        vision_config=vision | {"intermediate_size": 32},
+        projection_hidden_size=32,
+        tie_word_embeddings=False,
+    )
+    model = transformers.Kimi_K25ForConditionalGeneration(config)
+    model.model.language_model.load_state_dict(text.model.state_dict())
+    model.lm_head.load_state_dict(text.lm_head.state_dict())
+    model.save_pretrained(tmp_path)
+    save_tokenizer(tmp_path)
+    found, expected = open_checkpoint(tmp_path)[0], open_checkpoint(models.folder("k2"))[0]
+    assert_same_spec(found.spec, expected.spec)
+    assert_same_weights(found, expected)
