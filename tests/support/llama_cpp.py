@@ -14,8 +14,10 @@ import numpy as np
 
 # The converter refuses a tokenizer that it has not seen, such as that of the test models.
 _CONVERT = """
-import conversion.base, convert_hf_to_gguf
-conversion.base.TextModel.get_vocab_base_pre = lambda *_: "refact"
+import convert_hf_to_gguf
+from conversion.base import TextModel
+TextModel.get_vocab_base_pre = lambda *_: "refact"
+TextModel._set_vocab_glm = TextModel._set_vocab_gpt2
 convert_hf_to_gguf.main()
 """
 _CANDIDATES = 500
@@ -38,10 +40,10 @@ class LlamaCpp:
         self._run("build/bin/llama-gguf-split", "--split-max-tensors", "16", source, stem)
         return min(stem.parent.glob(f"{stem.name}-*-of-*.gguf"))
 
-    def logprobs(self, model: Path, tokens: list[int], vocab_size: int) -> np.ndarray:
-        """[tokens, vocabulary], a token at a time. Beyond the likeliest 500, minus infinity."""
-        rows = np.full((len(tokens), vocab_size), -np.inf, np.float32)
-        with self.server(model) as client:
+    def logprobs(self, model: Path, tokens: list[int], vocab_size: int, *flags: str) -> np.ndarray:
+        """[tokens, vocabulary], a token at a time. All but the likeliest share what is left."""
+        rows = np.empty((len(tokens), vocab_size), np.float32)
+        with self.server(model, *flags) as client:
             for end, row in enumerate(rows, 1):
                 request = {
                     "prompt": tokens[:end],
@@ -51,16 +53,18 @@ class LlamaCpp:
                     "logit_bias": [[_PLAIN_TOKEN, 1000]],
                 }
                 reply = client.post("/completion", json=request).raise_for_status().json()
-                for entry in reply["completion_probabilities"][0]["top_logprobs"]:
-                    row[entry["id"]] = entry["logprob"]
+                top = reply["completion_probabilities"][0]["top_logprobs"]
+                likeliest = [entry["logprob"] for entry in top]
+                row[:] = np.log(max(1 - np.exp(likeliest).sum(), 1e-30) / vocab_size)
+                row[[entry["id"] for entry in top]] = likeliest
         return rows
 
     @contextmanager
-    def server(self, model: Path) -> Iterator[httpx.Client]:
+    def server(self, model: Path, *flags: str) -> Iterator[httpx.Client]:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         command = [self.checkout / "build/bin/llama-server", "-m", model, "--port", str(port)]
-        command += ["--host", "127.0.0.1", "-c", "1024", "-np", "1", "-t", "1", "--offline"]
+        command += ["--host", "127.0.0.1", "-c", "1024", "-np", "1", "-t", "1", "--offline", *flags]
         with (
             tempfile.TemporaryFile() as log,
             subprocess.Popen(command, stdout=log, stderr=log) as process,

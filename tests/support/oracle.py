@@ -1,10 +1,15 @@
 """The measure of right: how far the top five logprobs lie from those of transformers."""
 
+from pathlib import Path
+from pydoc_data.topics import topics
+
 import numpy as np
 import torch
+import transformers
 
 MEDIAN_LIMIT = 0.02
 P95_LIMIT = 0.2
+INT8_LIMITS = 0.06, 0.5  # quantized weights meet activations that are rounded to 8 bits
 
 
 def random_tokens(count: int, vocab_size: int, seed: int = 0) -> list[int]:
@@ -15,6 +20,14 @@ def logprobs(model, tokens) -> np.ndarray:
     """[tokens, vocabulary], from a transformers model."""
     with torch.inference_mode():
         return model(torch.tensor([tokens])).logits[0].float().log_softmax(-1).numpy()
+
+
+def real_logprobs(folder: Path, count: int) -> tuple[list[int], np.ndarray]:
+    """The first tokens of a page of Python's manual, and a trained model's logprobs for them."""
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    tokens = tokenizer.encode(topics["exceptions"])[:count]
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return tokens, logprobs(model, tokens)
 
 
 def top5_errors(expected: np.ndarray, logits: np.ndarray) -> np.ndarray:

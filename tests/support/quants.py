@@ -6,6 +6,9 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
+from moeray.kernels.matrix import FORMATS
+
+GGUF_TYPES = [name for name in FORMATS if name in Type.__members__]
 # Where a block's float16 scales lie, for the types that the gguf package cannot quantize.
 _SCALES_AT = {
     Type.Q2_K: (80, 82),
@@ -13,8 +16,7 @@ _SCALES_AT = {
     Type.Q4_K: (0, 2),
     Type.Q5_K: (0, 2),
     Type.Q6_K: (208,),
-    Type.IQ4_NL: (0,),
-    Type.IQ4_XS: (0,),
+    **{type: (0,) for type in Type if type.name.startswith("IQ")},
 }
 
 
@@ -36,10 +38,18 @@ def encode(values: np.ndarray, type: Type, rng: np.random.Generator) -> Encoded:
 
     def sample(scales):
         for at, scale in zip(_SCALES_AT[type], scales, strict=False):
-            blocks[:, at : at + 2] = np.array([scale], np.float16).view(np.uint8)
+            _set_scale(blocks, type, at, np.array([scale], np.float16))
         return gguf.dequantize(blocks[:256], type)
 
     centring = -sample((1, 0)).mean() / sample((0, 1)).mean() if _SCALES_AT[type][1:] else 0
     scale = values.std() / sample((1, centring)).std()
     sample((scale, scale * centring))
     return Encoded(blocks.reshape(*values.shape[:-1], -1), type)
+
+
+def _set_scale(blocks: np.ndarray, type: Type, at: int, scale: np.ndarray) -> None:
+    if type == Type.IQ1_M:  # a nibble of it tops each of the last four words
+        words = blocks.view(np.uint16)[:, -4:]
+        words[:] = words & 0xFFF | scale.view(np.uint16) >> np.uint16([0, 4, 8, 12]) << 12
+    else:
+        blocks[:, at : at + 2] = scale.view(np.uint8)

@@ -11,9 +11,10 @@ from moeray.workers.checkpoints.bpe import BYTE_CHARACTERS
 from moeray.workers.checkpoints.gguf_header import read_header
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.checkpoints.vocabulary import gguf_vocabulary
-from tests.support.edits import edited_gguf
+from tests.support.edits import copy_folder, edit_json, edited_gguf
 from tests.support.families import FAMILIES, random_model
-from tests.support.oracle import assert_right, logprobs, random_tokens
+from tests.support.oracle import INT8_LIMITS, assert_right, logprobs, random_tokens
+from tests.support.quants import GGUF_TYPES
 from tests.support.specs import assert_same_spec, assert_same_weights
 from tests.support.text import CONVERSATIONS, MARKERS, TOOLS, awkward_texts
 
@@ -25,6 +26,7 @@ SEPARATOR = "\n__ggml_vocab_test__\n"
     [
         ("deepseek-llm", "deepseek-llm"),
         ("gpt-2", "gpt-2"),
+        ("llama-bpe", "glm4"),  # Llama 3 cuts and merges as GLM does
         ("refact", "refact"),
         ("starcoder", "refact"),
     ],
@@ -40,7 +42,8 @@ def test_its_vocabulary_test_files(llama_cpp, name, split):
     assert [tokenizer.encode(text, add_bos=False) for text in texts] == expected
 
 
-@pytest.mark.parametrize("split", ["deepseek-v3", "kimi-k2"])
+# Not Kimi's: llama.cpp does not cut between cases, as Kimi's own pattern does.
+@pytest.mark.parametrize("split", ["deepseek-v3", "glm4"])
 def test_splits_without_a_test_file_cut_as_its_server_does(llama_cpp, models, tmp_path, split):
     # Each pair of bytes in the texts is a token, so that nearly every cut shows.
     texts = awkward_texts(200)
@@ -72,6 +75,7 @@ def byte_pair_keys(texts):
         "deepseek-ai-DeepSeek-V3.1",
         "deepseek-ai-DeepSeek-R1-Distill-Llama-8B",
         "moonshotai-Kimi-K2",
+        "GLM-4.7-Flash",
         "ibm-granite-granite-3.3-2B-Instruct",
     ],
 )
@@ -89,7 +93,10 @@ def test_its_chat_templates_render_as_in_transformers(llama_cpp, models, name):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_what_its_converter_and_splitter_write(llama_cpp, models, tmp_path, family):
-    converted = llama_cpp.convert(models.folder(family), tmp_path / "whole.gguf")
+    folder = copy_folder(models.folder(family), tmp_path)
+    if family == "k2":  # the converter would need the code that Kimi's repository holds
+        edit_json(folder / "config.json", model_type="deepseek_v3")
+    converted = llama_cpp.convert(folder, tmp_path / "whole.gguf")
     found, vocabulary = open_checkpoint(llama_cpp.split(converted, tmp_path / "part"))
     expected, published = open_checkpoint(models.folder(family))
     assert_same_spec(found.spec, expected.spec)
@@ -98,12 +105,24 @@ def test_what_its_converter_and_splitter_write(llama_cpp, models, tmp_path, fami
     assert vocabulary.stop_ids == published.stop_ids
 
 
+# Not grouped V2: llama.cpp scores a group by its best two experts, as only V3 does.
 @pytest.mark.parametrize(
     ("family", "layout"),
-    [(family, "mainline") for family in FAMILIES] + [("v2", "legacy"), ("v3", "legacy")],
+    [(family, "mainline") for family in FAMILIES if family != "v2-grouped"]
+    + [("v2", "legacy"), ("v3", "legacy")],
 )
 def test_it_runs_our_test_files_as_transformers_would(llama_cpp, models, family, layout):
     model = models.reference(family)
-    tokens = random_tokens(200, model.config.vocab_size)
-    found = llama_cpp.logprobs(models.gguf(family, layout), tokens, model.config.vocab_size)
+    size = model.config.vocab_size
+    tokens = random_tokens(200, size)
+    flags = ["--yarn-beta-fast", "1"] if family == "k2" else []  # it ignores the file's
+    found = llama_cpp.logprobs(models.gguf(family, layout, "F32"), tokens, size, *flags)
     assert_right(logprobs(model, tokens), found)
+
+
+@pytest.mark.parametrize("type", GGUF_TYPES)
+def test_it_reads_each_type_as_we_wrote_it(llama_cpp, models, type):
+    model = models.reference("v3", type)
+    tokens = random_tokens(160, 256)
+    found = llama_cpp.logprobs(models.gguf("v3", type=type), tokens, model.config.vocab_size)
+    assert_right(logprobs(model, tokens), found, *INT8_LIMITS)

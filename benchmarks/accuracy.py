@@ -1,0 +1,88 @@
+"""Our logprob error beside llama.cpp's, on the same files.
+
+python -m benchmarks.accuracy LLAMA_CPP_CHECKOUT WORK_FOLDER [CASE...]
+"""
+
+import argparse
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from moeray.workers.checkpoints.hub import resolve
+from moeray.workers.checkpoints.open import open_checkpoint
+from tests.support.llama_cpp import LlamaCpp
+from tests.support.models import GRANITE, Models
+from tests.support.oracle import logprobs, random_tokens, real_logprobs, top5_errors
+from tests.support.running import load, logits, make_pool
+
+TOKENS = 384
+BAR = 1.25
+Case = tuple[Path, list[int], np.ndarray]  # a GGUF, tokens, and the logprobs of transformers
+
+
+def granite(mixture: str, peer: LlamaCpp, work: Path) -> Case:
+    folder, floats = resolve(GRANITE), work / "granite-BF16.gguf"
+    if not floats.exists():
+        peer.convert(folder, floats)
+    if not (path := work / f"granite-{mixture}.gguf").exists():
+        peer.quantize(floats, path, mixture)
+    return path, *real_logprobs(folder, TOKENS)
+
+
+def random_mla(mixture: str, peer: LlamaCpp, work: Path) -> Case:
+    models = Models(work)
+    path = peer.quantize(models.gguf("v3"), work / f"v3-{mixture}.gguf", mixture)
+    tokens = random_tokens(TOKENS, 256)
+    return path, tokens, logprobs(models.reference("v3"), tokens)
+
+
+def random_mla_arithmetic(type: str, _: LlamaCpp, work: Path) -> Case:
+    """transformers gets the file's own weights, so only the engines' arithmetic is left."""
+    models, tokens = Models(work), random_tokens(TOKENS, 256)
+    return models.gguf("v3", type=type), tokens, logprobs(models.reference("v3", type), tokens)
+
+
+CASES: dict[str, Callable[[LlamaCpp, Path], Case]] = {
+    "granite-BF16": partial(granite, "BF16"),
+    "granite-Q4_K_M": partial(granite, "Q4_K_M"),
+    "mla-Q8_0": partial(random_mla, "Q8_0"),
+    "mla-Q4_K_M": partial(random_mla, "Q4_K_M"),
+    "mla-Q4_K-arithmetic": partial(random_mla_arithmetic, "Q4_K"),
+}
+
+
+def compare(name: str, peer: LlamaCpp, work: Path) -> float:
+    """Prints the median and 95th percentile errors, and returns our worst ratio to llama.cpp's."""
+    path, tokens, expected = CASES[name](peer, work)
+    model = load(open_checkpoint(path)[0], make_pool())
+    runs = {
+        "llama.cpp": peer.logprobs(path, tokens, expected.shape[1]),
+        "prefill": logits(model, tokens),
+        "decode": logits(model, tokens, 1),
+    }
+    errors = {run: np.percentile(top5_errors(expected, runs[run]), [50, 95]) for run in runs}
+    ratio = max((errors[run] / errors["llama.cpp"]).max() for run in ("prefill", "decode"))
+    cells = (f"{run} {median:.4f} / {p95:.3f}" for run, (median, p95) in errors.items())
+    print(f"{name:20}", *cells, f"worst ratio {ratio:.2f}", sep="   ", flush=True)
+    return ratio
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("checkout", type=Path, help="llama.cpp, with its programs in build/bin")
+    parser.add_argument("work", type=Path, help="where the GGUFs are kept between runs")
+    parser.add_argument("cases", nargs="*", default=CASES, help=", ".join(CASES))
+    arguments = parser.parse_args()
+    if unknown := set(arguments.cases) - set(CASES):
+        parser.error(f"there is no case {unknown.pop()}; choose from {', '.join(CASES)}")
+    peer, work = LlamaCpp(arguments.checkout), arguments.work.absolute()
+    work.mkdir(parents=True, exist_ok=True)
+    if over := [name for name in arguments.cases if compare(name, peer, work) > BAR]:
+        sys.exit(f"More than {BAR} times llama.cpp's error: {', '.join(over)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,93 @@
+"""Every family, with float weights, against transformers in float32."""
+
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import pytest
+
+from moeray.kernels.cpu import ISAS
+from moeray.kernels.ops import PAGE_TOKENS
+from moeray.workers.checkpoints.open import open_checkpoint
+from moeray.workers.models.step import Span
+from tests.support.families import FAMILIES, YARN_CONTEXT
+from tests.support.oracle import assert_right, logprobs, random_tokens
+from tests.support.running import load, logits, make_pool
+
+TOKENS = random_tokens(2 * YARN_CONTEXT + 44, 256)
+STEPS = {"prefill": len(TOKENS), "chunks": 75, "small chunks": 7, "decode": 1}
+
+
+@pytest.fixture(scope="module")
+def expected(models):
+    return cache(lambda family: logprobs(models.reference(family), TOKENS))
+
+
+@pytest.mark.parametrize("steps", STEPS)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_safetensors(models, decoder, expected, family, steps):
+    assert_right(expected(family), logits(decoder(models.folder(family)), TOKENS, STEPS[steps]))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_gguf(models, decoder, expected, family):
+    assert_right(expected(family), logits(decoder(models.gguf(family)), TOKENS, 75))
+
+
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("family", ["v2", "granite"])
+def test_each_instruction_set(models, expected, family, isa):
+    model = load(open_checkpoint(models.folder(family))[0], make_pool(isa))
+    for chunk in (len(TOKENS), 3):
+        assert_right(expected(family), logits(model, TOKENS, chunk))
+
+
+@pytest.mark.parametrize("family", ["v3", "granite"])
+def test_a_step_that_mixes_prefill_and_decode(models, decoder, expected, family):
+    model = decoder(models.folder(family))
+    other = TOKENS[::-1][: 3 * PAGE_TOKENS]
+    pages, other_pages = [0, 2, 4, 6], [5, 3, 1]
+    model.forward([Span(TOKENS[:200], 0, pages)])
+    decoded, prefilled = [], []
+    for step in range(16):
+        start = 12 * step
+        spans = [
+            Span(other[start : start + 12], start, other_pages, logits=12),
+            Span([TOKENS[200 + step]], 200 + step, pages),
+        ]
+        *rows, last = model.forward(spans).copy()
+        prefilled += rows
+        decoded.append(last)
+    assert_right(expected(family)[200:216], np.array(decoded))
+    assert_right(logprobs(models.reference(family), other), np.array(prefilled))
+
+
+def other_pairs(rope):
+    return {"adjacent_pairs": not rope.adjacent_pairs}
+
+
+# Mistakes that engines have made: the family, the part of its spec, and the wrong values.
+MISTAKES = {
+    "rope layout": ("v3", "rope", other_pairs),
+    "rope layout, grouped attention": ("granite", "rope", other_pairs),
+    "no YaRN": ("v3", "rope", lambda _: {"yarn": None}),
+    "scores without YaRN's scale": ("v2", "attention", lambda a: {"scale": a.query_dims**-0.5}),
+    "V3's mscale in V2": ("v2", "attention", lambda a: {"scale": a.scale * 1.17}),
+    "V3's beta_fast in K2": ("k2", "rope", lambda r: {"yarn": replace(r.yarn, beta_fast=32.0)}),
+    "no groups": ("v3", "routing", lambda _: {"groups": 1, "kept_groups": 1}),
+    "V2's group score in V3": ("v3", "routing", lambda _: {"group_best": 1}),
+    "V3's group score in V2": ("v2-grouped", "routing", lambda _: {"group_best": 2}),
+    "normalized weights in V2": ("v2", "routing", lambda _: {"normalize": True}),
+    "softmax in V3": ("v3", "routing", lambda _: {"scoring": "softmax"}),
+}
+
+
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_the_limits_catch(models, pool, expected, mistake):
+    family, name, wrong = MISTAKES[mistake]
+    checkpoint, _ = open_checkpoint(models.folder(family))
+    part = getattr(checkpoint.spec, name)
+    spec = replace(checkpoint.spec, **{name: replace(part, **wrong(part))})
+    found = logits(load(replace(checkpoint, spec=spec), pool), TOKENS)
+    with pytest.raises(AssertionError, match="percentile"):
+        assert_right(expected(family), found)

@@ -1,0 +1,36 @@
+"""Running a checkpoint on our decoder, with the tokens given."""
+
+import os
+from collections.abc import Sequence
+
+import numpy as np
+
+from moeray.kernels.cpu import Pool
+from moeray.kernels.ops import PAGE_TOKENS
+from moeray.workers.models.load import load_model
+from moeray.workers.models.step import Capacity, Span
+
+CONTEXT = 512
+CAPACITY = Capacity(CONTEXT // PAGE_TOKENS, CONTEXT, step_tokens=CONTEXT, step_logits=CONTEXT)
+
+
+def make_pool(isa: str | None = None) -> Pool:
+    return Pool(sorted(os.sched_getaffinity(0))[:4], isa)
+
+
+def load(checkpoint, pool, **options):
+    return load_model(checkpoint, CAPACITY, pool, **options)
+
+
+def logits(model, tokens: Sequence[int], chunk: int = CONTEXT, first: int = 0) -> np.ndarray:
+    """[tokens, vocabulary], in steps of `chunk` tokens, on pages that are out of order.
+
+    Positions before `first` are those that an earlier call left in the cache.
+    """
+    pages = list(reversed(range(model.capacity.pages)))
+    rows = []
+    for start in range(first, len(tokens), chunk):
+        piece = tokens[start : start + chunk]
+        used = pages[: -(-(start + len(piece)) // PAGE_TOKENS)]
+        rows.append(model.forward([Span(piece, start, used, len(piece))]).copy())
+    return np.concatenate(rows)
