@@ -70,7 +70,7 @@ class CpuOps:
 
 
 def ceilings(pool: Pool) -> tuple[float, float]:
-    """The bytes that these cores read from memory in a second, and their 8-bit vector operations."""
+    """Per second on these cores: bytes read from memory, and 8-bit vector operations."""
     memory = allocate(1 << 30)
     memory.fill(1)
 

@@ -49,7 +49,7 @@ def sample_results(isa: str) -> dict[str, NDArray[np.float32]]:
     x = random.standard_normal((40, 256), np.float32)
     results = {}
     for format in FORMATS:
-        matrix = _sample_matrix(format, random)
+        matrix = sample_matrix(format, 32, 256, random)
         results[format] = out = np.zeros((len(x), matrix.rows), np.float32)
         for rows in (slice(0, 1), slice(1, 4), slice(4, None)):
             _native.project(device, x[rows], (matrix, out[rows]))
@@ -64,11 +64,11 @@ def sample_results(isa: str) -> dict[str, NDArray[np.float32]]:
     return results
 
 
-def _sample_matrix(format: str, random: np.random.Generator) -> Matrix:
+def sample_matrix(format: str, rows: int, columns: int, random: np.random.Generator) -> Matrix:
     """Bytes like 0b?0111??? make a moderate, finite number wherever a float's exponent falls."""
     layout = FORMATS[format]
-    raw = random.integers(0, 256, (32, 256 // layout.block, layout.source_bytes), np.uint8)
+    raw = random.integers(0, 256, (rows, columns // layout.block, layout.source_bytes), np.uint8)
     raw = raw & 0b1011_1111 | 0b0011_1000
     if format == "MXFP4":
         raw[..., 0] = 127
-    return pack(format, raw.reshape(32, -1), 256)
+    return pack(format, raw.reshape(rows, -1), columns)

@@ -74,7 +74,7 @@ def pack(
     to: str | None = None,
     memory: NDArray[np.uint8] | None = None,
 ) -> Matrix:
-    """Repack a checkpoint's rows, [rows, bytes], without loss; or round floats `to` a smaller format.
+    """Repack stored rows, [rows, bytes], without loss; or round floats `to` a smaller format.
 
     An INT4 block is a bfloat16 scale and 32 nibbles, lowest first. An FP8 block is a float32
     scale and 128 values. The other formats are GGUF's.

@@ -9,7 +9,6 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
-import numpy as np
 from numpy.typing import NDArray
 
 from moeray.kernels.matrix import Matrix
@@ -98,7 +97,7 @@ class Ops(Protocol):
     def route(
         self, logits: Tensor, bias: Tensor, router: Router, ids: Tensor, weights: Tensor
     ) -> None:
-        """Fill `ids` and `weights`, [tokens, active], best first. `bias` only affects the choice."""
+        """Fill `ids` and `weights`, [tokens, active], best first. `bias` only sways the choice."""
 
     def rotate(self, x: Tensor, turns: Tensor, adjacent_pairs: bool) -> None:
         """Apply rope in place to [tokens, heads, dims]. A row of `turns` is cosines, then sines."""

@@ -32,7 +32,7 @@ struct Queries {
   std::byte* state;
 };
 
-// Up to a page of bfloat16 keys and values. `values` may be `keys`.
+// A page of bfloat16 keys and values, of which `count` are written. `values` may be `keys`.
 struct Keys {
   const uint16_t* keys;
   const uint16_t* values;

@@ -91,6 +91,8 @@ Held<Matrix> matrix_of(nb::object object) {
   require(panels.count == m.panels() && size_t(panels.dims) == m.layout().panel_bytes(m.columns) &&
               (panels.count <= 1 || panels.dims == 0 || panels.stride == panels.dims),
           "a matrix's panels must be contiguous and of its size");
+  require(m.rows == 0 || m.columns == 0 || uintptr_t(m.data) % 64 == 0,
+          "a matrix's panels must be aligned to 64 bytes");
   return {m, object};
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 // A group of tokens is [stretches][tokens] of these.
-struct alignas(32) Quantized {
+struct alignas(I) Quantized {
   int8_t values[kStretch];  // within +-127
   // By weight group: the Dot's term, or for weights with minimums, -scale * sum as a float.
   int32_t terms[16];

@@ -13,12 +13,12 @@ inline int32_t read_memory(const uint8_t* data, size_t bytes) {
 inline double multiply_registers(int rounds) {
   using D = Dot<15, 0>;
   constexpr int chains = 10;
-  static volatile int32_t unknown[chains + 1];
+  I unknown[chains + 1] = {};
   I sums[chains] = {};
   for (int round = 0; round < rounds; ++round) {
-    const I weights = splat(unknown[chains]);
+    asm volatile("" : : "r"(unknown) : "memory");
     MOERAY_UNROLL
-    for (int i = 0; i < chains; ++i) sums[i] = D::add(sums[i], weights, splat(unknown[i]));
+    for (int i = 0; i < chains; ++i) sums[i] = D::add(sums[i], unknown[chains], unknown[i]);
   }
   I all = {};
   for (I sum : sums) all |= sum;

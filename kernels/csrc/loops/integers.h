@@ -23,15 +23,6 @@ MOERAY_INLINE void sum_run(const Source& w, unsigned chunk, int first, int run, 
   }
 }
 
-template <int Tokens, int Strips, class Body>
-MOERAY_INLINE void for_each_sum(Body body) {
-  MOERAY_UNROLL
-  for (int s = 0; s < Strips; ++s) {
-    MOERAY_UNROLL
-    for (int t = 0; t < Tokens; ++t) body(t, s);
-  }
-}
-
 // Adds a stretch's share to `Strips` vectors of each token's row.
 template <Layout L, int Tokens, int Strips, int Pulls, class Source>
 MOERAY_INLINE void integer_tile(const Source& w, unsigned chunks, int strip, const Quantized* x,

@@ -15,6 +15,15 @@ MOERAY_INLINE void with_constant(int count, Body&& body) {
   body.template operator()<Most>();
 }
 
+template <int Tokens, int Strips, class Body>
+MOERAY_INLINE void for_each_sum(Body body) {
+  MOERAY_UNROLL
+  for (int s = 0; s < Strips; ++s) {
+    MOERAY_UNROLL
+    for (int t = 0; t < Tokens; ++t) body(t, s);
+  }
+}
+
 // Spreads the prefetches of upcoming bytes evenly over the work on present ones. A burst would
 // stall the core until memory had answered it.
 struct Lookahead {

@@ -1,4 +1,4 @@
-// Compiled once for each instruction set, with MOERAY_ISA as its name.
+// Compiled once for each vector instruction set, with MOERAY_ISA as its name.
 //
 // Everything here has internal linkage and uses no standard container, so the linker cannot hand
 // one instruction set's copy of a function to another's caller.
@@ -15,17 +15,15 @@
 namespace moeray::MOERAY_ISA {
 namespace {
 
-#define MOERAY_QUOTE(path) #path
-#define MOERAY_HEADER(name) MOERAY_QUOTE(isa / name.h)
-
 // clang-format off
-#include MOERAY_HEADER(MOERAY_ISA)
+#include MOERAY_ISA_HEADER
 #include "loops/stretches.h"
 #include "loops/activations.h"
 #include "loops/decode.h"
 #include "loops/integers.h"
 #include "loops/floats.h"
 #include "loops/elementwise.h"
+#include "loops/bands.h"
 #include "loops/attention.h"
 #include "loops/ceilings.h"
 // clang-format on

@@ -1,0 +1,86 @@
+// Compiled once for each instruction set that multiplies bfloat16. Groups of few tokens go to the
+// kernels of MOERAY_VECTORS. The linkage rules of vectors.cpp hold here too.
+#include <immintrin.h>
+
+#include <initializer_list>
+#include <utility>
+
+#include "kernels.h"
+
+namespace moeray::MOERAY_VECTORS {
+extern const Kernels kernels;
+}
+
+namespace moeray::MOERAY_ISA {
+namespace {
+
+// clang-format off
+#include MOERAY_ISA_HEADER
+#include "loops/stretches.h"
+#include "loops/activations.h"
+#include "loops/decode.h"
+#include "loops/floats.h"
+#include "loops/elementwise.h"
+#include "loops/bands.h"
+#include "loops/ceilings.h"
+#include "loops/pairs.h"
+#include "loops/pair_attention.h"
+#ifdef MOERAY_BYTE_TILES
+#include "loops/byte_tiles.h"
+#endif
+// clang-format on
+
+template <int Format>
+constexpr Product tile_product() {
+#ifdef MOERAY_BYTE_TILES
+  if constexpr (constexpr Layout L = kFormats[Format].layout; fits_byte_tiles(L)) {
+    return {rounded_bytes, quantize<L>, multiply_bytes<Format>};
+  } else
+#endif
+    return {rounded_bytes, round_tokens, multiply_pairs<Format>};
+}
+
+template <int Format>
+Product product_for(int tokens) {
+  constexpr int fewest = tile_tokens(kFormats[Format].layout);
+  if constexpr (fewest <= kGroupTokens) {
+    if (tokens >= fewest) return tile_product<Format>();
+  }
+  return MOERAY_VECTORS::kernels.products[Format];
+}
+
+template <int Format>
+constexpr Product product() {
+  static_assert(sizeof(Quantized) <= sizeof(Rounded));
+  return {
+      // Room for either form, since a smaller group may be given the same place.
+      [](int columns, int tokens) {
+        return larger(product_for<Format>(tokens).group_bytes(columns, tokens),
+                      product_for<Format>(1).group_bytes(columns, tokens));
+      },
+      [](const float* x, int columns, int token, int tokens, std::byte* group) {
+        product_for<Format>(tokens).prepare(x, columns, token, tokens, group);
+      },
+      [](const uint8_t* panel, int columns, const std::byte* group, int tokens, PanelRow* out) {
+        product_for<Format>(tokens).multiply(panel, columns, group, tokens, out);
+      },
+  };
+}
+
+template <int... Format>
+constexpr Kernels table(std::integer_sequence<int, Format...>) {
+  return {
+      .products = {product<Format>()...},
+      .attention = {attention_bytes, start_pair_attention, attend_pairs, finish_attention},
+      .gate = gate_rows,
+      .accumulate = accumulate_rows,
+      .read_memory = read_memory,
+      .multiply_registers = multiply_registers,
+  };
+}
+
+}  // namespace
+
+extern constinit const Kernels kernels = table(std::make_integer_sequence<int, kFormatCount>{});
+
+}  // namespace moeray::MOERAY_ISA
