@@ -33,7 +33,8 @@ def assemble(blueprint: Blueprint) -> serve.Application:
 
     workers = [deploy(seat, CacheService) for seat in placement.of("cache")]
     for seat in placement.of("expert"):
-        workers.append(deploy(seat, ExpertWorker, checkpoint, reads[seat.name]))
+        layers = blueprint.host_layers
+        workers.append(deploy(seat, ExpertWorker, checkpoint, layers, reads[seat.name]))
     for seat in placement.of("attention"):
         workers.append(deploy(seat, AttentionWorker, checkpoint, plan, reads[seat.name]))
     return deploy(

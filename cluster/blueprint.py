@@ -1,7 +1,10 @@
 """Everything that can be decided, or refused, before Ray starts and weights load."""
 
+import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from moeray.cluster.api.model import ModelCard
 from moeray.cluster.listener import is_loopback
@@ -13,6 +16,8 @@ from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.hub import resolve
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.errors import UserError
+from moeray.workers.gpu.cards import find_card
+from moeray.workers.gpu.plan import GpuPlan, plan_gpu
 from moeray.workers.plan import Plan, plan_memory
 from moeray.workers.topology import discover
 
@@ -26,21 +31,31 @@ class Blueprint:
     plan: Plan
     notices: tuple[str, ...]
 
+    @property
+    def host_layers(self) -> Sequence[int]:
+        """Those whose experts are in RAM."""
+        if isinstance(self.plan, GpuPlan):
+            return self.plan.host_layers
+        return self.checkpoint.spec.expert_layers
+
     def bytes_to_load(self) -> dict[str, int]:
         """How much of the checkpoint each worker packs, for showing progress."""
         tensors = self.checkpoint.tensors
-        routed = sum(tensor.nbytes for name, tensor in tensors.items() if "_exps." in name)
+        layers = tuple(f"blk.{layer}." for layer in self.host_layers)
+        routed = sum(t.nbytes for n, t in tensors.items() if "_exps." in n and n.startswith(layers))
         total = sum(tensor.nbytes for tensor in tensors.values())
         experts = {seat.name: routed // seat.count for seat in self.placement.of("expert")}
         own = total - routed if experts else total
         return experts | {seat.name: own for seat in self.placement.of("attention")}
 
 
-def prepare(settings: Settings) -> Blueprint:
+def prepare(settings: Settings, memory: int | None = None, find_gpus: bool = True) -> Blueprint:
+    """`memory` and `find_gpus` are for planning another machine."""
     if settings.isa is not None and settings.isa not in ISAS:
         raise UserError(f"This CPU cannot run --isa {settings.isa}. Use one of: {', '.join(ISAS)}.")
     if settings.transport == "object-ref" and settings.expert_workers == 0:
         raise UserError("--transport object-ref needs expert workers. Drop --expert-workers 0.")
+    gpu_bytes = _gpu_bytes(settings, find_gpus)
     chat_template = _read_template(settings.chat_template)
     checkpoint, vocabulary = open_checkpoint(resolve(settings.model).absolute())
     ChatTemplate(Tokenizer(vocabulary), chat_template)  # the router must be able to build these
@@ -55,21 +70,51 @@ def prepare(settings: Settings) -> Blueprint:
     placement = place(
         topology,
         threads=threads,
-        attention_workers=settings.attention_workers,
+        attention_workers=len(settings.gpus) or settings.attention_workers,
         expert_workers=settings.expert_workers,
         cache=settings.cache_size > 0,
     )
-    plan = plan_memory(
-        checkpoint,
-        quantize=settings.quantize,
-        max_context=settings.max_context,
-        expert_workers=len(placement.of("expert")),
-        attention_workers=settings.attention_workers,
-    )
+    plan = _plan(settings, checkpoint, placement, gpu_bytes, memory)
     name = settings.served_model_name or _default_name(settings.model)
     context, vocab_size = plan.capacity.context, checkpoint.spec.vocab_size
     card = ModelCard(name, context, vocab_size, vocabulary, chat_template)
     return Blueprint(settings, card, checkpoint, placement, plan, tuple(notices))
+
+
+def _gpu_bytes(settings: Settings, find_gpus: bool) -> int | None:
+    """What each attention worker may use of its GPU, if it has one."""
+    gpus = settings.gpus
+    if not gpus:
+        if settings.gpu_memory or settings.gpu_layers or settings.hot_experts:
+            raise UserError("--gpu-memory, --gpu-layers and --hot-experts need --device cuda.")
+        return None
+    if settings.attention_workers not in (1, len(gpus)):
+        raise UserError("Name a GPU for each attention worker, as in --device cuda:0,cuda:1.")
+    limit = settings.gpu_memory or sys.maxsize
+    return min(
+        min(limit, find_card(gpu).free_bytes if find_gpus else limit) // gpus.count(gpu)
+        for gpu in set(gpus)
+    )
+
+
+def _plan(
+    settings: Settings,
+    checkpoint: Checkpoint,
+    placement: Placement,
+    gpu_bytes: int | None,
+    memory: int | None,
+) -> Plan:
+    common: dict[str, Any] = {
+        "quantize": settings.quantize,
+        "max_context": settings.max_context,
+        "expert_workers": len(placement.of("expert")),
+        "attention_workers": len(placement.of("attention")),
+        "available": memory,
+    }
+    if gpu_bytes is None:
+        return plan_memory(checkpoint, **common)
+    layers, hot = settings.gpu_layers, settings.hot_experts
+    return plan_gpu(checkpoint, gpu_bytes, gpu_layers=layers, hot_experts=hot, **common)
 
 
 def _read_template(path: Path | None) -> str | None:

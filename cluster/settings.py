@@ -1,6 +1,7 @@
 """The one settings model: each field is a flag of `moeray serve`, and an `args` key of Serve's."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any, Literal
 
@@ -57,6 +58,32 @@ class Settings(BaseModel):
         "auto", "How activations reach the expert workers."
     )
     isa: str | None = flag(None, "The kernels' instruction set. Default: this CPU's best.")
+    device: str | None = flag(
+        None,
+        "Where attention runs: cpu (the default), cuda, or cuda:0,cuda:1 for a worker on each.",
+    )
+    gpu_memory: ByteSize | None = flag(
+        None, "The most to use of each GPU, such as 24GB. Default: what is free.", gt=0
+    )
+    gpu_layers: int = flag(0, "Keep this many layers' experts on the GPU, and not in RAM.", ge=0)
+    hot_experts: int | None = flag(
+        None, "Each layer's most used experts that the GPU holds too. Default: what fits.", ge=0
+    )
+
+    @property
+    def gpus(self) -> tuple[int, ...]:
+        """Each attention worker's. A setting that only a GPU has implies the first one."""
+        if self.device is None:
+            return (0,) if self.gpu_memory or self.gpu_layers or self.hot_experts else ()
+        names = [] if self.device == "cpu" else self.device.split(",")
+        return tuple(int(name.partition(":")[2] or 0) for name in names)
+
+    @field_validator("device")
+    @classmethod
+    def _names_devices(cls, device: str | None) -> str | None:
+        if device is None or re.fullmatch(r"cpu|cuda|cuda:\d{1,3}(,cuda:\d{1,3}){0,15}", device):
+            return device
+        raise ValueError("Use cpu, cuda, cuda:1 or a list such as cuda:0,cuda:1")
 
     @field_validator("cache_dir", "chat_template")
     @classmethod

@@ -1,5 +1,6 @@
 """An expert worker: one slice of every routed expert."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from moeray.cluster.roles.worker import Worker
@@ -7,14 +8,22 @@ from moeray.cluster.settings import Settings
 from moeray.kernels.cpu import Pool
 from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.expert_shard import ExpertShard
+from moeray.workers.gpu.staging import Order, Stager
 from moeray.workers.transports.mailbox import MailboxServer
 
 
 class ExpertWorker(Worker):
-    def __init__(self, settings: Settings, checkpoint: Checkpoint, checkpoint_bytes: int) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        checkpoint: Checkpoint,
+        layers: Sequence[int],
+        checkpoint_bytes: int,
+    ) -> None:
         super().__init__(checkpoint_bytes)
         self._settings = settings
         self._checkpoint = checkpoint
+        self._layers = layers
 
     def start(self) -> None:
         pool = Pool(self.seat.cpus, self._settings.isa)
@@ -26,10 +35,15 @@ class ExpertWorker(Worker):
             self.seat.count,
             self._settings.quantize,
             self.count_loaded,
+            self._layers,
         )
+        self._stager = Stager(shard)
         clients = len(self.placement.of("attention"))
         self._mailbox = MailboxServer(shard, clients, self.placement.version)
         self.update(address=self._mailbox.address)
 
     def compute(self, layer: int, batch: tuple[Any, Any, Any]) -> Any:
         return self._mailbox.compute(layer, *batch)
+
+    def stage(self, order: Order) -> None:
+        self._stager.stage(order)

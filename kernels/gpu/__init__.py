@@ -1,0 +1,1 @@
+"""The decoder's operations on NVIDIA GPUs, in Triton and FlashInfer."""

@@ -1,0 +1,55 @@
+"""Choosing between FlashInfer's attention and our own."""
+
+import logging
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from moeray.kernels.gpu.limits import ATTENTION_BYTES
+from moeray.kernels.gpu.own_attention import Heads, OwnAttention
+from moeray.kernels.ops import Batch
+
+logger = logging.getLogger(__name__)
+
+
+class Attention(Protocol):
+    """Causal attention for every layer of a step, or of every replay of one."""
+
+    def plan(self, lengths: Sequence[tuple[int, int]]) -> None:
+        """Take each sequence's new and total tokens. The page table must be written by now."""
+
+    def run(self, queries: Tensor, cache: Tensor, out: Tensor) -> None:
+        """`queries` and `out` are contiguous bfloat16, [tokens, heads, dims]."""
+
+
+class AttentionMaker:
+    """The first step settles which kernels a model uses."""
+
+    def __init__(self, device: torch.device, flashinfer: bool) -> None:
+        self.kernels = None if flashinfer else "triton"
+        self._workspace = torch.zeros(ATTENTION_BYTES, dtype=torch.uint8, device=device)
+
+    def planned(
+        self, heads: Heads, batch: Batch, lengths: Sequence[tuple[int, int]], replayed: bool
+    ) -> Attention:
+        if self.kernels == "triton":
+            return OwnAttention(heads, batch, self._workspace)
+        try:
+            from moeray.kernels.gpu.flashinfer_attention import Grouped, Latent
+
+            kind = Latent if heads.rope_dims else Grouped
+            attention = kind(heads, batch, self._workspace, replayed)
+            attention.plan(lengths)
+        except Exception as error:  # it is absent, refuses the shape, or cannot compile
+            if self.kernels:
+                raise
+            logger.warning(
+                "Attention uses slower Triton kernels, because FlashInfer cannot serve: %s",
+                str(error).partition("\n")[0],
+            )
+            self.kernels = "triton"
+            return OwnAttention(heads, batch, self._workspace)
+        self.kernels = "flashinfer"
+        return attention

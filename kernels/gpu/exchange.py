@@ -1,0 +1,75 @@
+"""The GPU's side of the mailbox (csrc/mailbox.h). Both kernels can be part of a graph.
+
+`peers` has a row for each expert worker: its slot's address, and the last sequence number sent.
+Once `failed` is set, nothing is sent or awaited, so a step waits out one deadline at most.
+"""
+
+import triton
+import triton.language as tl
+
+from moeray.kernels.gpu.primitives import fence, nanoseconds
+
+# The header's words.
+SEQUENCE, LAYER, TOKENS, PLACEMENT = (tl.constexpr(word) for word in range(4))
+ANSWERED, STATUS = tl.constexpr(32), tl.constexpr(33)
+LATE = tl.constexpr(-1)  # in `failed`, which otherwise takes the server's status
+
+
+@triton.jit
+def _slot(peers, peer):
+    return tl.multiple_of(tl.load(peers + 2 * peer).to(tl.pointer_type(tl.int32)), 16)
+
+
+@triton.jit
+def _copy(source, target, count, TILE: tl.constexpr):
+    for first in range(0, count, TILE):
+        at = first + tl.arange(0, TILE)
+        tl.store(
+            target + at, tl.load(source + at, at < count).to(tl.int32, bitcast=True), at < count
+        )
+
+
+@triton.jit(do_not_specialize=["layer", "tokens", "placement"])
+def post(
+    peers, failed, layer, tokens, placement, ids, weights, hidden,
+    ACTIVE: tl.constexpr, WIDTH: tl.constexpr,
+    IDS_AT: tl.constexpr, WEIGHTS_AT: tl.constexpr, HIDDEN_AT: tl.constexpr,
+):  # fmt: skip
+    """The grid is (peers,). The inputs are contiguous."""
+    if tl.load(failed) != 0:
+        return
+    peer = tl.program_id(0)
+    slot, sequence = _slot(peers, peer), tl.load(peers + 2 * peer + 1) + 1
+    _copy(ids, slot + IDS_AT // 4, tokens * ACTIVE, 256)
+    _copy(weights, slot + WEIGHTS_AT // 4, tokens * ACTIVE, 256)
+    _copy(hidden, slot + HIDDEN_AT // 4, tokens * WIDTH, 8192)
+    tl.store(slot + LAYER, layer)
+    tl.store(slot + TOKENS, tokens)
+    tl.store(slot + PLACEMENT, placement)
+    fence()
+    tl.debug_barrier()
+    tl.store(slot + SEQUENCE, sequence.to(tl.int32))
+    tl.store(peers + 2 * peer + 1, sequence)
+
+
+@triton.jit(do_not_specialize=["count", "milliseconds"])
+def collect(
+    peers, count, failed, milliseconds, out,
+    WIDTH: tl.constexpr, OUT_AT: tl.constexpr, TILE: tl.constexpr,
+):  # fmt: skip
+    """Add up the replies in the peers' order. The grid is (tokens, tiles), of one warp each."""
+    dim = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    at = tl.program_id(0) * WIDTH + dim
+    deadline = nanoseconds() + milliseconds.to(tl.int64) * 1_000_000
+    total = tl.zeros((TILE,), tl.float32)
+    for peer in range(count):
+        slot, sequence = _slot(peers, peer), tl.load(peers + 2 * peer + 1).to(tl.int32)
+        status = tl.load(failed, volatile=True)
+        while (status == 0) & (tl.load(slot + ANSWERED, volatile=True) != sequence):
+            status = tl.where(nanoseconds() > deadline, LATE, tl.load(failed, volatile=True))
+        fence()
+        part = tl.load(slot + OUT_AT // 4 + at, dim < WIDTH, volatile=True)
+        status = tl.where(status == 0, tl.load(slot + STATUS, volatile=True), status)
+        tl.store(failed, status, status != 0)
+        total += tl.where(status == 0, part.to(tl.float32, bitcast=True), 0.0)
+    tl.store(out + at, total, dim < WIDTH)

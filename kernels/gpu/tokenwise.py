@@ -1,0 +1,125 @@
+"""The small kernels. Each program handles one token."""
+
+import triton
+import triton.language as tl
+
+from moeray.kernels.gpu.primitives import narrow
+
+
+@triton.jit
+def rms_norm(x, x_token, weight, eps, out, out_token, DIMS: tl.constexpr, TILE: tl.constexpr):
+    token, dim = tl.program_id(0), tl.arange(0, TILE)
+    values = tl.load(x + token * x_token + dim, dim < DIMS, 0.0)
+    gains = tl.load(weight + dim, dim < DIMS)
+    scale = tl.rsqrt(tl.sum(values * values) / DIMS + eps)
+    tl.store(out + token * out_token + dim, values * scale * gains, dim < DIMS)
+
+
+@triton.jit
+def rotate(
+    x, x_token, x_head, turns, turns_token,
+    HEADS: tl.constexpr, PAIRS: tl.constexpr, ADJACENT: tl.constexpr,
+    TILE_HEADS: tl.constexpr, TILE_PAIRS: tl.constexpr,
+):  # fmt: skip
+    """The grid is (tokens, head tiles)."""
+    token, pair = tl.program_id(0), tl.arange(0, TILE_PAIRS)[None, :]
+    head = tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS)[:, None]
+    inside = (head < HEADS) & (pair < PAIRS)
+    cos = tl.load(turns + token * turns_token + pair, pair < PAIRS)
+    sin = tl.load(turns + token * turns_token + PAIRS + pair, pair < PAIRS)
+    first = x + token * x_token + head * x_head + pair * (2 if ADJACENT else 1)
+    second = first + (1 if ADJACENT else PAIRS)
+    a, b = tl.load(first, inside), tl.load(second, inside)
+    tl.debug_barrier()  # in a small tile, several threads read what one of them overwrites
+    tl.store(first, a * cos - b * sin, inside)
+    tl.store(second, b * cos + a * sin, inside)
+
+
+@triton.jit
+def store(
+    x, x_token, positions, owners, page_table, table_row, cache,
+    DIMS: tl.constexpr, PAGE: tl.constexpr, TILE: tl.constexpr,
+):  # fmt: skip
+    token, dim = tl.program_id(0), tl.arange(0, TILE)
+    position = tl.load(positions + token)
+    page = tl.load(page_table + tl.load(owners + token) * table_row + position // PAGE)
+    values = tl.load(x + token * x_token + dim, dim < DIMS)
+    place = cache + (page.to(tl.int64) * PAGE + position % PAGE) * DIMS
+    tl.store(place + dim, narrow(values, tl.bfloat16), dim < DIMS)
+
+
+@triton.jit
+def route(
+    logits, logits_token, bias, ids, weights, scale,
+    GROUPS: tl.constexpr, SIZE: tl.constexpr, KEPT: tl.constexpr, BEST: tl.constexpr,
+    ACTIVE: tl.constexpr, SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr,
+    TILE_GROUPS: tl.constexpr, TILE_SIZE: tl.constexpr, TILE_ACTIVE: tl.constexpr,
+):  # fmt: skip
+    """Experts are GROUPS groups of SIZE. Of equal scores, the first wins."""
+    token, group, member = tl.program_id(0), tl.arange(0, TILE_GROUPS), tl.arange(0, TILE_SIZE)
+    inside = (group < GROUPS)[:, None] & (member < SIZE)[None, :]
+    expert = tl.where(inside, group[:, None] * SIZE + member[None, :], GROUPS * SIZE)
+    scores = tl.load(logits + token * logits_token + expert, inside, float("-inf"))
+    if SIGMOID:
+        scores = tl.sigmoid(scores)
+    else:
+        scores = tl.exp(scores - tl.max(scores))
+        scores /= tl.sum(scores)
+    ranks = tl.where(inside, scores + tl.load(bias + expert, inside, 0.0), float("-inf"))
+
+    if KEPT < GROUPS:
+        rest, merit = ranks, tl.zeros((TILE_GROUPS,), tl.float32)
+        for _ in tl.static_range(BEST):
+            best, at = tl.max(rest, 1, return_indices=True)
+            merit += best
+            rest = tl.where(member[None, :] == at[:, None], float("-inf"), rest)
+        ties = (merit[None, :] == merit[:, None]) & (group[None, :] < group[:, None])
+        ahead = tl.sum(((merit[None, :] > merit[:, None]) | ties).to(tl.int32), 1)
+        ranks = tl.where((ahead < KEPT)[:, None], ranks, float("-inf"))
+
+    lane = tl.arange(0, TILE_ACTIVE)
+    chosen, shares = tl.zeros((TILE_ACTIVE,), tl.int32), tl.zeros((TILE_ACTIVE,), tl.float32)
+    for turn in range(ACTIVE):
+        # Scores that are not numbers must still give ids that are safe to index with.
+        winner = tl.min(tl.where(ranks == tl.max(ranks), expert, GROUPS * SIZE - 1))
+        winner = tl.minimum(winner, GROUPS * SIZE - 1)
+        chosen = tl.where(lane == turn, winner, chosen)
+        shares = tl.where(lane == turn, tl.sum(tl.where(expert == winner, scores, 0.0)), shares)
+        ranks = tl.where(expert == winner, float("-inf"), ranks)
+    if NORMALIZE:
+        shares /= tl.sum(shares) + 1e-20
+    tl.store(ids + token * ACTIVE + lane, chosen, lane < ACTIVE)
+    tl.store(weights + token * ACTIVE + lane, shares * scale, lane < ACTIVE)
+
+
+@triton.jit
+def divide(ids, slots, counts, elsewhere, ACTIVE: tl.constexpr, TILE: tl.constexpr):
+    """Count the choices, and copy to `elsewhere` those without a slot; the others become -1."""
+    lane = tl.arange(0, TILE)
+    at, inside = tl.program_id(0) * ACTIVE + lane, lane < ACTIVE
+    expert = tl.load(ids + at, inside, 0)
+    tl.atomic_add(counts + expert, 1, inside, sem="relaxed")
+    tl.store(elsewhere + at, tl.where(tl.load(slots + expert) < 0, expert, -1), inside)
+
+
+@triton.jit
+def combine(
+    parts, weights, elsewhere, out, out_token,
+    ACTIVE: tl.constexpr, DIMS: tl.constexpr, TILE: tl.constexpr,
+):  # fmt: skip
+    """Write the weighted sum of `parts`, [tokens, ACTIVE, DIMS], in the order of the choices.
+
+    With `elsewhere`, add to `out` only the parts that it marks -1. The grid is (tokens, tiles).
+    """
+    token, dim = tl.program_id(0), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    out += token * out_token + dim
+    total = tl.zeros((TILE,), tl.float32)
+    if elsewhere is not None:
+        total = tl.load(out, dim < DIMS)
+    for lane in tl.static_range(ACTIVE):
+        pair, here = token * ACTIVE + lane, dim < DIMS
+        if elsewhere is not None:
+            here &= tl.load(elsewhere + pair) < 0
+        part = tl.load(parts + pair.to(tl.int64) * DIMS + dim, here, 0.0)
+        total += tl.load(weights + pair) * part.to(tl.float32)
+    tl.store(out, total, dim < DIMS)

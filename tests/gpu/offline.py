@@ -1,0 +1,85 @@
+"""Compiles the kernels at DeepSeek-V3's shapes for a GPU that is not there.
+
+`python -m tests.gpu.offline 86 [FORMAT ...]` prints each kernel's shared memory on sm_86.
+"""
+
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel
+from triton.runtime.jit import JITFunction
+
+from moeray.kernels.gpu import exchange
+from moeray.kernels.gpu.experts import ExpertStacks, Parts, divide
+from moeray.kernels.gpu.layout import layout_of
+from moeray.kernels.gpu.ops import CudaOps
+from moeray.kernels.gpu.own_attention import Heads
+from moeray.kernels.gpu.stack import Stack
+from moeray.kernels.matrix import FORMATS
+from moeray.kernels.ops import Batch
+from moeray.workers.models.spec import Routing
+
+WIDTH = 7168
+
+
+@contextmanager
+def compiling_for(architecture: int) -> Iterator[list[CompiledKernel]]:
+    """Inside, a launch compiles its kernel, adds it to the list, and runs nothing."""
+    kernels: list[CompiledKernel] = []
+    run = JITFunction.run
+
+    def compile_only(self, *args, grid, warmup, **kwargs):
+        kernels.append(run(self, *args, grid=grid, warmup=True, **kwargs))
+
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: architecture,  # Triton keeps kernels by device
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", architecture, 32),
+        )
+    )
+    with mock.patch.object(JITFunction, "run", compile_only):
+        yield kernels
+
+
+def launch_everything(formats):
+    ops = CudaOps(torch.device("cpu"), 64 << 20, graph_tokens=0, flashinfer=False)
+    x, ids = ops.zeros((256, WIDTH)), ops.zeros((256, 8), "int32")
+    one, batch = x[:1], Batch(ids[0], ids[0], ids)
+
+    def square(format):
+        return Stack(layout_of(format), WIDTH, WIDTH, torch.empty((1, 128), dtype=torch.uint8))
+
+    for format in formats:
+        ops.project(one, (square(format), one))
+        ops.project(x, (square(format), x))
+    ops.embed(square("Q4_K"), ids[0], 1, x)
+    ops.rms_norm(x, x[0], 1e-6, x)
+    ops.rotate(x[:, None, :64], x, adjacent_pairs=True)
+    ops.store(x[:, :576], batch, ops.zeros((1, 64, 576), "bfloat16"))
+    ops.route(x[:, :256], x[0], Routing(256, 8, "sigmoid", True, 2.5, 8, 4, 2), ids, x)
+    divide(ids, ids[0], ids[0], ids)
+    for tokens in (1, 32):
+        parts = Parts(ops.scratch, x[:tokens], ids[:tokens], 256, WIDTH)
+        parts.compute(ExpertStacks(*[square("Q4_K")] * 3), ids[0], ids[0])
+        parts.combine(x, x, ids)
+    rounded = ops.zeros((1, 128, 576), "bfloat16")
+    for heads in (Heads(128, 1, 512, 64, 0.1), Heads(64, 8, 128, 0, 0.1)):
+        ops.attention.planned(heads, batch, [], replayed=False).run(rounded, rounded, rounded)
+    peers = torch.zeros(2, dtype=torch.int64)
+    exchange.post[(1,)](peers, ids, 1, 1, 1, ids, x, x, 8, WIDTH, 256, 512, 1024, num_warps=16)
+    exchange.collect[1, 1](peers, 1, ids, 1, x, WIDTH, 4096, 512, num_warps=1)
+
+
+if __name__ == "__main__":
+    with compiling_for(int(sys.argv[1])) as compiled:
+        launch_everything(sys.argv[2:] or FORMATS)
+    ordered = sorted(compiled, key=lambda kernel: kernel.metadata.shared)
+    print(json.dumps({kernel.name: kernel.metadata.shared for kernel in ordered}))

@@ -1,0 +1,42 @@
+"""Every kernel compiles for every supported card, with or without one at hand."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from moeray.workers.errors import UserError
+from moeray.workers.gpu.cards import Card
+
+SHARED_MEMORY = 99 * 1024  # the least that a program may have on any of them
+KERNELS = {
+    *("vector_product", "matrix_product", "embed", "rms_norm", "rotate", "store", "route"),
+    *("divide", "combine", "_attend", "_merge", "post", "collect"),
+}
+
+
+# Each compiles Q4_K's products, and those of one more kind of layout.
+@pytest.mark.parametrize(
+    ("architecture", "format"),
+    [("80", "FP8"), ("86", "BF16"), ("89", "IQ2_XS"), ("90", "Q6_K"), ("120", "F32")],
+)
+def test_every_kernel_compiles(architecture, format):
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.gpu.offline", architecture, format],
+        env=os.environ | {"TRITON_INTERPRET": "0"},
+        cwd=os.path.dirname(__file__) + "/../..",
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    shared = json.loads(done.stdout)
+    assert shared.keys() == KERNELS
+    assert max(shared.values()) <= SHARED_MEMORY
+
+
+def test_an_older_card_is_refused_by_name():
+    Card("NVIDIA GeForce RTX 3090", (8, 6), 0).require_supported()
+    with pytest.raises(UserError, match=r"Tesla T4 has compute capability 7\.5"):
+        Card("Tesla T4", (7, 5), 0).require_supported()

@@ -1,0 +1,74 @@
+import gguf
+import numpy as np
+import pytest
+import torch
+from torch.nn.functional import silu
+
+from moeray.kernels.gpu.stack import Stack, multiply
+from moeray.kernels.matrix import FORMATS, pack
+from tests.gpu.reference import BFLOAT16, EXACT, assert_near, unwritten
+from tests.support.quants import encode
+
+
+def packed(format, rows, columns, seed=0):
+    """A random matrix, and its weights as the gguf package reads them."""
+    rng = np.random.default_rng(seed)
+    values = rng.standard_normal((rows, columns), np.float32) * columns**-0.5
+    if format in ("INT4", "FP8"):  # GGUF has no such types
+        blocks = torch.from_numpy(values).unflatten(1, (-1, FORMATS[format].block))
+        if format == "INT4":
+            scales = blocks[..., :1].bfloat16().contiguous()
+            codes = torch.from_numpy(rng.integers(0, 16, blocks.shape, np.uint8))
+            numbers, codes = codes - 8.0, codes[..., ::2] | codes[..., 1::2] << 4
+        else:
+            scales, numbers = blocks[..., :1].contiguous(), (blocks * 20).to(torch.float8_e4m3fn)
+            codes = numbers.view(torch.uint8)
+        raw = torch.cat([scales.view(torch.uint8), codes], 2).flatten(1).numpy()
+        weights = (numbers.double() * scales.double()).flatten(1).numpy()
+    else:
+        encoded = encode(values, gguf.GGMLQuantizationType[format], rng)
+        raw, weights = encoded.raw, encoded.floats()
+    return pack(format, raw, columns), torch.from_numpy(weights.astype(np.float64))
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_every_format_is_read_as_gguf_reads_it(ops, format, random):
+    matrix, weights = packed(format, 40, 768)
+    placed = ops.place(matrix)
+    for tokens, limit in ((1, EXACT), (7, EXACT if placed.layout.wide else BFLOAT16)):
+        x, rows = random(tokens, 768), unwritten(ops.device, tokens, 64)
+        ops.project(x, (placed, rows[:, :40]))
+        assert_near(rows[:, :40], x.cpu().double() @ weights.T, limit)
+        assert rows[:, 40:].isnan().all()
+
+    embedded = unwritten(ops.device, 2, 768)
+    ops.embed(placed, torch.tensor([39, 5], dtype=torch.int32, device=ops.device), 3, embedded)
+    assert_near(embedded, 3 * weights[[39, 5]], EXACT)
+
+
+@pytest.mark.parametrize("size", [1e-12, 1e7])
+def test_the_vector_kernel_is_exact_for_tiny_and_huge_activations(ops, size, random):
+    matrix, weights = packed("Q8_0", 32, 64)
+    x, out = random(1, 64) * size, unwritten(ops.device, 1, 32)
+    ops.project(x, (ops.place(matrix), out))
+    assert_near(out, x.cpu().double() @ weights.T, EXACT)
+
+
+@pytest.mark.parametrize("tokens", [2, 5, 130, 300])
+def test_mlp(ops, tokens, random):
+    shapes = (("Q4_K", 96, 256), ("Q6_K", 96, 256), ("Q5_0", 64, 96))
+    matrices, (gate, up, down) = zip(*(packed(*shape) for shape in shapes), strict=True)
+    x, out = random(tokens, 256), unwritten(ops.device, tokens, 64)
+    ops.mlp(x, *map(ops.place, matrices), out)
+    x = x.cpu().double()
+    expected = (silu(x @ gate.T) * (x @ up.T)) @ down.T
+    assert_near(out, expected, EXACT if tokens == 2 else 3 * BFLOAT16)
+
+
+@pytest.mark.parametrize("tokens", [2, 9])
+def test_each_head_has_its_own_matrix(device, tokens, random):
+    matrix, weights = packed("Q8_0", 3 * 32, 128)
+    x, out = random(tokens, 3, 192)[:, :, :128], unwritten(device, tokens, 3, 32)
+    multiply(Stack.upload(matrix, device, parts=3), x, out)
+    expected = torch.einsum("thc,hrc->thr", x.cpu().double(), weights.view(3, 32, 128))
+    assert_near(out, expected, BFLOAT16)

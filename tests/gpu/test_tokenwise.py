@@ -1,0 +1,78 @@
+import pytest
+import torch
+
+from moeray.kernels.ops import PAGE_TOKENS
+from moeray.workers.models.spec import Routing
+from tests.gpu.reference import EXACT, assert_near, paged_batch, unwritten
+
+
+@pytest.mark.parametrize("dims", [96, 7168])
+def test_norm_works_in_place_on_part_of_a_row(ops, dims, random):
+    rows, gains = random(3, dims + 64), random(dims)
+    before, x = rows.clone(), rows[:, :dims]
+    ops.rms_norm(x, gains, 1e-6, x)
+    assert_near(x, torch.rms_norm(before[:, :dims].double(), (dims,), gains.double(), 1e-6), EXACT)
+    assert torch.equal(rows[:, dims:], before[:, dims:])
+
+
+@pytest.mark.parametrize("adjacent", [True, False])
+@pytest.mark.parametrize("heads", [1, 20])
+def test_rope_is_a_complex_product(ops, heads, adjacent, random):
+    def as_complex(x):
+        parts = (x[..., ::2], x[..., 1::2]) if adjacent else x.chunk(2, -1)
+        return torch.complex(*parts)
+
+    x, turns = random(3, heads, 80)[:, :, 32:], random(3, 48)
+    expected = as_complex(x) * torch.complex(*turns.chunk(2, -1))[:, None]
+    ops.rotate(x, turns, adjacent)
+    torch.testing.assert_close(as_complex(x), expected)
+
+
+def test_rows_are_stored_on_their_pages_and_nowhere_else(ops, random):
+    batch, x = paged_batch([(3, 66), (1, 130)], ops.device, 5), random(4, 576)
+    cache = ops.zeros((5, PAGE_TOKENS, 576), "bfloat16")
+    expected = cache.clone()
+    pages = batch.page_table[batch.owners, batch.positions // PAGE_TOKENS]
+    expected[pages, batch.positions % PAGE_TOKENS] = x.bfloat16()
+    ops.store(x, batch, cache)
+    assert torch.equal(cache, expected)
+
+
+ROUTINGS = {
+    "granite": Routing(32, 8, "softmax", True),
+    "v2": Routing(160, 6, "softmax", False, 16.0, groups=8, kept_groups=3),
+    "v3": Routing(256, 8, "sigmoid", True, 2.5, groups=8, kept_groups=4, group_best=2),
+    "k2": Routing(384, 8, "sigmoid", True, 2.827),
+}
+
+
+def route(ops, logits, bias, routing):
+    ids = ops.zeros((len(logits), routing.active), "int32")
+    weights = unwritten(ops.device, *ids.shape)
+    ops.route(logits, bias, routing, ids, weights)
+    return ids.long(), weights
+
+
+@pytest.mark.parametrize("routing", ROUTINGS.values(), ids=ROUTINGS)
+def test_routing_takes_the_best_experts_of_the_best_groups(ops, routing, random):
+    logits, bias = random(6, routing.experts), random(routing.experts) / 100
+    scores = logits.sigmoid() if routing.scoring == "sigmoid" else logits.softmax(1)
+    ranks = (scores + bias).unflatten(1, (routing.groups, -1))
+    merit = ranks.topk(routing.group_best).values.sum(2)
+    dropped = merit < merit.topk(routing.kept_groups).values[:, -1:]
+    best = ranks.masked_fill(dropped[..., None], -torch.inf).flatten(1).topk(routing.active).indices
+    shares = scores.gather(1, best)
+    if routing.normalize:
+        shares /= shares.sum(1, keepdim=True)
+
+    ids, weights = route(ops, logits, bias, routing)
+    assert torch.equal(ids, best)
+    assert_near(weights, shares * routing.scale, EXACT)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("routing", ROUTINGS.values(), ids=ROUTINGS)
+def test_logits_that_are_not_numbers_choose_experts_that_exist(ops, routing):
+    logits = unwritten(ops.device, 1, routing.experts)
+    ids, _ = route(ops, logits, ops.zeros((routing.experts,)), routing)
+    assert ids.min() >= 0 and ids.max() < routing.experts

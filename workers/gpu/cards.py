@@ -1,0 +1,46 @@
+"""Finding the GPUs that the user names, without starting CUDA on them."""
+
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+from moeray.kernels.gpu.limits import OLDEST_ARCHITECTURE
+from moeray.workers.errors import UserError
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    architecture: tuple[int, int]
+    free_bytes: int
+
+    def require_supported(self) -> None:
+        if self.architecture < OLDEST_ARCHITECTURE:
+            raise UserError(
+                f"The {self.name} has compute capability {'.'.join(map(str, self.architecture))}, "
+                "but the kernels need 8.0 (RTX 30 series, A100) or later. Use --device cpu."
+            )
+
+
+def find_card(index: int) -> Card:
+    """`index` counts as torch does, so CUDA_VISIBLE_DEVICES applies."""
+    if missing := [name for name in ("torch", "triton", "pynvml") if not find_spec(name)]:
+        raise UserError(f"A GPU needs {' and '.join(missing)}. Run: pip install 'moeray[gpu]'")
+    import pynvml
+    import torch
+
+    if torch.version.cuda is None:
+        raise UserError(
+            f"torch {torch.__version__} was built without CUDA. Install a CUDA build of it, "
+            "or use --device cpu."
+        )
+    if index >= (count := torch.cuda.device_count()):
+        raise UserError(
+            f"There is no cuda:{index}: {count} GPUs are visible. Check nvidia-smi and "
+            "CUDA_VISIBLE_DEVICES, or use --device cpu."
+        )
+    found = torch.cuda.get_device_properties(index)
+    pynvml.nvmlInit()
+    memory = pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{found.uuid}"))
+    card = Card(found.name, (found.major, found.minor), memory.free)
+    card.require_supported()
+    return card

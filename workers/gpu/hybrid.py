@@ -1,0 +1,84 @@
+"""Dividing each layer's routed experts between the GPU and the expert workers."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from torch import Tensor
+
+from moeray.kernels.gpu.experts import Parts, divide
+from moeray.kernels.gpu.limits import GRAPH_TOKENS
+from moeray.kernels.gpu.ops import CudaOps
+from moeray.workers.gpu.hot import HotExperts
+from moeray.workers.gpu.mailbox import GpuMailbox
+from moeray.workers.gpu.packed import PackedExpert
+from moeray.workers.gpu.ring import Ring
+from moeray.workers.gpu.shelf import Shelf, stacks_of
+from moeray.workers.models.spec import ModelSpec
+from moeray.workers.transports.experts import Experts
+
+
+class HybridExperts:
+    """An `Experts`. Those on a shelf run there; the batch's size decides about the others.
+
+    up to GRAPH_TOKENS    the GPU writes to the expert workers' mailboxes itself
+    below `stream_from`   the host relays the batch to them
+    from there on         their weights are streamed to the GPU
+    """
+
+    def __init__(
+        self,
+        ops: CudaOps,
+        spec: ModelSpec,
+        step_tokens: int,
+        packed: Mapping[int, PackedExpert],
+        shelves: Mapping[int, Shelf],
+        ring: Ring,
+        relay: Experts,
+        mailbox: GpuMailbox | None,
+    ) -> None:
+        self._ops, self._experts = ops, spec.routing.experts
+        self._packed, self.shelves, self.ring = packed, shelves, ring
+        self._relay, self.mailbox = relay, mailbox
+        self.hot = HotExperts(spec, shelves, ring, ops.device)
+        self._elsewhere = ops.zeros((step_tokens, spec.routing.active), "int32")
+        self._nowhere = ops.zeros((self._experts,), "int32") - 1
+        self.stream_from = step_tokens + 1
+        self.streamed_bytes = 0
+
+    def submit(self, layer: int, hidden: Tensor, ids: Tensor, weights: Tensor) -> None:
+        self._open = layer, hidden, ids, weights
+        shelf, elsewhere = self.shelves.get(layer), self._elsewhere[: len(ids)]
+        if self.shelves:
+            divide(ids, shelf.places if shelf else self._nowhere, self.hot.counts[layer], elsewhere)
+        if remote := self._remote(shelf, len(ids)):
+            remote.submit(layer, hidden, elsewhere if shelf else ids, weights)
+
+    def wait(self, out: Tensor) -> None:
+        layer, hidden, ids, weights = self._open
+        shelf = self.shelves.get(layer)
+        remote = self._remote(shelf, len(ids))
+        if remote and not shelf:
+            return remote.wait(out)
+        parts = Parts(self._ops.scratch, hidden, ids, self._experts, self._packed[layer].width)
+        if shelf:
+            parts.compute(shelf.stacks, shelf.members, shelf.places)
+        if remote:
+            remote.wait(out)
+            return parts.combine(weights, out, self._elsewhere)
+        if not (shelf and shelf.complete):
+            self._stream(layer, shelf, parts)
+        parts.combine(weights, out)
+
+    def _remote(self, shelf: Shelf | None, tokens: int) -> Experts | None:
+        if shelf and shelf.complete:
+            return None
+        if tokens <= GRAPH_TOKENS:
+            return self.mailbox or self._relay
+        return self._relay if tokens < self.stream_from else None
+
+    def _stream(self, layer: int, shelf: Shelf | None, parts: Parts) -> None:
+        packed = self._packed[layer]
+        cold = np.setdiff1d(np.arange(self._experts), shelf.held if shelf else []).tolist()
+        for members, rows in self.ring.carry(layer, packed, cold):
+            parts.compute(stacks_of(packed, rows), members)
+            self.streamed_bytes += rows.numel()

@@ -1,0 +1,91 @@
+"""Reaching the expert workers from the GPU itself, so that a decode step is one graph."""
+
+import fcntl
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+from triton import cdiv
+
+from moeray.kernels.gpu import exchange
+from moeray.workers.errors import ExpertsUnavailable
+from moeray.workers.gpu.hosts import ExpertHosts
+from moeray.workers.gpu.pinned import Pinned
+from moeray.workers.transports.mailbox import Mailbox
+
+LANE = 1  # the host's own calls take the other
+DEADLINE_SECONDS = 10.0
+TILE = 512
+FAILURES = {
+    exchange.LATE.value: "missed its deadline",
+    1: "holds another version of the placement",
+    2: "refused the layer or an expert id",
+}
+
+
+class GpuMailbox:
+    """An `Experts`, inside `polled`. Graphs find the slots through a table on the device."""
+
+    def __init__(self, hosts: ExpertHosts, device: torch.device) -> None:
+        self._hosts, self._device = hosts, device
+        self._milliseconds = round(DEADLINE_SECONDS * 1000)
+        self._peers = torch.zeros((len(hosts.addresses), 2), dtype=torch.int64, device=device)
+        self._failed = torch.zeros(1, dtype=torch.int32, device=device)
+        self._attach()
+
+    @contextmanager
+    def polled(self) -> Iterator[None]:
+        """One step, which must have finished by the end. Raises if any of its sums is void."""
+        if self._hosts.addresses != self._addresses:
+            self._attach()
+        if not all(map(_has_server, self._boxes)):
+            raise ExpertsUnavailable("An expert worker has stopped.")
+        for slot in self._slots:
+            slot.set_polled(True)
+        try:
+            yield
+        finally:
+            status = int(self._failed.item())
+            for slot in self._slots:
+                slot.set_polled(False)
+            if status:
+                self._failed.zero_()
+        if status:
+            raise ExpertsUnavailable(f"An expert worker {FAILURES[status]}.")
+
+    def submit(self, layer: int, hidden: Tensor, ids: Tensor, weights: Tensor) -> None:
+        shape = self._boxes[0].shape
+        exchange.post[(len(self._peers),)](
+            self._peers, self._failed, layer, len(hidden), self._hosts.version,
+            ids, weights, hidden,
+            shape.active, shape.width, shape.ids_at, shape.weights_at, shape.hidden_at,
+            num_warps=16,
+        )  # fmt: skip
+
+    def wait(self, out: Tensor) -> None:
+        shape = self._boxes[0].shape
+        exchange.collect[len(out), cdiv(shape.width, TILE)](
+            self._peers, len(self._peers), self._failed, self._milliseconds, out,
+            shape.width, shape.out_at, TILE,
+            num_warps=1,
+        )  # fmt: skip
+
+    def _attach(self) -> None:
+        addresses, client = list(self._hosts.addresses), self._hosts.client
+        boxes = [Mailbox(address) for address in addresses]
+        self._pinned = [Pinned(box.memory(client, LANE), self._device) for box in boxes]
+        self._slots = [box.slot(client, LANE) for box in boxes]
+        # A slot may have served this worker's predecessor, so its numbering goes on.
+        rows = [(slot.address, int(slot.bytes[:4].view(torch.int32))) for slot in self._pinned]
+        self._peers.copy_(torch.tensor(rows))
+        self._addresses, self._boxes = addresses, boxes
+
+
+def _has_server(box: Mailbox) -> bool:
+    """It holds a lock for as long as it lives."""
+    try:
+        fcntl.flock(box.file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    return False
