@@ -1,0 +1,53 @@
+# make run     serve a model: make run MODEL=path/to/model.gguf FLAGS="--port 8080"
+# make test    run the tests: make test TESTS="tests/kernels -x"
+# Every target sets up .venv first, and rebuilds the kernels if their sources have changed.
+
+PYTHON ?= python3
+MODEL = ibm-granite/granite-3.1-1b-a400m-instruct
+FLAGS = --quantize q8
+TESTS =
+
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --constraint constraints.txt
+# Build tools live in .venv, not in a throwaway environment, so that rebuilds are incremental.
+EDITABLE := $(INSTALL) --no-build-isolation --config-settings build-dir=.venv/build --editable
+NATIVE := $(shell find kernels/csrc -type f)
+
+.PHONY: run test test-long test-install lint format
+
+run: .venv/installed
+	exec $(BIN)/moeray serve "$(MODEL)" $(FLAGS)
+
+test: .venv/installed-dev
+	$(BIN)/pytest $(TESTS)
+
+test-long: .venv/installed-dev
+	$(BIN)/pytest tests/workers/engine/test_long_context.py --long-context 131072 --timeout 0
+
+test-install: .venv/installed-dev
+	$(BIN)/pytest tests/install/check.py --timeout 3600
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(SOURCES)
+
+format: .venv/installed-dev
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(SOURCES)
+
+SOURCES = $(shell find kernels tests benchmarks -name '*.h' -o -name '*.c' -o -name '*.cpp')
+
+.venv/created: constraints.txt
+	$(PYTHON) -m venv .venv
+	$(INSTALL) scikit-build-core nanobind cmake ninja
+	touch $@
+
+.venv/installed: .venv/created pyproject.toml CMakeLists.txt $(NATIVE)
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(EDITABLE) .
+	touch $@
+
+.venv/installed-dev: .venv/created pyproject.toml CMakeLists.txt $(NATIVE)
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(EDITABLE) ".[dev]"
+	touch .venv/installed $@
