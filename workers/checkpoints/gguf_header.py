@@ -100,7 +100,8 @@ def _parse(path: Path, cursor: _Cursor) -> tuple[Fields, dict[str, StoredTensor]
         name = cursor.string()
         columns, *outer = cursor.numbers("Q", cursor.count(4)) or [1]
         format = _format(path, name, cursor.count(4))
-        entries.append((name, format, math.prod(outer), columns, *cursor.numbers("Q", 1)))
+        [offset] = cursor.numbers("Q", 1)
+        entries.append((name, format, math.prod(outer), columns, offset))
 
     alignment = metadata.positive("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
     start = cursor.offset + -cursor.offset % alignment
