@@ -5,8 +5,11 @@ import sys
 
 import typer
 
+from moeray.cluster.commands.bench import bench
 from moeray.cluster.commands.chat import chat
+from moeray.cluster.commands.plan import plan
 from moeray.cluster.commands.serve import serve
+from moeray.cluster.commands.verify import verify
 from moeray.workers.errors import UserError
 
 app = typer.Typer(
@@ -17,6 +20,9 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(serve)
+app.command()(plan)
+app.command()(verify)
+app.command()(bench)
 app.command()(chat)
 
 

@@ -1,0 +1,71 @@
+"""A server that lives for one run of a suite."""
+
+import json
+import math
+import sys
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from moeray.cluster.bench.client import Client
+from moeray.cluster.bench.suite import HEADING, Suite
+from moeray.cluster.blueprint import Blueprint, prepare
+from moeray.cluster.embedded.launcher import host
+from moeray.cluster.listener import listen
+from moeray.cluster.settings import Settings
+from moeray.kernels.cpu import Pool, ceilings
+from moeray.workers.engine.background import Background
+from moeray.workers.errors import UserError
+from moeray.workers.rates import Rates, Speeds
+
+
+def run(settings: Settings, suite: Suite, json_path: Path | None) -> None:
+    blueprint = prepare(_private(settings))
+    suite.require_context(blueprint.card.context)
+    report: dict[str, Any] = {"model": blueprint.card.name, "machine": None, "results": []}
+    rates = None
+    if not settings.gpus:
+        report["machine"] = machine = _measure_machine(blueprint)
+        memory, cpu = machine["read_bytes_per_second"], machine["int8_ops_per_second"]
+        print(f"{machine['isa']}: reads {memory / 1e9:.1f} GB/s, computes {cpu / 1e9:.0f} GOP/s")
+        speeds = Speeds(memory, cpu, gpu_memory=math.nan, gpu=math.nan, pcie=math.nan)
+        rates = Rates(blueprint.checkpoint, settings.quantize, blueprint.plan, speeds)
+    _write(report, json_path)
+
+    def measure(url: str) -> None:
+        print(f"\n{HEADING}", flush=True)
+        for row in suite.run(Client(url, settings.api_key), blueprint.card.vocab_size, rates):
+            print(row, flush=True)
+            report["results"].append(asdict(row))
+            _write(report, json_path)
+
+    if not host(blueprint, lambda url: Background("bench").submit(partial(measure, url))):
+        sys.exit("The benchmark was interrupted.")
+
+
+def _private(settings: Settings) -> Settings:
+    """Random prompts must not push the user's prefixes out of the cache."""
+    with listen("127.0.0.1", 0) as listener:
+        port = listener.getsockname()[1]
+    return settings.model_copy(update={"host": "127.0.0.1", "port": port, "cache_size": 0})
+
+
+def _measure_machine(blueprint: Blueprint) -> dict[str, Any]:
+    cpus = sorted({cpu for seat in blueprint.placement.seats for cpu in seat.cpus})
+    pool = Pool(cpus, blueprint.settings.isa)
+    memory, cpu = ceilings(pool)
+    return {
+        "isa": pool.isa,
+        "threads": len(cpus),
+        "read_bytes_per_second": memory,
+        "int8_ops_per_second": cpu,
+    }
+
+
+def _write(report: dict[str, Any], path: Path | None) -> None:
+    try:
+        if path:
+            path.write_text(json.dumps(report, indent=2) + "\n")
+    except OSError as error:
+        raise UserError(f"Cannot write the results: {error}. Check --json.") from None

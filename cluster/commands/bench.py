@@ -1,0 +1,48 @@
+"""`moeray bench`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from moeray.cluster.commands.flags import takes_settings
+from moeray.cluster.settings import Settings
+from moeray.workers.errors import UserError
+
+MOST_STREAMS = 64
+
+
+@takes_settings
+def bench(
+    settings: Settings,
+    depths: Annotated[str, typer.Option(help="Cached tokens before each prompt.")] = "0,4096",
+    streams: Annotated[str, typer.Option(help="Requests that decode at once.")] = "1,8",
+    repeats: Annotated[int, typer.Option(min=1, help="Runs after the warm-up.")] = 3,
+    json: Annotated[Path | None, typer.Option(help="Also write the results here.")] = None,
+) -> None:
+    """Measure prefill and decode over HTTP, beside this machine's ceilings.
+
+    It starts a server of its own, on a free loopback port and with no cache on disk.
+    """
+    from moeray.cluster.bench.session import run  # other commands need no kernels
+    from moeray.cluster.bench.suite import Suite
+
+    suite = Suite(
+        _numbers("--depths", depths, range(1 << 31)),
+        _numbers("--streams", streams, range(1, MOST_STREAMS + 1)),
+        repeats,
+    )
+    run(settings, suite, json)
+
+
+def _numbers(flag: str, text: str, allowed: range) -> list[int]:
+    try:
+        numbers = [int(part) for part in text.split(",")]
+    except ValueError:
+        numbers = []
+    if not numbers or any(number not in allowed for number in numbers):
+        raise UserError(
+            f"{flag} is {text!r}. Give whole numbers from {allowed[0]} to {allowed[-1]}, "
+            "with commas between them."
+        )
+    return numbers

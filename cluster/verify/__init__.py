@@ -1,0 +1,1 @@
+"""Checks that every way of running a model gives the answer of the plain way."""

@@ -1,0 +1,94 @@
+"""Each path's logits, beside those of the plain one."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from moeray.cluster.verify import paths
+from moeray.cluster.verify.paths import PathFailed, Script
+from moeray.kernels.cpu import ISAS, Pool
+from moeray.workers.checkpoints.checkpoint import Checkpoint
+from moeray.workers.engine.sampling import Floats, logprobs
+from moeray.workers.errors import ExpertsUnavailable, UserError
+from moeray.workers.expert_shard import ExpertShard
+from moeray.workers.models.load import load_model
+from moeray.workers.models.step import Model
+from moeray.workers.models.weights import Quantize
+from moeray.workers.transports.mailbox import MailboxExperts, MailboxServer
+
+# In nats. With 8-bit activations, a mere change in the order of a sum can reach a third of these.
+MEDIAN_LIMIT = 0.3
+P95_LIMIT = 1.5
+SHARDS = 2
+HEADING = f"{'Path':<16}{'Median':>8}{'95th':>8}"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    path: str
+    median: float = np.nan
+    p95: float = np.nan
+    failure: str = "differs"
+
+    @property
+    def agrees(self) -> bool:
+        return self.median <= MEDIAN_LIMIT and self.p95 <= P95_LIMIT
+
+    def __str__(self) -> str:
+        outcome = "ok" if self.agrees else f"FAILED: {self.failure}"
+        return f"{self.path:<16}{self.median:>8.4f}{self.p95:>8.4f}  {outcome}"
+
+
+def judge(path: str, expected: Floats, run: Callable[[], Floats]) -> Verdict:
+    """By the logprobs of the five likeliest tokens at each position."""
+    try:
+        found = run()
+    except (PathFailed, ExpertsUnavailable) as error:
+        return Verdict(path, failure=str(error))
+    if not np.isfinite(found).all():
+        return Verdict(path, failure="NaN or infinite logits")
+    errors = [
+        abs(logprobs(ours, token, 0)[0] - logprob)
+        for theirs, ours in zip(expected, found, strict=True)
+        for token, logprob in logprobs(theirs, 0, 5)[1]
+    ]
+    return Verdict(path, *np.percentile(errors, [50, 95]).tolist())
+
+
+def verify(
+    checkpoint: Checkpoint, quantize: Quantize, pool: Pool, script: Script
+) -> Iterator[Verdict]:
+    """Holds one copy of the weights at a time, so it loads them again for some paths."""
+    load = partial(load_model, checkpoint, paths.capacity_for(script), quantize=quantize)
+    model: Model = load(pool)
+    expected = paths.plain(model, script)
+    if not np.isfinite(expected).all():
+        raise UserError("The plain path gives NaN or infinite logits. Check the model's files.")
+    for path in paths.ENGINE_PATHS:
+        yield judge(path.__name__, expected, partial(path, model, script))
+    del model
+
+    def split_experts() -> Floats:
+        with ExitStack() as stack:
+            addresses = []
+            for index in range(SHARDS):
+                shard = ExpertShard(checkpoint, Pool(pool.cpus, pool.isa), index, SHARDS, quantize)
+                server = MailboxServer(shard, clients=1, placement=0)
+                stack.callback(server.close)
+                addresses.append(server.address)
+            own = Pool(pool.cpus, pool.isa)
+            experts = MailboxExperts(addresses, 0, 0, own, shares_cores=True)
+            return paths.chunked(load(own, experts=experts), script)  # whole steps outgrow a slot
+
+    def on(isa: str) -> Floats:
+        if (other := Pool(pool.cpus, isa)).isa != isa:
+            raise PathFailed("its kernels failed their check at start-up")
+        return paths.plain(load(other), script)
+
+    yield judge("split experts", expected, split_experts)
+    for isa in ISAS:
+        if isa != pool.isa:
+            yield judge(isa, expected, partial(on, isa))

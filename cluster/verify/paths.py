@@ -1,0 +1,209 @@
+"""Ways to compute the same logits: plainly, and through each of the engine's shortcuts."""
+
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moeray.cluster.cache.store import DiskStore
+from moeray.kernels.ops import PAGE_TOKENS
+from moeray.workers.engine.job import Job, pages_for
+from moeray.workers.engine.messages import Request
+from moeray.workers.engine.sampling import Floats, Sampler
+from moeray.workers.engine.stepper import Stepper
+from moeray.workers.models.step import Capacity, Model, Span
+
+REPLY_TOKENS = 32
+ODD_CHUNK = 100
+NEIGHBOURS = 3
+NEIGHBOUR_PROMPT = PAGE_TOKENS - 4
+NEIGHBOUR_TOKENS = 2 * PAGE_TOKENS + 12
+FLUSH_SECONDS = 600
+
+
+class PathFailed(Exception):
+    """It gave no logits, or did not take the shortcut that it is named for."""
+
+
+@dataclass(frozen=True)
+class Script:
+    """The reply is dictated, so that one different token cannot send two runs apart."""
+
+    prompt: Sequence[int]
+    reply: Sequence[int]
+
+    @classmethod
+    def of(cls, tokens: Sequence[int], prompt: int, total: int) -> "Script":
+        repeated = np.resize(tokens, total).tolist()
+        return cls(repeated[:prompt], repeated[prompt:])
+
+    @property
+    def pages(self) -> int:
+        return pages_for(len(self.prompt) + len(self.reply))
+
+
+def context_for(depth: int) -> int:
+    return (max(2, pages_for(depth)) + 1) * PAGE_TOKENS
+
+
+def script_at(tokens: Sequence[int], depth: int) -> Script:
+    """Half of the reply lies on each side of the first page boundary from `depth` on."""
+    prompt = context_for(depth) - PAGE_TOKENS - REPLY_TOKENS // 2
+    return Script.of(tokens, prompt, prompt + REPLY_TOKENS)
+
+
+def capacity_for(script: Script) -> Capacity:
+    pages = script.pages + NEIGHBOURS * pages_for(NEIGHBOUR_TOKENS)
+    return Capacity(pages, script.pages * PAGE_TOKENS)
+
+
+def plain(model: Model, script: Script) -> Floats:
+    """No engine: one sequence, in the pool's first pages. [reply tokens, vocabulary]."""
+    tokens, prompt = [*script.prompt, *script.reply], len(script.prompt)
+    starts = [*range(0, prompt, model.capacity.step_tokens), *range(prompt, len(tokens))]
+    rows = []
+    for start, stop in pairwise(starts):
+        logits = model.forward([Span(tokens[start:stop], start, range(pages_for(stop)))])
+        if stop >= prompt:
+            rows.append(logits[0].copy())
+    return np.stack(rows)
+
+
+def chunked(model: Model, script: Script) -> Floats:
+    return Run(model, step_tokens=ODD_CHUNK).answer(script)
+
+
+def batched(model: Model, script: Script) -> Floats:
+    """Others join when the reply begins, so it shares steps with their prompts and replies."""
+    run = Run(model)
+    reader = run.add(script)
+    run.until(lambda: bool(reader.rows))
+    for index in range(NEIGHBOURS):
+        run.add(_neighbour(script, index))
+    return run.finish(reader)
+
+
+def cached(model: Model, script: Script) -> Floats:
+    run = Run(model)
+    run.answer(_first_token(script))
+    logits = run.answer(script)
+    _require(run.stepper.stats().cached_tokens == _reusable(script), "pages were not reused")
+    return logits
+
+
+def restored(model: Model, script: Script) -> Floats:
+    with tempfile.TemporaryDirectory() as folder:
+        with Run(model, Path(folder)) as run:
+            run.answer(_first_token(script))
+        with Run(model, Path(folder)) as run:
+            logits = run.answer(script)
+    _require(
+        run.stepper.stats().restored_tokens == _reusable(script),
+        f"blocks were not restored from {tempfile.gettempdir()}",
+    )
+    return logits
+
+
+def preempted(model: Model, script: Script) -> Floats:
+    """An older request grows until it has taken this one's last pages."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Run(model, Path(folder), pages=script.pages + 1) as run,
+    ):
+        run.add(_neighbour(script, 0))
+        logits = run.answer(script)
+    _require(run.stepper.stats().preemptions > 0, "nothing was preempted")
+    return logits
+
+
+ENGINE_PATHS = (chunked, batched, cached, restored, preempted)
+
+
+def _first_token(script: Script) -> Script:
+    return replace(script, reply=script.reply[:1])
+
+
+def _neighbour(script: Script, index: int) -> Script:
+    return Script.of(script.prompt[1 + index :], NEIGHBOUR_PROMPT, NEIGHBOUR_TOKENS)
+
+
+def _reusable(script: Script) -> int:
+    return (len(script.prompt) - 1) // PAGE_TOKENS * PAGE_TOKENS
+
+
+def _require(holds: bool, otherwise: str) -> None:
+    if not holds:
+        raise PathFailed(otherwise)
+
+
+class Reader(Sampler):
+    """Chooses the script's tokens, and keeps the logits."""
+
+    def __init__(self, script: Script) -> None:
+        self.script = script
+        self.rows: list[Floats] = []
+
+    def choose(self, logits: Floats, position: int) -> int:
+        self.rows.append(logits.copy())
+        return self.script.reply[position - len(self.script.prompt)]
+
+
+class Run:
+    """A new engine on a wiped pool, so that what an earlier one left can hide no fault."""
+
+    def __init__(self, model: Model, folder: Path | None = None, **limits: int) -> None:
+        blank = {name: np.zeros_like(array) for name, array in model.read_page(0).items()}
+        for page in range(model.capacity.pages):
+            model.write_page(page, blank)
+        seed: Future[bytes] = Future()
+        seed.set_result(b"verify")
+        self._model = Narrowed(model, replace(model.capacity, **limits))
+        store = DiskStore(folder, sys.maxsize) if folder else None
+        self.stepper = Stepper(self._model, store, seed)
+
+    def __enter__(self) -> "Run":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stepper.close(time.monotonic() + FLUSH_SECONDS)
+
+    def add(self, script: Script) -> Reader:
+        request, reader = Request("", script.prompt, max_tokens=len(script.reply)), Reader(script)
+        self.stepper.add(Job(request, self._model.capacity.context), reader)
+        return reader
+
+    def until(self, done: Callable[[], bool]) -> None:
+        while not done():
+            for event in self.stepper.step():
+                _require(not event.error, str(event.error))
+            self.stepper.save()
+
+    def finish(self, reader: Reader) -> Floats:
+        self.until(lambda: len(reader.rows) == len(reader.script.reply))
+        return np.stack(reader.rows)
+
+    def answer(self, script: Script) -> Floats:
+        return self.finish(self.add(script))
+
+
+class Narrowed:
+    """A `Model` that offers less than its capacity."""
+
+    def __init__(self, model: Model, capacity: Capacity) -> None:
+        self.spec, self.capacity, self._model = model.spec, capacity, model
+
+    def forward(self, spans: Sequence[Span]) -> Floats:
+        return self._model.forward(spans)
+
+    def read_page(self, page: int) -> dict[str, NDArray[np.uint16]]:
+        return self._model.read_page(page)
+
+    def write_page(self, page: int, arrays: dict[str, NDArray[np.uint16]]) -> None:
+        self._model.write_page(page, arrays)

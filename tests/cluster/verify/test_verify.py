@@ -1,0 +1,68 @@
+import pytest
+from typer.testing import CliRunner
+
+from moeray.cluster.cli import app
+from moeray.cluster.verify import checks
+from moeray.kernels.cpu import ISAS
+from moeray.workers import expert_shard
+from moeray.workers.errors import UserError
+from moeray.workers.models.decoder import Decoder
+from tests.support.edits import copy_folder, edit_tensors
+
+PATHS = ["chunked", "batched", "cached", "restored", "preempted", "split experts", *ISAS[1:]]
+
+
+def verify(model, *flags):
+    """The paths that passed, and the error that ended the command."""
+    result = CliRunner().invoke(app, ["verify", str(model), "--depth", "128", *flags])
+    lines = result.output.splitlines()
+    return [line[:16].strip() for line in lines if line.endswith(" ok")], result.exception
+
+
+def test_a_sound_model_passes_on_every_path(models):
+    assert verify(models.folder("v3"), "--quantize", "q8") == (PATHS, None)
+
+
+def swap_layers_when_restoring(monkeypatch):
+    write = Decoder.write_page
+    monkeypatch.setattr(
+        Decoder, "write_page", lambda model, page, a: write(model, page, {"kv": a["kv"][::-1]})
+    )
+
+
+def mix_up_a_batch(monkeypatch):
+    forward = Decoder.forward
+    monkeypatch.setattr(Decoder, "forward", lambda model, spans: forward(model, spans)[::-1])
+
+
+def give_each_worker_the_first_slice(monkeypatch):
+    share = expert_shard.expert_slice
+    monkeypatch.setattr(
+        expert_shard, "expert_slice", lambda down, expert, _, count: share(down, expert, 0, count)
+    )
+
+
+@pytest.mark.parametrize(
+    ("plant", "path"),
+    [
+        (swap_layers_when_restoring, "restored"),
+        (mix_up_a_batch, "batched"),
+        (give_each_worker_the_first_slice, "split experts"),
+    ],
+)
+def test_a_planted_fault_is_caught_on_its_path(models, monkeypatch, plant, path):
+    monkeypatch.setattr(checks, "ISAS", ())
+    plant(monkeypatch)
+    passed, error = verify(models.folder("v3"))
+    assert isinstance(error, UserError) and path in str(error)
+    assert path not in passed and {"chunked", "cached"} <= {*passed}
+
+
+def test_damaged_weights_are_named(models, tmp_path):
+    folder = copy_folder(models.folder("granite"), tmp_path)
+    edit_tensors(folder, lambda tensors: tensors["model.norm.weight"].fill_(float("nan")))
+    assert "NaN" in str(verify(folder)[1])
+
+
+def test_a_depth_past_the_context_is_refused(models):
+    assert "Lower --depth" in str(verify(models.folder("granite"), "--depth", "4096")[1])
