@@ -29,6 +29,7 @@ def granite() -> Path:
 
 def pytest_addoption(parser):
     parser.addoption("--llama-cpp", type=Path, help="a built llama.cpp checkout to compare with")
+    parser.addoption("--long-context", type=int, default=16_384, help="the long test's tokens")
 
 
 @pytest.fixture(scope="session")
