@@ -13,7 +13,7 @@ INSTALL := $(BIN)/pip install --constraint constraints.txt
 EDITABLE := $(INSTALL) --no-build-isolation --config-settings build-dir=.venv/build --editable
 NATIVE := $(shell find kernels/csrc -type f)
 
-.PHONY: run test test-long test-install lint format
+.PHONY: run test test-long test-builds test-install lint format
 
 run: .venv/installed
 	exec $(BIN)/moeray serve "$(MODEL)" $(FLAGS)
@@ -23,6 +23,9 @@ test: .venv/installed-dev
 
 test-long: .venv/installed-dev
 	$(BIN)/pytest tests/workers/engine/test_long_context.py --long-context 131072 --timeout 0
+
+test-builds: .venv/installed-dev
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest tests/kernels/builds.py --timeout 1800
 
 test-install: .venv/installed-dev
 	$(BIN)/pytest tests/install/check.py --timeout 3600

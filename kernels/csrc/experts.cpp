@@ -22,6 +22,12 @@ struct Group {
   size_t gate_input = 0, up_input = 0, down_input = 0, gated = 0;  // offsets into scratch
 };
 
+// Where a panel's result will go, fetched while it is computed.
+void prefetch_row(const float* row) {
+  __builtin_prefetch(row, 1, 2);
+  __builtin_prefetch(row + 16, 1, 2);
+}
+
 class Wave {
  public:
   Wave(Cpu& cpu, std::span<Group> groups) : cpu_(cpu), groups_(groups) {
@@ -83,10 +89,12 @@ class Wave {
   void gate_and_up(int index) const {
     const Group& g = holding(index, &Group::first_panel);
     const int panel = index - g.first_panel;
+    float* out = gated(g) + panel * kPanelRows;
+    for (int t = 0; t < g.count; ++t) prefetch_row(out + t * g.expert->gate.rows);
     alignas(64) PanelRow gate[kGroupTokens], up[kGroupTokens];
     multiply(g.expert->gate, panel, g, g.gate_input, gate);
     multiply(g.expert->up, panel, g, g.up_input, up);
-    cpu_.kernels.gate(gate, up, g.count, gated(g) + panel * kPanelRows, g.expert->gate.rows);
+    cpu_.kernels.gate(gate, up, g.count, out, g.expert->gate.rows);
   }
 
   void prepare_down(int pair) const {
@@ -101,8 +109,7 @@ class Wave {
     float* targets[kGroupTokens];
     for (int t = 0; t < g.count; ++t) {
       targets[t] = out[g.tokens[t]] + panel * kPanelRows;
-      __builtin_prefetch(targets[t], 1, 2);
-      __builtin_prefetch(targets[t] + 16, 1, 2);
+      prefetch_row(targets[t]);
     }
     alignas(64) PanelRow rows[kGroupTokens];
     multiply(g.expert->down, panel, g, g.down_input, rows);

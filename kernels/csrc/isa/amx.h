@@ -11,10 +11,10 @@ constexpr bool fits_byte_tiles(const Layout& l) { return l.has_min && l.subs != 
 // The fewest tokens for which a format's product leaves the plain vector loops. The more it costs
 // to stage a stretch, the more are needed.
 constexpr int tile_tokens(const Layout& l) {
-  return l.kind == Kind::kF32     ? kGroupTokens + 1
+  return l.kind == Kind::kF32       ? kGroupTokens + 1
          : l.kind != Kind::kInteger ? 8
-         : fits_byte_tiles(l)     ? 10
-                                  : 20;
+         : fits_byte_tiles(l)       ? 10
+                                    : 20;
 }
 
 // gcc 12 does not know that the tile loads and the configuration read memory.
@@ -65,8 +65,8 @@ MOERAY_INLINE void pair_tiles(const uint16_t* a, ptrdiff_t stride, const U (*b)[
 }
 
 template <int Vectors>
-MOERAY_INLINE void pair_product(const uint16_t* a, ptrdiff_t stride, const U (*b)[Vectors], int depth,
-                                F (*c)[Vectors], int rows, bool add) {
+MOERAY_INLINE void pair_product(const uint16_t* a, ptrdiff_t stride, const U (*b)[Vectors],
+                                int depth, F (*c)[Vectors], int rows, bool add) {
   publish(a), publish(b), publish(c);
   for (; rows > 16; rows -= 32, a += 32 * stride, c += 32) {
     pair_tiles<Vectors, true>(a, stride, b, depth, c, add);

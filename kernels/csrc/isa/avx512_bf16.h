@@ -9,21 +9,24 @@ constexpr int tile_tokens(const Layout& l) { return l.kind == Kind::kBF16 ? 6 : 
 inline void configure_tiles() {}
 
 template <int Vectors>
-MOERAY_INLINE void pair_product(const uint16_t* a, ptrdiff_t stride, const U (*b)[Vectors], int depth,
-                                F (*c)[Vectors], int rows, bool add) {
+MOERAY_INLINE void pair_product(const uint16_t* a, ptrdiff_t stride, const U (*b)[Vectors],
+                                int depth, F (*c)[Vectors], int rows, bool add) {
   for (int first = 0; first < rows; first += 8, a += 8 * stride, c += 8) {
     F sums[8][Vectors];
     MOERAY_UNROLL
-    for (int i = 0; i < 8 * Vectors; ++i) sums[i / Vectors][i % Vectors] = add ? c[i / Vectors][i % Vectors] : F{};
+    for (int i = 0; i < 8 * Vectors; ++i)
+      sums[i / Vectors][i % Vectors] = add ? c[i / Vectors][i % Vectors] : F{};
     for (int k = 0; k < depth / 2; ++k) {
       MOERAY_UNROLL
       for (int i = 0; i < 8 * Vectors; ++i) {
         const I two = splat(load<int32_t>(a + i / Vectors * stride + 2 * k));
         F& sum = sums[i / Vectors][i % Vectors];
-        sum = F(_mm512_dpbf16_ps(__m512(sum), __m512bh(two), __m512bh(load<U>(&b[k][i % Vectors]))));
+        sum =
+            F(_mm512_dpbf16_ps(__m512(sum), __m512bh(two), __m512bh(load<U>(&b[k][i % Vectors]))));
       }
     }
     MOERAY_UNROLL
-    for (int i = 0; i < 8 * Vectors; ++i) c[i / Vectors][i % Vectors] = sums[i / Vectors][i % Vectors];
+    for (int i = 0; i < 8 * Vectors; ++i)
+      c[i / Vectors][i % Vectors] = sums[i / Vectors][i % Vectors];
   }
 }

@@ -17,7 +17,9 @@ MOERAY_INLINE Shorts to_bf16(F first, F second) {
 // Each lane's two values, as bfloat16.
 MOERAY_INLINE U pair(F even, F odd) {
   const Shorts both = to_bf16(even, odd);
-  return U(__builtin_shufflevector(both, both, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31));
+  return U(__builtin_shufflevector(both, both, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7,
+                                   23, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15,
+                                   31));
 }
 
 MOERAY_INLINE void transpose(U (&rows)[16]) {
@@ -26,8 +28,10 @@ MOERAY_INLINE void transpose(U (&rows)[16]) {
     U zipped[16];
     MOERAY_UNROLL
     for (int i = 0; i < 8; ++i) {
-      zipped[2 * i] = __builtin_shufflevector(rows[i], rows[i + 8], 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
-      zipped[2 * i + 1] = __builtin_shufflevector(rows[i], rows[i + 8], 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31);
+      zipped[2 * i] = __builtin_shufflevector(rows[i], rows[i + 8], 0, 16, 1, 17, 2, 18, 3, 19, 4,
+                                              20, 5, 21, 6, 22, 7, 23);
+      zipped[2 * i + 1] = __builtin_shufflevector(rows[i], rows[i + 8], 8, 24, 9, 25, 10, 26, 11,
+                                                  27, 12, 28, 13, 29, 14, 30, 15, 31);
     }
     MOERAY_UNROLL
     for (int i = 0; i < 16; ++i) rows[i] = zipped[i];

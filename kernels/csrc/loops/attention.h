@@ -38,6 +38,7 @@ inline void widen_rows(const uint16_t* rows, ptrdiff_t stride, int count, int di
   const bool shared = page.values == page.keys;
   float* values = shared ? keys : keys + kPageTokens * q.key_dims;
   const int value_stride = shared ? q.key_dims : q.value_dims;
+  if (!shared) prefetch_heads(q, page);
   widen_rows(page.keys, page.stride, page.count, q.key_dims, keys);
   if (!shared) widen_rows(page.values, page.stride, page.count, q.value_dims, values);
 

@@ -60,6 +60,14 @@ inline void start_attention(const Queries& q, const float* const* queries, float
   });
 }
 
+// One head's part of each row is too short for the hardware to see a stream in it.
+MOERAY_INLINE void prefetch_heads(const Queries& q, const Keys& page) {
+  for (ptrdiff_t row = 0; row < page.count * page.stride; row += page.stride) {
+    for (int i = 0; i < q.key_dims; i += 32) __builtin_prefetch(page.keys + row + i, 0, 2);
+    for (int i = 0; i < q.value_dims; i += 32) __builtin_prefetch(page.values + row + i, 0, 2);
+  }
+}
+
 // Turns scores into weights, and says how much of the earlier outputs to keep.
 template <int Vectors>
 MOERAY_INLINE void soften(Band<Vectors>& band, F (*scores)[Vectors], int first_position, int count,

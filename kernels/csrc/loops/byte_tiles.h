@@ -3,7 +3,8 @@
 #pragma once
 
 template <int Format>
-[[gnu::flatten]] void multiply_bytes(const uint8_t* panel, int columns, const std::byte* group, int tokens, PanelRow* out) {
+[[gnu::flatten]] void multiply_bytes(const uint8_t* panel, int columns, const std::byte* group,
+                                     int tokens, PanelRow* out) {
   constexpr Layout L = kFormats[Format].layout;
   constexpr int bytes = L.block_bytes(), pulls = pulls_for(bytes, 16);
   static_assert(L.magnitude() * 7 <= 255 && L.zero == 0);

@@ -4,7 +4,7 @@
 inline int32_t read_memory(const uint8_t* data, size_t bytes) {
   I seen = {};
   for (size_t at = 0; at + 64 <= bytes; at += 64) {
-    __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(data) + at + 2048));
+    __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(data) + at + kPrefetchBytes));
     for (size_t i = 0; i < 64; i += sizeof(I)) seen |= load<I>(data + at + i);
   }
   return lane_max(seen);

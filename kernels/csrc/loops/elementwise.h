@@ -7,6 +7,7 @@ MOERAY_INLINE F power_of_two(F x) {
   const F bounded = smaller(splat(126.f), x), whole = bounded + kRounder;
   const F fraction = bounded - (whole - kRounder);
   F power = splat(1.5353362e-4f);
+  MOERAY_UNROLL
   for (float term : {1.3398874e-3f, 9.6184374e-3f, 5.5503325e-2f, 0.24022648f, 0.69314720f, 1.f}) {
     power = fma(power, fraction, splat(term));
   }
@@ -16,6 +17,7 @@ MOERAY_INLINE F power_of_two(F x) {
 inline void gate_rows(const PanelRow* gate, const PanelRow* up, int tokens, float* out,
                       ptrdiff_t stride) {
   for (int t = 0; t < tokens; ++t, out += stride) {
+    MOERAY_UNROLL
     for (int i = 0; i < kPanelRows; i += kLanes) {
       const F g = load<F>(gate[t] + i);
       store(out + i, g * load<F>(up[t] + i) / (1.f + power_of_two(g * -kLog2E)));
@@ -28,6 +30,7 @@ inline void accumulate_rows(const PanelRow* rows, const float* weights, int toke
   for (int t = 0; t < tokens; ++t) {
     float* row = out[t];
     const F weight = splat(weights[t]);
+    MOERAY_UNROLL
     for (int i = 0; i < kPanelRows; i += kLanes) {
       store(row + i, fma(load<F>(rows[t] + i), weight, load<F>(row + i)));
     }

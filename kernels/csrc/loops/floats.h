@@ -69,7 +69,7 @@ template <Layout L>
       with_constant<kFloatTokens>(tokens - first, [&]<int Tokens>() {
         constexpr int strips = Tokens <= 2 && kStrips <= 4 ? kStrips : 2, passes = kStrips / strips;
         constexpr int pulls = pulls_for(L.panel_bytes(piece), piece / 4 * passes);
-        const size_t distance = (passes * tiles == 1 ? 2048 : bytes) + tile * share;
+        const size_t distance = (passes * tiles == 1 ? kPrefetchBytes : bytes) + tile * share;
         Lookahead ahead(panel, distance, share, count / 4 * passes * pulls);
         const float* values = x[column / kStretch * tokens + first] + column % kStretch;
 #pragma GCC unroll 1

@@ -100,7 +100,7 @@ MOERAY_INLINE void integer_stretch(const Source& source, const uint8_t* packed, 
   const unsigned bytes = L.panel_bytes(32 * chunks);
   const unsigned tiles = (tokens + kIntegerTokens - 1) / kIntegerTokens;
   // One token reads a stretch in order. More read it in several passes, so all of it must be there.
-  const size_t distance = tokens == 1 ? 2048 : bytes + 1024;
+  const size_t distance = tokens == 1 ? kPrefetchBytes : larger<size_t>(bytes, kPrefetchBytes);
   Lookahead ahead(packed, distance, bytes, tiles * chunks * Pulls);
   for (int first = 0; first < tokens; first += kIntegerTokens) {
     with_constant<kIntegerTokens>(tokens - first, [&]<int Tokens>() {

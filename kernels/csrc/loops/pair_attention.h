@@ -7,7 +7,8 @@ inline void start_pair_attention(const Queries& q, const float* const* queries, 
     for (int first = 0; first < q.rows; first += Band<Vectors>::kRows) {
       auto* lines = Band<Vectors>::holding(q, first).queries();
       for (int i = 0; i < q.key_dims / 2; ++i) {
-        for (int v = 0; v < Vectors; ++v) lines[i][v] = F(pair(lines[2 * i][v], lines[2 * i + 1][v]));
+        for (int v = 0; v < Vectors; ++v)
+          lines[i][v] = F(pair(lines[2 * i][v], lines[2 * i + 1][v]));
       }
     }
   });
@@ -37,6 +38,7 @@ inline void transpose_values(const Keys& page, int dims, uint16_t* out) {
 
 [[gnu::flatten]] inline void attend_pairs(const Queries& q, const Keys& page) {
   auto* values = reinterpret_cast<uint16_t*>(q.state);
+  if (page.values != page.keys) prefetch_heads(q, page);
   transpose_values(page, q.value_dims, values);
   configure_tiles();
   with_bands(q, [&]<int Vectors>() {
@@ -54,7 +56,8 @@ inline void transpose_values(const Keys& page, int dims, uint16_t* out) {
       auto* outputs = band.outputs(q);
       for (int v = 0; v < Vectors; ++v) {
         const auto weight = [&](int key) { return key < count ? scores[key][v] : F{}; };
-        for (int key = 0; key < depth; key += 2) weights[key / 2][v] = pair(weight(key), weight(key + 1));
+        for (int key = 0; key < depth; key += 2)
+          weights[key / 2][v] = pair(weight(key), weight(key + 1));
         if (!lane_sum(keep[v] != 1.f)) continue;
         for (int i = 0; i < q.value_dims; ++i) outputs[i][v] *= keep[v];
       }

@@ -15,12 +15,14 @@ inline size_t rounded_bytes(int columns, int tokens) {
 inline void round_tokens(const float* x, int columns, int token, int tokens, std::byte* group) {
   auto* out = reinterpret_cast<Rounded*>(group) + token;
   for (unsigned i = 0; i < unsigned(columns); i += 32) {
-    store(out[i / kStretch * tokens].values + i % kStretch, to_bf16(load<F>(x + i), load<F>(x + i + 16)));
+    store(out[i / kStretch * tokens].values + i % kStretch,
+          to_bf16(load<F>(x + i), load<F>(x + i + 16)));
   }
 }
 
 template <int Format>
-MOERAY_INLINE void stage_integer_chunk(const uint8_t* stretch, unsigned chunk, int strip, PairStretch& out) {
+MOERAY_INLINE void stage_integer_chunk(const uint8_t* stretch, unsigned chunk, int strip,
+                                       PairStretch& out) {
   constexpr Layout L = kFormats[Format].layout;
   const Packed<Format> w{stretch};
   F scale = {}, offset = {};
@@ -33,17 +35,21 @@ MOERAY_INLINE void stage_integer_chunk(const uint8_t* stretch, unsigned chunk, i
       offset = L.has_min ? -w.minimum(group, strip) : scale * float(-L.zero);
     }
     const U bytes = U(w.values(chunk, quad, strip));
-    const auto column = [&](int c) { return fma(to_float(I(bytes >> 8 * c & 255)), scale, offset); };
+    const auto column = [&](int c) {
+      return fma(to_float(I(bytes >> 8 * c & 255)), scale, offset);
+    };
     out[16 * chunk + 2 * quad][strip] = pair(column(0), column(1));
     out[16 * chunk + 2 * quad + 1][strip] = pair(column(2), column(3));
   }
 }
 
 template <Layout L>
-MOERAY_INLINE void stage_float_chunk(const uint8_t* stretch, unsigned chunk, int strip, PairStretch& out) {
+MOERAY_INLINE void stage_float_chunk(const uint8_t* stretch, unsigned chunk, int strip,
+                                     PairStretch& out) {
   const uint8_t* block = stretch + chunk * 32 / L.block * L.block_bytes();
   const uint8_t* quad = block + chunk * 32 % L.block * L.bits() * kPanelRows / 8;
-  const F scale = L.kind == Kind::kFP8 ? load<F>(block + L.d_at() + 64 * strip) * kFp8Factor : splat(1.f);
+  const F scale =
+      L.kind == Kind::kFP8 ? load<F>(block + L.d_at() + 64 * strip) * kFp8Factor : splat(1.f);
   MOERAY_UNROLL
   for (int i = 0; i < 16; ++i) {
     const auto column = [&](int c) { return float_column<L.kind>(quad, c, strip) * scale; };
@@ -52,7 +58,8 @@ MOERAY_INLINE void stage_float_chunk(const uint8_t* stretch, unsigned chunk, int
 }
 
 template <int Format>
-[[gnu::flatten]] void multiply_pairs(const uint8_t* panel, int columns, const std::byte* group, int tokens, PanelRow* out) {
+[[gnu::flatten]] void multiply_pairs(const uint8_t* panel, int columns, const std::byte* group,
+                                     int tokens, PanelRow* out) {
   constexpr Layout L = kFormats[Format].layout;
   constexpr int bytes = L.panel_bytes(kStretch), pulls = pulls_for(bytes, 8 * kStrips);
   const auto* x = reinterpret_cast<const Rounded*>(group);
@@ -71,7 +78,9 @@ template <int Format>
         }
       }
     }
-    const auto* weights = L.kind == Kind::kBF16 ? reinterpret_cast<const U(*)[kStrips]>(panel) : staged;
-    pair_product<kStrips>(x->values, kStretch, weights, 32 * chunks, reinterpret_cast<F(*)[kStrips]>(out), tokens, first > 0);
+    const auto* weights =
+        L.kind == Kind::kBF16 ? reinterpret_cast<const U(*)[kStrips]>(panel) : staged;
+    pair_product<kStrips>(x->values, kStretch, weights, 32 * chunks,
+                          reinterpret_cast<F(*)[kStrips]>(out), tokens, first > 0);
   }
 }

@@ -40,7 +40,9 @@ inline __m512i gather(__m512i indices, const void* base, int scale) {
 
 // Rounds to even, quiets a NaN, and takes a subnormal for zero.
 inline __m512i to_bf16(__m512 high, __m512 low) {
-  const struct { __m512 low, high; } both{low, high};
+  const struct {
+    __m512 low, high;
+  } both{low, high};
   return map_lanes<uint32_t, __m512i>(both, [](uint32_t bits) -> uint16_t {
     if ((bits & 0x7fffffff) > 0x7f800000) return bits >> 16 | 0x40;
     return (bits & 0x7f800000 ? bits + 0x7fff + (bits >> 16 & 1) : bits & 0x80000000) >> 16;
@@ -57,7 +59,8 @@ inline __m512i to_bf16(__m512 high, __m512 low) {
 }
 
 [[gnu::noinline]] inline __m512 dot2(__m512 sum, __m512i a, __m512i b) {
-  return simde_mm512_dpbf16_ps(sum, std::bit_cast<simde__m512bh>(a), std::bit_cast<simde__m512bh>(b));
+  return simde_mm512_dpbf16_ps(sum, std::bit_cast<simde__m512bh>(a),
+                               std::bit_cast<simde__m512bh>(b));
 }
 
 }  // namespace emulation

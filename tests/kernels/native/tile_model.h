@@ -100,7 +100,8 @@ inline void bf16_by_bf16(int sums, int left, int right) {
   const auto value = [](uint32_t bits) {
     return std::bit_cast<float>((bits & 0x7f80 ? bits : bits & 0x8000) << 16);  // no subnormals
   };
-  product<float, uint16_t, uint16_t>(sums, left, right, [=](uint16_t a, uint16_t b) { return value(a) * value(b); });
+  product<float, uint16_t, uint16_t>(sums, left, right,
+                                     [=](uint16_t a, uint16_t b) { return value(a) * value(b); });
 }
 
 }  // namespace tile_model
