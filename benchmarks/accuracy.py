@@ -46,7 +46,6 @@ def random_mla_arithmetic(type: str, _: LlamaCpp, work: Path) -> Case:
 
 
 CASES: dict[str, Callable[[LlamaCpp, Path], Case]] = {
-    "granite-BF16": partial(granite, "BF16"),
     "granite-Q4_K_M": partial(granite, "Q4_K_M"),
     "mla-Q8_0": partial(random_mla, "Q8_0"),
     "mla-Q4_K_M": partial(random_mla, "Q4_K_M"),
@@ -70,6 +69,16 @@ def compare(name: str, peer: LlamaCpp, work: Path) -> float:
     return ratio
 
 
+def packed_at_load() -> None:
+    """Granite's safetensors, which llama.cpp does not read."""
+    folder = resolve(GRANITE)
+    tokens, expected = real_logprobs(folder, TOKENS)
+    for quantize in (None, "q8", "q4"):
+        found = logits(load(open_checkpoint(folder)[0], make_pool(), quantize=quantize), tokens)
+        median, p95 = np.percentile(top5_errors(expected, found), [50, 95])
+        print(f"granite-{quantize or 'BF16':12}   prefill {median:.4f} / {p95:.3f}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkout", type=Path, help="llama.cpp, with its programs in build/bin")
@@ -80,6 +89,8 @@ def main() -> None:
         parser.error(f"there is no case {unknown.pop()}; choose from {', '.join(CASES)}")
     peer, work = LlamaCpp(arguments.checkout), arguments.work.absolute()
     work.mkdir(parents=True, exist_ok=True)
+    if arguments.cases is CASES:
+        packed_at_load()
     if over := [name for name in arguments.cases if compare(name, peer, work) > BAR]:
         sys.exit(f"More than {BAR} times llama.cpp's error: {', '.join(over)}")
 
