@@ -1,0 +1,43 @@
+"""The plan against what loading and a full step really take."""
+
+import gc
+
+import pytest
+import torch
+from triton.runtime import KernelInterface
+
+from moeray.kernels.gpu.limits import GRAPH_TOKENS, WRAPPER_BYTES
+from moeray.workers.gpu.plan import RING_SLOTS
+from moeray.workers.models.step import Span
+from moeray.workers.transports.mailbox import Mailbox
+from tests.gpu.rig import load
+
+
+def storages():
+    tensors = (found for found in gc.get_objects() if type(found) is torch.Tensor)
+    return {s.data_ptr(): s for s in map(torch.Tensor.untyped_storage, tensors)}
+
+
+@pytest.mark.parametrize(
+    ("family", "type", "settings"),
+    [
+        ("v3", "Q4_K", {"hot_experts": 3, "gpu_layers": 1}),
+        ("v2", "BF16", {}),
+        ("granite", "Q8_0", {"hot_experts": 2}),
+    ],
+)
+def test_the_plan_counts_every_tensor(models, family, type, settings, monkeypatch):
+    monkeypatch.setattr(KernelInterface, "__getitem__", lambda *_: lambda *_, **__: None)
+    path, plans = models.gguf(family, type=type), []
+    before = storages()
+    model, hosts = load(
+        path, torch.device("cpu"), stream_from=17, edit=lambda p: plans.append(p) or p, **settings
+    )
+    taken = sum(s.nbytes() for at, s in storages().items() if at not in before)
+    [plan] = plans
+    on_host = RING_SLOTS * plan.slot_bytes + sum(Mailbox(a).shape.bytes for a in hosts.addresses)
+    flashinfer = (GRAPH_TOKENS + 1) * WRAPPER_BYTES
+    assert taken - on_host == pytest.approx(plan.tensor_bytes - flashinfer, abs=32 << 10)
+
+    count = plan.capacity.step_tokens  # `Scratch` raises if it is too small
+    assert len(model.forward([Span([0] * count, 0, range(count // 64))])) == 1
