@@ -8,7 +8,7 @@ FLAGS = --quantize q8
 TESTS =
 
 BIN := .venv/bin
-INSTALL := $(BIN)/pip install --constraint constraints.txt
+INSTALL := $(BIN)/pip install --no-compile --constraint constraints.txt
 # Build tools live in .venv, not in a throwaway environment, so that rebuilds are incremental.
 EDITABLE := $(INSTALL) --no-build-isolation --config-settings build-dir=.venv/build --editable
 NATIVE := $(shell find kernels/csrc -type f)
