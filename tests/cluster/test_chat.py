@@ -1,5 +1,8 @@
-from tests.cluster.scripted import TOKENIZER
-from tests.e2e.server import free_port, moeray, one_message
+import signal
+import subprocess
+
+from tests.cluster.scripted import TOKENIZER, tokens_of
+from tests.e2e.server import COMMAND, free_port, moeray, one_message
 
 
 def test_a_conversation_keeps_its_history(scripted):
@@ -16,3 +19,16 @@ def test_the_servers_refusal_is_shown(scripted):
 
 def test_an_absent_server_is_explained():
     assert "moeray serve" in one_message("chat", "hi", "--url", f"http://127.0.0.1:{free_port()}")
+
+
+def test_ctrl_c_stops_a_reply_but_not_the_conversation(scripted):
+    scripted.engine.script = tokens_of("hello")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([*COMMAND, "chat", "--url", scripted.url], **pipes) as chat:
+        print("one", file=chat.stdin, flush=True)
+        assert chat.stdout.read(5) == "hello"
+        chat.send_signal(signal.SIGINT)
+        scripted.engine.cancelled.get(timeout=30)
+        scripted.engine.reset()
+        assert chat.communicate("two\n")[0] == "\nhello world\n"
+    assert "hello" in TOKENIZER.decode(scripted.engine.requests.get().prompt)
