@@ -72,12 +72,3 @@ def fence():
     """Order this thread's memory accesses, as the host sees them."""
     if not INTERPRETED:
         tl.inline_asm_elementwise("fence.acq_rel.sys; mov.u32 $0, 0;", "=r", [], tl.int32, False, 1)
-
-
-@triton.jit
-def prefetch(pointers):
-    """Start to bring these lines into the L2 cache."""
-    if not INTERPRETED:
-        tl.inline_asm_elementwise(
-            "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1
-        )

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from moeray.kernels.gpu import panels
-from moeray.kernels.gpu.primitives import byte_as_float, dot, narrow, prefetch
+from moeray.kernels.gpu.primitives import byte_as_float, dot, narrow
 
 # A byte, read as the bits of a float, is that integer times 2^-149: a conversion for free.
 # Activations are raised to keep the products normal, which holds for 2^-77 < |x| < 2^28.
@@ -78,7 +78,6 @@ def vector_product(
     ids, slots,
     L: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, GATED: tl.constexpr,
     TILE_ROWS: tl.constexpr, TILE_CHUNKS: tl.constexpr,
-    LINES: tl.constexpr, EARLY: tl.constexpr, UNROLL: tl.constexpr,
 ):  # fmt: skip
     """Bound by memory, and exact in float32. The grid is (tokens * row tiles, lanes).
 
@@ -99,19 +98,7 @@ def vector_product(
     x += token * x_token + lane * x_lane
 
     total = tl.zeros((TILE_CHUNKS, TILE_ROWS // 4, 4), tl.float32)
-    SHARE: tl.constexpr = 32 // TILE_ROWS
-    STRIDE: tl.constexpr = TILE_CHUNKS * 32 * L.block_bytes // L.block
-    if LINES:
-        line = (tl.arange(0, LINES) * SHARE + tile % SHARE) * 128
-        prefetch(panel + tl.minimum(line, PANEL_BYTES - 1))
-    if EARLY:
-        tl.extra.cuda.gdc_launch_dependents()
-        tl.extra.cuda.gdc_wait()
-    for start in tl.range(0, CHUNKS, TILE_CHUNKS, loop_unroll_factor=UNROLL):
-        if LINES and LINES * SHARE * 128 < PANEL_BYTES:
-            prefetch(
-                panel + tl.minimum(line + (start // TILE_CHUNKS + 1) * STRIDE, PANEL_BYTES - 1)
-            )
+    for start in range(0, CHUNKS, TILE_CHUNKS):
         chunk = start + tl.arange(0, TILE_CHUNKS)[:, None, None]
         if CHUNKS % TILE_CHUNKS == 0:
             total += _chunk_sums(panel, row, chunk, x, codebook, L)

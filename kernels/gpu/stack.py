@@ -71,23 +71,23 @@ def multiply_vectors(
     stack: Stack, x: Tensor, out: Tensor, gated: bool, choices: Choices | None = None
 ) -> None:
     tokens, lanes = out.shape[:2]
-    rows, chunks, warps, lines, early, unroll = vector_tiles(stack, lanes)
+    rows, chunks, warps = vector_tiles(stack, lanes)
     products.vector_product[tokens * triton.cdiv(stack.rows, rows), lanes](
         stack.data, stack.data.stride(0), stack.codebook,
         x, *x.stride()[:2], out, *out.stride()[:2], tokens,
         choices and choices.ids, choices and choices.slots,
-        stack.layout, stack.rows, stack.columns, gated, rows, chunks, lines, early, unroll,
-        num_warps=warps, launch_pdl=bool(early),
+        stack.layout, stack.rows, stack.columns, gated, rows, chunks,
+        num_warps=warps,
     )  # fmt: skip
 
 
-def vector_tiles(stack: Stack, lanes: int) -> tuple[int, ...]:
+def vector_tiles(stack: Stack, lanes: int) -> tuple[int, int, int]:
     """Rows, 32-column chunks and warps of a program. A thread takes four rows of one chunk."""
     rows = 32
     while rows > 8 and stack.rows * lanes // rows < PROGRAMS:
         rows //= 2
     chunks = min(triton.next_power_of_2(stack.columns // 32), 1024 // rows)
-    return rows, chunks, max(1, rows * chunks // 128), 0, 0, 1
+    return rows, chunks, max(1, rows * chunks // 128)
 
 
 def multiply_matrices(

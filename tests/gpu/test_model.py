@@ -53,8 +53,9 @@ def test_it_is_right_at_the_end_of_a_long_context(cuda, tmp_path):
     yarn = FAMILIES["v3"]["rope_parameters"] | {"original_max_position_embeddings": 4096}
     reference = random_model("v3", max_position_embeddings=length, rope_parameters=yarn)
     tokens = random_tokens(length, reference.config.vocab_size)
-    with torch.inference_mode(), sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
-        logits = reference.to(cuda)(torch.tensor([tokens], device=cuda), logits_to_keep=2 * tail)
+    reference.to(cuda)
+    with torch.no_grad(), sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+        logits = reference(torch.tensor([tokens], device=cuda), logits_to_keep=2 * tail)
     expected = logits.logits[0].log_softmax(-1).cpu().numpy()
     reference.cpu().bfloat16().save_pretrained(tmp_path)
     save_tokenizer(tmp_path)
