@@ -18,10 +18,15 @@ class Client:
             limits=httpx.Limits(max_keepalive_connections=0),  # some servers drop idle ones
             trust_env=False,  # a proxy's time is not the server's
         )
-        self.model: str = self._call("GET", "/v1/models")["data"][0]["id"]
+        card = self._call("GET", "/v1/models")["data"][0]
+        self.model: str = card["id"]
+        self._has_slots = card.get("owned_by") == "llamacpp"
 
-    def complete(self, prompt: Sequence[int], new_tokens: int) -> int:
-        """Generate exactly `new_tokens`, and return how many prompt tokens were cached."""
+    def complete(self, prompt: Sequence[int], new_tokens: int, same_slot: bool = False) -> int:
+        """Generate exactly `new_tokens`, and return how many prompt tokens were cached.
+
+        llama.cpp and its forks cache by slot, and may choose one that lacks a shared prefix.
+        """
         body = {
             "model": self.model,
             "prompt": list(prompt),
@@ -29,6 +34,8 @@ class Client:
             "temperature": 1,
             "ignore_eos": True,
         }
+        if same_slot and self._has_slots:
+            body["id_slot"] = 0
         reply = self._call("POST", "/v1/completions", body)
         usage = reply["usage"]
         if (usage["prompt_tokens"], usage["completion_tokens"]) != (len(prompt), new_tokens):

@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 from moeray.cluster.bench.client import Client
 from moeray.kernels.ops import PAGE_TOKENS
@@ -53,7 +54,7 @@ class Depth:
         self._client, self._token_ids = client, token_ids
         self._prefix = self._random_tokens(whole_pages(depth))
         if self._prefix:
-            client.complete(self._prefix, 1)
+            client.complete(self._prefix, 1, same_slot=True)
 
     def measure(self, workload: Workload, repeats: int) -> Result:
         runs = [self._run(workload) for _ in range(1 + repeats)][1:]
@@ -68,11 +69,10 @@ class Depth:
         prompts = [
             self._prefix + self._random_tokens(workload.prompt_tokens) for _ in range(streams)
         ]
+        ask = partial(self._client.complete, new_tokens=workload.new_tokens, same_slot=depth > 0)
         with ThreadPoolExecutor(streams) as threads:
             started = time.perf_counter()
-            cached = list(
-                threads.map(self._client.complete, prompts, [workload.new_tokens] * streams)
-            )
+            cached = list(threads.map(ask, prompts))
             seconds = time.perf_counter() - started
         for count in cached:
             if count not in (depth, depth + 1):  # one more token may match by chance
