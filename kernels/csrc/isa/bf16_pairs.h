@@ -14,6 +14,9 @@ MOERAY_INLINE Shorts to_bf16(F first, F second) {
   return Shorts(_mm512_cvtne2ps_pbh(__m512(second), __m512(first)));
 }
 
+// The part that a bfloat16 holds exactly.
+MOERAY_INLINE F leading(F x) { return F(U(x) & 0xffff0000); }
+
 // Each lane's two values, as bfloat16.
 MOERAY_INLINE U pair(F even, F odd) {
   const Shorts both = to_bf16(even, odd);

@@ -1,4 +1,5 @@
-// Attention on bfloat16 pairs: keys are multiplied as cached, and queries and weights are rounded.
+// Attention on bfloat16 pairs: keys are multiplied as cached. Softmax magnifies errors in scores,
+// so a query is its leading part and then the remainder. Only the values' weights are rounded.
 #pragma once
 
 inline void start_pair_attention(const Queries& q, const float* const* queries, float scale) {
@@ -6,9 +7,14 @@ inline void start_pair_attention(const Queries& q, const float* const* queries, 
   with_bands(q, [&]<int Vectors>() {
     for (int first = 0; first < q.rows; first += Band<Vectors>::kRows) {
       auto* lines = Band<Vectors>::holding(q, first).queries();
+      auto* floats = reinterpret_cast<F(*)[Vectors]>(q.state);
+      __builtin_memcpy(floats, lines, q.key_dims * sizeof *lines);
       for (int i = 0; i < q.key_dims / 2; ++i) {
-        for (int v = 0; v < Vectors; ++v)
-          lines[i][v] = F(pair(lines[2 * i][v], lines[2 * i + 1][v]));
+        for (int v = 0; v < Vectors; ++v) {
+          const F even = floats[2 * i][v], odd = floats[2 * i + 1][v];
+          lines[i][v] = F(pair(leading(even), leading(odd)));
+          lines[q.key_dims / 2 + i][v] = F(pair(even - leading(even), odd - leading(odd)));
+        }
       }
     }
   });
@@ -50,6 +56,8 @@ inline void transpose_values(const Keys& page, int dims, uint16_t* out) {
       F scores[kPageTokens][Vectors], keep[Vectors];
       const auto* queries = reinterpret_cast<const U(*)[Vectors]>(band.queries());
       pair_product<Vectors>(page.keys, page.stride, queries, q.key_dims, scores, count, false);
+      pair_product<Vectors>(page.keys, page.stride, queries + q.key_dims / 2, q.key_dims, scores,
+                            count, true);
       soften(band, scores, page.first_position, count, keep);
 
       U weights[kPageTokens / 2][Vectors];

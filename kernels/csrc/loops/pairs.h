@@ -1,22 +1,44 @@
-// Any format's weights times bfloat16 activations: each stretch is first rounded to bfloat16.
+// Any format's weights times activations, as bfloat16.
+//
+// Rounding to bfloat16 is small beside quantization, but would double the error of a model with
+// float weights. For those, what the rounding lost is multiplied too.
 #pragma once
+
+constexpr bool keeps_remainders(const Layout& l) {
+  return l.kind == Kind::kBF16 || l.kind == Kind::kF16;
+}
 
 using PairStretch = U[kStretch / 2][kStrips];
 
 // A group is [stretches][tokens] of these.
+template <bool Remainders>
 struct alignas(64) Rounded {
-  uint16_t values[kStretch];
+  uint16_t values[1 + Remainders][kStretch];
+  bool inexact;
 };
 
-inline size_t rounded_bytes(int columns, int tokens) {
-  return (stretches(columns) * tokens + 16) * sizeof(Rounded);  // tiles read past the last token
+template <bool Remainders>
+size_t rounded_bytes(int columns, int tokens) {
+  // Tiles read past the last token.
+  return (stretches(columns) * tokens + 16) * sizeof(Rounded<Remainders>);
 }
 
-inline void round_tokens(const float* x, int columns, int token, int tokens, std::byte* group) {
-  auto* out = reinterpret_cast<Rounded*>(group) + token;
-  for (unsigned i = 0; i < unsigned(columns); i += 32) {
-    store(out[i / kStretch * tokens].values + i % kStretch,
-          to_bf16(load<F>(x + i), load<F>(x + i + 16)));
+template <bool Remainders>
+void round_tokens(const float* x, int columns, int token, int tokens, std::byte* group) {
+  auto* out = reinterpret_cast<Rounded<Remainders>*>(group) + token;
+  for (int first = 0; first < columns; first += kStretch, x += kStretch, out += tokens) {
+    I lost = {};
+    for (int i = 0; i < smaller(columns - first, kStretch); i += 32) {
+      const F a = load<F>(x + i), b = load<F>(x + i + 16);
+      if constexpr (Remainders) {
+        store(out->values[0] + i, to_bf16(leading(a), leading(b)));
+        store(out->values[1] + i, to_bf16(a - leading(a), b - leading(b)));
+        lost |= (I(a) | I(b)) & 0xffff;
+      } else {
+        store(out->values[0] + i, to_bf16(a, b));
+      }
+    }
+    out->inexact = lane_max(lost);
   }
 }
 
@@ -45,15 +67,20 @@ MOERAY_INLINE void stage_integer_chunk(const uint8_t* stretch, unsigned chunk, i
 
 template <Layout L>
 MOERAY_INLINE void stage_float_chunk(const uint8_t* stretch, unsigned chunk, int strip,
-                                     PairStretch& out) {
+                                     PairStretch* out) {
   const uint8_t* block = stretch + chunk * 32 / L.block * L.block_bytes();
   const uint8_t* quad = block + chunk * 32 % L.block * L.bits() * kPanelRows / 8;
-  const F scale =
-      L.kind == Kind::kFP8 ? load<F>(block + L.d_at() + 64 * strip) * kFp8Factor : splat(1.f);
   MOERAY_UNROLL
   for (int i = 0; i < 16; ++i) {
-    const auto column = [&](int c) { return float_column<L.kind>(quad, c, strip) * scale; };
-    out[16 * chunk + i][strip] = pair(column(2 * i), column(2 * i + 1));
+    const F even = float_column<L.kind>(quad, 2 * i, strip),
+            odd = float_column<L.kind>(quad, 2 * i + 1, strip);
+    if constexpr (L.kind == Kind::kFP8) {
+      const F scale = load<F>(block + L.d_at() + 64 * strip) * kFp8Factor;
+      out[0][16 * chunk + i][strip] = pair(even * scale, odd * scale);
+    } else {
+      out[0][16 * chunk + i][strip] = pair(leading(even), leading(odd));
+      out[1][16 * chunk + i][strip] = pair(even - leading(even), odd - leading(odd));
+    }
   }
 }
 
@@ -62,25 +89,34 @@ template <int Format>
                                      int tokens, PanelRow* out) {
   constexpr Layout L = kFormats[Format].layout;
   constexpr int bytes = L.panel_bytes(kStretch), pulls = pulls_for(bytes, 8 * kStrips);
-  const auto* x = reinterpret_cast<const Rounded*>(group);
+  const auto* x = reinterpret_cast<const Rounded<keeps_remainders(L)>*>(group);
   configure_tiles();
   for (int first = 0; first < columns; first += kStretch, panel += bytes, x += tokens) {
     const unsigned chunks = smaller(columns - first, kStretch) / 32;
     Lookahead ahead(panel, bytes, bytes, 8 * kStrips * pulls);
-    PairStretch staged;
+    PairStretch staged[L.kind == Kind::kF16 ? 2 : 1];
     for (unsigned chunk = 0; chunk < chunks; ++chunk) {
       for (int strip = 0; strip < kStrips; ++strip) {
         ahead.pull<pulls>();
         if constexpr (L.kind == Kind::kInteger) {
-          stage_integer_chunk<Format>(panel, chunk, strip, staged);
+          stage_integer_chunk<Format>(panel, chunk, strip, staged[0]);
         } else if constexpr (L.kind != Kind::kBF16) {
           stage_float_chunk<L>(panel, chunk, strip, staged);
         }
       }
     }
-    const auto* weights =
-        L.kind == Kind::kBF16 ? reinterpret_cast<const U(*)[kStrips]>(panel) : staged;
-    pair_product<kStrips>(x->values, kStretch, weights, 32 * chunks,
-                          reinterpret_cast<F(*)[kStrips]>(out), tokens, first > 0);
+
+    const auto multiply = [&](const uint16_t* values, const void* weights, bool add) {
+      pair_product<kStrips>(values, sizeof *x / 2, static_cast<const U(*)[kStrips]>(weights),
+                            32 * chunks, reinterpret_cast<F(*)[kStrips]>(out), tokens, add);
+    };
+    const void* weights = L.kind == Kind::kBF16 ? static_cast<const void*>(panel) : staged;
+    multiply(x->values[0], weights, first > 0);
+    if constexpr (L.kind == Kind::kF16) multiply(x->values[0], staged[1], true);
+    if constexpr (keeps_remainders(L)) {
+      bool inexact = false;  // cached latents never are
+      for (int t = 0; t < tokens; ++t) inexact |= x[t].inexact;
+      if (inexact) multiply(x->values[1], weights, true);
+    }
   }
 }

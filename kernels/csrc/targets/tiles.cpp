@@ -32,12 +32,18 @@ namespace {
 
 template <int Format>
 constexpr Product tile_product() {
+  constexpr Layout L = kFormats[Format].layout;
+  constexpr bool remainders = keeps_remainders(L);
 #ifdef MOERAY_BYTE_TILES
-  if constexpr (constexpr Layout L = kFormats[Format].layout; fits_byte_tiles(L)) {
-    return {rounded_bytes, quantize<L>, multiply_bytes<Format>};
+  if constexpr (fits_byte_tiles(L)) {
+    // Tiles read past the last token.
+    const auto bytes = [](int columns, int tokens) {
+      return quantized_bytes(columns, tokens + 16);
+    };
+    return {bytes, quantize<L>, multiply_bytes<Format>};
   } else
 #endif
-    return {rounded_bytes, round_tokens, multiply_pairs<Format>};
+    return {rounded_bytes<remainders>, round_tokens<remainders>, multiply_pairs<Format>};
 }
 
 template <int Format>
@@ -51,7 +57,6 @@ Product product_for(int tokens) {
 
 template <int Format>
 constexpr Product product() {
-  static_assert(sizeof(Quantized) <= sizeof(Rounded));
   return {
       // Room for either form, since a smaller group may be given the same place.
       [](int columns, int tokens) {
