@@ -2,6 +2,8 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <cstdio>
+
 #ifdef __x86_64__
 #include <cpuid.h>
 #endif
@@ -46,8 +48,13 @@ struct Features {
 [[maybe_unused]] bool has_amx() {
   constexpr unsigned bf16_tile_int8 = 1 << 22 | 1 << 24 | 1 << 25;
   constexpr int request_permission = 0x1023, tile_data = 18;
-  return has_avx512_bf16() && (Features(7, 0).edx & bf16_tile_int8) == bf16_tile_int8 &&
-         syscall(SYS_arch_prctl, request_permission, tile_data) == 0;
+  if (!has_avx512_bf16() || (Features(7, 0).edx & bf16_tile_int8) != bf16_tile_int8) return false;
+  static const bool permitted = [] {
+    if (syscall(SYS_arch_prctl, request_permission, tile_data) == 0) return true;
+    std::perror("Prefill will be slower: Linux (5.16 or later is needed) refuses this CPU's AMX");
+    return false;
+  }();
+  return permitted;
 }
 #endif
 

@@ -1,5 +1,6 @@
 #include "pack.h"
 
+#include <algorithm>
 #include <array>
 #include <utility>
 
@@ -61,7 +62,10 @@ void write_block(const Block& b, int row, uint8_t* out) {
 template <Layout L>
 void write_floats(const uint8_t* source, int row, uint8_t* out) {
   if constexpr (L.kind == Kind::kFP8) {
-    std::memcpy(out + L.d_at() + 4 * row, source, 4);
+    // The loops would read a NaN's code as 480, so its block's scale carries it.
+    const auto is_nan = [](uint8_t code) { return (code & 0x7f) == 0x7f; };
+    const bool broken = std::count_if(source + 4, source + 4 + L.block, is_nan);
+    write(out + L.d_at() + 4 * row, broken ? NAN : read<float>(source));
     source += 4;
   }
   constexpr int unit = L.kind == Kind::kBF16 ? 4 : L.bits() / 8;
@@ -85,6 +89,7 @@ void quantize(const uint8_t* source, Block& b) {
   // The largest value gets the end of the range that has one more step. Q8_0 leaves -128 unused.
   const float extreme = most > -least ? most : least;
   b.d = to_half(To.bits() == 8 ? std::fabs(extreme) / 127 : extreme / -To.zero);
+  if (std::count_if(values, values + 32, [](float x) { return x != x; })) b.d = to_half(NAN);
   const float d = from_half(b.d), inverse = d == 0 ? 0 : 1 / d, top = (1 << To.bits()) - 1;
   for (int i = 0; i < 32; ++i) {
     b.codes[i] = int(std::min(top, std::max(0.f, values[i] * inverse + (To.zero + 0.5f))));

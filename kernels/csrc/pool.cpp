@@ -111,6 +111,9 @@ void Pool::work() {
     if (unclaimed_ <= 0 && rest_at_.load() == rest_at && !stopping_) sleep_while(asleep_, 1);
     idle_since = Clock::now();
   }
+  // This thread may have set the flag again just as another was falling asleep on it.
+  asleep_ = 0;
+  wake_all(asleep_);
 }
 
 }  // namespace moeray

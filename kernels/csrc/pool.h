@@ -21,10 +21,10 @@ class Pool {
 
   int threads() const { return cpus_.size(); }
 
-  // Calls task(0) to task(count - 1). Tasks must not throw.
+  // Calls task(0) to task(count - 1). A task that throws ends the process.
   template <class Task>
   void run(int count, const Task& task) {
-    run_job(count, &task, [](const void* erased, int first, int end) {
+    run_job(count, &task, [](const void* erased, int first, int end) noexcept {
       for (int index = first; index < end; ++index) (*static_cast<const Task*>(erased))(index);
     });
   }

@@ -33,7 +33,8 @@ def build(name, isas, flags, *options):
 def run_kernel_tests(folder, isas, **environment):
     (module,) = folder.glob("_native*.so")
     command = sys.executable, "-m", "tests.kernels.with_module", module, "-vx", "--capture=sys"
-    report = run(*command, "-k", " or ".join(isas), *KERNEL_TESTS, **environment)
+    others = [] if "portable" in isas else ["-k", " or ".join(isas)]
+    report = run(*command, *others, *KERNEL_TESTS, **environment)
     for isa in isas:
         assert f"[{isa}-Q4_K] PASSED" in report
 

@@ -15,9 +15,14 @@ def project(ops, x, matrix):
     return out
 
 
-def limit(ops):
-    """Vectors multiply exact inputs exactly. Tiles round the weights to bfloat16."""
-    return 4e-3 if "amx" in ops.pool.isa else 1e-5
+def has_tiles(ops):
+    return "amx" in ops.pool.isa or "bf16" in ops.pool.isa
+
+
+def limit(ops, format):
+    """Exact inputs are multiplied exactly, except where AMX rounds weights to bfloat16."""
+    exact = format in ("Q2_K", "Q4_K", "Q5_K", "BF16", "F16", "F32")
+    return 4e-3 if "amx" in ops.pool.isa and not exact else 1e-5
 
 
 @every_format
@@ -33,7 +38,8 @@ def test_products_match_the_dequantized_weights(ops, format, rng):
         rows, columns = rng.integers(8, 80), block * rng.integers(1, 800 // block + 1)
         matrix, values = weights(format, rows, columns, rng)
         x = exact_inputs(rng, tokens, columns)
-        assert error(project(ops, x, matrix), x @ values.T) < limit(ops), (tokens, rows, columns)
+        got = project(ops, x, matrix)
+        assert error(got, x @ values.T) < limit(ops, format), (tokens, rows, columns)
 
 
 @every_format
@@ -41,23 +47,25 @@ def test_rounded_activations_stay_close(ops, format, rng):
     matrix, values = weights(format, 64, 512, rng)
     for tokens, size in ((1, 1e-20), (5, 1), (40, 1e20)):
         x = rng.standard_normal((tokens, 512), np.float32) * np.float32(size)
-        assert error(project(ops, x, matrix), x @ values.T) < 0.015
+        bound = 1e-4 if format in ("BF16", "F16", "F32") else 0.015
+        assert error(project(ops, x, matrix), x @ values.T) < bound
 
 
 @pytest.mark.parametrize("format", [f for f, layout in FORMATS.items() if layout.kind == "integer"])
 def test_extreme_codes_do_not_overflow(ops, format, rng):
     layout = FORMATS[format]
+    largest_scale = 0x80 if format == "Q6_K" else 0x3F
     for byte in (0x00, 0xFF, 0x77):
         matrix, _ = weights(format, 32, 256, rng)
         blocks = matrix.panels.reshape(-1, layout.block_bytes)
-        blocks[:, : layout.indices_at] = byte
-        blocks[:, layout.subs_at : layout.d_at] = 0x3F
+        blocks[:, : layout.indices_at or layout.subs_at] = byte
+        blocks[:, layout.subs_at : layout.d_at] = largest_scale
         values = unpack(matrix).astype(np.float64)
         for tokens in (2, 20):
             x = np.ones((tokens, 256), np.float32)
             x[::2] = -1
-            scale = np.abs(values).sum(axis=1).max()
-            assert np.abs(project(ops, x, matrix) - x @ values.T).max() <= limit(ops) * scale
+            bound = limit(ops, format) * np.abs(values).sum(axis=1).max()
+            assert np.abs(project(ops, x, matrix) - x @ values.T).max() <= bound
 
 
 @pytest.mark.parametrize("format", ["Q4_K", "Q8_0", "BF16"])
@@ -77,18 +85,19 @@ def test_a_broken_token_shows_and_spoils_no_other(ops, format, tokens, rng):
 @every_format
 def test_vectors_give_a_token_the_same_result_in_any_batch(ops, format, rng):
     matrix, _ = weights(format, 64, 512, rng)
-    x = rng.standard_normal((7 if "amx" in ops.pool.isa else 30, 512), np.float32)
+    x = rng.standard_normal((7 if has_tiles(ops) else 30, 512), np.float32)
     alone = np.concatenate([project(ops, row[None], matrix) for row in x])
     np.testing.assert_array_equal(project(ops, x, matrix), alone)
 
 
 def test_formats_mix_and_outputs_may_be_strided(ops, rng):
-    parts = [weights(format, 40, 256, rng) for format in ("Q4_K", "F16", "Q6_K", "Q4_K")]
+    formats = "Q4_K", "F16", "Q6_K", "Q4_K"
+    parts = [weights(format, 40, 256, rng) for format in formats]
     x = exact_inputs(rng, 100, 512)[:, :256]
     out = np.zeros((100, 4, 41), np.float32)
     ops.project(x, *((matrix, out[:, i, :40]) for i, (matrix, _) in enumerate(parts)))
     for i, (_, values) in enumerate(parts):
-        assert error(out[:, i, :40], x @ values.T) < limit(ops)
+        assert error(out[:, i, :40], x @ values.T) < limit(ops, formats[i])
     assert not out[:, :, 40].any()
 
 
@@ -114,6 +123,15 @@ def test_quantizing_is_as_good_as_gguf(source, target, rng):
     theirs = stored(target, values, rng)[1]
     ours = unpack(pack(source, raw, 256, to=target))
     assert np.linalg.norm(ours - values) <= 1.01 * np.linalg.norm(theirs - values)
+
+
+def test_a_weight_that_is_not_a_number_stays_so(ops, rng):
+    floats, fp8 = (stored(f, np.ones((32, 128), np.float32), rng)[0].copy() for f in ("F32", "FP8"))
+    floats.view(np.float32)[3, 9], fp8[3, 9] = np.nan, 0x7F
+    quantized = [pack("F32", floats, 128, to=target) for target in ("Q8_0", "Q4_0")]
+    for matrix in (pack("FP8", fp8, 128), *quantized):
+        (out,) = project(ops, np.ones((1, 128), np.float32), matrix)
+        assert np.flatnonzero(np.isnan(out)).tolist() == [3]
 
 
 @pytest.mark.parametrize("target", ["F16", "BF16"])
