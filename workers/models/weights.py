@@ -111,8 +111,8 @@ class WeightLoader:
             value = pack(joint.format, rows.reshape(-1, rows.shape[2]), rank, self.pool, to=to)
         else:
             k, v = self._take("attn_k_b"), self._take("attn_v_b")
-            keys = k.floats().reshape(heads, rank, nope).transpose(0, 2, 1)
-            both = np.concatenate([keys, v.floats().reshape(heads, -1, rank)], axis=1)
+            by_head = k.floats().reshape(heads, rank, nope).transpose(0, 2, 1)
+            both = np.concatenate([by_head, v.floats().reshape(heads, -1, rank)], axis=1)
             absorb, value = self._pack("attn_k_b", k), self._pack("attn_v_b", v)
         expand = self._pack_floats(both.reshape(-1, rank), "BF16")
         return self.ops.place_latent(LatentMatrices(heads, absorb, value, expand))
