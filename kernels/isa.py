@@ -9,10 +9,12 @@ from numpy.typing import NDArray
 
 from moeray.kernels import _native
 from moeray.kernels.matrix import FORMATS, Matrix, pack
-from moeray.kernels.ops import PAGE_TOKENS, Batch
+from moeray.kernels.ops import PAGE_TOKENS, Batch, LatentMatrices
 
 ISAS: tuple[str, ...] = tuple(_native.usable_isas())  # on this CPU, fastest first
 TOLERANCE = 0.03  # of a result's typical size; tiles round to bfloat16 where vectors round to int8
+TOKENS = 104
+PIECES = slice(0, 100), slice(100, 103), slice(103, None)  # each count has loops of its own
 
 logger = logging.getLogger(__name__)
 
@@ -43,24 +45,37 @@ def differs(got: NDArray[np.float32], expected: NDArray[np.float32]) -> bool:
 
 
 def sample_results(isa: str) -> dict[str, NDArray[np.float32]]:
-    """Every format's product and attention, for one token, a few and many."""
+    """Every format's product, an expert and both kinds of attention."""
     device = _native.Device([min(os.sched_getaffinity(0))], isa)
     random = np.random.default_rng(0)
-    x = random.standard_normal((40, 256), np.float32)
+    x = random.standard_normal((TOKENS, 512), np.float32)
     results = {}
     for format in FORMATS:
-        matrix = sample_matrix(format, 32, 256, random)
-        results[format] = out = np.zeros((len(x), matrix.rows), np.float32)
-        for rows in (slice(0, 1), slice(1, 4), slice(4, None)):
+        matrix = sample_matrix(format, 32, 512, random)
+        results[format] = out = np.zeros((TOKENS, matrix.rows), np.float32)
+        for rows in PIECES:
             _native.project(device, x[rows], (matrix, out[rows]))
 
-    count = np.arange(len(x), dtype=np.int32)
-    batch = Batch(count, np.zeros_like(count), np.zeros((1, 1), np.int32))
-    cache = np.zeros((1, PAGE_TOKENS, 128), np.uint16)
-    queries = x.reshape(len(x), 4, 64)
-    results["attention"] = out = np.zeros_like(queries)
-    _native.store(device, x[:, 96:224], batch, cache)
-    _native.attend_grouped(device, queries, cache, batch, 0.125, out)
+    def floats(rows: int, columns: int, to: str = "F32") -> Matrix:
+        values = random.standard_normal((rows, columns), np.float32) / columns**0.5
+        return pack("F32", values.view(np.uint8), columns, to=to)
+
+    results["experts"] = out = np.zeros_like(x)
+    _native.mlp(device, x, floats(64, 512), floats(64, 512), floats(512, 64), out)
+
+    def batch(rows: slice) -> Batch:
+        positions = np.arange(TOKENS, dtype=np.int32)[rows]
+        return Batch(positions, np.zeros_like(positions), np.array([[0, 1]], np.int32))
+
+    cache = np.zeros((2, PAGE_TOKENS, 128), np.uint16)
+    _native.store(device, x[:, -128:], batch(slice(None)), cache)
+    queries = x[:, :256].reshape(TOKENS, 4, 64)
+    up = LatentMatrices(4, floats(4 * 96, 32), floats(4 * 32, 96), floats(4 * 64, 96, "BF16"))
+    results["attention"] = grouped = np.zeros_like(queries)
+    results["latent attention"] = latent = np.zeros((TOKENS, 4, 32), np.float32)
+    for rows in PIECES:
+        _native.attend_grouped(device, queries[rows], cache, batch(rows), 0.125, grouped[rows])
+        _native.attend_latent(device, queries[rows], up, cache, batch(rows), 0.125, latent[rows])
     return results
 
 

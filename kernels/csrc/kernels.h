@@ -10,8 +10,12 @@ namespace moeray {
 
 constexpr int kGroupTokens = 96;  // the most that one pass over a panel serves
 constexpr int kPageTokens = 64;
+constexpr int kNarrowRows = 4;
 
 using PanelRow = float[kPanelRows];
+
+// By a line's place in its 4 KiB page: what to add to its address to get the one to prefetch.
+extern int16_t prefetch_stagger[64];
 
 // Multiplies one format's panels by a group of tokens, which are first put in the form that suits
 // the format and their number. Buffers are aligned to 64 bytes.
@@ -52,7 +56,9 @@ struct Attention {
 
 struct Kernels {
   Product products[kFormatCount];
+  Product expansion;  // of a BF16 matrix and cached latents, whose result is rounded to bfloat16
   Attention attention;
+  Attention narrow_attention;  // for up to kNarrowRows
   // out[t] = silu(gate[t]) * up[t], 32 values each
   void (*gate)(const PanelRow* gate, const PanelRow* up, int tokens, float* out, ptrdiff_t stride);
   // out[t][0..32) += weights[t] * rows[t]

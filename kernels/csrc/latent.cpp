@@ -31,6 +31,7 @@ class LatentAttention {
     require(up.absorb.rows == heads * rank_ && up.value.rows == heads * out.dims &&
                 up.expand.rows == heads * (nope_ + out.dims) && up.expand.columns == rank_,
             "the up-projections must match the heads");
+    require(up.expand.format == kBF16Format, "the expanding matrix must be BF16");
   }
 
   // Expanding a key costs the same for any number of queries, and makes each of them cheaper.
@@ -108,7 +109,7 @@ class LatentAttention {
 
   // A row of `out` is the key's nope and rope parts, and then the value.
   void expand(const uint16_t* cached, int count, int head, Rows<uint16_t> out) const {
-    const Product& product = cpu_.kernels.products[up_.expand.format];
+    const Product& product = cpu_.kernels.expansion;
     thread_local Scratch group, row;
     // Always a whole page's form, so that a key does not depend on where a piece ends.
     std::byte* prepared = group.take(product.group_bytes(rank_, kPageTokens));

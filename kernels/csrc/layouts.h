@@ -126,6 +126,8 @@ inline constexpr Format kFormats[] = {
 // clang-format on
 
 constexpr int kFormatCount = sizeof(kFormats) / sizeof(Format);
+constexpr int kBF16Format = 2;
+static_assert(kFormats[kBF16Format].layout.kind == Kind::kBF16);
 
 // By format. Filled from the `gguf` package before a matrix of that format is packed.
 constexpr int kCodebookEntries = 4096;

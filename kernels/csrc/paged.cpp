@@ -91,7 +91,8 @@ class PagedAttention {
   }
 
   void attend(const Tile& tile, int split) const {
-    const Attention& kernel = cpu_.kernels.attention;
+    const Attention& kernel =
+        tile.rows <= kNarrowRows ? cpu_.kernels.narrow_attention : cpu_.kernels.attention;
     const float* queries[kTileRows];
     float* outs[kTileRows];
     int32_t positions[kTileRows];

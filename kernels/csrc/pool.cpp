@@ -49,12 +49,12 @@ void Pool::stop() {
   for (auto& worker : workers_) worker.join();
 }
 
-Pool::Seat::Seat(const Pool& pool) {
+void Pool::Seat::resume(const Pool& pool) {
   sched_getaffinity(0, sizeof before_, &before_);
   require(pin(pthread_self(), pool.cpus_[0]), "a pool's CPU cannot be used");
 }
 
-Pool::Seat::~Seat() { sched_setaffinity(0, sizeof before_, &before_); }
+void Pool::Seat::leave() { sched_setaffinity(0, sizeof before_, &before_); }
 
 void Pool::rouse() {
   if (rest_at_.load() != Clock::time_point::max()) rest_at_ = Clock::time_point::max();

@@ -42,11 +42,15 @@ class Pool {
   // Keeps the calling thread on the pool's first CPU while it lives.
   class Seat {
    public:
-    explicit Seat(const Pool& pool);
-    ~Seat();
+    explicit Seat(const Pool& pool) { resume(pool); }
+    ~Seat() { leave(); }
+
+    // For a while, so that threads which the caller starts do not inherit its one CPU.
+    static void leave();
+    static void resume(const Pool& pool);
 
    private:
-    cpu_set_t before_;
+    static inline thread_local cpu_set_t before_;
   };
 
  private:

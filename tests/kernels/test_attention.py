@@ -15,6 +15,11 @@ STEPS = {
 }
 
 
+def limit(ops):
+    """AMX rounds the values' weights to bfloat16, and vectors round to 16-bit integers."""
+    return 2e-5 if ops.pool.isa == "portable" else 1e-2 if "amx" in ops.pool.isa else 2e-3
+
+
 class Step:
     """Sequences in shuffled pages. Whatever they have not written holds NaN."""
 
@@ -57,8 +62,19 @@ def test_grouped(ops, step, heads, kv_heads, dims, rng):
     def split(rows):
         return rows.reshape(-1, 2, kv_heads, dims).repeat(heads // kv_heads, 2).swapaxes(0, 1)
 
-    rounds_weights = "amx" in ops.pool.isa or "bf16" in ops.pool.isa
-    assert error(out, s.reference(queries, split, 0.4)) < (1e-2 if rounds_weights else 2e-5)
+    assert error(out, s.reference(queries, split, 0.4)) < limit(ops)
+
+
+@pytest.mark.parametrize("size", [0, 1e-9, 1, 1e9])
+@pytest.mark.parametrize("spread", [1, 64])
+def test_equal_vectors_give_the_largest_sums_and_overflow_nothing(ops, size, spread, rng):
+    s = Step(ops, [(200, 1)], 128, rng)
+    row = bf16(np.float32(-size) * (np.arange(64) < spread)).astype(np.float32)
+    s.cache[:] = np.tile(row.view(np.uint32) >> 16, 2)
+    queries = np.tile(row, (1, 2, 1))
+    out = np.full_like(queries, np.nan)
+    ops.attend_grouped(queries, s.cache, s.batch, 1 / max(size, 1) ** 2, out)
+    assert error(out, queries) < limit(ops)
 
 
 def latent_case(ops, step, heads, rng, rank=128, nope=32, rope=32, value=64):
@@ -86,11 +102,8 @@ def latent_case(ops, step, heads, rng, rank=128, nope=32, rope=32, value=64):
 @pytest.mark.parametrize("step", STEPS)
 @pytest.mark.parametrize("heads", [1, 20])
 def test_latent(ops, step, heads, rng):
-    exact = step in ("first token", "decode") and ops.pool.isa.removesuffix("_emulated") not in (
-        "amx",
-        "avx512_bf16",
-    )
-    assert error(*latent_case(ops, step, heads, rng)) < (2e-5 if exact else 3e-2)
+    absorbed = step in ("first token", "decode")  # expanded keys are rounded to bfloat16
+    assert error(*latent_case(ops, step, heads, rng)) < (limit(ops) if absorbed else 3e-2)
 
 
 def test_the_thread_count_changes_nothing(ops):

@@ -24,8 +24,10 @@ Recorded record(Device& device, nb::callable work) {
 void call(Device& device, nb::callable function) {
   device.perform([function](Cpu& cpu) {
     cpu.pool.rest();
+    Pool::Seat::leave();
     const nb::gil_scoped_acquire acquired;
     function();
+    Pool::Seat::resume(cpu.pool);
   });
 }
 

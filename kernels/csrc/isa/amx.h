@@ -3,7 +3,7 @@
 
 #include "isa/bf16_pairs.h"
 
-#define MOERAY_BYTE_TILES
+#define MOERAY_AMX
 
 // Whether a sub-scale times a code splits into two bytes, so that 8-bit tiles can be exact.
 constexpr bool fits_byte_tiles(const Layout& l) { return l.has_min && l.subs != Subs::kNone; }

@@ -4,6 +4,7 @@
 constexpr int kLanes = 16;
 constexpr int kIntegerTokens = 6;
 constexpr int kFloatTokens = 12;
+constexpr int kShortSums = 16;
 
 #include "isa/vectors.h"
 
@@ -35,12 +36,20 @@ MOERAY_INLINE void narrow(const I* values, int8_t* out) {
   store(out + 16, _mm512_cvtsepi32_epi8(__m512i(values[1])));
 }
 
-MOERAY_INLINE I dot4(I sum, I w, I x) {
-  sum = I(_mm512_dpbusd_epi32(__m512i(sum), __m512i(w), __m512i(x)));
+// Or gcc copies each sum to another register and back.
+MOERAY_INLINE I pinned(I sum) {
 #ifdef __AVX512F__
-  asm volatile("" : "+v"(sum));  // or gcc copies each sum to another register and back
+  asm volatile("" : "+v"(sum));
 #endif
   return sum;
+}
+
+MOERAY_INLINE I dot2(I sum, I pairs, I others) {
+  return pinned(I(_mm512_dpwssd_epi32(__m512i(sum), __m512i(pairs), __m512i(others))));
+}
+
+MOERAY_INLINE I dot4(I sum, I w, I x) {
+  return pinned(I(_mm512_dpbusd_epi32(__m512i(sum), __m512i(w), __m512i(x))));
 }
 
 #include "isa/wide_dot.h"

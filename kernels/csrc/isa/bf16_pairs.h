@@ -24,19 +24,3 @@ MOERAY_INLINE U pair(F even, F odd) {
                                    23, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15,
                                    31));
 }
-
-MOERAY_INLINE void transpose(U (&rows)[16]) {
-  MOERAY_UNROLL
-  for (int round = 0; round < 4; ++round) {
-    U zipped[16];
-    MOERAY_UNROLL
-    for (int i = 0; i < 8; ++i) {
-      zipped[2 * i] = __builtin_shufflevector(rows[i], rows[i + 8], 0, 16, 1, 17, 2, 18, 3, 19, 4,
-                                              20, 5, 21, 6, 22, 7, 23);
-      zipped[2 * i + 1] = __builtin_shufflevector(rows[i], rows[i + 8], 8, 24, 9, 25, 10, 26, 11,
-                                                  27, 12, 28, 13, 29, 14, 30, 15, 31);
-    }
-    MOERAY_UNROLL
-    for (int i = 0; i < 16; ++i) rows[i] = zipped[i];
-  }
-}

@@ -37,7 +37,7 @@ MOERAY_INLINE V smaller(V a, V b) {
 
 // Combines all lanes, by halves.
 template <class V, class Combine>
-MOERAY_INLINE int32_t fold(V value, Combine combine) {
+MOERAY_INLINE auto fold(V value, Combine combine) {
   if constexpr (sizeof value == 16) {
     value = combine(value, __builtin_shufflevector(value, value, 2, 3, 0, 1));
     return combine(value, __builtin_shufflevector(value, value, 1, 0, 3, 2))[0];
@@ -52,10 +52,34 @@ MOERAY_INLINE int32_t fold(V value, Combine combine) {
   }
 }
 
-MOERAY_INLINE int32_t lane_sum(I value) {
+template <class V>
+MOERAY_INLINE auto lane_sum(V value) {
   return fold(value, [](auto a, auto b) { return a + b; });
 }
 
-MOERAY_INLINE int32_t lane_max(I value) {
+template <class V>
+MOERAY_INLINE auto lane_max(V value) {
   return fold(value, [](auto a, auto b) { return larger(a, b); });
+}
+
+template <int First, class V, int... Lane>
+MOERAY_INLINE V interleave(V a, V b, std::integer_sequence<int, Lane...>) {
+  return __builtin_shufflevector(a, b, (First + Lane / 2 + Lane % 2 * kLanes)...);
+}
+
+template <class V>
+MOERAY_INLINE void transpose(V (&rows)[kLanes]) {
+  constexpr int half = kLanes / 2;
+  constexpr auto lanes = std::make_integer_sequence<int, kLanes>{};
+  MOERAY_UNROLL
+  for (int round = 0; round < __builtin_ctz(kLanes); ++round) {
+    V mixed[kLanes];
+    MOERAY_UNROLL
+    for (int i = 0; i < half; ++i) {
+      mixed[2 * i] = interleave<0>(rows[i], rows[half + i], lanes);
+      mixed[2 * i + 1] = interleave<half>(rows[i], rows[half + i], lanes);
+    }
+    MOERAY_UNROLL
+    for (int i = 0; i < kLanes; ++i) rows[i] = mixed[i];
+  }
 }

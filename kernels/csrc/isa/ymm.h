@@ -4,6 +4,7 @@
 constexpr int kLanes = 8;
 constexpr int kIntegerTokens = 4;
 constexpr int kFloatTokens = 6;
+constexpr int kShortSums = 12;
 
 #include "isa/vectors.h"
 
@@ -39,7 +40,8 @@ MOERAY_INLINE void narrow(const I* values, int8_t* out) {
 }
 
 // Keeps gcc from regrouping a chain of additions, which spills every product.
-MOERAY_INLINE I pinned(__m256i sum) {
+MOERAY_INLINE I pinned(__m256i value) {
+  I sum = I(value);  // in the type that loops carry, or gcc keeps a copy in each
   asm volatile("" : "+x"(sum));
-  return I(sum);
+  return sum;
 }

@@ -30,7 +30,7 @@ struct Band {
   }
 };
 
-inline size_t attention_bytes(int rows, int key_dims, int value_dims) {
+inline size_t band_bytes(int rows, int key_dims, int value_dims) {
   const size_t bands = (rows + Band<2>::kRows - 1) / Band<2>::kRows;
   return sizeof(float) * kPageTokens * (key_dims + value_dims) +
          bands * Band<2>::bytes(key_dims, value_dims);
@@ -41,31 +41,31 @@ MOERAY_INLINE void with_bands(const Queries& q, Body body) {
   with_constant<2>(q.rows <= kLanes ? 1 : 2, body);
 }
 
-inline void start_attention(const Queries& q, const float* const* queries, float scale) {
+inline void start_bands(const Queries& q, const float* const* queries, float scale) {
   with_bands(q, [&]<int Vectors>() {
     using B = Band<Vectors>;
     for (int first = 0; first < q.rows; first += B::kRows) {
       B& band = B::holding(q, first);
-      __builtin_memset(&band, 0, B::bytes(q.key_dims, q.value_dims));
-      auto* transposed = reinterpret_cast<float (*)[B::kRows]>(band.queries());
-      for (int lane = 0; lane < B::kRows; ++lane) {
-        const int row = first + lane;
-        band.largest[lane / kLanes][lane % kLanes] = -1e30f;  // finite, for a row that sees no key
-        band.positions[lane / kLanes][lane % kLanes] = q.positions[smaller(row, q.rows - 1)];
-        if (row >= q.rows) continue;
-        for (int i = 0; i < q.key_dims; ++i)
-          transposed[i][lane] = queries[row][i] * (scale * kLog2E);
+      __builtin_memset(band.outputs(q), 0, q.value_dims * sizeof(typename B::Line));
+      for (int v = 0; v < Vectors; ++v) {
+        // Spare lanes repeat the last row.
+        const auto row = [&](int lane) { return smaller(first + v * kLanes + lane, q.rows - 1); };
+        band.largest[v] = splat(kNoScore);
+        band.sum[v] = F{};
+        for (int lane = 0; lane < kLanes; ++lane) band.positions[v][lane] = q.positions[row(lane)];
+        for (int dim = 0; dim < q.key_dims; dim += kLanes) {
+          F square[kLanes];
+          MOERAY_UNROLL
+          for (int lane = 0; lane < kLanes; ++lane)
+            square[lane] = load<F>(queries[row(lane)] + dim);
+          transpose(square);
+          MOERAY_UNROLL
+          for (int i = 0; i < kLanes; ++i)
+            band.queries()[dim + i][v] = square[i] * (scale * kLog2E);
+        }
       }
     }
   });
-}
-
-// One head's part of each row is too short for the hardware to see a stream in it.
-MOERAY_INLINE void prefetch_heads(const Queries& q, const Keys& page) {
-  for (ptrdiff_t row = 0; row < page.count * page.stride; row += page.stride) {
-    for (int i = 0; i < q.key_dims; i += 32) __builtin_prefetch(page.keys + row + i, 0, 2);
-    for (int i = 0; i < q.value_dims; i += 32) __builtin_prefetch(page.values + row + i, 0, 2);
-  }
 }
 
 // Turns scores into weights, and says how much of the earlier outputs to keep.
@@ -89,17 +89,23 @@ MOERAY_INLINE void soften(Band<Vectors>& band, F (*scores)[Vectors], int first_p
   }
 }
 
-inline void finish_attention(const Queries& q, float* const* outs, float* log_sums) {
+inline void finish_bands(const Queries& q, float* const* outs, float* log_sums) {
   with_bands(q, [&]<int Vectors>() {
     using B = Band<Vectors>;
-    for (int row = 0; row < q.rows; ++row) {
-      B& band = B::holding(q, row);
-      const int lane = row % B::kRows;
-      const float sum = band.sum[lane / kLanes][lane % kLanes], inverse = sum == 0 ? 0 : 1 / sum;
-      const auto* transposed = reinterpret_cast<const float (*)[B::kRows]>(band.outputs(q));
-      for (int i = 0; i < q.value_dims; ++i) outs[row][i] = transposed[i][lane] * inverse;
-      if (!log_sums) continue;
-      log_sums[row] = band.largest[lane / kLanes][lane % kLanes] + __builtin_log2f(sum);
+    for (int first = 0; first < q.rows; first += kLanes) {
+      B& band = B::holding(q, first);
+      const int v = first / kLanes % Vectors, rows = smaller(kLanes, q.rows - first);
+      const F inverse = band.sum[v] == 0 ? F{} : 1.f / band.sum[v];
+      for (int dim = 0; dim < q.value_dims; dim += kLanes) {
+        F square[kLanes];
+        MOERAY_UNROLL
+        for (int i = 0; i < kLanes; ++i) square[i] = band.outputs(q)[dim + i][v] * inverse;
+        transpose(square);
+        for (int lane = 0; lane < rows; ++lane) store(outs[first + lane] + dim, square[lane]);
+      }
+      for (int lane = 0; log_sums && lane < rows; ++lane) {
+        log_sums[first + lane] = band.largest[v][lane] + __builtin_log2f(band.sum[v][lane]);
+      }
     }
   });
 }

@@ -6,10 +6,11 @@ template <int Format>
 [[gnu::flatten]] void multiply_bytes(const uint8_t* panel, int columns, const std::byte* group,
                                      int tokens, PanelRow* out) {
   constexpr Layout L = kFormats[Format].layout;
-  constexpr int bytes = L.block_bytes(), pulls = pulls_for(bytes, 16);
+  constexpr int bytes = L.block_bytes();
   static_assert(L.magnitude() * 7 <= 255 && L.zero == 0);
   const auto* x = reinterpret_cast<const Quantized*>(group);
   __builtin_memset(out, 0, tokens * sizeof(PanelRow));
+  Lookahead ahead(bytes, tokens);
   configure_tiles();
   for (int first = 0; first < columns; first += kStretch, panel += bytes, x += tokens) {
     const Packed<Format> w{panel};
@@ -34,11 +35,11 @@ template <int Format>
     }
 
     const F d[kStrips] = {w.d(0, 0), w.d(0, 1)};
-    Lookahead ahead(panel, bytes + 1024, bytes, tokens * pulls);
+    ahead.aim(panel, bytes + 1024);
     I sums[2][16][kStrips];
     for (int t = 0; t < tokens; ++t) {
       if (t % 16 == 0) byte_product(x[t].values, sizeof(Quantized), planes, sums);
-      ahead.pull<pulls>();
+      ahead.pull();
       MOERAY_UNROLL
       for (int s = 0; s < kStrips; ++s) {
         const F total = to_float(sums[0][t % 16][s] + 8 * sums[1][t % 16][s]);

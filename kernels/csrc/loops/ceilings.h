@@ -3,8 +3,10 @@
 
 inline int32_t read_memory(const uint8_t* data, size_t bytes) {
   I seen = {};
+  Lookahead ahead(64, 1);
+  ahead.aim(data, kPrefetchBytes);
   for (size_t at = 0; at + 64 <= bytes; at += 64) {
-    __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(data) + at + kPrefetchBytes));
+    ahead.pull();
     for (size_t i = 0; i < 64; i += sizeof(I)) seen |= load<I>(data + at + i);
   }
   return lane_max(seen);
@@ -12,15 +14,18 @@ inline int32_t read_memory(const uint8_t* data, size_t bytes) {
 
 inline double multiply_registers(int rounds) {
   using D = Dot<15, 0>;
-  constexpr int chains = 10;
-  I unknown[chains + 1] = {};
-  I sums[chains] = {};
+  constexpr int tokens = 6;
+  I weights[2] = {}, sums[tokens][2] = {}, all = {};
+  int32_t values[tokens] = {};
   for (int round = 0; round < rounds; ++round) {
-    asm volatile("" : : "r"(unknown) : "memory");
+    asm volatile("" : : "r"(weights), "r"(values) : "memory");
     MOERAY_UNROLL
-    for (int i = 0; i < chains; ++i) sums[i] = D::add(sums[i], unknown[chains], unknown[i]);
+    for (int t = 0; t < tokens; ++t) {
+      const I four = splat(values[t]);
+      sums[t][0] = D::add(sums[t][0], weights[0], four);
+      sums[t][1] = D::add(sums[t][1], weights[1], four);
+    }
   }
-  I all = {};
-  for (I sum : sums) all |= sum;
-  return lane_max(all) + 8. * kLanes * chains * rounds;
+  for_each_sum<tokens, 2>([&](int t, int s) { all |= sums[t][s]; });
+  return lane_max(all) + 16. * kLanes * tokens * rounds;
 }

@@ -28,12 +28,12 @@ MOERAY_INLINE F float_column(const uint8_t* quad, int within, int strip) {
   return F(within % 2 ? pair & 0xffff0000 : pair << 16);
 }
 
-template <Layout L, int Tokens, int Strips, int Pulls>
+template <Layout L, int Tokens, int Strips>
 MOERAY_INLINE void float_tile(const uint8_t* w, int columns, int strip, const float* x,
                               PanelRow* out, Lookahead& ahead) {
   F sums[Tokens][Strips] = {};
   for (int column = 0; column < columns; column += 4, w += L.bits() * kPanelRows / 2) {
-    ahead.pull<Pulls>();
+    for (int s = 0; s < Strips; s += 2) ahead.pull();
     MOERAY_UNROLL
     for (int within = 0; within < 4; ++within) {
       F weights[Strips];
@@ -60,21 +60,18 @@ template <Layout L>
   constexpr int piece = L.kind == Kind::kFP8 ? L.block : kStretch;
   const auto* x = reinterpret_cast<const FloatStretch*>(group);
   const int tiles = (tokens + kFloatTokens - 1) / kFloatTokens;
+  Lookahead ahead(L.panel_bytes(piece), tiles * piece / 4 * kStrips / 2);
   __builtin_memset(out, 0, tokens * sizeof(PanelRow));
   for (int column = 0; column < columns; column += piece, panel += L.panel_bytes(piece)) {
     const int count = smaller(columns - column, piece);
-    const unsigned bytes = L.panel_bytes(count), share = (bytes + tiles - 1) / tiles;
-    for (int tile = 0; tile < tiles; ++tile) {
-      const int first = tile * kFloatTokens;
+    ahead.aim(panel, tokens <= 2 && kStrips <= 4 ? kPrefetchBytes : L.panel_bytes(count));
+    for (int first = 0; first < tokens; first += kFloatTokens) {
       with_constant<kFloatTokens>(tokens - first, [&]<int Tokens>() {
-        constexpr int strips = Tokens <= 2 && kStrips <= 4 ? kStrips : 2, passes = kStrips / strips;
-        constexpr int pulls = pulls_for(L.panel_bytes(piece), piece / 4 * passes);
-        const size_t distance = (passes * tiles == 1 ? kPrefetchBytes : bytes) + tile * share;
-        Lookahead ahead(panel, distance, share, count / 4 * passes * pulls);
+        constexpr int strips = Tokens <= 2 && kStrips <= 4 ? kStrips : 2;
         const float* values = x[column / kStretch * tokens + first] + column % kStretch;
 #pragma GCC unroll 1
         for (int strip = 0; strip < kStrips; strip += strips) {
-          float_tile<L, Tokens, strips, pulls>(panel, count, strip, values, out + first, ahead);
+          float_tile<L, Tokens, strips>(panel, count, strip, values, out + first, ahead);
         }
       });
     }

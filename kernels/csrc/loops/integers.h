@@ -24,7 +24,7 @@ MOERAY_INLINE void sum_run(const Source& w, unsigned chunk, int first, int run, 
 }
 
 // Adds a stretch's share to `Strips` vectors of each token's row.
-template <Layout L, int Tokens, int Strips, int Pulls, class Source>
+template <Layout L, int Tokens, int Strips, class Source>
 MOERAY_INLINE void integer_tile(const Source& w, unsigned chunks, int strip, const Quantized* x,
                                 PanelRow* out, Lookahead& ahead) {
   using D = DotOf<L>;
@@ -34,8 +34,10 @@ MOERAY_INLINE void integer_tile(const Source& w, unsigned chunks, int strip, con
   const auto row = [&](int t, int s) { return out[t] + (strip + s) * kLanes; };
 
   typename D::Total totals[Tokens][Strips] = {};
+  F results[Tokens][Strips];
+  if (L.subs == Subs::kNone) each([&](int t, int s) { results[t][s] = load<F>(row(t, s)); });
   for (unsigned chunk = 0; chunk < chunks; ++chunk) {
-    ahead.pull<Pulls>();
+    for (int s = 0; s < Strips; s += 2) ahead.pull();
     MOERAY_UNROLL
     for (int first = 0; first < 32; first += run) {
       I sums[Tokens][Strips];
@@ -47,7 +49,7 @@ MOERAY_INLINE void integer_tile(const Source& w, unsigned chunks, int strip, con
           MOERAY_UNROLL
           for (int t = 0; t < Tokens; ++t) {
             const F scale = d * x[t].scales[chunk];
-            store(row(t, s), fma(D::widen(sums[t][s]), scale, load<F>(row(t, s))));
+            results[t][s] = fma(D::widen(sums[t][s]), scale, results[t][s]);
           }
         } else {
           const auto scale = w.scale(chunk * (32 / L.group) + first / L.group, strip + s);
@@ -59,14 +61,10 @@ MOERAY_INLINE void integer_tile(const Source& w, unsigned chunks, int strip, con
       }
     }
   }
-  if (L.subs == Subs::kNone && !L.has_min) return;
-
-  F results[Tokens][Strips];
   each([&](int t, int s) {
-    results[t][s] = load<F>(row(t, s));
     if (L.subs == Subs::kNone) return;
     const F scale = w.d(0, strip + s) * x[t].scales[0];
-    results[t][s] = fma(D::finish(totals[t][s]), scale, results[t][s]);
+    results[t][s] = fma(D::finish(totals[t][s]), scale, load<F>(row(t, s)));
   });
   for (unsigned group = 0; L.has_min && group < chunks * 32 / L.group; ++group) {
     each([&](int t, int s) {
@@ -77,55 +75,51 @@ MOERAY_INLINE void integer_tile(const Source& w, unsigned chunks, int strip, con
   each([&](int t, int s) { store(row(t, s), results[t][s]); });
 }
 
-template <Layout L, int Tokens, int Pulls, class Source>
+template <Layout L, int Tokens, class Source>
 [[gnu::noinline, gnu::flatten]] void integer_tiles(const Source& source, unsigned chunks,
                                                    const Quantized* __restrict x,
                                                    PanelRow* __restrict out, Lookahead& shared) {
   constexpr int strips = Tokens == 1 && kStrips <= 4 ? kStrips : 2;
-  constexpr int pulls = (Pulls * strips + kStrips - 1) / kStrips;
   if (L.block == kStretch) chunks = 8;
-  Lookahead ahead = shared;
-  ahead.step = ahead.step * Pulls / (pulls * kStrips / strips) + 1;
-  const uintptr_t end = shared.at + shared.step * Pulls * chunks;
+  Lookahead ahead = shared;  // in registers
 #pragma GCC unroll 1
   for (int strip = 0; strip < kStrips; strip += strips) {
-    integer_tile<L, Tokens, strips, pulls>(source, chunks, strip, x, out, ahead);
+    integer_tile<L, Tokens, strips>(source, chunks, strip, x, out, ahead);
   }
-  shared.at = end;
-}
-
-template <Layout L, int Pulls, class Source>
-MOERAY_INLINE void integer_stretch(const Source& source, const uint8_t* packed, unsigned chunks,
-                                   const Quantized* x, int tokens, PanelRow* out) {
-  const unsigned bytes = L.panel_bytes(32 * chunks);
-  const unsigned tiles = (tokens + kIntegerTokens - 1) / kIntegerTokens;
-  // One token reads a stretch in order. More read it in several passes, so all of it must be there.
-  const size_t distance = tokens == 1 ? kPrefetchBytes : larger<size_t>(bytes, kPrefetchBytes);
-  Lookahead ahead(packed, distance, bytes, tiles * chunks * Pulls);
-  for (int first = 0; first < tokens; first += kIntegerTokens) {
-    with_constant<kIntegerTokens>(tokens - first, [&]<int Tokens>() {
-      integer_tiles<L, Tokens, Pulls>(source, chunks, x + first, out + first, ahead);
-    });
-  }
+  shared.at = ahead.at;
 }
 
 template <int Format>
 void multiply_integers(const uint8_t* panel, int columns, const std::byte* group, int tokens,
                        PanelRow* out) {
   constexpr Layout L = kFormats[Format].layout;
-  constexpr int bytes = L.panel_bytes(kStretch);
+  constexpr unsigned bytes = L.panel_bytes(kStretch);
   constexpr int staged_tiles = L.index_bits ? 2 : 3;  // the fewest that repay staging
   const auto* x = reinterpret_cast<const Quantized*>(group);
+  const int tiles = (tokens + kIntegerTokens - 1) / kIntegerTokens;
+  const int size =
+      (tokens + tiles - 1) / tiles;  // a last tile of one or two would wait on its sums
+  // One token reads a stretch in order. More read it in several passes, so all of it must be there.
+  const size_t distance = tokens == 1 ? kPrefetchBytes : larger(bytes, kPrefetchBytes);
+  Lookahead ahead(bytes, tiles * 8 * kStrips / 2);
   __builtin_memset(out, 0, tokens * sizeof(PanelRow));
   for (int first = 0; first < columns; first += kStretch, panel += bytes, x += tokens) {
     const unsigned chunks = L.block == kStretch ? 8 : smaller(columns - first, kStretch) / 32;
+    const auto serve = [&](const auto& source) {
+      for (int t = 0; t < tokens; t += size) {
+        with_constant<kIntegerTokens>(smaller(size, tokens - t), [&]<int Tokens>() {
+          integer_tiles<L, Tokens>(source, chunks, x + t, out + t, ahead);
+        });
+      }
+    };
     const Packed<Format> packed{panel};
-    if (tokens <= (staged_tiles - 1) * kIntegerTokens) {
-      integer_stretch<L, pulls_for(bytes, 8)>(packed, panel, chunks, x, tokens, out);
+    ahead.aim(panel, distance);
+    if (tiles < staged_tiles) {
+      serve(packed);
     } else {
       Staged<L> staged;
       staged.fill(packed, chunks);
-      integer_stretch<L, pulls_for(bytes, 8 * staged_tiles)>(staged, panel, chunks, x, tokens, out);
+      serve(staged);
     }
   }
 }

@@ -3,7 +3,7 @@
 #pragma once
 
 inline void start_pair_attention(const Queries& q, const float* const* queries, float scale) {
-  start_attention(q, queries, scale);
+  start_bands(q, queries, scale);
   with_bands(q, [&]<int Vectors>() {
     for (int first = 0; first < q.rows; first += Band<Vectors>::kRows) {
       auto* lines = Band<Vectors>::holding(q, first).queries();
@@ -73,3 +73,5 @@ inline void transpose_values(const Keys& page, int dims, uint16_t* out) {
     }
   });
 }
+
+constexpr Attention kPairAttention = {band_bytes, start_pair_attention, attend_pairs, finish_bands};

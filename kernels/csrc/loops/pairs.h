@@ -88,16 +88,17 @@ template <int Format>
 [[gnu::flatten]] void multiply_pairs(const uint8_t* panel, int columns, const std::byte* group,
                                      int tokens, PanelRow* out) {
   constexpr Layout L = kFormats[Format].layout;
-  constexpr int bytes = L.panel_bytes(kStretch), pulls = pulls_for(bytes, 8 * kStrips);
+  constexpr int bytes = L.panel_bytes(kStretch);
   const auto* x = reinterpret_cast<const Rounded<keeps_remainders(L)>*>(group);
+  Lookahead ahead(bytes, 8 * kStrips);
   configure_tiles();
   for (int first = 0; first < columns; first += kStretch, panel += bytes, x += tokens) {
     const unsigned chunks = smaller(columns - first, kStretch) / 32;
-    Lookahead ahead(panel, bytes, bytes, 8 * kStrips * pulls);
+    ahead.aim(panel, bytes);
     PairStretch staged[L.kind == Kind::kF16 ? 2 : 1];
     for (unsigned chunk = 0; chunk < chunks; ++chunk) {
       for (int strip = 0; strip < kStrips; ++strip) {
-        ahead.pull<pulls>();
+        ahead.pull();
         if constexpr (L.kind == Kind::kInteger) {
           stage_integer_chunk<Format>(panel, chunk, strip, staged[0]);
         } else if constexpr (L.kind != Kind::kBF16) {

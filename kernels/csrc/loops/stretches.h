@@ -28,18 +28,26 @@ MOERAY_INLINE void for_each_sum(Body body) {
 // Spreads the prefetches of upcoming bytes evenly over the work on present ones. A burst would
 // stall the core until memory had answered it.
 struct Lookahead {
-  uintptr_t at;
-  size_t step;
+  uintptr_t at = 0;
+  unsigned lines, step;
 
-  MOERAY_INLINE Lookahead(const void* from, size_t distance, unsigned bytes, unsigned pulls)
-      : at(uintptr_t(from) + distance), step((bytes + pulls - 1) / pulls) {}
+  // `pulls` calls cover `bytes`.
+  MOERAY_INLINE Lookahead(unsigned bytes, unsigned pulls)
+      : lines((bytes - 1) / (64 * pulls) + 1), step((bytes - 1) / (lines * pulls) + 1) {}
 
-  template <int Count>
+  MOERAY_INLINE void aim(const void* from, size_t distance) { at = uintptr_t(from) + distance; }
+
   MOERAY_INLINE void pull() {
-    MOERAY_UNROLL
-    for (int i = 0; i < Count; ++i, at += step) __builtin_prefetch(reinterpret_cast<void*>(at));
+    unsigned left = lines;
+    do {
+      __builtin_prefetch(reinterpret_cast<void*>(at + prefetch_stagger[at / 64 % 64]));
+      at += step;
+    } while (--left);
+  }
+
+  // For a short range that is pulled very often.
+  MOERAY_INLINE void pull_in_order() {
+    __builtin_prefetch(reinterpret_cast<void*>(at));
+    at += step;
   }
 };
-
-// Prefetches that cover `bytes` when made `times` over.
-constexpr int pulls_for(int bytes, int times) { return (bytes + 64 * times - 1) / (64 * times); }

@@ -21,12 +21,18 @@ namespace {
 #include "loops/decode.h"
 #include "loops/floats.h"
 #include "loops/elementwise.h"
+#include "loops/pages.h"
+#include "loops/row_attention.h"
 #include "loops/bands.h"
 #include "loops/ceilings.h"
 #include "loops/pairs.h"
+#ifdef MOERAY_AMX
 #include "loops/pair_attention.h"
-#ifdef MOERAY_BYTE_TILES
 #include "loops/byte_tiles.h"
+#else
+#include "loops/shorts.h"
+#include "loops/short_attention.h"
+#include "loops/short_expansion.h"
 #endif
 // clang-format on
 
@@ -34,7 +40,7 @@ template <int Format>
 constexpr Product tile_product() {
   constexpr Layout L = kFormats[Format].layout;
   constexpr bool remainders = keeps_remainders(L);
-#ifdef MOERAY_BYTE_TILES
+#ifdef MOERAY_AMX
   if constexpr (fits_byte_tiles(L)) {
     // Tiles read past the last token.
     const auto bytes = [](int columns, int tokens) {
@@ -76,7 +82,14 @@ template <int... Format>
 constexpr Kernels table(std::integer_sequence<int, Format...>) {
   return {
       .products = {product<Format>()...},
-      .attention = {attention_bytes, start_pair_attention, attend_pairs, finish_attention},
+#ifdef MOERAY_AMX
+      .expansion = product<kBF16Format>(),
+      .attention = kPairAttention,
+#else
+      .expansion = kShortExpansion,
+      .attention = kShortAttention,
+#endif
+      .narrow_attention = kRowAttention,
       .gate = gate_rows,
       .accumulate = accumulate_rows,
       .read_memory = read_memory,

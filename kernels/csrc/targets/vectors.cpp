@@ -23,8 +23,14 @@ namespace {
 #include "loops/integers.h"
 #include "loops/floats.h"
 #include "loops/elementwise.h"
+#include "loops/pages.h"
+#include "loops/row_attention.h"
+#ifdef __AVX2__
 #include "loops/bands.h"
-#include "loops/attention.h"
+#include "loops/shorts.h"
+#include "loops/short_attention.h"
+#include "loops/short_expansion.h"
+#endif
 #include "loops/ceilings.h"
 // clang-format on
 
@@ -42,7 +48,14 @@ template <int... Format>
 constexpr Kernels table(std::integer_sequence<int, Format...>) {
   return {
       .products = {product<Format>()...},
-      .attention = {attention_bytes, start_attention, attend, finish_attention},
+#ifdef __AVX2__
+      .expansion = kShortExpansion,
+      .attention = kShortAttention,
+#else
+      .expansion = product<kBF16Format>(),
+      .attention = kRowAttention,
+#endif
+      .narrow_attention = kRowAttention,
       .gate = gate_rows,
       .accumulate = accumulate_rows,
       .read_memory = read_memory,

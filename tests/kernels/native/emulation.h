@@ -58,6 +58,10 @@ inline __m512i to_bf16(__m512 high, __m512 low) {
   return simde_mm512_dpbusd_epi32(sum, w, x);
 }
 
+[[gnu::noinline]] inline __m512i dot2(__m512i sum, __m512i a, __m512i b) {
+  return simde_mm512_add_epi32(sum, simde_mm512_madd_epi16(a, b));
+}
+
 [[gnu::noinline]] inline __m512 dot2(__m512 sum, __m512i a, __m512i b) {
   return simde_mm512_dpbf16_ps(sum, std::bit_cast<simde__m512bh>(a),
                                std::bit_cast<simde__m512bh>(b));
@@ -66,10 +70,13 @@ inline __m512i to_bf16(__m512 high, __m512 low) {
 }  // namespace emulation
 
 #undef _mm512_dpbusd_epi32
+#undef _mm512_dpwssd_epi32
 #undef _mm512_dpbf16_ps
 #undef _mm512_i32gather_epi32
 #define _mm256_dpbusd_avx_epi32 emulation::dot4
 #define _mm512_dpbusd_epi32 emulation::dot4
+#define _mm256_dpwssd_avx_epi32(sum, a, b) _mm256_add_epi32(sum, _mm256_madd_epi16(a, b))
+#define _mm512_dpwssd_epi32 emulation::dot2
 #define _mm512_dpbf16_ps(sum, a, b) emulation::dot2(sum, __m512i(a), __m512i(b))
 #define _mm512_cvtepi8_epi32 emulation::extend<int8_t>
 #define _mm512_cvtepu8_epi32 emulation::extend<uint8_t>

@@ -1,0 +1,22 @@
+// What every form of attention shares.
+#pragma once
+
+constexpr float kNoScore = -1e30f;  // finite, for a row that sees no key
+
+struct Pairs {
+  F first, second;
+};
+
+// From 2 * kLanes bfloat16 values.
+MOERAY_INLINE Pairs load_pairs(const uint16_t* at) {
+  const U both = load<U>(at);
+  return {F(both << 16), F(both & 0xffff0000)};
+}
+
+// One head's part of each row is too short for the hardware to see a stream in it.
+MOERAY_INLINE void prefetch_heads(const Queries& q, const Keys& page) {
+  for (ptrdiff_t row = 0; row < page.count * page.stride; row += page.stride) {
+    for (int i = 0; i < q.key_dims; i += 32) __builtin_prefetch(page.keys + row + i, 0, 2);
+    for (int i = 0; i < q.value_dims; i += 32) __builtin_prefetch(page.values + row + i, 0, 2);
+  }
+}

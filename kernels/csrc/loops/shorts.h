@@ -1,0 +1,97 @@
+// Products of 16-bit integers, two to a lane, at twice the rate of float32. Both factors are scaled
+// to one Euclidean length, so no sum can overflow, and they are rounded less than by bfloat16.
+#pragma once
+
+constexpr float kShortLength = 32000;  // leaves room for rounding
+
+// What a unit stands for, in a vector whose squares have this sum. It is never zero.
+MOERAY_INLINE float short_unit(float squares) {
+  return __builtin_sqrtf(squares + 1e-24f) * (1 / kShortLength);
+}
+
+MOERAY_INLINE F short_units(F squares) {
+  for (int lane = 0; lane < kLanes; ++lane) squares[lane] = short_unit(squares[lane]);
+  return squares;
+}
+
+MOERAY_INLINE I short_pairs(F first, F second, F factor) {
+  const auto rounded = [&](F x) { return U(fma(x, factor, splat(kRounder))); };
+  return I((rounded(first) & 0xffff) | rounded(second) << 16);
+}
+
+// Calls use(i, pairs) for `count` vectors of bfloat16 pairs, `stride` values apart, and returns
+// their units. `units_of` says whether the lanes are rows of their own, or parts of one.
+template <class UnitsOf, class Use>
+MOERAY_INLINE F shorten(const uint16_t* from, int count, int stride, UnitsOf units_of, Use use) {
+  F firsts = {}, seconds = {};
+  for (int i = 0; i < count; ++i) {
+    const auto [first, second] = load_pairs(from + i * stride);
+    firsts = fma(first, first, firsts);
+    seconds = fma(second, second, seconds);
+  }
+  const F units = units_of(firsts + seconds), factor = 1.f / units;
+  for (int i = 0; i < count; ++i) {
+    const auto [first, second] = load_pairs(from + i * stride);
+    use(i, short_pairs(first, second, factor));
+  }
+  return units;
+}
+
+// Stores the row's vectors `stride` vectors apart.
+MOERAY_INLINE float shorten_row(const uint16_t* row, int dims, I* out, int stride = 1) {
+  const auto unit_of = [](F squares) { return splat(short_unit(lane_sum(squares))); };
+  const auto use = [&](int i, I pairs) { out[i * stride] = pairs; };
+  return shorten(row, dims / (2 * kLanes), 2 * kLanes, unit_of, use)[0];
+}
+
+// How the pairs of a product's left factor lie: pair k of row m is at
+// m * RowStride + k / Run * run_stride + k % Run.
+template <int RowStride, int Run>
+struct ShortRows {
+  const int32_t* pairs;
+  ptrdiff_t run_stride;
+};
+
+// Not inlined, or gcc spills the sums.
+template <int Vectors, int RowStride, int Run>
+[[gnu::noinline]] void short_tile(ShortRows<RowStride, Run> a, const I (*b)[Vectors], int depth,
+                                  I (*out)[Vectors], Lookahead& shared) {
+  constexpr int rows = kShortSums / Vectors;
+  Lookahead ahead = shared;
+  I sums[rows][Vectors] = {};
+  const auto* end = b + depth;
+  do {
+#pragma GCC unroll 2
+    for (int k = 0; k < Run; ++k, ++b) {
+      ahead.pull_in_order();
+      I factors[Vectors];
+      MOERAY_UNROLL
+      for (int v = 0; v < Vectors; ++v) factors[v] = (*b)[v];
+      MOERAY_UNROLL
+      for (int m = 0; m < rows; ++m) {
+        const I pair = splat(a.pairs[m * RowStride + k]);
+        MOERAY_UNROLL
+        for (int v = 0; v < Vectors; ++v) sums[m][v] = dot2(sums[m][v], factors[v], pair);
+      }
+    }
+    a.pairs += a.run_stride;
+  } while (b != end);
+  for_each_sum<rows, Vectors>([&](int m, int v) { out[m][v] = sums[m][v]; });
+  shared.at = ahead.at;
+}
+
+// Calls use(m, v, sum over k < depth of a's pair k of row m times b[k][v]), for m < count.
+// It reads a whole last tile of rows.
+template <int Vectors, int RowStride, int Run, class Use>
+MOERAY_INLINE void short_product(ShortRows<RowStride, Run> a, const I (*b)[Vectors], int depth,
+                                 int count, Lookahead& ahead, Use use) {
+  constexpr int rows = kShortSums / Vectors;
+  for (int first = 0; first < count; first += rows, a.pairs += rows * RowStride) {
+    I sums[rows][Vectors];
+    short_tile(a, b, depth, sums, ahead);
+    for (int m = 0; m < smaller(rows, count - first); ++m) {
+      MOERAY_UNROLL
+      for (int v = 0; v < Vectors; ++v) use(first + m, v, to_float(sums[m][v]));
+    }
+  }
+}
