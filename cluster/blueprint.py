@@ -1,5 +1,6 @@
 """Everything that can be decided, or refused, before Ray starts and weights load."""
 
+import os
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from moeray.cluster.settings import Settings
 from moeray.cluster.text import ChatTemplate, Tokenizer
 from moeray.kernels.cpu import ISAS
 from moeray.workers.checkpoints.checkpoint import Checkpoint
+from moeray.workers.checkpoints.gguf_model import model_name
 from moeray.workers.checkpoints.hub import resolve
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.errors import UserError
@@ -67,6 +69,8 @@ def prepare(settings: Settings, memory: int | None = None, find_gpus: bool = Tru
         notices.append(f"--threads {threads} is more than the CPUs; using {len(topology.cpus)}.")
     if not (settings.api_key or is_loopback(settings.host)):
         notices.append(f"Anyone who reaches {settings.host} can use the model. Set --api-key.")
+    if settings.cache_size and not _can_write_in(settings.cache_dir):
+        notices.append(f"No prefix can be saved in {settings.cache_dir}. Check --cache-dir.")
     placement = place(
         topology,
         threads=threads,
@@ -118,16 +122,28 @@ def _plan(
 
 
 def _read_template(path: Path | None) -> str | None:
+    if path is None:
+        return None
     try:
-        return path.read_text(encoding="utf-8-sig") if path else None
+        source = path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         raise UserError(
-            f"Cannot read the chat template: {error}. Give --chat-template a Jinja file."
+            f"Cannot read the chat template: {error}. Give --chat-template a UTF-8 Jinja file."
         ) from error
+    if "messages" not in source:
+        raise UserError(f"{path} never uses `messages`. Give --chat-template a chat template.")
+    return source
 
 
 def _default_name(model: str) -> str:
-    """A hub name as it is; of a path, only the last part."""
-    path = Path(model)
-    name = path.absolute().name.removesuffix(".gguf") if path.exists() else model
+    """A hub name as it is; of a path, only the part that names the model."""
+    if not os.path.exists(given := os.path.expanduser(model)):
+        return model
+    path = Path(os.path.abspath(given))
+    name = path.parent.name if path.suffix == ".safetensors" else model_name(path)
     return name.encode(errors="replace").decode()
+
+
+def _can_write_in(folder: Path) -> bool:
+    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    return nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)

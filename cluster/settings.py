@@ -85,6 +85,14 @@ class Settings(BaseModel):
             return device
         raise ValueError("Use cpu, cuda, cuda:1 or a list such as cuda:0,cuda:1")
 
+    @field_validator("cache_size")
+    @classmethod
+    def _has_a_unit(cls, size: ByteSize) -> ByteSize:
+        """A forgotten unit would evict every stored block."""
+        if 0 < size < 10**6:
+            raise ValueError(f"{size:d} bytes is too little. Give a unit, as in 50GB, or 0")
+        return size
+
     @field_validator("cache_dir", "chat_template")
     @classmethod
     def _anchor(cls, path: Path | None) -> Path | None:

@@ -17,6 +17,8 @@ def refusal(model, *flags):
     [
         (["--threads", 0], "--threads"),
         (["--cache-size", "lots"], "--cache-size"),
+        (["--cache-size", 50], "Give a unit"),
+        (["--chat-template", "/dev/null"], "never uses `messages`"),
         (["--api-key", ""], "--api-key"),
         (["--isa", "abacus"], "portable"),
         (["--max-context", 5000], "at most 4096"),

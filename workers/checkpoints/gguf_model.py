@@ -23,6 +23,12 @@ def shards(path: Path) -> tuple[Path, ...]:
     return tuple(path.with_name(f"{stem}-{i + 1:05}-of-{count}.gguf") for i in range(int(count)))
 
 
+def model_name(path: Path) -> str:
+    """The same for every shard."""
+    match = _SHARD.fullmatch(path.name)
+    return match[1] if match else path.name.removesuffix(".gguf")
+
+
 def first_shards(files: Iterable[Path]) -> list[Path]:
     """One file for each model. An mmproj file holds only a vision tower."""
     return sorted({shards(file)[0] for file in files if not file.name.startswith("mmproj")})

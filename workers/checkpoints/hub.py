@@ -1,5 +1,6 @@
 """Finding the model that a user names: on disk, in the hub's cache, or on the hub."""
 
+import os
 import re
 from collections.abc import Iterable
 from glob import escape
@@ -31,8 +32,13 @@ def resolve(model: str) -> Path:
 
     A model that is whole in the cache is used without any request.
     """
-    if (path := Path(model).expanduser()).exists():
-        return path.absolute()
+    try:
+        if (path := Path(os.path.expanduser(model))).exists():
+            return path.absolute()
+    except OSError as error:
+        raise UserError(
+            f"{model} cannot be read: {error.strerror}. Check the path and its access."
+        ) from None
     if not (match := _HUB_NAME.fullmatch(model)):
         raise UserError(
             f"{model} does not exist. Give a GGUF file, a model's folder, or a hub name "

@@ -145,7 +145,12 @@ def test_a_local_path_wins_over_a_hub_name(tmp_path, monkeypatch):
     assert resolve(REPO) == tmp_path / REPO
 
 
-@pytest.mark.parametrize("name", ["models/absent.gguf", "/absent/model", "absent", "./a/b"])
+@pytest.mark.parametrize("name", ["models/absent.gguf", "/absent/model", "absent", "./a/b", "~x/y"])
 def test_a_mistyped_path_is_not_sent_to_the_hub(name):
     with pytest.raises(UserError, match="does not exist"):
         resolve(name)
+
+
+def test_a_path_that_cannot_be_looked_up():
+    with pytest.raises(UserError, match="cannot be read"):
+        resolve("a" * 300)
