@@ -14,7 +14,7 @@ from moeray.cluster.status import Report, can_serve
 def operations_routes(backend: Backend, metrics: Metrics) -> APIRouter:
     routes = APIRouter()
 
-    @routes.get("/health")
+    @routes.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
         """Needs no key, so it names no process, path or error."""
         reports = backend.reports()

@@ -48,7 +48,7 @@ def chat(
         ) from None
     except UnicodeError as error:
         raise UserError(f"Cannot send or show this text ({error}). Use UTF-8.") from None
-    except (ValueError, LookupError):
+    except (ValueError, LookupError, TypeError):
         raise UserError(f"{url} does not speak OpenAI's API. Check --url.") from None
 
 

@@ -32,3 +32,8 @@ def test_ctrl_c_stops_a_reply_but_not_the_conversation(scripted):
         scripted.engine.reset()
         assert chat.communicate("two\n")[0] == "\nhello world\n"
     assert "hello" in TOKENIZER.decode(scripted.engine.requests.get().prompt)
+
+
+def test_another_kind_of_server_is_explained(scripted, monkeypatch):
+    monkeypatch.setattr("moeray.cluster.api.openai.errors.error_body", lambda _: {"error": "no"})
+    assert "does not speak" in one_message("chat", "hi", "--url", f"{scripted.url}/other")

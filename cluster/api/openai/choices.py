@@ -88,12 +88,14 @@ class TextChoices(Choices):
         return {
             "tokens": [self._spell(piece.token) for piece in pieces],
             "token_logprobs": [piece.logprob for piece in pieces],
-            "top_logprobs": [
-                {self._spell(token): logprob for token, logprob in piece.top_logprobs}
-                for piece in pieces
-            ],
+            "top_logprobs": [self._alternatives(piece) for piece in pieces],
             "text_offset": [self._advance(piece.token) for piece in pieces],
         }
+
+    def _alternatives(self, piece: Piece) -> Json:
+        """As at OpenAI, the chosen token is always among them."""
+        pairs = [*piece.top_logprobs, (piece.token, piece.logprob)]
+        return {self._spell(token): logprob for token, logprob in pairs}
 
     def _advance(self, token: int) -> int:
         offset = self._characters

@@ -119,6 +119,7 @@ def test_logprobs_keep_the_bytes_of_a_split_character(scripted):
         scripted, logprobs=0, max_tokens=1, extra_body={"return_tokens_as_token_ids": True}
     )
     assert reply.choices[0].logprobs.tokens == [f"token_id:{tokens[0]}"]
+    assert reply.choices[0].logprobs.top_logprobs == [{f"token_id:{tokens[0]}": -0.5}]
 
 
 @pytest.mark.parametrize("stream", [False, True])

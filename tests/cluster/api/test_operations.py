@@ -14,6 +14,7 @@ def test_health_says_whether_requests_can_be_served(scripted, role, code):
     [late] = response.json()["degraded"]
     assert (response.status_code, late["progress"]) == (code, 0.25)
     assert late["name"].startswith(role)
+    assert scripted.http.head("/health").status_code == code
 
 
 def test_cluster_keeps_a_workers_address_secret(scripted):
