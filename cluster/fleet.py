@@ -1,6 +1,7 @@
 """The router's view of the workers: the `Backend` behind the HTTP API."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable
 
 from moeray.cluster.api.backend import Stream, Unavailable
@@ -46,14 +47,16 @@ class Fleet:
     async def _choose(self) -> LinkClient:
         """The attention worker with the fewest open requests."""
         reports = self.reports()
-        links = []
-        if can_serve(reports):
-            for report in reports:
-                if report.seat.role == "attention" and report.status.ready:
-                    links.append(await self._link(report))
-        if not links:
+        if not can_serve(reports):
             late = [f"{r.seat.name} is {r.status.state}" for r in reports if not r.status.ready]
             raise Unavailable(f"The model is not ready: {', '.join(late)}. Try again shortly.")
+        links = []
+        for report in reports:
+            if report.seat.role == "attention" and report.status.ready:
+                with contextlib.suppress(Unavailable):  # it has died, and Ray has yet to say so
+                    links.append(await self._link(report))
+        if not links:
+            raise Unavailable("No attention worker is answering. Try again shortly.")
         return min(links, key=lambda link: len(link.streams))
 
     async def _link(self, report: Report) -> LinkClient:
