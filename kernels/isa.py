@@ -71,12 +71,11 @@ def sample_results(isa: str) -> dict[str, NDArray[np.float32]]:
     _native.store(device, x[:, -128:], batch(slice(None)), cache)
     queries = x[:, :256].reshape(TOKENS, 4, 64)
     up = LatentMatrices(4, floats(4 * 96, 32), floats(4 * 32, 96), floats(4 * 64, 96, "BF16"))
-    results["attention"] = grouped = np.zeros_like(queries)
-    results["latent attention"] = latent = np.zeros((TOKENS, 4, 32), np.float32)
+    grouped, latent = np.zeros_like(queries), np.zeros((TOKENS, 4, 32), np.float32)
     for rows in PIECES:
         _native.attend_grouped(device, queries[rows], cache, batch(rows), 0.125, grouped[rows])
         _native.attend_latent(device, queries[rows], up, cache, batch(rows), 0.125, latent[rows])
-    return results
+    return {**results, "attention": grouped, "latent attention": latent}
 
 
 def sample_matrix(format: str, rows: int, columns: int, random: np.random.Generator) -> Matrix:

@@ -8,6 +8,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from moeray.workers.cgroups import MEMBERSHIP, enclosing
+
 SET_MEMPOLICY = {"x86_64": 238, "aarch64": 237}  # libc has no wrapper for this system call
 MPOL_BIND = 2
 
@@ -40,7 +42,11 @@ class Topology:
         return sorted(chosen, key=lambda cpu: (cpu.node, turn[cpu], cpu.sibling))
 
 
-def discover(sysfs: Path = Path("/sys"), allowed: Collection[int] | None = None) -> Topology:
+def discover(
+    sysfs: Path = Path("/sys"),
+    allowed: Collection[int] | None = None,
+    membership: Path = MEMBERSHIP,
+) -> Topology:
     allowed = os.sched_getaffinity(0) if allowed is None else allowed
     system = sysfs / "devices/system"
     node_of = {
@@ -54,7 +60,8 @@ def discover(sysfs: Path = Path("/sys"), allowed: Collection[int] | None = None)
         earlier = sum(other < cpu and other in allowed for other in siblings)
         cpus.append(Cpu(cpu, node_of.get(cpu, 0), earlier))
     memory_nodes = frozenset(_read_list(system / "node/has_memory"))
-    return Topology(tuple(cpus), memory_nodes, _read_quota(sysfs / "fs/cgroup/cpu.max"))
+    quotas = map(_read_quota, enclosing("cpu", membership, sysfs / "fs/cgroup"))
+    return Topology(tuple(cpus), memory_nodes, min(filter(None, quotas), default=None))
 
 
 def bind(cpus: Sequence[int], node: int | None) -> bool:
@@ -84,6 +91,7 @@ def _read_list(path: Path) -> list[int]:
     return [at for span in spans for at in range(int(span[0]), int(span[-1]) + 1)]
 
 
-def _read_quota(path: Path) -> int | None:
-    allowance, _, period = _read(path).partition(" ")
+def _read_quota(folder: Path) -> int | None:
+    names = "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"  # version 2, or version 1
+    allowance, period = " ".join(_read(folder / name) for name in names).split() or ("", "")
     return math.ceil(int(allowance) / int(period)) if allowance.isdigit() else None

@@ -47,11 +47,21 @@ def test_only_allowed_cpus_are_used(sysfs):
     assert [cpus for cpus, _ in seats(topology, "expert", expert_workers=3)] == [[1], [1], [10]]
 
 
-@pytest.mark.parametrize(("limit", "threads"), [("250000 100000", 3), ("max 100000", 8)])
-def test_a_containers_quota_limits_the_default(sysfs, limit, threads):
-    (sysfs / "fs/cgroup").mkdir(parents=True)
-    (sysfs / "fs/cgroup/cpu.max").write_text(limit)
-    assert discover(sysfs, range(16)).default_threads == threads
+@pytest.mark.parametrize(
+    ("membership", "files", "threads"),
+    [
+        ("0::/", {"cpu.max": "250000 100000"}, 3),
+        ("0::/", {"cpu.max": "max 100000"}, 8),
+        ("0::/pod/app", {"pod/cpu.max": "20 10", "pod/app/cpu.max": "50 10"}, 2),
+        ("3:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": "40", "cpu/cpu.cfs_period_us": "10"}, 4),
+        ("3:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "10"}, 8),
+    ],
+)
+def test_a_containers_quota_limits_the_default(sysfs, membership, files, threads):
+    for name, text in {"membership": membership, **files}.items():
+        (path := sysfs / "fs/cgroup" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text + "\n")
+    assert discover(sysfs, range(16), sysfs / "fs/cgroup/membership").default_threads == threads
 
 
 def test_a_kernel_without_numa_has_one_node(tmp_path):

@@ -1,10 +1,11 @@
 """A checkpoint's header, in the same terms whatever its file format."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from moeray.workers.checkpoints.stored import StoredTensor
+from moeray.workers.errors import UserError
 from moeray.workers.models.spec import ModelSpec
 
 
@@ -29,3 +30,18 @@ class Checkpoint:
     files: tuple[Path, ...]  # those that hold weights
     spec: ModelSpec
     tensors: Mapping[str, StoredTensor]
+    stamps: tuple[tuple[int, int], ...] = ()  # each file's size and date, when its header was read
+
+    def stamped(self) -> "Checkpoint":
+        return replace(self, stamps=tuple(map(_stamp, self.files)))
+
+    def require_unchanged(self) -> None:
+        """A restarted worker would read another file's bytes at this header's offsets."""
+        for path, stamp in zip(self.files, self.stamps, strict=True):
+            if not path.exists() or _stamp(path) != stamp:
+                raise UserError(f"{path} has changed since the server started. Restart the server.")
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns

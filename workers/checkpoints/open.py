@@ -11,7 +11,11 @@ from moeray.workers.errors import UserError
 
 def open_checkpoint(path: Path | str) -> tuple[Checkpoint, Vocabulary]:
     """Read and check the headers of a GGUF file, any of its shards, or a model's folder."""
-    path = Path(path).absolute()
+    checkpoint, vocabulary = _open(Path(path).absolute())
+    return checkpoint.stamped(), vocabulary
+
+
+def _open(path: Path) -> tuple[Checkpoint, Vocabulary]:
     if not path.exists():
         raise UserError(f"{path} does not exist. Give a GGUF file or a model's folder.")
     if path.suffix == ".safetensors":

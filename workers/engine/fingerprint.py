@@ -5,8 +5,9 @@ import json
 import logging
 import os
 from concurrent.futures import Future
-from dataclasses import asdict
+from dataclasses import fields, is_dataclass
 from pathlib import Path
+from typing import Any
 
 import xxhash
 
@@ -29,7 +30,7 @@ def start_key_seed(
     def key_seed() -> bytes:
         facts = {
             "weights": [file_digest(path, cache_dir / "fingerprints") for path in checkpoint.files],
-            "spec": asdict(checkpoint.spec),
+            "spec": _without_defaults(checkpoint.spec),
             "numerics": NUMERICS_VERSION,
             "page_tokens": PAGE_TOKENS,
             "quantize": quantize,
@@ -41,6 +42,17 @@ def start_key_seed(
     seed = thread.submit(key_seed)
     thread.close()
     return seed
+
+
+def _without_defaults(value: Any) -> Any:
+    """So that a field added to the spec, with a default, leaves stored blocks in use."""
+    if not is_dataclass(value):
+        return value
+    return {
+        field.name: _without_defaults(given)
+        for field in fields(value)
+        if (given := getattr(value, field.name)) != field.default
+    }
 
 
 def file_digest(path: Path, memos: Path) -> str:

@@ -3,7 +3,7 @@
 #include "isa/ymm.h"
 
 MOERAY_INLINE I dot2(I sum, I pairs, I others) {
-  return pinned(__m256i(sum + I(_mm256_madd_epi16(__m256i(pairs), __m256i(others)))));
+  return pinned(_mm256_add_epi32(__m256i(sum), _mm256_madd_epi16(__m256i(pairs), __m256i(others))));
 }
 
 // For weights of 8 bits, whose products with a raised zero would saturate: moves their sign to the

@@ -223,3 +223,14 @@ def test_a_wrong_setting_never_gives_a_traceback(folder, name):
             path.write_text(json.dumps(values | {key: wrong}))
             outcomes.add(opens(folder))
     assert outcomes == {True, False}
+
+
+def test_a_file_that_was_replaced_after_its_header_was_read(models, tmp_path):
+    path = shutil.copy(models.gguf("v3"), tmp_path / "model.gguf")
+    os.utime(path, (0, 0))
+    checkpoint, _ = open_checkpoint(path)
+    checkpoint.require_unchanged()
+    for change in (lambda: shutil.copy(models.gguf("v3"), path), path.unlink):
+        change()
+        with pytest.raises(UserError, match="has changed since the server started"):
+            checkpoint.require_unchanged()

@@ -1,12 +1,13 @@
 import os
 import shutil
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import pytest
 
 from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.engine import fingerprint
 from moeray.workers.engine.keys import page_key, root_key, stored_key
+from moeray.workers.models.spec import LatentAttention, ModelSpec, Rope, Routing, Yarn
 from tests.workers.engine.fakes import SPEC
 
 
@@ -26,6 +27,18 @@ def seed_for(path, spec=SPEC, **settings):
 def test_keys_are_those_of_blocks_already_on_users_disks():
     key = page_key(page_key(root_key("salt"), range(64)), range(64, 128))
     assert stored_key(bytes(32), key).hex()[:32] == "02e5813eef309f16c07147af0d6f12de"
+
+
+def test_the_seed_is_that_of_blocks_already_on_users_disks_also_with_a_new_field(weights):
+    @dataclass(frozen=True)
+    class Later(ModelSpec):
+        window: int = 0
+
+    attention = LatentAttention(16, 0, 512, 128, 64, 128, 0.125)
+    rope, routing = Rope(64, 1e4, True, Yarn(40.0, 4096)), Routing(64, 6, "softmax", False)
+    for kind in (ModelSpec, Later):
+        spec = kind("deepseek2", 1000, 2048, 27, 1, 163_840, 1e-6, attention, rope, routing)
+        assert seed_for(weights, spec).hex()[:32] == "a203449cdd64aa5e4959fe9dc2c5bfe8"
 
 
 def test_the_seed_follows_content_and_not_the_path(weights):
