@@ -24,7 +24,7 @@ include_directories(${csrc} ${PROJECT_BINARY_DIR})
 # Fused multiply-adds are written out, so that every form of a loop rounds alike.
 add_compile_options(-ffp-contract=off -fno-math-errno -Wall -Wno-psabi)
 # gcc 12 finds thousands of these in its own AVX-512 headers.
-add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+add_compile_options(-Wno-uninitialized $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
 
 set(built "")
 foreach(name IN LISTS MOERAY_ISAS)

@@ -6,14 +6,15 @@
 #include <atomic>
 #include <chrono>
 #include <cstdint>
+#include <optional>
 #include <thread>
 #include <vector>
 
 namespace moeray {
 
-// The calling thread works too, on the first CPU. A job ends when its tasks are done, whoever did
-// them, so a thread that is asleep or preempted between tasks delays nobody. Callers on several
-// threads take turns, job by job.
+// Each thread starts with an equal run of adjacent tasks, so that it reads memory in order, and
+// then takes over what others have left. So a thread that is asleep or preempted holds up one task
+// at most. The calling thread works too, on the first CPU. Callers on several threads take turns.
 class Pool {
  public:
   explicit Pool(std::vector<int> cpus);
@@ -24,8 +25,8 @@ class Pool {
   // Calls task(0) to task(count - 1). A task that throws ends the process.
   template <class Task>
   void run(int count, const Task& task) {
-    run_job(count, &task, [](const void* erased, int first, int end) noexcept {
-      for (int index = first; index < end; ++index) (*static_cast<const Task*>(erased))(index);
+    run_job(count, &task, [](const void* erased, int index) noexcept {
+      (*static_cast<const Task*>(erased))(index);
     });
   }
 
@@ -55,20 +56,31 @@ class Pool {
 
  private:
   using Clock = std::chrono::steady_clock;
-  using Range = void (*)(const void* task, int first, int end);
+  using Call = void (*)(const void* task, int index);
 
-  void run_job(int count, const void* task, Range range);
-  bool help();
-  void work();
+  struct alignas(8) Range {
+    int first = 0, end = 0;
+  };
+  // A thread's unclaimed tasks. It takes them from the front, and others from the back.
+  struct alignas(128) Share {
+    std::atomic<Range> tasks;
+
+    std::optional<int> take_first();
+    std::optional<Range> take_half();
+  };
+
+  void run_job(int count, const void* task, Call call);
+  std::optional<int> take_over(int thread);
+  void help(int thread, int first);
+  void work(int thread);
   void stop();
 
   std::vector<int> cpus_;
+  std::vector<Share> shares_;
   std::vector<std::thread> workers_;
   std::atomic<uint32_t> next_ticket_ = 0, serving_ = 0;
-  alignas(128) std::atomic<int> unclaimed_ = 0;
-  const void* task_ = nullptr;
-  Range range_ = nullptr;
-  int count_ = 0;
+  alignas(128) const void* task_ = nullptr;
+  Call call_ = nullptr;
   alignas(128) std::atomic<int> unfinished_ = 0;
   alignas(128) std::atomic<uint32_t> asleep_ = 0;
   std::atomic<Clock::time_point> rest_at_ = Clock::time_point::min();

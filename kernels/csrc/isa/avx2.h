@@ -68,5 +68,5 @@ struct ShortDot {
   MOERAY_INLINE static F finish(Total total) { return to_float(total); }
 };
 
-template <int Magnitude, int Zero>
-using Dot = std::conditional_t<Zero == 128, SignDot, ShortDot<Magnitude, Zero>>;
+template <Layout L>
+using Dot = std::conditional_t<L.zero == 128, SignDot, ShortDot<L.magnitude(), L.zero>>;

@@ -52,7 +52,4 @@ MOERAY_INLINE I dot4(I sum, I w, I x) {
   return pinned(I(_mm512_dpbusd_epi32(__m512i(sum), __m512i(w), __m512i(x))));
 }
 
-#include "isa/wide_dot.h"
-
-template <int Magnitude, int Zero>
-using Dot = WideDot<Magnitude, Zero>;
+#include "isa/paired_dot.h"

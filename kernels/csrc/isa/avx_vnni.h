@@ -10,7 +10,4 @@ MOERAY_INLINE I dot4(I sum, I w, I x) {
   return pinned(_mm256_dpbusd_avx_epi32(__m256i(sum), __m256i(w), __m256i(x)));
 }
 
-#include "isa/wide_dot.h"
-
-template <int Magnitude, int Zero>
-using Dot = WideDot<Magnitude, Zero>;
+#include "isa/paired_dot.h"

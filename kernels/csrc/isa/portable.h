@@ -50,5 +50,5 @@ MOERAY_INLINE I dot4(I sum, I w, I x) {
 
 #include "isa/wide_dot.h"
 
-template <int Magnitude, int Zero>
-using Dot = WideDot<Magnitude, Zero>;
+template <Layout L>
+using Dot = WideDot<L.zero>;

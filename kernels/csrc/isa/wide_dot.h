@@ -1,10 +1,10 @@
 // The `Dot` of an ISA whose `dot4` adds four byte products to a 32-bit lane.
 //
-// A Dot multiplies a run of columns whose weights are at most Magnitude from their zero. The sum
-// starts from the activations' `term`, which takes that zero out again.
+// A Dot multiplies a run of columns. The sum starts from the activations' `term`, which takes the
+// weights' zero out again.
 #pragma once
 
-template <int Magnitude, int Zero>
+template <int Zero>
 struct WideDot {
   static constexpr int kRun = 32;
   using Weights = I;

@@ -9,9 +9,6 @@ struct alignas(I) Quantized {
   float scales[8];
 };
 
-template <Layout L>
-using DotOf = Dot<L.magnitude(), L.zero>;
-
 constexpr float kRounder = 0x1.8p23f;  // adding it leaves a rounded integer in the low bits
 
 template <Layout L>
@@ -33,7 +30,7 @@ MOERAY_INLINE void quantize_block(const float* x, int index, Quantized& out) {
       sums += values[i];
       if ((i + 1) * kLanes % L.group) continue;
       out.terms[(column + i * kLanes) / L.group] =
-          L.has_min ? __builtin_bit_cast(int32_t, -scale* lane_sum(sums)) : DotOf<L>::term(sums);
+          L.has_min ? __builtin_bit_cast(int32_t, -scale* lane_sum(sums)) : Dot<L>::term(sums);
       sums = I{};
     }
     narrow(values, out.values + column);

@@ -13,7 +13,7 @@ inline int32_t read_memory(const uint8_t* data, size_t bytes) {
 }
 
 inline double multiply_registers(int rounds) {
-  using D = Dot<15, 0>;
+  using D = Dot<Layout{.low_bits = 4}>;
   constexpr int tokens = 6;
   I weights[2] = {}, sums[tokens][2] = {}, all = {};
   int32_t values[tokens] = {};

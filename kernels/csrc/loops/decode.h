@@ -23,8 +23,8 @@ struct Packed {
     return L.table == Table::kNone ? I(codes) : lookup(kTables[int(L.table)], I(codes));
   }
 
-  MOERAY_INLINE typename DotOf<L>::Weights weights(unsigned chunk, int quad, int strip) const {
-    return DotOf<L>::weights(values(chunk, quad, strip));
+  MOERAY_INLINE typename Dot<L>::Weights weights(unsigned chunk, int quad, int strip) const {
+    return Dot<L>::weights(values(chunk, quad, strip));
   }
 
   MOERAY_INLINE I sub_scale(unsigned group, int strip) const {
@@ -33,8 +33,8 @@ struct Packed {
     return ((widen<uint8_t>(subs(group / 2, strip)) << 1 >> int(group % 2 * 4)) & 30) | 1;
   }
 
-  MOERAY_INLINE typename DotOf<L>::Scale scale(unsigned group, int strip) const {
-    return DotOf<L>::scale(sub_scale(group, strip));
+  MOERAY_INLINE typename Dot<L>::Scale scale(unsigned group, int strip) const {
+    return Dot<L>::scale(sub_scale(group, strip));
   }
 
   MOERAY_INLINE F d(unsigned chunk, int strip) const {
@@ -87,7 +87,7 @@ struct Packed {
 // A stretch decoded once, for when many tokens will read it. It gives the same numbers.
 template <Layout L>
 struct Staged {
-  using D = DotOf<L>;
+  using D = Dot<L>;
   typename D::Weights weights_[8][8][kStrips];
   typename D::Scale scales_[kStretch / L.group][kStrips];
   F d_[kStretch / L.block][kStrips];

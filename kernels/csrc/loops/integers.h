@@ -5,7 +5,7 @@
 template <Layout L, int Tokens, int Strips, class Source>
 MOERAY_INLINE void sum_run(const Source& w, unsigned chunk, int first, int run, int strip,
                            const Quantized* x, I (&sums)[Tokens][Strips]) {
-  using D = DotOf<L>;
+  using D = Dot<L>;
   MOERAY_UNROLL
   for (int quad = first / 4; quad < (first + run) / 4; ++quad) {
     typename D::Weights weights[Strips];
@@ -27,7 +27,7 @@ MOERAY_INLINE void sum_run(const Source& w, unsigned chunk, int first, int run, 
 template <Layout L, int Tokens, int Strips, class Source>
 MOERAY_INLINE void integer_tile(const Source& w, unsigned chunks, int strip, const Quantized* x,
                                 PanelRow* out, Lookahead& ahead) {
-  using D = DotOf<L>;
+  using D = Dot<L>;
   constexpr int run = L.group < D::kRun ? L.group : D::kRun;
   static_assert(L.zero == 0 || run == L.group, "a term covers a whole group");
   const auto each = [](auto body) { for_each_sum<Tokens, Strips>(body); };
