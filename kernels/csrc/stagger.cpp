@@ -12,7 +12,7 @@ int16_t prefetch_stagger[64];
   __builtin_cpu_init();
   if (!__builtin_cpu_is("intel")) return;
   for (int line = 0; line < 64; ++line) {
-    const int eighth = line % 8, target = (7 - eighth) * 64 + eighth * 8 + line / 8;
+    const int eighth = line % 8, target = (6 - eighth) * 64 + eighth * 8 + line / 8;
     prefetch_stagger[line] = (target - line) * 64;
   }
 }
