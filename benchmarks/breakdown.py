@@ -1,0 +1,123 @@
+"""Where a step's time goes, with each part beside its ceiling. Needs no Ray.
+
+A part is timed by replaying a step with only that part's operations, so every layer then chooses
+the experts that the last one chose. Transport is what the mailbox adds to a whole step. The parts
+take turns, each figure is a median, and the machine should be otherwise idle.
+"""
+
+import argparse
+import copy
+import os
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from moeray.kernels.cpu import CpuOps, Pool, ceilings
+from moeray.kernels.ops import PAGE_TOKENS
+from moeray.workers.checkpoints.checkpoint import Checkpoint
+from moeray.workers.checkpoints.open import open_checkpoint
+from moeray.workers.expert_shard import ExpertShard
+from moeray.workers.models.decoder import Decoder
+from moeray.workers.models.load import load_model
+from moeray.workers.models.spec import LatentAttention
+from moeray.workers.models.step import Capacity, Span
+from moeray.workers.transports.local import LocalExperts
+from moeray.workers.transports.mailbox import MailboxExperts, MailboxServer
+
+PARTS = {
+    "Experts": (),
+    "Projections": ("project", "mlp"),
+    "Attention": ("attend_grouped", "attend_latent"),
+    "Norms, rope, routing": ("embed", "gather", "add", "rms_norm", "route", "rotate", "store"),
+}
+UP_PROJECTIONS = "attn_k_b", "attn_v_b", "attn_kv_b"
+
+
+class Skipped:
+    def __getattr__(self, _: str) -> Callable[..., None]:
+        return lambda *_: None
+
+
+def variant(model: Decoder, pool: Pool, experts: Any, parts: list[str]) -> Decoder:
+    """Shares the model's weights and buffers."""
+    other = copy.copy(model)
+    other.ops, other.experts = CpuOps(pool), experts if "Experts" in parts else Skipped()
+    for part in PARTS.keys() - parts:
+        for name in PARTS[part]:
+            setattr(other.ops, name, lambda *_: None)
+    return other
+
+
+def demands(checkpoint: Checkpoint, tokens: int, depth: int) -> dict[str, np.ndarray]:
+    """By part: the bytes that a step must read, and its operations."""
+    spec, found = checkpoint.spec, defaultdict(lambda: np.zeros(2))
+    used = spec.routing.active / spec.routing.experts
+    for name, tensor in checkpoint.tensors.items():
+        operations = 2 * tensor.rows * tensor.columns * (1 if name == "output" else tokens)
+        if "_exps." in name:
+            found["Experts"] += tensor.nbytes * (1 - (1 - used) ** tokens), operations * used
+        elif tensor.rows > 1 and name != "token_embd":
+            part = "Attention" if name.endswith(UP_PROJECTIONS) else "Projections"
+            found[part] += tensor.nbytes, operations
+    attention = spec.attention
+    dims = attention.query_dims + attention.value_dims
+    if isinstance(attention, LatentAttention) and tokens == 1:
+        dims = attention.cached_dims + attention.kv_rank
+    pairs = spec.layers * attention.heads * tokens * (depth + tokens / 2)
+    # A 16-bit operation costs two of 8 bits.
+    found["Attention"] += 2 * spec.layers * depth * attention.cached_dims, 4 * pairs * dims
+    return found
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("--tokens", nargs="+", type=int, default=[1, 1024], help="in a step")
+    parser.add_argument("--depth", type=int, default=64, help="tokens before them")
+    parser.add_argument("--seconds", type=float, default=30, help="for each size of step")
+    args = parser.parse_args()
+
+    checkpoint, _ = open_checkpoint(args.model)
+    cpus = sorted(os.sched_getaffinity(0))
+    pool, length = Pool(cpus), args.depth + max(args.tokens)
+    read, multiply = ceilings(pool)
+    print(f"{pool.isa}: {read / 1e9:.1f} GB/s read, {multiply / 1e9:.0f} GOP/s")
+    shard, pages = ExpertShard(checkpoint, pool), range(-(-length // PAGE_TOKENS))
+    capacity = Capacity(len(pages), length, step_tokens=max(args.tokens))
+    model = load_model(checkpoint, capacity, pool, experts=LocalExperts(shard))
+    for page in pages:  # unwritten pages would all be one page of zeros, which the CPU caches
+        model.write_page(page, model.read_page(page))
+    remote = copy.copy(shard)
+    remote.pool = Pool(cpus)
+    server = MailboxServer(remote, 1, 0)
+    mailbox = MailboxExperts([server.address], 0, 0, pool, True, LocalExperts(shard))
+    variants = {"Whole": model, "Mailbox": variant(model, pool, mailbox, list(PARTS))}
+    variants |= {part: variant(model, pool, model.experts, [part]) for part in PARTS}
+    variants["Python"] = variant(model, pool, None, [])
+
+    random = np.random.default_rng(0)
+    for tokens in args.tokens:
+        times, end = defaultdict(list), time.monotonic() + args.seconds
+        while time.monotonic() < end:
+            for name, decoder in variants.items():
+                span = Span(random.integers(300, 4000, tokens).tolist(), args.depth, pages)
+                began = time.perf_counter()
+                decoder.forward([span])
+                times[name].append(1e3 * (time.perf_counter() - began) / tokens)
+        python = np.median(times["Python"])
+        print(f"\n| Steps of {tokens} | ms per token | Ceiling |\n|---|---|---|")
+        least = demands(checkpoint, tokens, args.depth)
+        for part in PARTS:
+            ceiling = 1e3 * max(least[part] / (read, multiply)) / tokens
+            print(f"| {part} | {np.median(times[part]) - python:.3f} | {ceiling:.3f} |")
+        transport = np.median(np.subtract(times["Mailbox"], times["Whole"]))
+        print(f"| Transport | {transport:.3f} | |\n| Python, in the decoder | {python:.3f} | |")
+        print(f"| Whole step, without transport | {np.median(times['Whole']):.3f} | |")
+
+
+if __name__ == "__main__":
+    main()
