@@ -3,6 +3,7 @@
 Needs `pip install --no-deps kt-kernel`. The engines take turns, and the machine should be idle.
 """
 
+import argparse
 import os
 import sys
 import time
@@ -72,7 +73,10 @@ def seconds(layer: Layer, *inputs: np.ndarray) -> float:
 
 
 def main() -> None:
-    random, pool = np.random.default_rng(0), Pool(sorted(os.sched_getaffinity(0)))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--threads", type=int, help="default: every allowed CPU")
+    pool = Pool(sorted(os.sched_getaffinity(0))[: parser.parse_args().threads])
+    random = np.random.default_rng(0)
     shapes = (INNER, WIDTH), (INNER, WIDTH), (WIDTH, INNER)
     stored = [random_tensor("", (EXPERTS, *shape), TYPE, random) for shape in shapes]
     layers = ours(pool, *stored), theirs(len(pool.cpus), *stored)
