@@ -83,6 +83,8 @@ struct Layout {
     return d_at() + (kind == Kind::kFP8 ? 4 * kPanelRows : 0);
   }
   constexpr size_t panel_bytes(size_t columns) const { return columns / block * block_bytes(); }
+  // An IQ2 or IQ3 entry fits 16 bits if its high half is shifted this far down into its gaps.
+  constexpr int fold_shift() const { return entry_columns == 4 ? 12 : 14; }
   // The largest |value - zero|.
   constexpr int magnitude() const {
     return zero ? zero : table == Table::kNone ? (1 << bits()) - 1 : 255;
@@ -132,5 +134,6 @@ static_assert(kFormats[kBF16Format].layout.kind == Kind::kBF16);
 // By format. Filled from the `gguf` package before a matrix of that format is packed.
 constexpr int kCodebookEntries = 4096;
 extern uint32_t codebooks[kFormatCount][kCodebookEntries];
+extern uint16_t folded_codebooks[kFormatCount][kCodebookEntries];  // see Layout::fold_shift
 
 }  // namespace moeray

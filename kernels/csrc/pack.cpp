@@ -9,6 +9,7 @@
 namespace moeray {
 
 uint32_t codebooks[kFormatCount][kCodebookEntries];
+alignas(64) uint16_t folded_codebooks[kFormatCount][kCodebookEntries];
 
 namespace {
 

@@ -41,7 +41,10 @@ nb::dict describe(const Format& format) {
 void set_codebook(nb::handle format, nb::object array) {
   const auto entries = list_of<uint32_t>(array).view;
   require(entries.size() <= kCodebookEntries, "a codebook has at most 4096 entries");
-  std::ranges::copy(entries, codebooks[format_of(format)]);
+  const int index = format_of(format), shift = kFormats[index].layout.fold_shift();
+  std::ranges::copy(entries, codebooks[index]);
+  std::ranges::transform(entries, folded_codebooks[index],
+                         [shift](uint32_t entry) -> uint16_t { return entry | entry >> shift; });
 }
 
 void pack(Device& device, nb::handle source_format, nb::object raw, nb::object target) {

@@ -31,6 +31,25 @@ MOERAY_INLINE I gather(const uint32_t* table, I at) {
   return I(_mm512_i32gather_epi32(__m512i(at), table, 4));
 }
 
+// Looks up each 16-bit half. Up to this many entries, that is faster than gathering.
+#define MOERAY_PERMUTED_ENTRIES 512
+
+template <int Entries>
+MOERAY_INLINE __m512i permute(const uint16_t* table, __m512i at) {
+  constexpr int half = Entries / 2;
+  if constexpr (half == 32) {
+    return _mm512_permutex2var_epi16(load<__m512i>(table), at, load<__m512i>(table + half));
+  } else {
+    return _mm512_mask_blend_epi16(_mm512_test_epi16_mask(at, _mm512_set1_epi16(half)),
+                                   permute<half>(table, at), permute<half>(table + half, at));
+  }
+}
+
+template <int Entries>
+MOERAY_INLINE U look_up_halves(const uint16_t* table, U at) {
+  return U(permute<Entries>(table, __m512i(at)));
+}
+
 MOERAY_INLINE void narrow(const I* values, int8_t* out) {
   store(out, _mm512_cvtsepi32_epi8(__m512i(values[0])));
   store(out + 16, _mm512_cvtsepi32_epi8(__m512i(values[1])));

@@ -69,17 +69,32 @@ struct Packed {
     return moved & 0x01010101u * (((1 << Width) - 1) << to);
   }
 
+  // The entry for the index whose low and high bits are in this byte of each lane.
+  MOERAY_INLINE static U look_up(U low, U high, int byte) {
+    // For this byte, and the one in the lane's other half.
+    const U indices = byte % 2 ? (low >> 8 & 0x00ff00ff) | (high & 0xff00ff00)
+                               : (low & 0x00ff00ff) | (high << 8 & 0xff00ff00);
+    const auto half = [&](U both) { return byte / 2 ? both >> 16 : both & 0xffff; };
+#ifdef MOERAY_PERMUTED_ENTRIES
+    if constexpr (constexpr int entries = 1 << L.index_bits; entries <= MOERAY_PERMUTED_ENTRIES) {
+      const U folded = half(look_up_halves<entries>(folded_codebooks[Format], indices));
+      return (folded | folded << L.fold_shift()) & (L.entry_columns == 4 ? 0x07070707 : 0x33333333);
+    }
+#endif
+    return U(gather(codebooks[Format], I(half(indices))));
+  }
+
   MOERAY_INLINE static U entry(const uint8_t* planes, unsigned chunk, int quad) {
     constexpr int per_chunk = 32 / L.entry_columns, quads = L.entry_columns / 4;
     const int within = quad / quads, byte = within % 4;
     const unsigned index_quad = chunk * (per_chunk / 4) + within / 4;
     planes += index_quad / 8 * L.index_bits * kVectorBytes;
-    U index = fields<8>(planes, index_quad % 8, 0) >> 8 * byte & 255;
+    const U low = fields<8>(planes, index_quad % 8, 0);
+    U high = {};
     if constexpr (L.index_bits > 8) {
-      const U high = fields<L.index_bits - 8>(planes + 8 * kVectorBytes, index_quad % 8, 0);
-      index |= (byte ? high >> 8 * (byte - 1) : high << 8) & 0xff00;
+      high = fields<L.index_bits - 8>(planes + 8 * kVectorBytes, index_quad % 8, 0);
     }
-    const U found = U(gather(codebooks[Format], I(index)));
+    const U found = look_up(low, high, byte);
     return quads == 1 ? found : found >> (quad % 2 * 4) & 0x0f0f0f0f;
   }
 };

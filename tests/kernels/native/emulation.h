@@ -67,12 +67,30 @@ inline __m512i to_bf16(__m512 high, __m512 low) {
                                std::bit_cast<simde__m512bh>(b));
 }
 
+[[gnu::noinline]] inline __m512i permute(__m512i low, __m512i at, __m512i high) {
+  return simde_mm512_permutex2var_epi16(low, at, high);
+}
+
+[[gnu::noinline]] inline uint32_t test(__m512i a, __m512i b) {
+  return simde_mm512_test_epi16_mask(a, b);
+}
+
+[[gnu::noinline]] inline __m512i blend(uint32_t mask, __m512i a, __m512i b) {
+  return simde_mm512_mask_blend_epi16(mask, a, b);
+}
+
 }  // namespace emulation
 
 #undef _mm512_dpbusd_epi32
 #undef _mm512_dpwssd_epi32
 #undef _mm512_dpbf16_ps
 #undef _mm512_i32gather_epi32
+#undef _mm512_permutex2var_epi16
+#undef _mm512_test_epi16_mask
+#undef _mm512_mask_blend_epi16
+#define _mm512_permutex2var_epi16 emulation::permute
+#define _mm512_test_epi16_mask emulation::test
+#define _mm512_mask_blend_epi16 emulation::blend
 #define _mm256_dpbusd_avx_epi32 emulation::dot4
 #define _mm512_dpbusd_epi32 emulation::dot4
 #define _mm256_dpwssd_avx_epi32(sum, a, b) _mm256_add_epi32(sum, _mm256_madd_epi16(a, b))
