@@ -35,7 +35,6 @@ class AttentionWorker(Worker):
         self._gpu_counters: Callable[[], dict[str, float]] = dict
 
     def start(self) -> None:
-        self._checkpoint.require_unchanged()
         settings = self._settings
         store = seed = remote = None
         if caches := self.placement.of("cache"):
@@ -51,7 +50,7 @@ class AttentionWorker(Worker):
         if self.placement.of("expert"):
             remote = RemoteExperts(self.placement, self.seat, pool, settings.transport == "auto")
         model = self._load_model(pool, remote)
-        self._checkpoint.require_unchanged()  # a load can take many minutes
+        self._checkpoint.require_unchanged()  # last, since a load can take many minutes
         link = LinkServer(self.host)
         self._remote = remote
         self._engine = Engine(

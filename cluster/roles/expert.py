@@ -26,7 +26,6 @@ class ExpertWorker(Worker):
         self._layers = layers
 
     def start(self) -> None:
-        self._checkpoint.require_unchanged()
         pool = Pool(self.seat.cpus, self._settings.isa)
         self.update(isa=pool.isa)
         shard = ExpertShard(
@@ -38,7 +37,7 @@ class ExpertWorker(Worker):
             self.count_loaded,
             self._layers,
         )
-        self._checkpoint.require_unchanged()  # a load can take many minutes
+        self._checkpoint.require_unchanged()  # last, since a load can take many minutes
         self._stager = Stager(shard)
         clients = len(self.placement.of("attention"))
         self._mailbox = MailboxServer(shard, clients, self.placement.version)
