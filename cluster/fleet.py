@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Callable
+from typing import Any
 
 from moeray.cluster.api.backend import Stream, Unavailable
 from moeray.cluster.direct import Peer, Unreachable
@@ -10,8 +11,10 @@ from moeray.cluster.link import LinkClient
 from moeray.cluster.placement import Placement, Seat
 from moeray.cluster.status import Report, Status, can_serve
 from moeray.workers.engine.messages import Request
+from moeray.workers.errors import UserError
 
 COUNTERS_SECONDS = 0.8  # a worker slower than this is left out of one scrape
+CALL_SECONDS = 60
 
 
 class Fleet:
@@ -43,6 +46,16 @@ class Fleet:
         async with self._choosing:
             link = await self._choose()
         return await link.open(request, live)
+
+    async def call(self, role: str, method: str, *args: Any) -> Any:
+        peers = (peer for seat, peer in self._peers.items() if seat.role == role)
+        peer = max(peers, key=lambda peer: peer.status.ready)
+        try:
+            return await asyncio.to_thread(peer.call, method, *args, timeout=CALL_SECONDS)
+        except Unreachable as error:
+            if isinstance(cause := getattr(error.__cause__, "cause", None), UserError):
+                raise cause from None
+            raise Unavailable(f"{error}. Check /cluster, then try again.") from None
 
     async def _choose(self) -> LinkClient:
         """The attention worker with the fewest open requests."""

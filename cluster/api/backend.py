@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 from moeray.cluster.status import Report
 from moeray.workers.engine.messages import Event, Request
@@ -44,6 +44,9 @@ class Backend(Protocol):
 
         Unless `live`, the tokens after the first may be held back until the last.
         """
+
+    async def call(self, role: str, method: str, *args: Any) -> Any:
+        """Run a method of any one worker that has the role. Raises UserError or Unavailable."""
 
     def reports(self) -> list[Report]:
         """The last known state of every worker, without counters."""

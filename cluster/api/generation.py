@@ -119,7 +119,7 @@ class Generator:
             uuid.uuid4().hex,
             await asyncio.to_thread(model.encode, order.prompt),
             Sampling(**defaults | dict(order.sampling)),
-            order.max_tokens and min(order.max_tokens, model.card.context),
+            order.max_tokens and min(order.max_tokens, model.card.longest),
             [*order.stop_tokens, *(() if order.ignore_eos else vocabulary.stop_ids)],
             cache_salt=order.cache_salt,
         )

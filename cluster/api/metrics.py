@@ -26,6 +26,7 @@ WORKER_METRICS = (
     ("cached_tokens", "prefix_cache_hits_total", "Prompt tokens found in the pool or on disk"),
     ("restored_tokens", "external_prefix_cache_hits_total", "Tokens read from the cache service"),
     ("preemptions", "num_preemptions_total", "Requests put back to free KV pages"),
+    ("shifted_tokens", "context_shift_tokens_total", "Tokens dropped from full contexts"),
     ("steps", "steps_total", "Forward passes"),
     ("step_seconds", "step_seconds_total", "Time in forward passes"),
     ("voided_steps", "voided_steps_total", "Forward passes that lost an expert worker"),

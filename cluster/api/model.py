@@ -6,6 +6,7 @@ from typing import Any
 
 from moeray.cluster.text import ChatTemplate, Tokenizer
 from moeray.workers.checkpoints.vocabulary import Vocabulary
+from moeray.workers.engine.window import longest_request
 from moeray.workers.errors import UserError
 
 
@@ -31,6 +32,12 @@ class ModelCard:
     vocab_size: int
     vocabulary: Vocabulary
     chat_template: str | None = None  # in place of the vocabulary's
+    shifts: bool = False  # whether the engine makes room in a full context
+
+    @property
+    def longest(self) -> int:
+        """The most tokens in a request, reply included."""
+        return longest_request(self.context, self.shifts)
 
 
 class ServedModel:
@@ -47,9 +54,9 @@ class ServedModel:
             prompt = self.tokenizer.encode(prompt)
         if not prompt:
             raise UserError("The prompt is empty. Send at least one token.")
-        if len(prompt) >= self.card.context:
+        if len(prompt) >= self.card.longest:
             raise ContextExceeded(
-                f"This model's maximum context length is {self.card.context} tokens, reply "
+                f"This model's maximum context length is {self.card.longest} tokens, reply "
                 f"included, but the prompt has {len(prompt)}. Shorten it, or raise --max-context."
             )
         self.require_known(prompt)

@@ -38,6 +38,7 @@ class Engine:
         *,
         store: BlockStore | None = None,
         seed: Future[bytes] | None = None,
+        samplers: Callable[[Request], Sampler] = Sampler,
         max_requests: int = 256,
         reconnect: Callable[[], None] | None = None,
         idle: Callable[[], None] | None = None,
@@ -45,6 +46,7 @@ class Engine:
         self.context = min(model.capacity.context, model.capacity.pages * PAGE_TOKENS)
         self._vocab_size = model.spec.vocab_size
         self._emit, self._idle, self._max_requests = emit, idle, max_requests
+        self._samplers = samplers
         self._stepper = Stepper(model, store, seed, reconnect)
         self._inbox: SimpleQueue[Callable[[], list[Event] | None]] = SimpleQueue()
         self._lock = threading.RLock()  # orders events, and guards the next two
@@ -58,7 +60,7 @@ class Engine:
     def submit(self, request: Request) -> None:
         """Unless this raises UserError or QueueFull, events follow, and the last has a finish."""
         self._check(request)
-        job, sampler = Job(request, self.context), Sampler(request)
+        job, sampler = Job(request, self.context), self._samplers(request)
         with self._lock:
             if request.id in self._open:
                 raise UserError(f"Request {request.id!r} is still open. Use another id.")

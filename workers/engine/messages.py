@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 Finish = Literal["stop", "length", "cancelled", "unavailable", "error"]
+Score = tuple[float, Sequence[tuple[int, float]]]  # a token's logprob, and the likeliest tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,11 +32,15 @@ class Request:
     stop_tokens: Sequence[int] = ()  # empty for ignore_eos
     generated: Sequence[int] = ()  # to resume a stream; these count towards max_tokens
     cache_salt: str = ""  # requests share a prefix only if their salts are equal
+    scores_prompt: bool = False  # report the prompt's logprobs, which no cache holds
 
 
 @dataclass(frozen=True, slots=True)
 class Event:
-    """A new token, the end of a request, or both. Each request ends exactly once."""
+    """A new token, the end of a request, or both; with neither, progress through the prompt.
+
+    Each request ends exactly once.
+    """
 
     request_id: str
     token: int | None = None  # with finish "stop", this is the stop token
@@ -44,6 +49,9 @@ class Event:
     logprob: float | None = None
     top_logprobs: Sequence[tuple[int, float]] = ()  # likeliest first
     error: str | None = None  # why, with finish "unavailable" or "error"
+    computed: int = 0  # with progress: the leading tokens that are done, cached ones included
+    # With `scores_prompt`: those of the prompt's next tokens. The first token has none.
+    prompt_scores: Sequence[Score] = ()
 
 
 @dataclass(slots=True)
@@ -63,6 +71,7 @@ class Stats:
     restored_tokens: int = 0  # read from the store
     generated_tokens: int = 0
     preemptions: int = 0
+    shifted_tokens: int = 0  # dropped from full contexts
     voided_steps: int = 0
     store_errors: int = 0
 

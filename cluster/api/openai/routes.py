@@ -36,7 +36,7 @@ def openai_routes(generator: Generator) -> APIRouter:
     async def complete(
         request: Request, schema: type[BaseRequest], kind: type[Choices]
     ) -> Response:
-        body = await read_body(request, schema, card.context)
+        body = await read_body(request, schema, card.longest)
         require_served(body.model)
         choices = kind(generator.model.tokenizer, body.return_tokens_as_token_ids)
         generation = await generator.start(body.order())
