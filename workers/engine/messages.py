@@ -33,6 +33,7 @@ class Request:
     generated: Sequence[int] = ()  # to resume a stream; these count towards max_tokens
     cache_salt: str = ""  # requests share a prefix only if their salts are equal
     scores_prompt: bool = False  # report the prompt's logprobs, which no cache holds
+    reports_progress: bool = False  # send an event for each chunk of the prompt
 
 
 @dataclass(frozen=True, slots=True)
