@@ -103,8 +103,8 @@ class Engine:
         for token in (min(tokens), max(tokens)):
             if not 0 <= token < self._vocab_size:
                 raise UserError(f"Token id {token} is unknown. Use 0 to {self._vocab_size - 1}.")
-        if request.max_tokens is not None and request.max_tokens <= len(request.generated):
-            raise UserError(f"max_tokens must be at least {len(request.generated) + 1}.")
+        if request.max_tokens is not None and request.max_tokens < len(request.generated):
+            raise UserError(f"max_tokens must be at least {len(request.generated)}.")
 
     def _run(self) -> None:
         try:

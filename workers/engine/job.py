@@ -24,7 +24,8 @@ class Job:
         self.restoring = False  # waiting for the store
         self.token_seconds: float | None = None  # what a token of its last chunk cost
         self._reached = 0  # the most that `computed` has been
-        self._limit = min(context, len(request.prompt) + (request.max_tokens or context))
+        reply = context if request.max_tokens is None else request.max_tokens
+        self._limit = min(context, len(request.prompt) + reply)
         self._extend_keys()
 
     @property
@@ -36,9 +37,19 @@ class Job:
         return self.computed // PAGE_TOKENS
 
     @property
+    def unscored(self) -> range:
+        """The positions whose logits have yet to score the prompt's next token."""
+        request = self.request
+        return range(self._reached, len(request.prompt) - 1 if request.scores_prompt else 0)
+
+    @property
     def reusable_pages(self) -> int:
-        """The last token is always computed, for its logits."""
-        return (len(self.tokens) - 1) // PAGE_TOKENS
+        """A token whose logits are needed is always computed."""
+        return (self._reached if self.unscored else len(self.tokens) - 1) // PAGE_TOKENS
+
+    @property
+    def at_limit(self) -> bool:
+        return len(self.tokens) >= self._limit
 
     def advance(self, computed: int, *, reused: bool) -> None:
         if reused:
@@ -52,7 +63,7 @@ class Job:
         self._extend_keys()
         if token in self.request.stop_tokens:
             return "stop"
-        return "length" if len(self.tokens) >= self._limit else None
+        return "length" if self.at_limit else None
 
     def _extend_keys(self) -> None:
         for start in range(

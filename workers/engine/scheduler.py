@@ -19,6 +19,12 @@ class Chunk:
     start: int
     stop: int
 
+    @property
+    def logits(self) -> int:
+        """How many of its last tokens need them. One always does, to vouch for its pages."""
+        unscored = self.job.unscored
+        return max(1, self.stop - unscored.start) if unscored else 1
+
 
 class Scheduler:
     """A job gets its whole prompt's pages when admitted, so only growth ever preempts."""
@@ -28,7 +34,7 @@ class Scheduler:
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []  # oldest first
         self.preemptions = 0
-        self._step_tokens = capacity.step_tokens
+        self._step_tokens, self._step_logits = capacity.step_tokens, capacity.step_logits
         self._seats = min(capacity.step_spans, capacity.step_logits, capacity.step_tokens)
         self._refused: Job | None = None  # not worth sizing again until pages change hands
         self._decode_seconds = 0.0
@@ -52,17 +58,21 @@ class Scheduler:
         chunks = [Chunk(job, job.computed, job.computed + 1) for job in ready if job.remaining == 1]
         tokens = self._step_tokens - len(chunks)
         seconds = max(STALL_SECONDS, 2 * self._decode_seconds) if chunks else None
+        spare_logits = self._step_logits - len(ready)  # beyond the one that each job may need
         under_way: set[bytes] = set()
         for job in sorted((job for job in ready if job.remaining > 1), key=lambda j: j.remaining):
             self._reuse(job)
             if job.full_pages < job.reusable_pages and job.keys[job.full_pages] in under_way:
                 continue  # another job computes this page now, and this one will reuse it
             count = min(job.remaining, tokens)
+            if job.unscored:
+                count = min(count, job.unscored.start - job.computed + 1 + spare_logits)
             if seconds is not None:
                 affordable = int(seconds / job.token_seconds) if job.token_seconds else 0
                 count = min(count, max(affordable, SMALLEST_CHUNK))
                 seconds -= count * (job.token_seconds or 0)
             chunks.append(Chunk(job, job.computed, job.computed + count))
+            spare_logits -= chunks[-1].logits - 1
             under_way.update(job.keys[job.full_pages : pages_for(job.computed + count)])
             tokens -= count
             if tokens == 0 or (seconds is not None and job.remaining > count):

@@ -6,13 +6,14 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
+from itertools import accumulate
 
 import numpy as np
 
 from moeray.kernels.ops import PAGE_TOKENS
 from moeray.workers.engine.blocks import BlockStore
 from moeray.workers.engine.job import Job, pages_for
-from moeray.workers.engine.messages import Event, Finish, Stats
+from moeray.workers.engine.messages import Event, Finish, Score, Stats
 from moeray.workers.engine.restorer import Restorer
 from moeray.workers.engine.sampling import Floats, Sampler, logprobs
 from moeray.workers.engine.saver import Saver
@@ -79,7 +80,9 @@ class Stepper:
         self._totals.steps += 1
         self._totals.step_seconds += self._last_seconds
         self.scheduler.measure(chunks, self._last_seconds)
-        return [event for event in map(self._conclude, chunks, logits) if event]
+        ends = accumulate(chunk.logits for chunk in chunks)
+        rows = [logits[end - chunk.logits : end] for chunk, end in zip(chunks, ends, strict=True)]
+        return [event for event in map(self._conclude, chunks, rows) if event]
 
     def save(self) -> None:
         if self._saver:
@@ -123,25 +126,29 @@ class Stepper:
                 f"The model gave NaN or infinite logits at token {chunk.stop}. "
                 "Its weights may be damaged: check the checkpoint's files.",
             )
+        request, scores = job.request, scores_of(chunk, logits)
         filled = self.scheduler.commit(job, chunk.stop)
         if filled and self._saver:
             self._saver.add(job, filled)
         if job.remaining:
-            return None
+            progress = Event(request.id, None, None, job.cached_tokens, computed=job.computed)
+            wanted = scores or request.reports_progress
+            return replace(progress, prompt_scores=scores) if wanted else None
+        if len(job.tokens) == len(request.prompt) + len(request.generated):
+            self._totals.prompt_tokens += len(request.prompt)
+            self._totals.cached_tokens += job.cached_tokens
         try:
-            return self._generate(job, logits)
+            event = self._end(job, "length") if job.at_limit else self._generate(job, logits[-1])
         except Exception as error:
             log.exception("Sampling failed")
             return self._end(job, "error", f"Sampling failed: {error!r}")
+        return replace(event, prompt_scores=scores) if scores else event
 
     def _generate(self, job: Job, logits: Floats) -> Event:
         request = job.request
         token = self._samplers[job].choose(logits, len(job.tokens))
         count = request.sampling.logprobs
         logprob, top = (None, ()) if count is None else logprobs(logits, token, count)
-        if len(job.tokens) == len(request.prompt) + len(request.generated):
-            self._totals.prompt_tokens += len(request.prompt)
-            self._totals.cached_tokens += job.cached_tokens
         self._totals.generated_tokens += 1
         if finish := job.append(token):
             self._end(job, finish)
@@ -179,10 +186,18 @@ class Stepper:
 
 
 def span_of(chunk: Chunk) -> Span:
-    """Even a prompt's early chunks get logits, which vouch for the pages they fill."""
     job = chunk.job
     tokens = job.tokens[chunk.start : chunk.stop]
-    return Span(tokens, chunk.start, job.pages[: pages_for(chunk.stop)])
+    return Span(tokens, chunk.start, job.pages[: pages_for(chunk.stop)], chunk.logits)
+
+
+def scores_of(chunk: Chunk, logits: Floats) -> list[Score]:
+    job = chunk.job
+    return [
+        logprobs(row, job.tokens[position + 1], job.request.sampling.logprobs or 0)
+        for position, row in enumerate(logits, chunk.stop - len(logits))
+        if position in job.unscored
+    ]
 
 
 def call_hook(hook: Callable[[], None] | None) -> None:

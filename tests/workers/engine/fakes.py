@@ -63,7 +63,14 @@ class FakeModel:
             rows = kv_rows([*before, *span.tokens])
             for at in range(span.start, len(rows)):
                 self.cache[span.pages[at // PAGE_TOKENS], at % PAGE_TOKENS] = rows[at]
-        logits = np.stack([logits_of(self._rows(span)) for span in spans])
+        assert sum(span.logits for span in spans) <= self.capacity.step_logits
+        logits = np.stack(
+            [
+                logits_of(self._rows(span)[: span.start + len(span.tokens) - back])
+                for span in spans
+                for back in reversed(range(span.logits))
+            ]
+        )
         self.steps.append([(span.start, len(span.tokens)) for span in spans])
         self.after_step(spans, logits)
         return logits

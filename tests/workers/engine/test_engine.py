@@ -51,7 +51,7 @@ def test_the_pool_bounds_the_context(served):
         ([1, VOCAB], 1, f"id {VOCAB}"),
         ([-1, 1], 1, "id -1"),
         ([2**70], 1, "unknown"),
-        ([1], 0, "at least 1"),
+        ([1], -1, "at least 0"),
     ],
 )
 def test_a_bad_request_is_refused(served, prompt, max_tokens, message):
