@@ -22,7 +22,7 @@ from typing import Any, Protocol
 import msgpack
 
 from moeray.cluster.api.backend import Stream, Unavailable
-from moeray.workers.engine.messages import Event, QueueFull, Request, Sampling
+from moeray.workers.engine.messages import Event, Guidance, QueueFull, Request, Sampling
 from moeray.workers.errors import UserError
 
 SECRET_BYTES = 32
@@ -236,5 +236,8 @@ def _pack(message: Any) -> bytes:
 
 
 def _unpack_request(fields: list[Any]) -> Request:
-    request_id, prompt, sampling, *rest = fields
-    return Request(request_id, prompt, Sampling(*sampling), *rest)
+    request: Any = Request(*fields)  # whose own dataclasses are still arrays
+    guidance = request.guidance and Guidance(*request.guidance)
+    sampling: Any = Sampling(*request.sampling)
+    sampling = dataclasses.replace(sampling, logit_bias=tuple(map(tuple, sampling.logit_bias)))
+    return dataclasses.replace(request, sampling=sampling, guidance=guidance)

@@ -10,7 +10,7 @@ from typing import Any
 
 from moeray.cluster.api.backend import Backend, Stream, Unavailable
 from moeray.cluster.api.model import Prompt, ServedModel
-from moeray.cluster.text import Detokenizer
+from moeray.cluster.text import Answer, Reader
 from moeray.workers.engine.messages import Event, Finish, Request, Sampling
 
 
@@ -58,7 +58,7 @@ class Generation:
         self,
         id: str,
         stream: Stream,
-        text: Detokenizer,
+        text: Reader,
         tally: Tally,
         ended: Callable[[Tally], None],
     ) -> None:
@@ -94,9 +94,10 @@ class Generation:
         tally.completion_tokens += 1
         tally.cached_tokens = event.cached_tokens
         tally.first_token_at = tally.first_token_at or time.monotonic()
-        text = "" if event.finish == "stop" else self._text.push(token)
+        parts = [] if event.finish == "stop" else self._text.push(token)
         if event.finish:
-            text += self._text.finish()
+            parts += self._text.finish(cut_short=event.finish == "length")
+        text = "".join(part.text for part in parts if isinstance(part, Answer))
         tally.finish = "stop" if self._text.stopped else event.finish
         return Piece(text, token, event.logprob, event.top_logprobs, tally.finish)
 
@@ -124,6 +125,6 @@ class Generator:
             cache_salt=order.cache_salt,
         )
         stream = await self._backend.open(request, live=order.streamed or bool(order.stop))
-        text = Detokenizer(model.tokenizer, order.stop)
+        text = Reader(model.tokenizer, order.stop)
         tally = Tally(len(request.prompt), started)
         return Generation(request.id, stream, text, tally, self._ended)

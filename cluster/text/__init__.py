@@ -1,7 +1,24 @@
-"""From messages to tokens, and from tokens to text."""
+"""From messages to tokens, and from tokens to thoughts, answers and tool calls."""
 
-from moeray.cluster.text.detokenizer import Detokenizer
+from moeray.cluster.text.chat import ChatFormat, ChatPrompt
+from moeray.cluster.text.conversation import Conversation, ToolChoice, Turn
+from moeray.cluster.text.parts import Answer, Call, Part, Thought, Tool
+from moeray.cluster.text.reader import Reader
 from moeray.cluster.text.template import ChatTemplate
 from moeray.cluster.text.tokenizer import Tokenizer
 
-__all__ = ["ChatTemplate", "Detokenizer", "Tokenizer"]
+__all__ = [
+    "Answer",
+    "Call",
+    "ChatFormat",
+    "ChatPrompt",
+    "ChatTemplate",
+    "Conversation",
+    "Part",
+    "Reader",
+    "Thought",
+    "Tokenizer",
+    "Tool",
+    "ToolChoice",
+    "Turn",
+]

@@ -10,16 +10,41 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from moeray.cluster.text.dialects import THINK, THOUGHT
 from moeray.cluster.text.tokenizer import Tokenizer
 from moeray.workers.errors import UserError
 
 Message = Mapping[str, Any]
 
 
+class Verbatim(str):
+    """An input whose markers are meant. Users' text in it has to be quoted already."""
+
+
+class Arguments(dict[str, Any]):
+    """A call's arguments. Templates take them for a mapping or for JSON text, and these are both.
+
+    As text they keep the model's own spacing, so a turn that comes back is found in the cache.
+    """
+
+    def __init__(self, values: Mapping[str, Any], text: str) -> None:
+        super().__init__(values)
+        self._text = text
+
+    def __str__(self) -> str:
+        return self._text
+
+    def __add__(self, other: str) -> str:
+        return self._text + other
+
+    def __radd__(self, other: str) -> str:
+        return other + self._text
+
+
 class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, override: str | None = None) -> None:
         self._tokenizer = tokenizer
-        source = override or tokenizer.vocabulary.chat_template
+        self.source = source = override or tokenizer.vocabulary.chat_template or ""
         try:
             self._template = _environment().from_string(source) if source else None
         except jinja2.TemplateSyntaxError as error:
@@ -30,12 +55,13 @@ class ChatTemplate:
 
     def encode(self, messages: Sequence[Message], /, **variables: Any) -> list[int]:
         """Only the template's own markers become control tokens; those in its inputs stay text."""
-        return self._tokenizer.encode(self._quoted_prompt(messages, variables), add_bos=False)
+        return self._tokenizer.encode(self.quoted(messages, **variables), add_bos=False)
 
     def render(self, messages: Sequence[Message], /, **variables: Any) -> str:
-        return self._tokenizer.unquote(self._quoted_prompt(messages, variables))
+        return self._tokenizer.unquote(self.quoted(messages, **variables))
 
-    def _quoted_prompt(self, messages: Sequence[Message], variables: dict[str, Any]) -> str:
+    def quoted(self, messages: Sequence[Message], /, **variables: Any) -> str:
+        """The prompt, as the tokenizer's `encode` takes it."""
         if self._template is None:
             raise UserError(
                 "This model has no chat template. Use /v1/completions, or give one with "
@@ -46,12 +72,28 @@ class ChatTemplate:
         messages = [{k: v for k, v in message.items() if v is not None} for message in messages]
         try:
             inputs = self._quoted({**defaults, **variables, "messages": messages})
+            for message in inputs["messages"]:
+                self._restore_thought(message)
             return self._template.render({**inputs, **self._tokenizer.vocabulary.named_tokens})
         except Exception as error:  # a template can raise whatever Python can
             cause = self._tokenizer.unquote(str(error))
             raise UserError(f"The chat template rejected these messages: {cause}") from None
 
+    def _restore_thought(self, message: dict[str, Any]) -> None:
+        """Some clients send a thought back inside the answer, and templates look for it there."""
+        content = message.get("content")
+        if message.get("role") != "assistant" or "reasoning_content" in message:
+            return
+        if isinstance(content, str) and content.lstrip().startswith(self._tokenizer.quote(THINK)):
+            for tag in (THINK, THOUGHT):
+                content = content.replace(self._tokenizer.quote(tag), tag, 1)
+            message["content"] = content
+
     def _quoted(self, value: Any) -> Any:
+        if isinstance(value, Verbatim):
+            return str(value)
+        if isinstance(value, Arguments):
+            return Arguments(self._quoted(dict(value)), self._quoted(str(value)))
         if isinstance(value, str):
             return self._tokenizer.quote(value)
         if isinstance(value, Mapping):
@@ -77,6 +119,8 @@ def _environment() -> jinja2.Environment:
 
     def tojson(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
         """Jinja's own escapes HTML and sorts keys."""
+        if isinstance(value, Arguments):
+            return str(value)
         return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
     environment = ImmutableSandboxedEnvironment(

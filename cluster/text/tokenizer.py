@@ -7,6 +7,7 @@ from collections.abc import Iterable
 import tokenizers
 from tokenizers import AddedToken, normalizers
 
+from moeray.cluster.text.dialects import THINK, THOUGHT
 from moeray.workers.checkpoints.bpe import BYTE_CHARACTERS
 from moeray.workers.checkpoints.vocabulary import Vocabulary
 from moeray.workers.errors import UserError
@@ -14,8 +15,8 @@ from moeray.workers.errors import UserError
 _CHARACTER_BYTES = {character: byte for byte, character in BYTE_CHARACTERS.items()}
 # DeepSeek does not flag its role markers as special, so their shape has to count too.
 _MARKER_SHAPE = re.compile(r"<[|\uff5c].+[|\uff5c]>")
-# Clients send these back inside messages, and templates look for them there.
-_CONTENT_TAGS = ("<think>", "</think>")
+# Such as <tool_call>: no user's text may become one, but a model's are text to its reader.
+_TAG_SHAPE = re.compile(r"</?\w+>|\uff5c\w+\uff5c")
 
 
 class Tokenizer:
@@ -25,14 +26,21 @@ class Tokenizer:
         backend.no_truncation()
         backend.no_padding()
         self._added = backend.get_added_tokens_decoder()
+        self.control_ids = frozenset(
+            index
+            for index, token in self._added.items()
+            if (token.special or _MARKER_SHAPE.fullmatch(token.content))
+            and token.content not in (THINK, THOUGHT)
+        )
         markers = {
             index: token
             for index, token in self._added.items()
-            if (token.special or _MARKER_SHAPE.fullmatch(token.content))
-            and token.content not in _CONTENT_TAGS
+            if index in self.control_ids or _TAG_SHAPE.fullmatch(token.content)
         }
-        self.control_ids = frozenset(markers)
-        self._markers = tuple(token.content for token in markers.values())
+        self.marker_ids = {token.content: index for index, token in markers.items()}
+        longest_first = sorted(self.marker_ids, key=len, reverse=True)
+        self._any_marker = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._markers = tuple(self.marker_ids)
         self._beginnings = {text[:end] for text in self._markers for end in range(1, len(text))}
         self._longest = max(map(len, self._markers), default=0)
         initials = {re.escape(text[0]) for text in self._markers}
@@ -64,7 +72,7 @@ class Tokenizer:
 
         def wedged(initial: re.Match[str]) -> str:
             at = initial.start()
-            whole = text.startswith(self._markers, at)
+            whole = self._any_marker.match(text, at)
             begun = end - at < self._longest and text[at:end] in self._beginnings
             return initial[0] + self._wedge if whole or begun else initial[0]
 
@@ -72,6 +80,12 @@ class Tokenizer:
 
     def unquote(self, text: str) -> str:
         return text.replace(self._wedge, "")
+
+    def split(self, text: str) -> list[str | int]:
+        """The ids of the markers in `text`, and the text between them."""
+        return [
+            self.marker_ids.get(piece, piece) for piece in self._any_marker.split(text) if piece
+        ]
 
     def token_bytes(self, token: int) -> bytes:
         """Not always whole characters. Empty for an id that only pads the model's vocabulary."""

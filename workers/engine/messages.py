@@ -6,11 +6,13 @@ from typing import Literal
 
 Finish = Literal["stop", "length", "cancelled", "unavailable", "error"]
 Score = tuple[float, Sequence[tuple[int, float]]]  # a token's logprob, and the likeliest tokens
+# Where a prompt leaves the model: in a thought, free to begin one, or past any.
+Opening = Literal["thinking", "free", "answering"]
 
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
-    """Applied in this order: penalties, temperature, top_k, top_p, min_p."""
+    """Applied in this order: penalties, logit_bias, guidance, temperature, top_k, top_p, min_p."""
 
     seed: int = 0  # with a token's position, the only source of randomness
     temperature: float = 1.0  # 0 takes the likeliest token
@@ -21,6 +23,18 @@ class Sampling:
     frequency_penalty: float = 0.0  # counts generated tokens
     repetition_penalty: float = 1.0  # counts the prompt too
     logprobs: int | None = None  # how many alternatives to report, from the model's raw logits
+    logit_bias: Sequence[tuple[int, float]] = ()  # (token, added to its logit); -inf bans it
+
+
+@dataclass(frozen=True, slots=True)
+class Guidance:
+    """Holds a reply to a form: a thought of limited length, then an answer that fits a grammar."""
+
+    grammar: str | None = None  # in llguidance's Lark; once it is complete, a stop token follows
+    opening: Opening = "answering"
+    thinking_budget: int | None = None  # tokens, after which `thought_end` is forced
+    thought_start: int | None = None
+    thought_end: Sequence[int] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +48,7 @@ class Request:
     cache_salt: str = ""  # requests share a prefix only if their salts are equal
     scores_prompt: bool = False  # report the prompt's logprobs, which no cache holds
     reports_progress: bool = False  # send an event for each chunk of the prompt
+    guidance: Guidance | None = None
 
 
 @dataclass(frozen=True, slots=True)

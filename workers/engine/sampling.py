@@ -165,11 +165,16 @@ class Sampler:
         self._sampling = s = request.sampling
         penalized = s.presence_penalty or s.frequency_penalty or s.repetition_penalty != 1
         self._penalties = Penalties(request) if penalized else None
+        self._biased = np.array([token for token, _ in s.logit_bias], np.intp)
+        self._biases = np.array([bias for _, bias in s.logit_bias], np.float32)
 
     def choose(self, logits: Floats, position: int) -> int:
         """The token for `position`. The logits must be finite, and are left as they are."""
         if self._penalties:
             logits = self._penalties.apply(logits)
+        if len(self._biased):
+            logits = logits.copy()
+            np.add.at(logits, self._biased, self._biases)
         token = self._draw(logits, b"%d:%d" % (self._sampling.seed, position))
         if self._penalties:
             self._penalties.count(token)

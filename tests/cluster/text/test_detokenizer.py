@@ -2,13 +2,14 @@ import random
 
 import tokenizers
 
-from moeray.cluster.text import Detokenizer
+from moeray.cluster.text import Reader
 from tests.support.text import awkward_texts
 
 
 def stream(tokenizer, tokens, stop=()):
-    detokenizer = Detokenizer(tokenizer, stop)
-    return [*map(detokenizer.push, tokens), detokenizer.finish()], detokenizer.stopped
+    reader = Reader(tokenizer, stop)
+    pieces = [*map(reader.push, tokens), reader.finish(cut_short=False)]
+    return ["".join(part.text for part in parts) for parts in pieces], reader.stopped
 
 
 def test_any_tokens_give_the_text_that_tokenizers_decodes(tokenizer, granite):

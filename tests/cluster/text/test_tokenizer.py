@@ -45,7 +45,8 @@ def test_markers_not_flagged_as_special_are_control_tokens_but_think_tags_are_no
     text = f"{DEEPSEEK_USER}</think>"
     assert tokenizer.encode(text) == [user, think]
     quoted = tokenizer.encode(tokenizer.quote(text))
-    assert user not in quoted and quoted[-1] == think and tokenizer.decode(quoted) == text
+    assert not {user, think} & set(quoted) and tokenizer.decode(quoted) == text
+    assert user in tokenizer.control_ids and think not in tokenizer.control_ids
 
 
 def test_bos_is_added_once(tokenizer):

@@ -1,0 +1,51 @@
+"""A chat request, whichever API it came by."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from moeray.cluster.text.parts import Call, Tool
+
+
+@dataclass(frozen=True)
+class Turn:
+    role: Literal["system", "user", "assistant", "tool"]
+    content: str = ""
+    thought: str | None = None
+    calls: Sequence[Call] = ()
+    call_id: str | None = None  # the call that a tool's turn answers
+    name: str | None = None
+
+
+@dataclass(frozen=True)
+class ToolChoice:
+    mode: Literal["auto", "none", "required"] = "auto"
+    names: Sequence[str] = ()  # those that a required call is chosen from; empty for all
+    parallel: bool = True
+
+
+@dataclass(frozen=True)
+class Conversation:
+    turns: Sequence[Turn]
+    tools: Sequence[Tool] = ()
+    choice: ToolChoice = ToolChoice()
+    schema: Mapping[str, Any] | None = None  # of the answer, which is then JSON
+    effort: str | None = None  # "none" turns thinking off, and any other turns it on
+    thinking: bool | None = None  # overrides `effort`; with neither, the template decides
+    thinking_budget: int | None = None
+    variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
+    continued: bool = False  # the reply goes on from the last turn's text
+    cache_salt: str = ""  # turns are remembered, tokenized, for those who bring the same one
+
+    @property
+    def thinks(self) -> bool | None:
+        for name in ("enable_thinking", "thinking"):
+            if isinstance(switch := self.variables.get(name), bool):
+                return switch
+        if self.thinking is None and self.effort:
+            return self.effort != "none"
+        return self.thinking
+
+    @property
+    def callable_tools(self) -> Sequence[Tool]:
+        return () if self.choice.mode == "none" else self.tools

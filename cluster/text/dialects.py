@@ -1,0 +1,124 @@
+"""How each family of models writes tool calls. Reading, writing and grammars follow from a row."""
+
+from dataclasses import dataclass, replace
+
+THINK, THOUGHT = "<think>", "</think>"
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """`section[0] start body end between start body end section[1]`. Fields are marked `$`."""
+
+    name: str
+    signs: tuple[str, ...]  # a template that holds them all speaks this dialect
+    start: str
+    body: str  # $name, $arguments, and $index, the call's place in the conversation
+    end: str
+    between: str = ""
+    section: tuple[str, str] = ("", "")
+    parameter: str | None = None  # $key, $value, $string; without it, arguments are JSON
+    enveloped: bool = False  # the body is one JSON object, whose keys may come in any order
+    listed: bool = False  # `start` and `end` surround all the calls, in one JSON list
+    other_start: str | None = None
+    reminder: str = ""  # what the template leaves out when the client brings a system message
+
+
+_ENVELOPE = '{"name": "$name", "arguments": $arguments}'
+_DEEPSEEK = Dialect(
+    "deepseek-v3.1",
+    signs=("<｜tool▁sep｜>",),
+    section=("<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"),
+    start="<｜tool▁call▁begin｜>",
+    body="$name<｜tool▁sep｜>$arguments",
+    end="<｜tool▁call▁end｜>",
+)
+_GLM = Dialect(
+    "glm-4.7",
+    signs=("<tool_call>", "<arg_key>"),
+    start="<tool_call>",
+    body="$name$arguments",
+    parameter="<arg_key>$key</arg_key><arg_value>$value</arg_value>",
+    end="</tool_call>",
+)
+HERMES = Dialect(
+    "qwen3",
+    signs=("<tool_call>", "</tool_call>"),
+    start="<tool_call>",
+    body=f"\n{_ENVELOPE}\n",
+    end="</tool_call>",
+    between="\n",
+    enveloped=True,
+)
+
+DIALECTS = (  # the first that fits is taken
+    Dialect(
+        "deepseek-v3.2",
+        signs=("DSML", "function_calls"),
+        section=("<｜DSML｜function_calls>\n", "\n</｜DSML｜function_calls>"),
+        start="<｜DSML｜invoke",
+        body=' name="$name">\n$arguments',
+        parameter='<｜DSML｜parameter name="$key" string="$string">$value</｜DSML｜parameter>\n',
+        end="</｜DSML｜invoke>",
+        between="\n",
+    ),
+    replace(
+        _DEEPSEEK,
+        name="deepseek-v3",
+        signs=(*_DEEPSEEK.signs, "```json"),
+        body="function<｜tool▁sep｜>$name\n```json\n$arguments\n```",
+        between="\n",
+    ),
+    _DEEPSEEK,
+    Dialect(
+        "kimi-k2",
+        signs=("<|tool_calls_section_begin|>",),
+        section=("<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"),
+        start="<|tool_call_begin|>",
+        body="functions.$name:$index<|tool_call_argument_begin|>$arguments",
+        end="<|tool_call_end|>",
+    ),
+    replace(
+        _GLM,
+        name="glm-4.5",
+        signs=(*_GLM.signs, "</arg_key>\n"),
+        body="$name\n$arguments",
+        parameter="<arg_key>$key</arg_key>\n<arg_value>$value</arg_value>\n",
+        between="\n",
+    ),
+    _GLM,
+    Dialect(
+        "qwen3.5",
+        signs=("<tool_call>", "<function=", "<parameter="),
+        start="<tool_call>",
+        body="\n<function=$name>\n$arguments</function>\n",
+        parameter="<parameter=$key>\n$value\n</parameter>\n",
+        end="</tool_call>",
+        between="\n",
+    ),
+    HERMES,
+    Dialect(
+        "granite-3",
+        signs=("<|tool_call|>", "<|start_of_role|>"),
+        start="<tool_call>",
+        other_start="<|tool_call|>",
+        body=_ENVELOPE,
+        end="]",
+        between=", ",
+        enveloped=True,
+        listed=True,
+        reminder="To use a tool, respond with <|tool_call|> followed by a JSON list of tools used.",
+    ),
+)
+
+
+def dialect_of(template: str) -> Dialect | None:
+    return next((d for d in DIALECTS if all(sign in template for sign in d.signs)), None)
+
+
+def frame(dialect: Dialect) -> tuple[str, str, str]:
+    """What comes before the first body, between two, and after the last."""
+    if dialect.listed:
+        return f"{dialect.start}[", dialect.between, dialect.end
+    opening, closing = dialect.section
+    start, end = dialect.start, dialect.end
+    return opening + start, end + dialect.between + start, end + closing
