@@ -8,11 +8,10 @@ import tokenizers
 from tokenizers import AddedToken, normalizers
 
 from moeray.cluster.text.dialects import THINK, THOUGHT
-from moeray.workers.checkpoints.bpe import BYTE_CHARACTERS
+from moeray.workers.checkpoints.bpe import spelled_bytes
 from moeray.workers.checkpoints.vocabulary import Vocabulary
 from moeray.workers.errors import UserError
 
-_CHARACTER_BYTES = {character: byte for byte, character in BYTE_CHARACTERS.items()}
 # DeepSeek does not flag its role markers as special, so their shape has to count too.
 _MARKER_SHAPE = re.compile(r"<[|\uff5c].+[|\uff5c]>")
 # Such as <tool_call>: no user's text may become one, but a model's are text to its reader.
@@ -91,11 +90,7 @@ class Tokenizer:
         """Not always whole characters. Empty for an id that only pads the model's vocabulary."""
         if token in self._added:
             return self._added[token].content.encode()
-        spelling = self._backend.id_to_token(token) or ""
-        try:
-            return bytes(_CHARACTER_BYTES[character] for character in spelling)
-        except KeyError:
-            return spelling.encode()
+        return spelled_bytes(self._backend.id_to_token(token) or "")
 
     def decode(self, tokens: Iterable[int]) -> str:
         """Control tokens included."""

@@ -46,6 +46,15 @@ SPLITS = {
     ],
 }
 _WHOLE_WORDS = ("glm4", "kimi-k2")  # a word that is a token stays whole, whatever the merges make
+_CHARACTER_BYTES = {character: byte for byte, character in BYTE_CHARACTERS.items()}
+
+
+def spelled_bytes(spelling: str) -> bytes:
+    """A token's bytes, from the characters that stand for them in a vocabulary."""
+    try:
+        return bytes(_CHARACTER_BYTES[character] for character in spelling)
+    except KeyError:
+        return spelling.encode()
 
 
 def build_tokenizer(

@@ -35,6 +35,7 @@ class Guidance:
     thinking_budget: int | None = None  # tokens, after which `thought_end` is forced
     thought_start: int | None = None
     thought_end: Sequence[int] = ()
+    thought_exits: Sequence[int] = ()  # tokens that end a thought by beginning a tool call
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,12 +12,14 @@ from collections import Counter
 import numpy as np
 from numpy.typing import NDArray
 
+from moeray.workers.engine.guide import Guide
 from moeray.workers.engine.messages import Request, Sampling
 
 Floats = NDArray[np.float32]
 Ids = NDArray[np.intp]
 
 GREEDY_BELOW = 1e-5
+MAX_BIAS = 1e30  # as good as infinite, and leaves a token to draw when all are banned
 GROUPS = 1024  # a vocabulary is searched by group first; group g holds ids g, g + GROUPS...
 NEGLIGIBLE = 1e-11  # a whole vocabulary of such weights is lost in a float32 sum's rounding
 
@@ -161,12 +163,18 @@ class Penalties:
 class Sampler:
     """One request's choices."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, guide: Guide | None = None) -> None:
         self._sampling = s = request.sampling
+        self._guide = guide
         penalized = s.presence_penalty or s.frequency_penalty or s.repetition_penalty != 1
         self._penalties = Penalties(request) if penalized else None
         self._biased = np.array([token for token, _ in s.logit_bias], np.intp)
-        self._biases = np.array([bias for _, bias in s.logit_bias], np.float32)
+        self._biases = np.clip([bias for _, bias in s.logit_bias], -MAX_BIAS, MAX_BIAS)
+
+    @property
+    def failure(self) -> str | None:
+        """Why the grammar broke down. The reply is then incomplete, and should end as an error."""
+        return self._guide.failure if self._guide else None
 
     def choose(self, logits: Floats, position: int) -> int:
         """The token for `position`. The logits must be finite, and are left as they are."""
@@ -175,7 +183,13 @@ class Sampler:
         if len(self._biased):
             logits = logits.copy()
             np.add.at(logits, self._biased, self._biases)
-        token = self._draw(logits, b"%d:%d" % (self._sampling.seed, position))
+        key = b"%d:%d" % (self._sampling.seed, position)
+        if self._guide and (allowed := self._guide.allowed()) is not None:
+            token = int(allowed[self._draw(logits[allowed], key)])
+        else:
+            token = self._draw(logits, key)
+        if self._guide:
+            self._guide.advance(token)
         if self._penalties:
             self._penalties.count(token)
         return token

@@ -129,3 +129,15 @@ def test_logprobs_match_torch(count):
     assert chosen == pytest.approx(wanted[17].item(), abs=1e-5)
     assert [token for token, _ in top] == wanted.topk(count).indices.tolist()
     assert [value for _, value in top] == pytest.approx(wanted.topk(count).values, abs=1e-5)
+
+
+@pytest.mark.parametrize("filters", [{}, {"top_k": 3}, {"top_p": 0.999}, {"min_p": 1e-3}])
+def test_logit_bias_shifts_the_odds_and_bans(filters):
+    logits = np.full(3000, -50, np.float32)
+    logits[[7, 8, 9]] = 0, 0, 30
+    before = logits.copy()
+    bias = [(7, np.log(3)), (9, -np.inf)]
+    sampler = Sampler(Request("r", [0], Sampling(logit_bias=bias, **filters)))
+    drawn = [sampler.choose(logits, position) for position in range(1000)]
+    assert set(drawn) == {7, 8} and drawn.count(7) == pytest.approx(750, abs=45)
+    assert (logits == before).all()
