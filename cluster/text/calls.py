@@ -14,12 +14,13 @@ from pydantic_core import from_json
 
 from moeray.cluster.text import schemas
 from moeray.cluster.text.dialects import Dialect, frame
+from moeray.cluster.text.endings import Ending, JsonEnding, TagEnding
 from moeray.cluster.text.parts import Call, Json, Tool
 from moeray.cluster.text.tokenizer import Tokenizer
 
 FIELD = re.compile(r"\$([a-z]+)")
 _PATTERNS = {
-    "name": r'\s*(?P<name>[^\s<>"`{\ud800-\udfff]+)\s*',
+    "name": r'\s*(?P<name>[^\s<>"`{\ud800-\udfff]{1,256})\s*',
     "index": r"\d+\s*",
     "arguments": r"(?P<arguments>.*)",
     "key": r"(?P<key>[^\n]*?)",
@@ -82,8 +83,11 @@ class CallReader:
         self._dialect = dialect
         self._tokenizer = tokenizer
         self.starts = tuple(map(self._mark, filter(None, [dialect.start, dialect.other_start])))
-        self.end = self._mark(dialect.end)
+        self._end = self._mark(dialect.end)
         self.wrappers = tuple(self._mark(text.strip()) for text in dialect.section if text)
+        # Models may go from a thought straight to a call. Only a control token is proof of that.
+        openers = (*self.starts, *self.wrappers)
+        self.sure_starts = {t: s for t, s in self.stand_ins.items() if s in openers}
         self._body = re.compile(rf"\s*{self._pattern(dialect.body)}\s*", re.DOTALL)
         self._parameter = None
         if dialect.parameter:
@@ -100,14 +104,23 @@ class CallReader:
         first = self._dialect.body.lstrip()[0]
         return character.isalnum() or character in "_-" if first == "$" else character == first
 
-    def read(self, body: str, ended: bool, tools: Mapping[str, Tool]) -> list[Call] | None:
-        """The calls between a start and an end, or None if that is not what the text is."""
+    def ending(self) -> Ending:
+        """For a call that has just begun."""
+        if self._dialect.parameter is None:
+            return JsonEnding(self._end)
+        opening, *_, closing = FIELD.split(self._dialect.parameter)
+        tail = FIELD.split(self._dialect.body)[-1]
+        return TagEnding(self._end, *(self._mark(s.strip()) for s in (opening, closing, tail)))
+
+    def read(self, text: str, tools: Mapping[str, Tool]) -> list[Call]:
+        """From what follows a start, with its end if it has one. Empty if that is no call."""
+        body = text if self._dialect.listed else text.removesuffix(self._end)
         try:
             if self._dialect.enveloped:
-                return self._open_envelopes(body + self.end * (ended and self._dialect.listed))
+                return self._open_envelopes(body)
             return [self._read_named(body, tools)]
         except ValueError:
-            return None
+            return []
 
     def _open_envelopes(self, body: str) -> list[Call]:
         found, calls = loads(body.translate(self._spellings)), []

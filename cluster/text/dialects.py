@@ -50,6 +50,19 @@ HERMES = Dialect(
     enveloped=True,
 )
 
+_GRANITE = Dialect(
+    "granite-3.1",
+    signs=("<|tool_call|>", "<|start_of_role|>"),
+    start="<tool_call>",
+    other_start="<|tool_call|>",
+    body=_ENVELOPE,
+    end="]",
+    between=", ",
+    enveloped=True,
+    listed=True,
+    reminder="To use a tool, respond with <|tool_call|> followed by a JSON list of tools used.",
+)
+
 DIALECTS = (  # the first that fits is taken
     Dialect(
         "deepseek-v3.2",
@@ -96,18 +109,14 @@ DIALECTS = (  # the first that fits is taken
         between="\n",
     ),
     HERMES,
-    Dialect(
-        "granite-3",
-        signs=("<|tool_call|>", "<|start_of_role|>"),
-        start="<tool_call>",
-        other_start="<|tool_call|>",
-        body=_ENVELOPE,
-        end="]",
-        between=", ",
-        enveloped=True,
-        listed=True,
-        reminder="To use a tool, respond with <|tool_call|> followed by a JSON list of tools used.",
+    replace(
+        _GRANITE,
+        name="granite-3.3",
+        signs=(*_GRANITE.signs, "available_tools"),
+        start="<|tool_call|>",
+        other_start="<tool_call>",
     ),
+    _GRANITE,
 )
 
 

@@ -1,13 +1,14 @@
 """The grammar that holds a reply to a schema or to tool calls, in llguidance's Lark."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from moeray.cluster.text import schemas
 from moeray.cluster.text.calls import FIELD
 from moeray.cluster.text.conversation import Conversation
 from moeray.cluster.text.dialects import Dialect, frame
+from moeray.cluster.text.limits import MAX_GRAMMAR_CHARACTERS, check_schemas, too_large
 from moeray.cluster.text.parts import Tool
 from moeray.cluster.text.tokenizer import Tokenizer
 from moeray.workers.errors import UserError
@@ -15,25 +16,44 @@ from moeray.workers.errors import UserError
 # With free white space, a model that is kept from what it wants to say pads without end.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _LENIENT = {"lenient": True, "coerce_one_of": True}
+_ANY_TEXT = "/(?s:.*)/"
+# What a dialect that writes each parameter by itself, and strings bare, can be held to.
+_IDLE = {"title", "description", "default", "examples", "deprecated", "$schema", "$comment"}
+_OF_OBJECTS = _IDLE | {
+    "type",
+    "properties",
+    "required",
+    "additionalProperties",
+    "$defs",
+    "definitions",
+}
+_OF_STRINGS = _IDLE | {"type", "enum", "const", "anyOf", "$ref"}
 
 
 def grammar_for(
-    chat: Conversation, dialect: Dialect, tokenizer: Tokenizer, after_thought: bool
+    chat: Conversation, dialect: Dialect, tokenizer: Tokenizer, gap: bool
 ) -> str | None:
+    """With `gap`, line breaks may come first, as they do after a thought."""
     choice, tools = chat.choice, chat.callable_tools
-    if choice.mode == "required" and not tools:
+    required = choice.mode == "required"
+    if required and not tools:
         raise UserError("tool_choice requires a call, but the request has no function tools.")
     if unknown := set(choice.names) - {tool.name for tool in chat.tools}:
         raise UserError(f"tool_choice names {min(unknown)[:200]!r}, which is not among the tools.")
-    if choice.mode != "required" and chat.schema is None:
+    tools = [tool for tool in tools if not choice.names or tool.name in choice.names]
+    schema = None if required else chat.schema
+    is_free = not required and schema is None
+    if is_free and not any(tool.strict for tool in tools):
         return None
-    rules, replies = _Rules(dialect, tokenizer), []
-    if choice.mode != "required" and chat.schema is not None:
-        replies.append(rules.json(chat.schema, strict=True))
-    if tools := [tool for tool in tools if not choice.names or tool.name in choice.names]:
-        replies.append(rules.calls(tools, choice.parallel))
-    gap = r"/\n{1,2}/? " if after_thought else ""
-    return "\n".join([f"start: {gap}({' | '.join(replies)})", *rules.lines])
+    if chat.continued and not is_free:
+        raise UserError("A continued message cannot be held to a schema or to a tool call.")
+    check_schemas([schema, *(tool.parameters for tool in tools)], enforced=True)
+    rules = _Rules(dialect, tokenizer)
+    replies = [] if schema is None else [rules.json(schema, strict=True)]
+    if tools:
+        replies.append(rules.calls(tools, choice.parallel, after_text=is_free))
+    lead = r"/\n{1,2}/? " if gap and not is_free else ""
+    return "\n".join([f"start: {lead}({' | '.join(replies)})", *rules.lines])
 
 
 class _Rules:
@@ -43,15 +63,24 @@ class _Rules:
         self.lines: list[str] = []
         self._dialect = dialect
         self._tokenizer = tokenizer
+        self._size = 0
 
     def json(self, schema: Mapping[str, Any], strict: bool) -> str:
         options = _SPACING if strict else _SPACING | _LENIENT
         return self._rule(f"%json {json.dumps({**schema, 'x-guidance': options})}")
 
-    def calls(self, tools: Sequence[Tool], parallel: bool) -> str:
-        before, between, after = map(self._literal, frame(self._dialect))
+    def calls(self, tools: Sequence[Tool], parallel: bool, after_text: bool) -> str:
+        """With `after_text`, any text may come first, and the calls may be left out."""
+        dialect = self._dialect
+        before, between, after = frame(dialect)
+        starts = [before]
+        if dialect.other_start:
+            starts.append(before.replace(dialect.start, dialect.other_start))
+        start = " | ".join(map(self._text_until if after_text else self._literal, starts))
         body = self._rule(" | ".join(map(self._body, tools)))
-        return f"{before} {body} {f'({between} {body})*' if parallel else ''} {after}"
+        more = f"({self._literal(between)} {body})*" if parallel else ""
+        calls = f"({start}) {body} {more} {self._literal(after)}"
+        return f"{calls} | {_ANY_TEXT}" if after_text else calls
 
     def _body(self, tool: Tool) -> str:
         arguments = self._tagged(tool) if self._dialect.parameter else self._object(tool)
@@ -70,34 +99,52 @@ class _Rules:
 
     def _tagged(self, tool: Tool) -> str:
         root, steps = tool.parameters or {}, []
-        required = [
-            key for b in schemas.branches(root, root) for key in schemas.listed(b, "required")
-        ]
-        for key, schema in schemas.properties(root).items():
+        described = schemas.properties(root)
+        required = [k for b in schemas.branches(root, root) for k in schemas.listed(b, "required")]
+        if tool.strict:
+            self._require_none(tool, root.keys() - _OF_OBJECTS)
+            self._require_none(
+                tool, [f"the undescribed {k}" for k in required if k not in [*described]]
+            )
+        for key, schema in described.items():
             steps.append(f"({self._parameter(key, schema, tool)}){'' if key in required else '?'}")
         return " ".join(steps)
 
     def _parameter(self, key: str, schema: Any, tool: Tool) -> str:
         root = tool.parameters or {}
         opening, _, closing = (self._dialect.parameter or "").partition("$value")
-        is_text = "string" in (schemas.types(schema, root) or {"string"})
-        fields = {"key": _text(key), "string": _text(json.dumps(is_text))}
-        if not is_text:
-            shared = {name: root[name] for name in ("$defs", "definitions") if name in root}
-            value = f"{self.json(shared | schema, tool.strict)} {self._literal(closing)}"
-        elif words := [w for w in schemas.constants(schema, root) if isinstance(w, str)]:
-            value = f"({' | '.join(map(_text, words))}) {self._literal(closing)}"
-        else:
-            value = self._text_until(closing)
-        return f"{self._filled(opening, fields)} {value}"
+
+        def form(value: str, is_string: bool) -> str:
+            fields = {"key": _text(key), "string": _text(json.dumps(is_string))}
+            return f"{self._filled(opening, fields)} {value}"
+
+        kinds, end = schemas.types(schema, root) or {"string"}, self._literal(closing)
+        if "string" not in kinds:
+            return form(f"{self.json(_apart(schema, root), tool.strict)} {end}", False)
+        if tool.strict:
+            keywords = {keyword for node in schemas.branches(schema, root) for keyword in node}
+            self._require_none(tool, keywords - _OF_STRINGS)
+            self._require_none(tool, [f"string or {kind}" for kind in kinds - {"string", "null"}])
+        words = " | ".join(map(_text, schemas.words(schema, root)))
+        forms = [form(f"({words}) {end}" if words else self._text_until(closing), True)]
+        if others := sorted(kinds - {"string"}):
+            forms.append(form(f"{self.json({'type': others}, strict=False)} {end}", False))
+        return " | ".join(forms)
+
+    def _require_none(self, tool: Tool, unenforced: Collection[str]) -> None:
+        if unenforced:
+            raise UserError(
+                f"The strict tool {tool.name[:200]!r} uses {min(unenforced)[:200]}, which this "
+                f"model's call format ({self._dialect.name}) cannot enforce. Drop it, or strict."
+            )
 
     def _text_until(self, closing: str) -> str:
         """Free text would swallow what follows it, so the two are one lexeme, up to a marker."""
         first, *rest = self._tokenizer.split(closing)
         if isinstance(first, int):
-            return f"/(?s:.+)/? {self._literal(closing)}"
+            return f"{_ANY_TEXT} {self._literal(closing)}"
         name = f"TEXT_{len(self.lines)}"
-        self.lines.append(f"{name}: /(?s:.*)/ {_text(first)}")
+        self.lines.append(f"{name}: {_ANY_TEXT} {_text(first)}")
         if rest:
             return f"{name} {self._literal(closing.removeprefix(first))}"
         return self._rule(name, "[lazy]")
@@ -111,9 +158,21 @@ class _Rules:
         return " ".join(f"<[{p}]>" if isinstance(p, int) else _text(p) for p in pieces)
 
     def _rule(self, expression: str, attributes: str = "") -> str:
+        self._size += len(expression)
+        if self._size > MAX_GRAMMAR_CHARACTERS:
+            raise too_large(f"{MAX_GRAMMAR_CHARACTERS:,} characters")
         name = f"rule_{len(self.lines)}"
         self.lines.append(f"{name}{attributes}: {expression}")
         return name
+
+
+def _apart(schema: Mapping[str, Any], root: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A parameter's schema, with the tool's inside it for its references to lead to."""
+    reference = '"$ref": "#'
+    if reference not in json.dumps(schema):
+        return schema
+    whole = json.dumps({**schema, "$defs": {"tool": root}})
+    return json.loads(whole.replace(reference, f"{reference}/$defs/tool"))
 
 
 def _text(text: str) -> str:

@@ -65,17 +65,20 @@ class History:
             "reasoning_content": turn.thought,
             "tool_call_id": turn.call_id,
         }
-        if turn.calls and self._writes_calls:
-            message["tool_calls"] = list(map(_for_template, turn.calls))
-        elif turn.calls:
-            calls = [Call(self._quote(c.name), self._quoted_arguments(c)) for c in turn.calls]
+        calls = list(map(self._as_written, turn.calls))
+        if calls and self._writes_calls:
+            message["tool_calls"] = list(map(_for_template, calls))
+        elif calls:
+            calls = [Call(self._quote(c.name), self._quote(c.arguments)) for c in calls]
             written = write_calls(self.dialect, calls, earlier_calls)
             message["content"] = Verbatim(self._quote(turn.content) + written)
         return message
 
-    def _quoted_arguments(self, call: Call) -> str:
-        """Tagged values are written unescaped, and an escape could hide a marker from `quote`."""
-        return self._quote(dumps(arguments_of(call)) if self.dialect.parameter else call.arguments)
+    def _as_written(self, call: Call) -> Call:
+        """Clients respace arguments. Only where a reader gives out the model's text is it kept."""
+        if self.dialect.enveloped or self.dialect.parameter:
+            return replace(call, arguments=dumps(arguments_of(call)))
+        return call
 
     def _describe(self, tools: Sequence[Tool]) -> str:
         functions = [tool.for_template()["function"] for tool in tools]

@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 
 from moeray.cluster.text.calls import CallReader
 from moeray.cluster.text.dialects import THINK, THOUGHT
-from moeray.cluster.text.parts import Answer, Part, Thought, Tool
+from moeray.cluster.text.endings import Ending
+from moeray.cluster.text.parts import Answer, Call, Part, Thought, Tool
 from moeray.cluster.text.stops import find_first
 
 _STAND_IN = re.compile("[\ud800-\udfff]")
@@ -17,19 +18,21 @@ class ReplyParser:
     Line breaks around a thought and around calls are the template's, and are dropped.
     """
 
-    def __init__(self, thinking: bool, calls: CallReader | None, tools: Sequence[Tool]) -> None:
-        """`thinking` says that the prompt has opened a thought."""
+    def __init__(
+        self, thinking: bool, calls: CallReader | None, tools: Sequence[Tool], trims: bool = False
+    ) -> None:
+        """`thinking` says that the prompt has opened a thought. `trims` drops first line breaks."""
         self._calls = calls
         self._tools = {tool.name: tool for tool in tools}
         self._openers = (*calls.starts, *calls.wrappers) if calls else ()
-        # Models may go from a thought straight to a call. Only a control token is proof of that.
-        self._thought_ends = (THOUGHT, *filter(_STAND_IN.search, self._openers))
+        self._thought_ends = (THOUGHT, *(calls.sure_starts.values() if calls else ()))
         self._state: Callable[[], bool] = self._in_thought if thinking else self._at_start
         self._parts: list[Part] = []
         self._held = ""
-        self._skipped = "\n" if thinking else ""  # dropped until there is other text
-        self._opening = ""  # of the call being read, in case it proves to be text
-        self._searched = 0  # how much of that call has no end in it
+        self._skipped = "\n" if trims else ""  # dropped until there is other text
+        self._thought: list[str] = []
+        self._call: list[str] = []  # the start of the call being read, then its text so far
+        self._ending: Ending | None = None  # once that text is known to begin as a call does
 
     @property
     def thinking(self) -> bool:
@@ -43,14 +46,24 @@ class ReplyParser:
         return parts
 
     def finish(self, cut_short: bool) -> list[Part]:
+        """A call that was cut short is dropped."""
         if self.thinking:
             self._emit(Thought, self._held.rstrip("\n"))
+            if not cut_short:
+                self._parts += self._calls_in_thought()
         elif self._state != self._in_call:
             self._emit(Answer, self._held)
-        elif not cut_short and not self._read_call(len(self._held), ended=False):
-            self._emit(Answer, self._opening + self._held)
+        elif not cut_short:
+            self._call.append(self._held)
+            self._end_call()
         parts, self._parts, self._held = self._parts, [], ""
         return parts
+
+    def _calls_in_thought(self) -> list[Part]:
+        """Some models call a tool and stop, without ever closing their thought."""
+        parser = ReplyParser(False, self._calls, list(self._tools.values()))
+        parts = [part for text in self._thought for part in parser.push(text)]
+        return [part for part in parts if isinstance(part, Call)]
 
     def _at_start(self) -> bool:
         text = self._held.lstrip()
@@ -75,33 +88,35 @@ class ReplyParser:
         assert self._calls
         gap, _, self._held = self._held.partition(marker)
         if marker in self._calls.starts:
-            self._opening, self._searched, self._state = gap + marker, 0, self._in_call
+            self._call, self._ending, self._state = [gap + marker], None, self._in_call
         else:
             self._skipped = " \n"
         return True
 
     def _in_call(self) -> bool:
         assert self._calls
-        first, end = self._held.lstrip()[:1], self._calls.end
-        if first and not self._calls.may_begin(first):
-            self._emit(Answer, self._opening)
-            self._state = self._in_answer
-            return True
-        # An end marker before which the call is not whole is part of an argument.
-        while (at := self._held.find(end, self._searched)) >= 0:
-            if self._read_call(at, ended=True):
-                self._held = self._held[at + len(end) :]
-                self._skipped, self._state = " \n", self._in_answer
+        if self._ending is None:
+            if not (first := self._held.lstrip()[:1]):
+                return False
+            if not self._calls.may_begin(first):
+                self._end_call()
                 return True
-            self._searched = at + 1
-        self._searched = max(self._searched, len(self._held) - len(end) + 1)
-        return False
+            self._ending = self._calls.ending()
+        at, marker = find_first(self._held, self._ending.markers)
+        text, self._held = self._held[:at], self._held[at + len(marker or "") :]
+        self._call.append(text + (marker or ""))
+        if self._ending.reached(text, marker):
+            self._end_call()
+        return marker is not None
 
-    def _read_call(self, length: int, ended: bool) -> bool:
+    def _end_call(self) -> None:
         assert self._calls
-        calls = self._calls.read(self._held[:length], ended, self._tools)
-        self._parts += calls or ()
-        return bool(calls)
+        if calls := self._calls.read("".join(self._call[1:]), self._tools):
+            self._parts += calls
+            self._skipped = " \n"
+        else:
+            self._emit(Answer, "".join(self._call))
+        self._state = self._in_answer
 
     def _emit_until(self, kind: type[Thought | Answer], markers: Sequence[str]) -> str | None:
         """Keeps the first marker, or what may become one, and the line breaks before it."""
@@ -112,6 +127,8 @@ class ReplyParser:
         return marker
 
     def _emit(self, kind: type[Thought | Answer], text: str) -> None:
+        if kind is Thought and self._calls:
+            self._thought.append(text)
         if text := _STAND_IN.sub("", text).lstrip(self._skipped):
             self._skipped = ""
             self._parts.append(kind(text))

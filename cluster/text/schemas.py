@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+COMBINERS = ("anyOf", "oneOf", "allOf")
 _TYPES = {
     str: "string",
     bool: "boolean",
@@ -31,7 +32,7 @@ def branches(schema: Any, root: Any) -> list[Mapping[str, Any]]:
         if not isinstance(node := waiting.pop(), Mapping) or id(node) in found:
             continue
         found[id(node)] = node
-        waiting += [part for key in ("anyOf", "oneOf", "allOf") for part in listed(node, key)]
+        waiting += [part for key in COMBINERS for part in listed(node, key)]
         if isinstance(reference := node.get("$ref"), str):
             target = root
             for step in reference.split("/")[1:]:
@@ -49,6 +50,15 @@ def constants(schema: Any, root: Any) -> list[Any]:
     nodes = branches(schema, root)
     named = [node["const"] for node in nodes if "const" in node]
     return named + [value for node in nodes for value in listed(node, "enum")]
+
+
+def words(schema: Any, root: Any) -> list[str]:
+    """The only strings that the schema allows, or none if it does not list them."""
+    for node in branches(schema, root):
+        is_open = not {"const", "enum", "$ref", *COMBINERS} & node.keys()
+        if is_open and "string" in (types(node, root) or {"string"}):
+            return []
+    return [value for value in constants(schema, root) if isinstance(value, str)]
 
 
 def types(schema: Any, root: Any) -> set[str]:

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import SandboxedEnvironment
 
 from moeray.cluster.text.dialects import THINK, THOUGHT
 from moeray.cluster.text.tokenizer import Tokenizer
@@ -123,7 +123,8 @@ def _environment() -> jinja2.Environment:
             return str(value)
         return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
-    environment = ImmutableSandboxedEnvironment(
+    # Templates in GGUF files append to lists. All that they can change is a copy of their inputs.
+    environment = SandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
     )
     environment.filters["tojson"] = tojson

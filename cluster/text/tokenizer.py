@@ -2,7 +2,8 @@
 
 import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby, pairwise
 
 import tokenizers
 from tokenizers import AddedToken, normalizers
@@ -37,13 +38,11 @@ class Tokenizer:
             if index in self.control_ids or _TAG_SHAPE.fullmatch(token.content)
         }
         self.marker_ids = {token.content: index for index, token in markers.items()}
-        longest_first = sorted(self.marker_ids, key=len, reverse=True)
-        self._any_marker = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
-        self._markers = tuple(self.marker_ids)
-        self._beginnings = {text[:end] for text in self._markers for end in range(1, len(text))}
-        self._longest = max(map(len, self._markers), default=0)
-        initials = {re.escape(text[0]) for text in self._markers}
-        self._initials = re.compile("|".join(initials) or "(?!)")
+        self._any_marker = re.compile(f"({_any_of(self.marker_ids)})")
+        # Markers may overlap, so this takes only the first character of each.
+        self._initials = re.compile(_any_of(self.marker_ids, "(?={})"))
+        self._beginnings = {text[:end] for text in self.marker_ids for end in range(1, len(text))}
+        self._longest = max(map(len, self.marker_ids), default=0)
 
         # A wedge inside a marker hides it from the search for added tokens; the normalizer, which
         # runs next, takes the wedge out. Digits pass through a template's filters unchanged.
@@ -52,30 +51,36 @@ class Tokenizer:
         steps = [normalizers.Replace(self._wedge, ""), backend.normalizer]
         backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
 
+        # The backend's first pass finds these, longest first, and treats what lies between alone.
+        first = [t for t in backend.get_added_tokens_decoder().values() if not t.normalized]
+        self._any_added = re.compile(_any_of(token.content for token in first))
+        self._cuts = {token.content for token in markers.values() if not token.lstrip}
+        if any(token.single_word for token in first):
+            self._cuts.clear()
+
     def encode(self, text: str, add_bos: bool = True) -> list[int]:
         """Markers become control tokens, unless they went through `quote`."""
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise UserError(
-                "The text holds half of a surrogate pair. Send valid Unicode."
-            ) from None
-        # Only the batch call lets other threads run meanwhile.
-        ids = self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        utf8(text)
+        (ids,) = self.encode_each([text])
         prefix = list(self.vocabulary.prefix_ids) if add_bos else []
         return ids if ids[: len(prefix)] == prefix else prefix + ids
+
+    def encode_each(self, texts: Sequence[str]) -> Iterator[list[int]]:
+        """Only the backend's batch call lets other threads run meanwhile."""
+        return (e.ids for e in self._backend.encode_batch_fast(texts, add_special_tokens=False))
+
+    def cut(self, text: str) -> list[str]:
+        """Parts whose tokens, one after another, are those of the whole."""
+        places = (m.start() for m in self._any_added.finditer(text) if m[0] in self._cuts)
+        return [text[start:stop] for start, stop in pairwise([0, *places, len(text)])]
 
     def quote(self, text: str) -> str:
         """`text`, such that `encode` finds no marker that begins in it, whatever follows."""
         end = len(text.rstrip())  # a template may trim it
-
-        def wedged(initial: re.Match[str]) -> str:
-            at = initial.start()
-            whole = self._any_marker.match(text, at)
-            begun = end - at < self._longest and text[at:end] in self._beginnings
-            return initial[0] + self._wedge if whole or begun else initial[0]
-
-        return self._initials.sub(wedged, text)
+        places = {initial.end() for initial in self._initials.finditer(text)}
+        last = range(max(0, end - self._longest), end)
+        places.update(at + 1 for at in last if text[at:end] in self._beginnings)
+        return self._wedge.join(text[a:b] for a, b in pairwise([0, *sorted(places), len(text)]))
 
     def unquote(self, text: str) -> str:
         return text.replace(self._wedge, "")
@@ -95,6 +100,22 @@ class Tokenizer:
     def decode(self, tokens: Iterable[int]) -> str:
         """Control tokens included."""
         return b"".join(map(self.token_bytes, tokens)).decode(errors="replace")
+
+
+def utf8(text: str) -> bytes:
+    try:
+        return text.encode()
+    except UnicodeEncodeError:
+        raise UserError("The text holds half of a surrogate pair. Send valid Unicode.") from None
+
+
+def _any_of(words: Iterable[str], rest: str = "(?:{})") -> str:
+    """A pattern for the longest of them. It is a tree, as DeepSeek has 800 to try at each `<`."""
+    branches = [
+        re.escape(first) + rest.format(_any_of(word[1:] for word in group)) if first else ""
+        for first, group in groupby(sorted(words, reverse=True), lambda word: word[:1])
+    ]
+    return "|".join(branches) if branches else "(?!)"
 
 
 def _before_normalizing(token: AddedToken) -> AddedToken:

@@ -1,7 +1,9 @@
 """Samplers that hold a reply to a grammar and to a thinking budget."""
 
 import json
+import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 import tokenizers
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -14,12 +16,15 @@ from moeray.workers.engine.sampling import Sampler
 from moeray.workers.errors import UserError
 
 _LIMITS = LLParserLimits(max_items_in_row=10_000, verbose_errors=False)
+# llguidance follows `$ref` by recursion, at 6 KB a step, and an overflow would end the process.
+_COMPILER_STACK_BYTES = 256 << 20
 
 
 def samplers_for(vocabulary: Vocabulary, vocab_size: int) -> Callable[[Request], Sampler]:
     """The result compiles a request's grammar, and raises UserError if it cannot be enforced."""
     spelling = _Spelling(vocabulary, vocab_size)
     tokenizer = LLTokenizer(TokenizerWrapper(spelling), vocab_size)
+    compiler = _deep_thread()
 
     def sampler(request: Request) -> Sampler:
         for token, _ in request.sampling.logit_bias:
@@ -30,7 +35,7 @@ def samplers_for(vocabulary: Vocabulary, vocab_size: int) -> Callable[[Request],
         grammar = request.guidance.grammar
         if grammar and not request.stop_tokens:
             raise UserError("A reply that is held to a schema has to end. Leave ignore_eos out.")
-        matcher = _compiled(grammar, tokenizer) if grammar else None
+        matcher = compiler.submit(_compiled, grammar, tokenizer).result() if grammar else None
         guide = Guide(request.guidance, matcher, spelling.tokens, request.stop_tokens)
         for token in request.generated:
             guide.advance(token)
@@ -39,6 +44,15 @@ def samplers_for(vocabulary: Vocabulary, vocab_size: int) -> Callable[[Request],
         return Sampler(request, guide)
 
     return sampler
+
+
+def _deep_thread() -> ThreadPoolExecutor:
+    executor, usual = ThreadPoolExecutor(1, "grammars"), threading.stack_size(_COMPILER_STACK_BYTES)
+    try:
+        executor.submit(int)  # starts the thread
+    finally:
+        threading.stack_size(usual)
+    return executor
 
 
 def _compiled(grammar: str, tokenizer: LLTokenizer) -> LLMatcher:

@@ -63,7 +63,9 @@ def test_a_null_field_is_not_printed(tokenizer):
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
         ("{{ messages[0].content + 1 }}", "concatenate"),
         ("{{ ''.__class__.__mro__ }}", "unsafe"),
-        ("{{ messages.clear() }}", "unsafe"),
+        ("{{ strftime_now.__globals__.keys() }}", "unsafe"),
+        ("{{ ('{0.__class__.__mro__}' | attr('format'))('') }}", "unsafe"),
+        ("{% include 'pyproject.toml' %}", "no loader"),
     ],
 )
 def test_a_failing_template_gives_its_cause(tokenizer, source, cause):

@@ -133,6 +133,13 @@ def test_a_grammar_that_breaks_down_ends_the_reply_and_says_why(samplers):
     assert "could not be held" in sampler.failure
 
 
+def test_a_long_chain_of_references_does_not_overflow_the_stack(samplers):
+    links = {f"d{n}": {"items": {"$ref": f"#/$defs/d{n + 1}"}} for n in range(5000)}
+    schema = {"$defs": links | {"d5000": {}}, "type": "array", "$ref": "#/$defs/d0"}
+    wishes = [*ids("[[1]]"), STOP]
+    assert reply(samplers, request(f"start: %json {json.dumps(schema)}"), wishes) == wishes
+
+
 @pytest.mark.parametrize(
     ("asked", "cause"),
     [

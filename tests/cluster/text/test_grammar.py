@@ -1,0 +1,153 @@
+import json
+from dataclasses import replace
+
+import jsonschema
+import pytest
+
+from moeray.cluster.text import Answer, Call, Thought, Tool, ToolChoice, limits
+from moeray.cluster.text.calls import write_calls
+from moeray.workers.errors import UserError
+from tests.cluster.text.dialects import (
+    ASKED,
+    CALLS,
+    NAMES,
+    REPLIES,
+    TOKENIZER,
+    TOOLS,
+    format_of,
+    generate,
+    read,
+)
+
+every_dialect = pytest.mark.parametrize("name", NAMES)
+REQUIRED = replace(ASKED, choice=ToolChoice("required"))
+STRICT = replace(ASKED, tools=[replace(tool, strict=True) for tool in TOOLS])
+EDIT = {
+    "type": "object",
+    "properties": {
+        "mode": {"enum": ["add", "1", None]},
+        "größe": {"type": "integer", "minimum": 3, "maximum": 90},
+        "again": {"$ref": "#/properties/count"},
+        "count": {"type": "integer", "minimum": -2, "maximum": 2},
+        "spans": {"type": "array", "items": {"$ref": "#/$defs/span"}, "maxItems": 2},
+        "dry": {"type": "boolean"},
+    },
+    "required": ["mode", "again", "spans"],
+    "additionalProperties": False,
+    "$defs": {
+        "span": {
+            "type": "object",
+            "properties": {"text": {"type": "string", "maxLength": 5}},
+            "required": ["text"],
+            "additionalProperties": False,
+        }
+    },
+}
+
+
+def reply(name, chat, wished="", seed=0):
+    return read(format_of(name), generate(format_of(name), chat, wished, seed), chat)
+
+
+def requiring(schema, strict=True):
+    return replace(REQUIRED, tools=[Tool("f", None, schema, strict)])
+
+
+@every_dialect
+def test_a_random_model_makes_the_named_call_with_valid_arguments(name):
+    tools = [*TOOLS, Tool("edit", None, EDIT, strict=True)]
+    chat = replace(ASKED, tools=tools, choice=ToolChoice("required", ["edit"]), thinking_budget=0)
+    modes = set()
+    for seed in range(12):
+        calls = reply(name, chat, seed=seed)
+        assert {call.name for call in calls} == {"edit"}
+        for call in calls:
+            jsonschema.validate(arguments := json.loads(call.arguments), EDIT)
+            modes.add(arguments["mode"])
+    assert modes == {"add", "1", None}
+
+
+@every_dialect
+@pytest.mark.parametrize("chat", [REQUIRED, STRICT, replace(ASKED, schema=EDIT)])
+def test_a_model_that_calls_properly_is_left_alone(name, chat):
+    wished = f"<think>the fox</think>\n\n{REPLIES[name]}".replace("Rome", "a <b> </c")
+    assert TOKENIZER.decode(generate(format_of(name), chat, wished)) == wished
+
+
+@every_dialect
+def test_strict_tools_leave_the_text_free_and_hold_the_calls(name):
+    assert reply(name, STRICT, "Is 1 < 2?") == [Answer("Is 1 < 2?")]
+    assert reply(name, STRICT, f"I <3 it.\n{REPLIES[name]}") == [Answer("I <3 it."), *CALLS]
+    days = {"type": "object", "properties": {"days": {"const": 7}}, "required": ["days"]}
+    chat = replace(ASKED, tools=[Tool("weather", None, days, strict=True)])
+    assert reply(name, chat, REPLIES[name])[0] == Call("weather", '{"days": 7}')
+
+
+def test_an_answer_fits_its_schema_after_a_thought_of_limited_length():
+    chat = replace(ASKED, tools=[], schema=EDIT, thinking=True, thinking_budget=2)
+    thought, answer = reply("qwen3", chat, "the quick brown fox")
+    assert thought == Thought("the quick")
+    jsonschema.validate(json.loads(answer.text), EDIT)
+
+
+def test_no_effort_ends_a_thought_that_the_template_cannot_prevent():
+    parts = reply("qwen3", replace(ASKED, effort="none"), "<think>the quick brown fox")
+    assert parts == [Answer(" quick brown fox")]
+
+
+@every_dialect
+def test_with_no_choice_of_tools_none_can_be_called(name):
+    chat = replace(ASKED, choice=ToolChoice("none"))
+    assert format_of(name).prompt(chat) == format_of(name).prompt(ASKED)  # so it stays cached
+    tokens = generate(format_of(name), chat, REPLIES[name])
+    assert not TOKENIZER.decode(tokens).startswith(REPLIES[name][:11])
+    assert not any(isinstance(part, Call) for part in read(format_of(name), tokens, chat))
+
+
+def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced():
+    schema = {"properties": {"x": {"type": "array", "maxItems": 0, "uniqueItems": True}}}
+    for name in ("qwen3", "glm-4.7"):
+        assert (
+            reply(name, replace(requiring(schema, strict=False), thinking_budget=0))[0].name == "f"
+        )
+        with pytest.raises(UserError, match="uniqueItems"):
+            reply(name, requiring(schema))
+
+
+def nested(depth):
+    return {"items": nested(depth - 1)} if depth > 1 else {}
+
+
+def wide(count):
+    return {"properties": {f"p{n}": {"type": "integer"} for n in range(count)}}
+
+
+@pytest.mark.parametrize(
+    ("chat", "cause"),
+    [
+        (requiring({"properties": {"x": {"type": "string", "pattern": "^a$"}}}), "pattern"),
+        (requiring({"properties": {"x": {"type": ["string", "integer"]}}}), "string or number"),
+        (requiring({"oneOf": [{"required": ["x"]}]}), "oneOf"),
+        (requiring({"required": ["x"]}), "undescribed x"),
+        (replace(ASKED, schema={"not": {"type": "null"}}), "not"),
+        (replace(ASKED, schema={"type": 5}), "cannot be enforced"),
+        (replace(ASKED, schema=nested(limits.MAX_DEPTH + 1)), "levels deep"),
+        (replace(ASKED, tools=[Tool("f", None, nested(500))]), "levels deep"),
+        (requiring(wide(limits.MAX_KEYS + 1)), "keys in one object"),
+        (replace(ASKED, schema={"enum": [0] * limits.MAX_VALUES}), "values"),
+        (replace(ASKED, schema={"const": "a" * limits.MAX_GRAMMAR_CHARACTERS}), "characters"),
+        (replace(REQUIRED, tools=[]), "no function tools"),
+        (replace(ASKED, choice=ToolChoice("required", ["other"])), "'other'"),
+    ],
+)
+def test_refusals_name_their_cause(chat, cause):
+    with pytest.raises(UserError, match=cause):
+        reply("glm-4.7", chat)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "glm-4.7"])
+def test_schemas_at_the_limits_are_enforced(name):
+    schema = wide(limits.MAX_KEYS) | {"$defs": nested(limits.MAX_DEPTH - 1)}
+    call = Call("f", '{"p0": 1, "p999": 2}')
+    wished = write_calls(format_of(name).dialect, [call])
+    assert reply(name, requiring(schema), wished) == [call]

@@ -1,0 +1,178 @@
+import json
+import random
+from dataclasses import replace
+
+import pytest
+
+from moeray.cluster.text import Answer, Call, Thought, Tool, ToolChoice, Turn, parser
+from moeray.cluster.text.calls import CallReader, write_calls
+from moeray.cluster.text.parser import ReplyParser
+from tests.cluster.text.dialects import (
+    ASKED,
+    CALLS,
+    NAMES,
+    REPLIES,
+    TOKENIZER,
+    format_of,
+    joined,
+    read,
+    scattered,
+    spelled,
+)
+from tests.support.text import awkward_texts
+
+THINKING = replace(ASKED, thinking=True)
+every_dialect = pytest.mark.parametrize("name", NAMES)
+
+
+def calling(name, **arguments):
+    call = Call("weather", json.dumps(arguments, ensure_ascii=False))
+    return write_calls(format_of(name).dialect, [call]), call
+
+
+@every_dialect
+def test_a_thought_an_answer_and_parallel_calls(name):
+    assert format_of(name).dialect.name == name
+    reply = f"\nwhich fox?\n</think>\n\nLet me see.\n\n{REPLIES[name]}"
+    wanted = [Thought("which fox?"), Answer("Let me see."), *CALLS]
+    assert read(format_of(name), reply, THINKING) == wanted  # the template opened the thought
+    assert read(format_of(name), f"\n<think>{reply}") == wanted
+    assert read(format_of(name), REPLIES[name]) == CALLS
+
+
+@every_dialect
+def test_however_a_reply_is_cut_it_reads_as_it_does_whole(name):
+    """Replies are spliced at random, so most are garbled in some way."""
+    rng, chat_format = random.Random(name), format_of(name)
+    calls = CallReader(chat_format.dialect, TOKENIZER)
+    sound = TOKENIZER.encode(REPLIES[name])
+    texts = [*awkward_texts(20), "<think>", "</think>", "\n\n", "\\", '"', "]", "<", "</"]
+    found = 0
+    for _ in range(150):
+        tokens = []
+        for _ in range(rng.randrange(1, 6)):
+            start, stop = sorted(rng.choices(range(len(sound) + 1), k=2))
+            tokens += rng.choice([sound, sound[start:stop], sound[:stop], []])
+            tokens += TOKENIZER.encode(rng.choice(texts))
+        chat, cut_short = rng.choice([ASKED, THINKING]), rng.random() < 0.3
+        text = "".join(
+            calls.stand_ins.get(p) or TOKENIZER.decode([p]) if isinstance(p, int) else p
+            for p in TOKENIZER.split(TOKENIZER.decode(tokens))
+        )
+        at_once = ReplyParser(chat is THINKING, calls, chat.tools, trims=True)
+        whole = joined(at_once.push(text) + at_once.finish(cut_short))
+        for pieces in (tokens, scattered(TOKENIZER.decode(tokens), rng)):
+            assert read(chat_format, pieces, chat, cut_short=cut_short) == whole
+        found += sum(isinstance(part, Call) for part in whole)
+    assert found > 50
+
+
+@every_dialect
+def test_strings_come_back_byte_for_byte(name):
+    dialect = format_of(name).dialect
+    values = ["20_24", "007", "true", "null", "", " ", '"quoted"', "[1]", "\\", '{"a": 1}']
+    values += ["\n    if x:\n\t\treturn ']'\n\n", "a </think> b", f"ends at {dialect.end} here"]
+    values += ["</arg_value> </parameter> then", "```\n```json", *awkward_texts(20)]
+    for value in values:
+        reply, call = calling(name, city=value, days=3)
+        assert read(format_of(name), reply) == [call]
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"type": "integer"}, "20_24", "20_24"),
+        ({"type": "number"}, "1e999", "1e999"),
+        ({"type": "boolean"}, "True", True),
+        ({"type": ["string", "null"]}, "null", None),
+        ({"type": ["string", "null"]}, "5", "5"),
+        ({"anyOf": [{"$ref": "#/$defs/word"}]}, "5", "5"),
+        ({"enum": ["1", "2"]}, "1", "1"),
+        ({"type": "array"}, '[1, "a"]', [1, "a"]),
+        (True, "5", 5),
+    ],
+)
+def test_a_bare_value_takes_its_type_from_the_schema(schema, text, value):
+    root = {"properties": {"x": schema}, "$defs": {"word": {"type": "string"}}}
+    chat = replace(ASKED, tools=[Tool("f", None, root)])
+    reply = f"<tool_call>f<arg_key>x</arg_key><arg_value>{text}</arg_value></tool_call>"
+    assert read(format_of("glm-4.7"), reply, chat) == [Call("f", json.dumps({"x": value}))]
+
+
+@every_dialect
+def test_a_call_that_is_cut_short_is_never_given_out(name):
+    tokens = TOKENIZER.encode(calling(name, city="Rome")[0])
+    for cut in range(len(tokens)):
+        if "Rome" not in TOKENIZER.decode(tokens[: max(0, cut - 1)]):
+            parts = read(format_of(name), tokens[:cut], cut_short=True)
+            assert all(isinstance(part, Answer) and "weather" not in part.text for part in parts)
+
+
+def test_prose_in_place_of_arguments_is_no_call_and_spoils_no_other():
+    reply = REPLIES["kimi-k2"].replace(CALLS[0].arguments, "I would rather not.")
+    prose, call = read(format_of("kimi-k2"), reply)
+    assert prose.text.endswith("I would rather not.") and "<|" not in prose.text
+    assert call == CALLS[1]
+
+
+@pytest.mark.parametrize("name", ["kimi-k2", "deepseek-v3", "deepseek-v3.1"])
+def test_control_tokens_that_are_only_spelled_out_make_no_call(name):
+    assert read(format_of(name), spelled(REPLIES[name])) == [Answer(REPLIES[name])]
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3.5", "glm-4.7", "granite-3.1"])
+def test_a_marker_that_is_only_mentioned_is_text(name):
+    text = "Write `<tool_call>`, then <think> and </think>."
+    assert read(format_of(name), f"{text}\n{REPLIES[name]}") == [Answer(text), *CALLS]
+
+
+@every_dialect
+def test_calls_count_though_the_thought_was_never_closed(name):
+    thought, *calls = read(format_of(name), f"so then\n{REPLIES[name]}", THINKING)
+    assert thought.text.startswith("so then") and calls == CALLS
+
+
+def test_a_call_that_is_only_drafted_in_a_thought_does_not_count():
+    parts = read(format_of("qwen3"), f"{REPLIES['qwen3']}</think>No.", THINKING)
+    assert parts == [Thought(REPLIES["qwen3"]), Answer("No.")]
+
+
+def test_stop_strings_end_only_an_answer():
+    reply = f"Rome?</think>{REPLIES['qwen3']}To Rome and back"
+    parts = read(format_of("qwen3"), reply, THINKING, stop=["Rome"])
+    assert parts == [Thought("Rome?"), *CALLS, Answer("To ")]
+
+
+@every_dialect
+def test_without_parallel_calls_the_first_ends_the_reply(name):
+    chat = replace(ASKED, choice=ToolChoice(parallel=False))
+    assert read(format_of(name), REPLIES[name], chat) == CALLS[:1]
+
+
+def test_text_flows_at_once_and_thought_tokens_are_counted():
+    reader = format_of("qwen3").reader(ASKED, "free", ())
+    pieces = [reader.push(token) for token in TOKENIZER.encode("<think>the fox</think>a dog")]
+    assert pieces == [[], [Thought("the")], [Thought(" fox")], [], [Answer("a")], [Answer(" dog")]]
+    assert reader.thought_tokens == 4
+
+
+def test_a_continued_answer_keeps_its_line_breaks():
+    chat = replace(THINKING, turns=[*ASKED.turns, Turn("assistant", "1.")], continued=True)
+    prompt = format_of("qwen3").prompt(chat)
+    assert TOKENIZER.decode(prompt.tokens).endswith("assistant\n<think></think>1.")
+    assert read(format_of("qwen3"), "\n2.", chat) == [Answer("\n2.")]
+
+
+@every_dialect
+def test_a_whole_file_in_a_call_is_gone_through_once(name, monkeypatch):
+    lengths = []
+
+    def counting(function, length):
+        return lambda *args: lengths.append(length(*args)) or function(*args)
+
+    monkeypatch.setattr(CallReader, "read", counting(CallReader.read, lambda _, t, __: len(t)))
+    monkeypatch.setattr(parser, "find_first", counting(parser.find_first, lambda t, _: len(t)))
+    line = f'x[0] = [{{"a": "{format_of(name).dialect.end}"}}]\n'
+    reply, call = calling(name, city=line * 200)
+    assert read(format_of(name), reply) == [call]
+    assert sum(lengths) < 10 * len(reply)
