@@ -36,7 +36,8 @@ def assemble(blueprint: Blueprint) -> serve.Application:
         layers = blueprint.host_layers
         workers.append(deploy(seat, ExpertWorker, checkpoint, layers, reads[seat.name]))
     for seat in placement.of("attention"):
-        workers.append(deploy(seat, AttentionWorker, checkpoint, plan, reads[seat.name]))
+        args = checkpoint, blueprint.card.vocabulary, plan, reads[seat.name]
+        workers.append(deploy(seat, AttentionWorker, *args))
     return deploy(
         placement.seat("router"),
         serve.ingress()(Router),

@@ -12,11 +12,12 @@ from moeray.cluster.listener import is_loopback
 from moeray.cluster.placement import Placement, place
 from moeray.cluster.settings import Settings
 from moeray.cluster.text import ChatTemplate, Tokenizer
-from moeray.kernels.cpu import ISAS
+from moeray.kernels.cpu import INVARIANT_ISAS, ISAS
 from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.gguf_model import model_name
 from moeray.workers.checkpoints.hub import resolve
 from moeray.workers.checkpoints.open import open_checkpoint
+from moeray.workers.engine.window import Window
 from moeray.workers.errors import UserError
 from moeray.workers.gpu.cards import find_card
 from moeray.workers.gpu.plan import GpuPlan, plan_gpu
@@ -53,10 +54,7 @@ class Blueprint:
 
 def prepare(settings: Settings, memory: int | None = None, find_gpus: bool = True) -> Blueprint:
     """`memory` and `find_gpus` are for planning another machine."""
-    if settings.isa is not None and settings.isa not in ISAS:
-        raise UserError(f"This CPU cannot run --isa {settings.isa}. Use one of: {', '.join(ISAS)}.")
-    if settings.transport == "object-ref" and settings.expert_workers == 0:
-        raise UserError("--transport object-ref needs expert workers. Drop --expert-workers 0.")
+    _check_flags(settings)
     gpu_bytes = _gpu_bytes(settings, find_gpus)
     chat_template = _read_template(settings.chat_template)
     checkpoint, vocabulary = open_checkpoint(resolve(settings.model).absolute())
@@ -81,8 +79,34 @@ def prepare(settings: Settings, memory: int | None = None, find_gpus: bool = Tru
     plan = _plan(settings, checkpoint, placement, gpu_bytes, memory)
     name = settings.served_model_name or _default_name(settings.model)
     context, vocab_size = plan.capacity.context, checkpoint.spec.vocab_size
-    card = ModelCard(name, context, vocab_size, vocabulary, chat_template)
+    shifts = Window.of(context, settings.context_shift) is not None
+    card = ModelCard(name, context, vocab_size, vocabulary, chat_template, shifts=shifts)
     return Blueprint(settings, card, checkpoint, placement, plan, tuple(notices))
+
+
+def _check_flags(settings: Settings) -> None:
+    if settings.isa is not None and settings.isa not in ISAS:
+        raise UserError(f"This CPU cannot run --isa {settings.isa}. Use one of: {', '.join(ISAS)}.")
+    if settings.transport == "object-ref" and settings.expert_workers == 0:
+        raise UserError("--transport object-ref needs expert workers. Drop --expert-workers 0.")
+    if settings.gpus and settings.kv_dtype != "bf16":
+        raise UserError("A GPU keeps its KV cache only as bf16. Drop --kv-dtype.")
+    if settings.gpus and settings.kv_tokens:
+        raise UserError("A GPU's KV pool follows from --gpu-memory. Drop --kv-tokens.")
+    if not settings.deterministic:
+        return
+    if settings.gpus:
+        raise UserError("--deterministic works only on the CPU. Drop it, or the GPU's flags.")
+    if settings.isa not in (None, *INVARIANT_ISAS):
+        raise UserError(
+            f"--isa {settings.isa} rounds by the size of a step. With --deterministic, use one of: "
+            f"{', '.join(INVARIANT_ISAS)}."
+        )
+    if settings.context_shift is not None:
+        raise UserError(
+            "--deterministic rules out --context-shift: a shifted request that is preempted "
+            "resumes with other values. Drop one of them."
+        )
 
 
 def _gpu_bytes(settings: Settings, find_gpus: bool) -> int | None:
@@ -116,7 +140,8 @@ def _plan(
         "available": memory,
     }
     if gpu_bytes is None:
-        return plan_memory(checkpoint, **common)
+        dtype, tokens = settings.kv_dtype, settings.kv_tokens
+        return plan_memory(checkpoint, kv_dtype=dtype, kv_tokens=tokens, **common)
     layers, hot = settings.gpu_layers, settings.hot_experts
     return plan_gpu(checkpoint, gpu_bytes, gpu_layers=layers, hot_experts=hot, **common)
 

@@ -43,6 +43,14 @@ class Settings(BaseModel):
         None, "Tokens in a prompt and its reply. Default: the model's limit, or what fits.", ge=2
     )
     quantize: Literal["q8", "q4"] | None = flag(None, "Pack float weights while loading.")
+    kv_dtype: Literal["bf16", "q8"] = flag("bf16", "q8 holds 1.9 times the tokens, less exactly.")
+    kv_tokens: int | None = flag(
+        None, "Tokens in a KV pool, which requests share. Default: two contexts, if they fit.", ge=2
+    )
+    deterministic: bool = flag(False, "The same logits, bit for bit, whatever else is running.")
+    context_shift: int | None = flag(
+        None, "At a full context, keep this many first tokens, drop old ones and go on.", ge=0
+    )
     expert_workers: int | None = flag(
         None, "Default: one per NUMA node. 0 runs experts in the attention worker.", ge=0, le=64
     )

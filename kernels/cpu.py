@@ -10,22 +10,30 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moeray.kernels import _native
-from moeray.kernels.isa import ISAS, trusted_isa
+from moeray.kernels.isa import INVARIANT_ISAS, ISAS, trusted_isa
 from moeray.kernels.matrix import Matrix, allocate
 from moeray.kernels.ops import LatentMatrices, Tensor
 
-__all__ = ["ISAS", "CpuOps", "Pool", "ceilings"]
+__all__ = ["INVARIANT_ISAS", "ISAS", "CpuOps", "Pool", "ceilings"]
 
 KEPT_PROGRAMS = 32
 
 
 class Pool(_native.Device):
-    """A thread on each of `cpus`, running the kernels of `isa`, or of the fastest there is."""
+    """A thread on each of `cpus`, running the kernels of `isa`, or of the fastest there is.
 
-    def __init__(self, cpus: Sequence[int], isa: str | None = None) -> None:
-        self.isa = trusted_isa(isa)
+    If `invariant`, a token's results do not depend on what else is in its step.
+    """
+
+    def __init__(
+        self, cpus: Sequence[int], isa: str | None = None, invariant: bool = False
+    ) -> None:
+        self.isa = trusted_isa(isa or (INVARIANT_ISAS[0] if invariant else None))
+        if invariant and self.isa not in INVARIANT_ISAS:
+            raise ValueError(f"The {self.isa} kernels round by the size of a step.")
         self.cpus = list(cpus)
         super().__init__(self.cpus, self.isa)
+        self.invariant = invariant
 
 
 class CpuOps:

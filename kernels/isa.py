@@ -12,6 +12,8 @@ from moeray.kernels.matrix import FORMATS, Matrix, pack
 from moeray.kernels.ops import PAGE_TOKENS, Batch, LatentMatrices
 
 ISAS: tuple[str, ...] = tuple(_native.usable_isas())  # on this CPU, fastest first
+# The others multiply few tokens in one arithmetic and many in another.
+INVARIANT_ISAS = tuple(isa for isa in ISAS if not isa.startswith(("amx", "avx512_bf16")))
 TOLERANCE = 0.03  # of a result's typical size; tiles round to bfloat16 where vectors round to int8
 TOKENS = 104
 PIECES = slice(0, 100), slice(100, 103), slice(103, None)  # each count has loops of its own

@@ -57,7 +57,7 @@ class Router(Protocol):
 
 class Ops(Protocol):
     def zeros(self, shape: tuple[int, ...], dtype: str = "float32") -> Tensor:
-        """`dtype` is float32, int32 or bfloat16 (which the host sees as uint16)."""
+        """`dtype` is float32, int32, uint8 or bfloat16 (which the host sees as uint16)."""
 
     def write(self, values: NDArray[Any], out: Tensor) -> None:
         """Copy from the host."""
@@ -103,7 +103,7 @@ class Ops(Protocol):
         """Apply rope in place to [tokens, heads, dims]. A row of `turns` is cosines, then sines."""
 
     def store(self, x: Tensor, batch: Batch, cache: Tensor) -> None:
-        """Put each token's row in its place in `cache`, [pages, PAGE_TOKENS, dims] bfloat16."""
+        """Put each token's row in its place in `cache`: [pages, PAGE_TOKENS] rows of kv.py."""
 
     def attend_grouped(
         self, queries: Tensor, cache: Tensor, batch: Batch, scale: float, out: Tensor

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
+from moeray.kernels.kv import KvDtype, row_bytes
 from moeray.kernels.ops import PAGE_TOKENS
 from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.errors import UserError
@@ -33,8 +34,8 @@ class Plan:
         return attention + sum(self.expert_bytes) + RUNTIME_BYTES
 
 
-def page_bytes(spec: ModelSpec) -> int:
-    return spec.layers * PAGE_TOKENS * spec.attention.cached_dims * 2
+def page_bytes(spec: ModelSpec, kv_dtype: KvDtype = "bf16") -> int:
+    return spec.layers * PAGE_TOKENS * row_bytes(spec.attention.cached_dims, kv_dtype)
 
 
 def buffer_bytes(spec: ModelSpec, capacity: Capacity) -> int:
@@ -51,6 +52,8 @@ def plan_memory(
     checkpoint: Checkpoint,
     *,
     quantize: Quantize = None,
+    kv_dtype: KvDtype = "bf16",
+    kv_tokens: int | None = None,
     max_context: int | None = None,
     expert_workers: int = 1,
     attention_workers: int = 1,
@@ -66,8 +69,9 @@ def plan_memory(
     if available is None:
         available = available_bytes()
     context = max_context or min(MIN_CONTEXT, spec.max_context)
-    least = _least_plan(checkpoint, quantize, context, expert_workers, attention_workers)
-    page = page_bytes(spec)
+    one_context = Capacity(math.ceil(context / PAGE_TOKENS), context, kv_dtype=kv_dtype)
+    least = _least_plan(checkpoint, quantize, one_context, expert_workers, attention_workers)
+    page = page_bytes(spec, kv_dtype)
     room = least.capacity.pages + (available - least.total_bytes) // (attention_workers * page)
     if least.total_bytes > available:
         remedies = _remedies(checkpoint, least, room, expert_workers, available)
@@ -78,15 +82,21 @@ def plan_memory(
     # Beyond one whole context, the pool leaves half of the spare memory to the rest of the host.
     wanted = max(2 * context, MIN_POOL_TOKENS) // PAGE_TOKENS
     pages = max(math.ceil(context / PAGE_TOKENS), min(wanted, room // 2))
-    return replace(least, capacity=Capacity(pages, context), kv_bytes=pages * page)
+    if kv_tokens is not None:
+        if not (fewest := max_context or 2) <= kv_tokens <= room * PAGE_TOKENS:
+            raise UserError(
+                f"--kv-tokens is {kv_tokens}. It must hold a context and fit in the free memory: "
+                f"choose a value from {fewest} to {room * PAGE_TOKENS}."
+            )
+        pages, context = math.ceil(kv_tokens / PAGE_TOKENS), min(context, kv_tokens)
+    capacity = Capacity(pages, context, kv_dtype=kv_dtype)
+    return replace(least, capacity=capacity, kv_bytes=pages * page)
 
 
 def _least_plan(
-    checkpoint: Checkpoint, quantize: Quantize, context: int, experts: int, attention: int
+    checkpoint: Checkpoint, quantize: Quantize, capacity: Capacity, experts: int, attention: int
 ) -> Plan:
-    """With a pool that holds one context."""
     spec = checkpoint.spec
-    capacity = Capacity(math.ceil(context / PAGE_TOKENS), context)
     buffers = buffer_bytes(spec, replace(capacity, context=spec.max_context))
     count = experts or 1
     shards = tuple(shard_bytes(checkpoint, index, count, quantize) for index in range(count))
@@ -94,7 +104,7 @@ def _least_plan(
         capacity,
         attention_workers=attention,
         attention_bytes=resident_bytes(checkpoint, quantize) + buffers,
-        kv_bytes=capacity.pages * page_bytes(spec),
+        kv_bytes=capacity.pages * page_bytes(spec, capacity.kv_dtype),
         expert_bytes=shards if experts else shards * attention,
     )
 
@@ -108,12 +118,12 @@ def _remedies(
     checkpoint: Checkpoint, plan: Plan, room: int, experts: int, available: int
 ) -> list[str]:
     """The settings of which each alone makes the model fit."""
-    context, attention = plan.capacity.context, plan.attention_workers
+    capacity, attention = plan.capacity, plan.attention_workers
     choices: tuple[Quantize, ...] = ("q8", "q4")
     found = [
         f"--quantize {choice}"
         for choice in choices
-        if _least_plan(checkpoint, choice, context, experts, attention).total_bytes <= available
+        if _least_plan(checkpoint, choice, capacity, experts, attention).total_bytes <= available
     ]
     if (shorter := _comfortable_context(room)) > 0:
         found.insert(0, f"--max-context {shorter}")

@@ -62,7 +62,7 @@ class Rates:
     def decode(self, depth: int) -> Rate:
         """One stream, with `depth` tokens before it."""
         plan, speeds = self._plan, self._speeds
-        kv_bytes = depth * page_bytes(self._spec) / PAGE_TOKENS
+        kv_bytes = depth * page_bytes(self._spec, plan.capacity.kv_dtype) / PAGE_TOKENS
         if not isinstance(plan, GpuPlan):
             weights = (self._dense_bytes + self._expert_bytes * self._used) / speeds.memory
             attention = max(kv_bytes / speeds.memory, self._attention(depth) / speeds.cpu)

@@ -53,7 +53,7 @@ def _private(settings: Settings) -> Settings:
 
 def _measure_machine(blueprint: Blueprint) -> dict[str, Any]:
     cpus = sorted({cpu for seat in blueprint.placement.seats for cpu in seat.cpus})
-    pool = Pool(cpus, blueprint.settings.isa)
+    pool = Pool(cpus, blueprint.settings.isa, blueprint.settings.deterministic)
     memory, cpu = ceilings(pool)
     return {
         "isa": pool.isa,

@@ -18,8 +18,9 @@ class Index:
     def __init__(self) -> None:
         self.entries: dict[bytes, Entry] = {}
         self.bytes = 0
+        self._pinned: frozenset[bytes] = frozenset()
         self._children: Counter[bytes | None] = Counter()
-        self._heap: list[tuple[int, bytes]] = []  # every leaf, among stale items
+        self._heap: list[tuple[int, bytes]] = []  # every leaf that is not pinned, among stale items
 
     def put(self, key: bytes, entry: Entry) -> None:
         self.remove(key)
@@ -39,12 +40,23 @@ class Index:
             if entry.parent is not None and entry.parent in self.entries:
                 heapq.heappush(self._heap, (self.entries[entry.parent].used, entry.parent))
 
-    def oldest_leaf(self) -> bytes:
-        """The index must not be empty."""
+    def pin(self, keys: frozenset[bytes]) -> None:
+        """These, and no others."""
+        if keys is not self._pinned:
+            for key in (self._pinned - keys) & self.entries.keys():
+                heapq.heappush(self._heap, (self.entries[key].used, key))
+            self._pinned = keys
+
+    def is_leaf(self, key: bytes) -> bool:
+        return key not in self._children
+
+    def oldest_leaf(self) -> bytes | None:
+        """None if every block is pinned."""
         while self._heap:
             used, key = self._heap[0]
             entry = self.entries.get(key)
-            if entry and entry.used == used and key not in self._children:
+            if entry and entry.used == used and self.is_leaf(key) and key not in self._pinned:
                 return key
             heapq.heappop(self._heap)
-        return next(iter(self.entries))  # damaged headers can make a cycle, which has no leaf
+        # Damaged headers can make a cycle, which has no leaf.
+        return next((key for key in self.entries if key not in self._pinned), None)

@@ -15,6 +15,7 @@ from pathlib import Path
 from moeray.cluster.cache import blockfile
 from moeray.cluster.cache.blockfile import DamagedBlock
 from moeray.cluster.cache.index import Entry, Index
+from moeray.cluster.cache.names import Names
 from moeray.workers.engine.blocks import Block
 from moeray.workers.engine.files import PARTIAL_SUFFIX, write_private
 
@@ -47,6 +48,7 @@ class DiskStore:
 
     def __init__(self, folder: Path, max_bytes: int = DEFAULT_CACHE_BYTES) -> None:
         self._root = folder / f"blocks-{blockfile.FORMAT}"
+        self.names = Names(folder)
         self._max_bytes = max_bytes
         self._evicted = self._damaged = 0
         self._error: str | None = None
@@ -56,11 +58,15 @@ class DiskStore:
         self._written = 0  # bytes, since the last scan began
         self._start_scan()
 
-    def match(self, keys: Sequence[bytes]) -> int:
+    def count(self, keys: Sequence[bytes]) -> int:
+        """As `match`, but it is not a use."""
         count = 0
         while count < len(keys) and os.path.exists(self._path(keys[count])):
             count += 1
-        if count:  # its ancestors outlive it, so they need no mark
+        return count
+
+    def match(self, keys: Sequence[bytes]) -> int:
+        if count := self.count(keys):  # its ancestors outlive it, so they need no mark
             self._touch(keys[count - 1], time.time_ns())
         return count
 
@@ -76,6 +82,7 @@ class DiskStore:
         """Skips a block whose parent is gone. Raises OSError if the disk refuses."""
         try:
             with self._lock:
+                self._index.pin(self.names.pinned_keys())
                 for block in blocks:
                     self._write(block)
         except OSError as error:
@@ -84,6 +91,19 @@ class DiskStore:
         self._error = None
         if self._written > RESCAN_SHARE * self._max_bytes and not self._scanner.is_alive():
             self._start_scan()
+
+    def prune(self, keys: Sequence[bytes]) -> int:
+        """Delete a chain from its end, up to a block that another continues. Returns how many."""
+        deleted = 0
+        with self._lock:
+            for key in reversed(keys):
+                if not (self._indexed and self._index.is_leaf(key)):
+                    break
+                with suppress(FileNotFoundError):
+                    os.unlink(self._path(key))
+                    deleted += 1
+                self._index.remove(key)
+        return deleted
 
     def stats(self) -> StoreStats:
         index = self._index
@@ -148,8 +168,7 @@ class DiskStore:
 
     def _trim(self, limit: int) -> None:
         index = self._index
-        while self._indexed and index.bytes > limit:
-            key = index.oldest_leaf()
+        while self._indexed and index.bytes > limit and (key := index.oldest_leaf()):
             with suppress(FileNotFoundError):
                 used = os.stat(self._path(key)).st_mtime_ns
                 if used > index.entries[key].used:
@@ -181,6 +200,7 @@ class DiskStore:
             for key in gone:
                 self._index.remove(key)
             self._indexed = True
+            self._index.pin(self.names.pinned_keys())
             try:
                 self._trim(self._max_bytes)
             except OSError as error:

@@ -2,7 +2,10 @@
 
 import dataclasses
 from collections.abc import Callable
+from concurrent.futures import Future, wait
+from typing import Any
 
+from moeray.cluster.cache.export import PageForm
 from moeray.cluster.direct import Peer
 from moeray.cluster.link import LinkServer
 from moeray.cluster.object_refs import RemoteBlockStore
@@ -12,57 +15,79 @@ from moeray.cluster.settings import Settings
 from moeray.cluster.status import Status
 from moeray.kernels.cpu import Pool
 from moeray.workers.checkpoints.checkpoint import Checkpoint
+from moeray.workers.checkpoints.vocabulary import Vocabulary
 from moeray.workers.engine.engine import Engine
 from moeray.workers.engine.fingerprint import start_key_seed
+from moeray.workers.engine.guidance import samplers_for
 from moeray.workers.gpu.plan import GpuPlan
 from moeray.workers.models.decoder import Decoder
 from moeray.workers.models.load import load_model
 from moeray.workers.plan import Plan
 
 FLUSH_SECONDS = 5
+SEED_SECONDS = 30
 
 
 class AttentionWorker(Worker):
     def __init__(
-        self, settings: Settings, checkpoint: Checkpoint, plan: Plan, checkpoint_bytes: int
+        self,
+        settings: Settings,
+        checkpoint: Checkpoint,
+        vocabulary: Vocabulary,
+        plan: Plan,
+        checkpoint_bytes: int,
     ) -> None:
         super().__init__(checkpoint_bytes)
         self._settings = settings
         self._checkpoint = checkpoint
+        self._vocabulary = vocabulary
         self._plan = plan
         self._remote: RemoteExperts | None = None
         self._engine: Engine | None = None
+        self._seed: Future[bytes] | None = None
         self._gpu_counters: Callable[[], dict[str, float]] = dict
 
     def start(self) -> None:
         settings = self._settings
-        store = seed = remote = None
-        if caches := self.placement.of("cache"):
-            store = RemoteBlockStore(Peer(caches[0]))
-            seed = start_key_seed(
-                self._checkpoint,
-                settings.cache_dir,
-                quantize=settings.quantize,
-                device="cuda" if settings.gpus else "cpu",
-            )
-        pool = Pool(self.seat.cpus, settings.isa)
+        store = remote = None
+        pool = Pool(self.seat.cpus, settings.isa, settings.deterministic)
         self.update(isa=pool.isa)
+        if caches := self.placement.of("cache"):
+            store, self._seed = RemoteBlockStore(Peer(caches[0])), self._start_seed(pool.isa)
         if self.placement.of("expert"):
             remote = RemoteExperts(self.placement, self.seat, pool, settings.transport == "auto")
         model = self._load_model(pool, remote)
         self._checkpoint.require_unchanged()  # last, since a load can take many minutes
+        self._any_page = model.read_page(0)
         link = LinkServer(self.host)
         self._remote = remote
         self._engine = Engine(
             model,
             link.emit,
             store=store,
-            seed=seed,
+            seed=self._seed,
+            samplers=samplers_for(self._vocabulary, model.spec.vocab_size),
+            context_shift=settings.context_shift,
             reconnect=remote.reconnect if remote else None,
             idle=remote.refresh if remote else None,
         )
         link.start(self._engine)
         self.update(address=link.address)
+
+    def _start_seed(self, isa: str) -> Future[bytes]:
+        settings = self._settings
+        unusual: dict[str, Any] = {}
+        if settings.kv_dtype != "bf16":
+            unusual["kv_dtype"] = settings.kv_dtype
+        if settings.deterministic:  # then rounding counts too
+            unusual["invariant"] = (isa, len(self.placement.of("expert")) or 1)
+        return start_key_seed(
+            self._checkpoint,
+            settings.cache_dir,
+            quantize=settings.quantize,
+            device="cuda" if settings.gpus else "cpu",
+            **unusual,
+        )
 
     def _load_model(self, pool: Pool, remote: RemoteExperts | None) -> Decoder:
         if isinstance(self._plan, GpuPlan):
@@ -81,6 +106,12 @@ class AttentionWorker(Worker):
         model.warm_up()
         self._gpu_counters = model.counters
         return model
+
+    def page_form(self) -> PageForm:
+        assert self._seed
+        if not wait([self._seed], SEED_SECONDS).done:
+            raise TimeoutError("the weights are still being hashed")
+        return PageForm.of(self._seed.result(), self._any_page)
 
     def status(self) -> Status:
         if self._engine and (failure := self._engine.stats().failure):

@@ -1,7 +1,9 @@
 """The cache service: prefix blocks on a shared folder."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
+from moeray.cluster.cache.catalog import Catalog
 from moeray.cluster.cache.store import DiskStore
 from moeray.cluster.roles.worker import Worker
 from moeray.cluster.settings import Settings
@@ -28,6 +30,10 @@ class CacheService(Worker):
             self._store.save(blocks)
         finally:
             self._note_error()
+
+    def manage(self, operation: Callable[..., Any], *args: Any) -> Any:
+        """Run a method of `Catalog`."""
+        return operation(Catalog(self._store), *args)
 
     def counters(self) -> dict[str, float]:
         stats = self._store.stats()

@@ -26,7 +26,7 @@ class ExpertWorker(Worker):
         self._layers = layers
 
     def start(self) -> None:
-        pool = Pool(self.seat.cpus, self._settings.isa)
+        pool = Pool(self.seat.cpus, self._settings.isa, self._settings.deterministic)
         self.update(isa=pool.isa)
         shard = ExpertShard(
             self._checkpoint,

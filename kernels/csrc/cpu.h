@@ -23,6 +23,7 @@ struct Cpu {
 
   const Kernels& kernels;
   Pool pool;
+  bool invariant = false;  // attention sums a token alike, whatever shares its step
 };
 
 // Memory that is kept from call to call. Declare it thread_local.

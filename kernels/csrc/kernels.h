@@ -46,6 +46,14 @@ struct Keys {
   const uint16_t* upcoming;  // the next call's keys, worth prefetching; or null
 };
 
+// Adjacent values of a row in an 8-bit cache.
+struct ByteGroup {
+  static constexpr int kValues = 32;
+
+  uint16_t scale;  // bfloat16
+  int8_t values[kValues];
+};
+
 struct Attention {
   size_t (*state_bytes)(int rows, int key_dims, int value_dims);
   void (*start)(const Queries& q, const float* const* queries, float scale);
@@ -59,6 +67,9 @@ struct Kernels {
   Product expansion;  // of a BF16 matrix and cached latents, whose result is rounded to bfloat16
   Attention attention;
   Attention narrow_attention;  // for up to kNarrowRows
+  // To bfloat16. It prefetches as many groups at `upcoming`.
+  void (*widen_groups)(const ByteGroup* groups, int count, const ByteGroup* upcoming,
+                       uint16_t* out);
   // out[t] = silu(gate[t]) * up[t], 32 values each
   void (*gate)(const PanelRow* gate, const PanelRow* up, int tokens, float* out, ptrdiff_t stride);
   // out[t][0..32) += weights[t] * rows[t]

@@ -95,14 +95,12 @@ class LatentAttention {
                     state.take(kernel.state_bytes(piece.tokens, queries_.dims, out_.dims))};
     uint16_t* keys = page.take<uint16_t>(kPageTokens * stride);
     kernel.start(q, queries.data(), scale_);
-    for (int first = 0; first < piece.length(); first += kPageTokens) {
-      const int count = std::min(kPageTokens, piece.length() - first);
-      expand(cache_.page(piece.pages[first / kPageTokens]), count, head,
-             {keys, count, stride, stride});
-      const int next = first + kPageTokens;
-      kernel.attend(
-          q, {keys, keys + queries_.dims, stride, first, count,
-              next < piece.length() ? cache_.page(piece.pages[next / kPageTokens]) : nullptr});
+    for (int place = 0, pages = ceil_div(piece.length(), kPageTokens); place < pages; ++place) {
+      const Keys cached = cache_.read(cpu_.kernels, piece.pages, place, piece.length(),
+                                      place + 1 < pages, {0, cache_.dims, 0, rank_});
+      expand(cached.keys, cached.count, head, {keys, cached.count, stride, stride});
+      kernel.attend(q, {keys, keys + queries_.dims, stride, cached.first_position, cached.count,
+                        cached.upcoming});
     }
     kernel.finish(q, outs.data(), nullptr);
   }
@@ -148,7 +146,7 @@ void attend_latent(Cpu& cpu, Heads queries, const LatentMatrices& up, const Cach
   int room = kRoundTokens;
   const auto flush = [&] { attention.absorbed(round), room = kRoundTokens; };
   for (Piece piece : batch.pieces(cache)) {
-    if (attention.worth_expanding(piece)) {
+    if (!cpu.invariant && attention.worth_expanding(piece)) {
       flush();
       attention.expanded(piece);
       continue;

@@ -3,43 +3,38 @@
 #include <algorithm>
 #include <cmath>
 
-#include "numbers.h"
-
 namespace moeray {
 namespace {
 
 constexpr int kTileRows = 64;
 constexpr int kWantedTasks = 256;  // a constant, so that sums do not depend on the thread count
+// In invariant mode a page's split depends on its place alone, however many tiles there are.
+constexpr int kFixedSplits = 16, kFixedStripePages = 8;
+constexpr size_t kFixedWaveTiles = 64;  // bounds the memory for their partial results
 
 // Query rows of one key head and piece. A row is a token's query head; a token's rows are adjacent.
-// A tile's pages are split between tasks when there are too few tiles to share out.
+// A tile's pages are split between tasks when there are too few tiles to share out: they are
+// dealt to the splits in turn, a stripe at a time.
 struct Tile {
   const Piece* piece;
   int key_head, first_row, rows;
   int length;  // of the sequence, up to the tile's last token
-  int first_task = 0, splits = 1, split_pages = 0;
+  int first_task = 0, splits = 1, stripe_pages = 0;
   size_t partials = 0;  // offset of [splits][rows][value dims], and after them [splits][rows]
 };
 
 class PagedAttention {
  public:
   PagedAttention(Cpu& cpu, Heads queries, const Cache& cache, KeyHeads key_heads,
-                 std::span<const Piece> pieces, float scale, Heads out)
+                 std::span<Tile> tiles, float scale, Heads out)
       : cpu_(cpu),
         queries_(queries),
         out_(out),
         cache_(cache),
         key_heads_(key_heads),
         share_(queries.heads / key_heads.count),
-        scale_(scale) {
-    for (const Piece& piece : pieces) {
-      for (int head = 0; head < key_heads.count; ++head) {
-        for (int row = 0; row < piece.tokens * share_; row += kTileRows) {
-          const int rows = std::min(kTileRows, piece.tokens * share_ - row);
-          tiles_.push_back({&piece, head, row, rows, position(piece, row + rows - 1) + 1});
-        }
-      }
-    }
+        scale_(scale),
+        tiles_(tiles) {
     split();
   }
 
@@ -74,13 +69,14 @@ class PagedAttention {
   }
 
   void split() {
-    const int most = ceil_div(kWantedTasks, std::max<int>(1, tiles_.size()));
+    const int most = cpu_.invariant ? kFixedSplits : ceil_div(kWantedTasks, tiles_.size());
     size_t floats = 0;
     for (Tile& tile : tiles_) {
       // Starting and ending a split costs a part of a page's time, so longer sequences get more.
       const int pages = ceil_div(tile.length, kPageTokens);
-      tile.split_pages = std::max(ceil_div(pages, most), int(std::sqrt(pages)));
-      tile.splits = ceil_div(pages, tile.split_pages);
+      const int fitted = std::max(ceil_div(pages, most), int(std::sqrt(pages)));
+      tile.stripe_pages = cpu_.invariant ? kFixedStripePages : fitted;
+      tile.splits = std::min(ceil_div(pages, tile.stripe_pages), most);
       tile.first_task = tasks_;
       tile.partials = floats;
       tasks_ += tile.splits;
@@ -91,8 +87,8 @@ class PagedAttention {
   }
 
   void attend(const Tile& tile, int split) const {
-    const Attention& kernel =
-        tile.rows <= kNarrowRows ? cpu_.kernels.narrow_attention : cpu_.kernels.attention;
+    const bool narrow = tile.rows <= kNarrowRows && !cpu_.invariant;
+    const Attention& kernel = narrow ? cpu_.kernels.narrow_attention : cpu_.kernels.attention;
     const float* queries[kTileRows];
     float* outs[kTileRows];
     int32_t positions[kTileRows];
@@ -104,17 +100,15 @@ class PagedAttention {
     thread_local Scratch scratch;
     const Queries q{tile.rows, queries_.dims, out_.dims, positions,
                     scratch.take(kernel.state_bytes(tile.rows, queries_.dims, out_.dims))};
-    const auto keys = [&](int page) {
-      return cache_.page(tile.piece->pages[page]) + tile.key_head * queries_.dims;
-    };
-    const int end = std::min((split + 1) * tile.split_pages, ceil_div(tile.length, kPageTokens));
+    const int keys_at = tile.key_head * queries_.dims;
+    const Columns columns{keys_at, queries_.dims, keys_at + key_heads_.values_at, out_.dims};
+    const int pages = ceil_div(tile.length, kPageTokens), stripe = tile.stripe_pages;
     kernel.start(q, queries, scale_);
-    for (int page = split * tile.split_pages; page < end; ++page) {
-      const int first = page * kPageTokens;
-      const bool whole_rows_follow = page + 1 < end && key_heads_.count == 1;
-      kernel.attend(q, {keys(page), keys(page) + key_heads_.values_at, cache_.dims, first,
-                        std::min(kPageTokens, tile.length - first),
-                        whole_rows_follow ? keys(page + 1) : nullptr});
+    for (int first = split * stripe; first < pages; first += tile.splits * stripe) {
+      for (int page = first, end = std::min(first + stripe, pages); page < end; ++page) {
+        kernel.attend(q, cache_.read(cpu_.kernels, tile.piece->pages, page, tile.length,
+                                     page + 1 < end, columns));
+      }
     }
     kernel.finish(q, outs, tile.splits > 1 ? log_sums(tile, split) : nullptr);
   }
@@ -139,7 +133,7 @@ class PagedAttention {
   KeyHeads key_heads_;
   int share_;  // query heads per key head
   float scale_;
-  std::vector<Tile> tiles_;
+  std::span<Tile> tiles_;
   int tasks_ = 0;
   float* partials_;
 };
@@ -173,14 +167,29 @@ void store(Cpu& cpu, Rows<float> x, const Batch& batch, const Cache& cache) {
   batch.pieces(cache);
   cpu.pool.run_light(x.count, x.dims, [&](int t) {
     const int position = batch.positions[t];
-    uint16_t* page = cache.page(batch.page_table[batch.owners[t]][position / kPageTokens]);
-    std::transform(x[t], x[t] + x.dims, page + position % kPageTokens * x.dims, to_bf16);
+    const int page = batch.page_table[batch.owners[t]][position / kPageTokens];
+    cache.write(page, position % kPageTokens, x[t]);
   });
 }
 
 void attend_pages(Cpu& cpu, Heads queries, const Cache& cache, KeyHeads key_heads,
                   std::span<const Piece> pieces, float scale, Heads out) {
-  PagedAttention(cpu, queries, cache, key_heads, pieces, scale, out).run();
+  const int share = queries.heads / key_heads.count;
+  std::vector<Tile> tiles;
+  for (const Piece& piece : pieces) {
+    for (int head = 0; head < key_heads.count; ++head) {
+      for (int row = 0; row < piece.tokens * share; row += kTileRows) {
+        const int rows = std::min(kTileRows, piece.tokens * share - row);
+        tiles.push_back(
+            {&piece, head, row, rows, piece.first_position + ceil_div(row + rows, share)});
+      }
+    }
+  }
+  for (std::span left(tiles); !left.empty();) {
+    const size_t count = cpu.invariant ? std::min(kFixedWaveTiles, left.size()) : left.size();
+    PagedAttention(cpu, queries, cache, key_heads, left.first(count), scale, out).run();
+    left = left.subspan(count);
+  }
 }
 
 void attend_grouped(Cpu& cpu, Heads queries, const Cache& cache, const Batch& batch, float scale,

@@ -1,20 +1,12 @@
-// The KV cache's pages, and attention straight from them.
+// Attention straight from the KV cache's pages.
 #pragma once
 
 #include <span>
 #include <vector>
 
-#include "cpu.h"
+#include "cache.h"
 
 namespace moeray {
-
-struct Cache {
-  uint16_t* data;  // [pages][kPageTokens][dims] bfloat16
-  int pages;
-  int dims;
-
-  uint16_t* page(size_t index) const { return data + index * kPageTokens * dims; }
-};
 
 // Adjacent tokens of one sequence.
 struct Piece {

@@ -24,6 +24,11 @@ def refusal(model, *flags):
         (["--max-context", 5000], "at most 4096"),
         (["--chat-template", "absent.jinja"], "absent.jinja"),
         (["--expert-workers", 0, "--transport", "object-ref"], "needs expert workers"),
+        (["--max-context", 512, "--kv-tokens", 256], "from 512 to"),
+        (["--context-shift", 4000], "too little to drop"),
+        (["--context-shift", 0, "--deterministic"], "rules out"),
+        (["--device", "cuda", "--deterministic"], "only on the CPU"),
+        (["--device", "cuda", "--kv-dtype", "q8"], "only as bf16"),
     ],
 )
 def test_a_bad_flag(models, flags, said):

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from moeray.kernels.cpu import CpuOps, Pool
+from moeray.kernels import kv
+from moeray.kernels.cpu import INVARIANT_ISAS, CpuOps, Pool
 from moeray.kernels.matrix import pack
 from moeray.kernels.ops import PAGE_TOKENS, Batch, LatentMatrices
 from tests.kernels.cases import CPUS, bf16, error
@@ -23,13 +24,21 @@ def limit(ops):
 class Step:
     """Sequences in shuffled pages. Whatever they have not written holds NaN."""
 
-    def __init__(self, ops, lengths, dims, rng):
+    def __init__(self, ops, lengths, dims, rng, dtype="bf16"):
         width = max(sum(pair) for pair in lengths) // PAGE_TOKENS + 1
         self.table = rng.permutation(len(lengths) * width).astype(np.int32).reshape(-1, width)
-        self.cache = np.full((self.table.size, PAGE_TOKENS, dims), 0x7FC0, np.uint16)
+        shape = self.table.size, PAGE_TOKENS, kv.row_bytes(dims, dtype)
+        self.cache = np.full(shape, 0xFF, np.uint8).view(np.uint16 if dtype == "bf16" else np.uint8)
         rows = [rng.standard_normal((sum(pair), dims), np.float32) for pair in lengths]
         ops.store(np.concatenate(rows), self._batch([(0, len(r)) for r in rows]), self.cache)
-        self.rows = [bf16(r) for r in rows]
+        self.given = rows
+        self.stored = [
+            self.cache[pages].reshape(-1, self.cache.shape[2])[: len(r)]
+            for pages, r in zip(self.table, rows, strict=True)
+        ]
+        # An 8-bit value is rounded to bfloat16 when it is read, with ties away from zero.
+        widened = (kv.read_values(r) * np.float32(1 + 2**-22) for r in self.stored)
+        self.rows = [bf16(r) for r in (rows if dtype == "bf16" else widened)]
         self.batch = self._batch(lengths)
         self.tokens = len(self.batch.owners)
 
@@ -51,10 +60,29 @@ class Step:
         return np.concatenate(outs)
 
 
+@pytest.mark.parametrize("dtype", ["bf16", "q8"])
+def test_the_host_rounds_rows_as_the_kernels_do(ops, dtype, rng):
+    s = Step(ops, [(0, 300)], 96, rng, dtype)
+    (given,), (stored,) = s.given, s.stored
+    by_host = np.zeros_like(stored)
+    kv.write_values(given, by_host)
+    np.testing.assert_array_equal(by_host, stored)
+    largest = np.abs(given).reshape(300, 3, 32).max(axis=-1).repeat(32, axis=1)
+    assert np.all(np.abs(kv.read_values(stored) - given) <= largest / 250)
+
+
+@pytest.mark.parametrize("value", [0, 1e-42, 3e38, np.inf, np.nan])
+def test_an_8_bit_cache_hides_no_overflow_and_makes_none(ops, value, rng):
+    s = Step(ops, [(0, 1)], 64, rng, "q8")
+    ops.store(np.float32([[value, 0] * 32]), s.batch, s.cache)
+    assert np.isfinite(kv.read_values(s.cache[0, 0])).all() == np.isfinite(value)
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "q8"])
 @pytest.mark.parametrize("step", STEPS)
 @pytest.mark.parametrize(("heads", "kv_heads", "dims"), [(4, 2, 64), (12, 1, 128), (3, 3, 32)])
-def test_grouped(ops, step, heads, kv_heads, dims, rng):
-    s = Step(ops, STEPS[step], 2 * kv_heads * dims, rng)
+def test_grouped(ops, step, heads, kv_heads, dims, dtype, rng):
+    s = Step(ops, STEPS[step], 2 * kv_heads * dims, rng, dtype)
     queries = bf16(rng.standard_normal((s.tokens, heads, dims))).astype(np.float32)
     out = np.full_like(queries, np.nan)
     ops.attend_grouped(queries, s.cache, s.batch, 0.4, out)
@@ -77,8 +105,8 @@ def test_equal_vectors_give_the_largest_sums_and_overflow_nothing(ops, size, spr
     assert error(out, queries) < limit(ops)
 
 
-def latent_case(ops, step, heads, rng, rank=128, nope=32, rope=32, value=64):
-    s = Step(ops, STEPS[step], rank + rope, rng)
+def latent_case(ops, step, heads, rng, dtype="bf16", rank=128, nope=32, rope=32, value=64):
+    s = Step(ops, STEPS[step], rank + rope, rng, dtype)
     up = bf16(rng.standard_normal((heads, nope + value, rank)) / rank**0.5).astype(np.float32)
 
     def packed(values, to="F32"):
@@ -101,9 +129,10 @@ def latent_case(ops, step, heads, rng, rank=128, nope=32, rope=32, value=64):
 
 @pytest.mark.parametrize("step", STEPS)
 @pytest.mark.parametrize("heads", [1, 20])
-def test_latent(ops, step, heads, rng):
+@pytest.mark.parametrize("dtype", ["bf16", "q8"])
+def test_latent(ops, step, heads, dtype, rng):
     absorbed = step in ("first token", "decode")  # expanded keys are rounded to bfloat16
-    assert error(*latent_case(ops, step, heads, rng)) < (limit(ops) if absorbed else 3e-2)
+    assert error(*latent_case(ops, step, heads, rng, dtype)) < (limit(ops) if absorbed else 3e-2)
 
 
 def test_the_thread_count_changes_nothing(ops):
@@ -117,6 +146,33 @@ def test_the_thread_count_changes_nothing(ops):
         for threads in (1, 5)
     )
     np.testing.assert_array_equal(one, five)
+
+
+@pytest.mark.parametrize("depth", [0, 480, 8150])  # the last wraps around the splits
+@pytest.mark.parametrize(("heads", "kv_heads"), [(2, 2), (40, 2)])
+def test_an_invariant_pool_gives_a_token_the_same_bits_in_any_step(
+    ops, depth, heads, kv_heads, rng
+):
+    if ops.pool.isa not in INVARIANT_ISAS:
+        pytest.skip("it rounds by the size of a step")
+    ops = CpuOps(Pool(ops.pool.cpus, ops.pool.isa, invariant=True))
+    s = Step(ops, [(depth, 70), (3, 40)], 64 * kv_heads, rng)
+    queries = rng.standard_normal((s.tokens, heads, 32), np.float32)
+
+    def attend(size):
+        out = np.full_like(queries, np.nan)
+        for rows in (slice(at, at + size) for at in range(0, s.tokens, size)):
+            batch = Batch(s.batch.positions[rows], s.batch.owners[rows], s.table)
+            ops.attend_grouped(queries[rows], s.cache, batch, 0.4, out[rows])
+        return out
+
+    def split(rows):
+        return rows.reshape(-1, 2, kv_heads, 32).repeat(heads // kv_heads, 2).swapaxes(0, 1)
+
+    whole = attend(s.tokens)
+    assert error(whole, s.reference(queries, split, 0.4)) < limit(ops)
+    for size in (1, 13):
+        np.testing.assert_array_equal(attend(size), whole)
 
 
 def test_pages_and_positions_are_checked(ops, rng):

@@ -22,10 +22,10 @@ def logprobs(model, tokens) -> np.ndarray:
         return model(torch.tensor([tokens])).logits[0].float().log_softmax(-1).numpy()
 
 
-def real_logprobs(folder: Path, count: int) -> tuple[list[int], np.ndarray]:
+def real_logprobs(folder: Path, count: int, page="exceptions") -> tuple[list[int], np.ndarray]:
     """The first tokens of a page of Python's manual, and a trained model's logprobs for them."""
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
-    tokens = tokenizer.encode(topics["exceptions"])[:count]
+    tokens = tokenizer.encode(topics[page])[:count]
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     return tokens, logprobs(model, tokens)
 

@@ -98,3 +98,22 @@ def test_a_context_beyond_the_models(checkpoint, max_context):
 def test_a_model_with_a_short_context_keeps_it(checkpoint):
     short = replace(checkpoint, spec=replace(checkpoint.spec, max_context=100))
     assert plan_memory(short, available=100 * GB).capacity.context == 100
+
+
+def test_8_bit_kv_makes_room_for_more_tokens(checkpoint):
+    plain, small = (plan_memory(checkpoint, kv_dtype=t, available=7 * GB) for t in ("bf16", "q8"))
+    assert small.capacity.context / plain.capacity.context == pytest.approx(32 / 17, rel=0.05)
+    assert small.total_bytes <= 7 * GB
+
+
+def test_a_pool_of_a_given_size_bounds_the_context_and_has_to_fit(checkpoint):
+    capacity = plan_memory(checkpoint, kv_tokens=1000, available=100 * GB).capacity
+    assert (capacity.pages, capacity.context) == (16, 1000)
+    with pytest.raises(UserError, match="--kv-tokens") as refusal:
+        plan_memory(checkpoint, kv_tokens=10**7, available=100 * GB)
+    most = int(re.findall(r"\d+", str(refusal.value))[-1])
+    assert (
+        99 * GB
+        < plan_memory(checkpoint, kv_tokens=most, available=100 * GB).total_bytes
+        <= 100 * GB
+    )

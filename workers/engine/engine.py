@@ -15,6 +15,7 @@ from moeray.workers.engine.job import Job
 from moeray.workers.engine.messages import Event, Finish, QueueFull, Request, Stats
 from moeray.workers.engine.sampling import Sampler
 from moeray.workers.engine.stepper import Stepper, call_hook
+from moeray.workers.engine.window import Window, longest_request
 from moeray.workers.errors import UserError
 from moeray.workers.models.step import Model
 
@@ -40,10 +41,12 @@ class Engine:
         seed: Future[bytes] | None = None,
         samplers: Callable[[Request], Sampler] = Sampler,
         max_requests: int = 256,
+        context_shift: int | None = None,
         reconnect: Callable[[], None] | None = None,
         idle: Callable[[], None] | None = None,
     ) -> None:
         self.context = min(model.capacity.context, model.capacity.pages * PAGE_TOKENS)
+        self._window = Window.of(self.context, context_shift)
         self._vocab_size = model.spec.vocab_size
         self._emit, self._idle, self._max_requests = emit, idle, max_requests
         self._samplers = samplers
@@ -60,7 +63,7 @@ class Engine:
     def submit(self, request: Request) -> None:
         """Unless this raises UserError or QueueFull, events follow, and the last has a finish."""
         self._check(request)
-        job, sampler = Job(request, self.context), self._samplers(request)
+        job, sampler = Job(request, self.context, self._window), self._samplers(request)
         with self._lock:
             if request.id in self._open:
                 raise UserError(f"Request {request.id!r} is still open. Use another id.")
@@ -95,9 +98,11 @@ class Engine:
         if not request.prompt:
             raise UserError("The prompt is empty. Send at least one token.")
         tokens = [*request.prompt, *request.generated]
-        if len(tokens) >= self.context:
+        # A shift would drop tokens that are to be scored.
+        shifts = self._window is not None and not request.scores_prompt
+        if len(tokens) >= (longest := longest_request(self.context, shifts)):
             raise UserError(
-                f"The prompt has {len(tokens)} tokens, but the context holds {self.context}, "
+                f"The prompt has {len(tokens)} tokens, but the context holds {longest}, "
                 "reply included. Shorten the prompt, or raise --max-context."
             )
         for token in (min(tokens), max(tokens)):

@@ -23,9 +23,17 @@ log = logging.getLogger(__name__)
 
 
 def start_key_seed(
-    checkpoint: Checkpoint, cache_dir: Path, *, quantize: str | None, device: str = "cpu"
+    checkpoint: Checkpoint,
+    cache_dir: Path,
+    *,
+    quantize: str | None,
+    device: str = "cpu",
+    **unusual: object,
 ) -> Future[bytes]:
-    """Compute the seed in the background. Started before the load, it shares the load's reads."""
+    """Compute the seed in the background. Started before the load, it shares the load's reads.
+
+    `unusual` has only settings that are off their defaults, so a new one orphans no block.
+    """
 
     def key_seed() -> bytes:
         facts = {
@@ -35,6 +43,7 @@ def start_key_seed(
             "page_tokens": PAGE_TOKENS,
             "quantize": quantize,
             "device": device,
+            **unusual,
         }
         return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).digest()
 

@@ -1,10 +1,12 @@
 """A request's progress."""
 
+import secrets
 from array import array
 
 from moeray.kernels.ops import PAGE_TOKENS
 from moeray.workers.engine.keys import page_key, root_key
 from moeray.workers.engine.messages import Finish, Request
+from moeray.workers.engine.window import Window, longest_request
 
 
 def pages_for(tokens: int) -> int:
@@ -14,9 +16,10 @@ def pages_for(tokens: int) -> int:
 class Job:
     """There are no prefill and decode phases, only `computed` catching up with `tokens`."""
 
-    def __init__(self, request: Request, context: int) -> None:
-        self.request = request
+    def __init__(self, request: Request, context: int, window: Window | None = None) -> None:
+        self.request, self.window = request, window
         self.tokens = array("i", [*request.prompt, *request.generated])
+        self.length = len(self.tokens)  # with those that have left the window
         self.keys: list[bytes] = []  # one for each full page of `tokens`
         self.pages = array("i")
         self.computed = 0  # leading tokens whose KV is committed to `pages`
@@ -24,8 +27,11 @@ class Job:
         self.restoring = False  # waiting for the store
         self.token_seconds: float | None = None  # what a token of its last chunk cost
         self._reached = 0  # the most that `computed` has been
-        reply = context if request.max_tokens is None else request.max_tokens
-        self._limit = min(context, len(request.prompt) + reply)
+        self._limit = self._storable = longest_request(context, window is not None)
+        if request.max_tokens is not None:
+            self._limit = min(self._limit, len(request.prompt) + request.max_tokens)
+        if window:
+            del self.tokens[window.excess(self.length)]
         self._extend_keys()
 
     @property
@@ -49,7 +55,18 @@ class Job:
 
     @property
     def at_limit(self) -> bool:
-        return len(self.tokens) >= self._limit
+        return self.length >= self._limit
+
+    def may_store(self, place: int) -> bool:
+        """A shifted page remembers dropped tokens, so it is not what its own tokens would give."""
+        return place * PAGE_TOKENS < self._storable
+
+    def shift(self, window: Window) -> None:
+        """Drop a stride of tokens. The pages after it get keys that no other job can have."""
+        del self.tokens[window.excess(len(self.tokens))]
+        self.keys[window.kept :] = [secrets.token_bytes(32)]
+        self._storable = window.kept * PAGE_TOKENS
+        self._extend_keys()
 
     def advance(self, computed: int, *, reused: bool) -> None:
         if reused:
@@ -60,6 +77,7 @@ class Job:
     def append(self, token: int) -> Finish | None:
         """Add a generated token, and say if it is the last."""
         self.tokens.append(token)
+        self.length += 1
         self._extend_keys()
         if token in self.request.stop_tokens:
             return "stop"

@@ -49,7 +49,7 @@ class Saver:
         return len(self._backlog) + self._in_flight
 
     def add(self, job: Job, places: range) -> None:
-        for index in places:
+        for index in filter(job.may_store, places):
             parent = job.keys[index - 1] if index else None
             unsaved = Unsaved(job.pages[index], job.keys[index], parent)
             if self._backlog.get(unsaved.page) != unsaved:

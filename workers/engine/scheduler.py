@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from moeray.kernels.ops import PAGE_TOKENS
 from moeray.workers.engine.job import Job, pages_for
 from moeray.workers.engine.pages import PagePool
+from moeray.workers.engine.window import Window
 from moeray.workers.models.step import Capacity
 
 STALL_SECONDS = 0.75  # how long a step may take while a stream waits for it
@@ -111,6 +112,35 @@ class Scheduler:
         job.restoring = False
         self._refused = None
 
+    def shift(self, job: Job, window: Window) -> list[tuple[int, int]]:
+        """Drop a stride from a full context. The caller must make the (from, to) moves in order.
+
+        Others may hold a page or want it later, so none is changed where it lies.
+        """
+        first = window.kept + window.stride
+        computed, moved = job.computed - window.stride * PAGE_TOKENS, job.pages[first:]
+        if sum(self.pool.holders[page] > 1 for page in moved) > self.pool.free:
+            self._preempt(job)  # no room for the copies, so the window is computed again
+            job.shift(window)
+            return []
+        moves = []
+        for page in reversed(moved):
+            self.pool.release(page)
+            moves.append((page, self.pool.allocate()))
+        for page in reversed(job.pages[window.kept : first]):
+            self.pool.release(page)
+        del job.pages[window.kept :]
+        job.pages.extend(to for _, to in reversed(moves))
+        job.shift(window)
+        job.computed = window.kept * PAGE_TOKENS
+        self.commit(job, computed)
+        return moves
+
+    def _preempt(self, job: Job) -> None:
+        self.remove(job)
+        self.waiting.appendleft(job)
+        self.preemptions += 1
+
     def _pooled(self, job: Job) -> list[int]:
         """The pages in the pool that continue the job."""
         pages = []
@@ -142,7 +172,4 @@ class Scheduler:
                 if self.pool.free:
                     job.pages.append(self.pool.allocate())
                 else:
-                    youngest = self.running[-1]
-                    self.remove(youngest)
-                    self.waiting.appendleft(youngest)
-                    self.preemptions += 1
+                    self._preempt(self.running[-1])

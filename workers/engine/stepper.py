@@ -18,6 +18,7 @@ from moeray.workers.engine.restorer import Restorer
 from moeray.workers.engine.sampling import Floats, Sampler, logprobs
 from moeray.workers.engine.saver import Saver
 from moeray.workers.engine.scheduler import STALL_SECONDS, Chunk, Scheduler
+from moeray.workers.engine.shift import shift_full_contexts
 from moeray.workers.errors import ExpertsUnavailable
 from moeray.workers.models.step import Model, Span
 
@@ -58,11 +59,13 @@ class Stepper:
     def add(self, job: Job, sampler: Sampler) -> None:
         self._samplers[job] = sampler
         self.scheduler.waiting.append(job)
+        self._totals.shifted_tokens += job.length - len(job.tokens)
 
     def cancel(self, job: Job) -> list[Event]:
         return [self._end(job, "cancelled")] if job in self._samplers else []
 
     def step(self) -> list[Event]:
+        self._totals.shifted_tokens += shift_full_contexts(self._model, self.scheduler)
         self._admit()
         chunks = self.scheduler.plan()
         self._last_seconds = RESTORE_SECONDS
@@ -134,7 +137,7 @@ class Stepper:
             progress = Event(request.id, None, None, job.cached_tokens, computed=job.computed)
             wanted = scores or request.reports_progress
             return replace(progress, prompt_scores=scores) if wanted else None
-        if len(job.tokens) == len(request.prompt) + len(request.generated):
+        if job.length == len(request.prompt) + len(request.generated):
             self._totals.prompt_tokens += len(request.prompt)
             self._totals.cached_tokens += job.cached_tokens
         try:
@@ -146,7 +149,7 @@ class Stepper:
 
     def _generate(self, job: Job, logits: Floats) -> Event:
         request = job.request
-        token = self._samplers[job].choose(logits, len(job.tokens))
+        token = self._samplers[job].choose(logits, job.length)
         count = request.sampling.logprobs
         logprob, top = (None, ()) if count is None else logprobs(logits, token, count)
         self._totals.generated_tokens += 1

@@ -1,7 +1,39 @@
-"""Context shift: which tokens a request keeps once its context is full."""
+"""Context shift: which tokens give way when a context is full."""
+
+from dataclasses import dataclass
+
+from moeray.kernels.ops import PAGE_TOKENS
+from moeray.workers.errors import UserError
 
 SHIFTED_CONTEXTS = 8  # a request's length in contexts, so that every reply ends
 
 
 def longest_request(context: int, shifts: bool) -> int:
     return context * SHIFTED_CONTEXTS if shifts else context
+
+
+@dataclass(frozen=True, slots=True)
+class Window:
+    """In pages. A shift keeps the first `kept`, and drops the `stride` that follow."""
+
+    context: int  # tokens
+    kept: int
+    stride: int
+
+    @classmethod
+    def of(cls, context: int, keep_tokens: int | None) -> "Window | None":
+        if keep_tokens is None:
+            return None
+        pages, kept = (context - 1) // PAGE_TOKENS, -(-keep_tokens // PAGE_TOKENS)
+        if pages - kept < 2:
+            raise UserError(
+                f"--context-shift {keep_tokens} leaves too little to drop from a context of "
+                f"{context} tokens. Lower it, or raise --max-context to "
+                f"{(kept + 2) * PAGE_TOKENS + 1}."
+            )
+        return cls(context, kept, (pages - kept) // 2)
+
+    def excess(self, tokens: int) -> slice:
+        """Whole strides, so that a growing conversation keeps its prefix from turn to turn."""
+        start, stride = self.kept * PAGE_TOKENS, self.stride * PAGE_TOKENS
+        return slice(start, start + max(0, (tokens - self.context) // stride + 1) * stride)

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from moeray.kernels.kv import row_bytes
 from moeray.kernels.ops import PAGE_TOKENS, Ops, Tensor, Weights
 from moeray.workers.models.attention import Grouped, Latent, load_attention
 from moeray.workers.models.buffers import Buffers, Workspace
@@ -52,9 +54,11 @@ class Decoder:
         self._layers = [Layer.load(spec, weights.layer(index)) for index in range(spec.layers)]
         self._norm = weights.vector("output_norm")
         self._workspace = Workspace(self.ops, spec, capacity)
-        self._cache = self.ops.zeros(
-            (spec.layers, capacity.pages, PAGE_TOKENS, spec.attention.cached_dims), "bfloat16"
-        )
+        rows, dims = (spec.layers, capacity.pages, PAGE_TOKENS), spec.attention.cached_dims
+        if capacity.kv_dtype == "bf16":
+            self._cache = self.ops.zeros((*rows, dims), "bfloat16")
+        else:
+            self._cache = self.ops.zeros((*rows, row_bytes(dims, capacity.kv_dtype)), "uint8")
 
     def forward(self, spans: Sequence[Span]) -> NDArray[np.float32]:
         buffers = self._workspace.load(spans)
@@ -101,8 +105,8 @@ class Decoder:
             ops.rms_norm(last, self._norm, spec.norm_eps, last)
             ops.project(last, (self._head, b.logits))
 
-    def read_page(self, page: int) -> dict[str, NDArray[np.uint16]]:
+    def read_page(self, page: int) -> dict[str, NDArray[Any]]:
         return {"kv": self.ops.read(self._cache[:, page]).copy()}
 
-    def write_page(self, page: int, arrays: dict[str, NDArray[np.uint16]]) -> None:
+    def write_page(self, page: int, arrays: dict[str, NDArray[Any]]) -> None:
         self.ops.write(arrays["kv"], self._cache[:, page])

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from moeray.kernels.kv import KvDtype
 from moeray.kernels.ops import PAGE_TOKENS
 from moeray.workers.models.spec import ModelSpec
 
@@ -30,6 +31,7 @@ class Capacity:
     step_tokens: int = 1024
     step_spans: int = 64
     step_logits: int = 64
+    kv_dtype: KvDtype = "bf16"
 
     @property
     def sequence_pages(self) -> int:
@@ -49,7 +51,7 @@ class Model(Protocol):
         step that raises ExpertsUnavailable is rolled back by not counting it.
         """
 
-    def read_page(self, page: int) -> dict[str, NDArray[np.uint16]]:
-        """A copy of one page: named arrays of bfloat16 bits, each [layers, PAGE_TOKENS, dims]."""
+    def read_page(self, page: int) -> dict[str, NDArray[Any]]:
+        """A copy of one page: named arrays, each [layers, PAGE_TOKENS] rows of kernels/kv.py."""
 
-    def write_page(self, page: int, arrays: dict[str, NDArray[np.uint16]]) -> None: ...
+    def write_page(self, page: int, arrays: dict[str, NDArray[Any]]) -> None: ...

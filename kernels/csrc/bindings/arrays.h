@@ -52,13 +52,25 @@ inline Held<Heads> heads_of(nb::object array) {
           array};
 }
 
-inline Held<Cache> cache_of(nb::object array) {
-  const auto a = checked<uint16_t, 3>(array);
-  const int dims = a.shape(2);
-  require(a.shape(1) == kPageTokens && a.stride(1) == dims &&
+template <class T>
+auto pages_of(nb::handle array) {
+  const auto a = checked<T, 3>(array);
+  require(a.shape(1) == kPageTokens && size_t(a.stride(1)) == a.shape(2) &&
               (a.shape(0) == 1 || a.stride(0) == kPageTokens * a.stride(1)),
           "a cache must be contiguous pages of 64 tokens");
-  return {{a.data(), int(a.shape(0)), dims}, array};
+  return a;
+}
+
+// From bfloat16 bits, or from bytes.
+inline Held<Cache> cache_of(nb::object array) {
+  if (!nb::isinstance<nb::ndarray<uint8_t>>(array)) {
+    const auto a = pages_of<uint16_t>(array);
+    return {{a.data(), int(a.shape(0)), int(a.shape(2))}, array};
+  }
+  const auto a = pages_of<uint8_t>(array);
+  require(a.shape(2) % sizeof(ByteGroup) == 0, "a row of an 8-bit cache must be whole groups");
+  const int dims = a.shape(2) / sizeof(ByteGroup) * ByteGroup::kValues;
+  return {{nullptr, int(a.shape(0)), dims, reinterpret_cast<ByteGroup*>(a.data())}, array};
 }
 
 // From a kernels.ops.Batch.

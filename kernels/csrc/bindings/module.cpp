@@ -58,6 +58,7 @@ NB_MODULE(_native, m) {
   nb::class_<Recorded>(m, "Program");
   nb::class_<Device>(m, "Device")
       .def(nb::init<std::vector<int>, const std::string&>())
+      .def_rw("invariant", &Device::invariant)
       .def("record", record)
       .def("run", [](Device& device, const Recorded& program) { device.run(program.operations); })
       .def("call", call)

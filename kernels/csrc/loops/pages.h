@@ -20,3 +20,16 @@ MOERAY_INLINE void prefetch_heads(const Queries& q, const Keys& page) {
     for (int i = 0; i < q.value_dims; i += 32) __builtin_prefetch(page.values + row + i, 0, 2);
   }
 }
+
+inline void widen_groups(const ByteGroup* groups, int count, const ByteGroup* upcoming,
+                         uint16_t* out) {
+  for (int g = 0; g < count; ++g) {
+    __builtin_prefetch(upcoming + g, 0, 2);
+    const F scale = F(splat(int32_t{groups[g].scale} << 16));
+    MOERAY_UNROLL
+    for (int i = 0; i < ByteGroup::kValues; i += kLanes, out += kLanes) {
+      const F values = to_float(widen<int8_t>(groups[g].values + i)) * scale;
+      store(out, __builtin_convertvector((U(values) + 0x8000) >> 16, Halves));
+    }
+  }
+}

@@ -91,6 +91,7 @@ constexpr Kernels table(std::integer_sequence<int, Format...>) {
       .attention = kShortAttention,
 #endif
       .narrow_attention = kRowAttention,
+      .widen_groups = widen_groups,
       .gate = gate_rows,
       .accumulate = accumulate_rows,
       .read_memory = read_memory,

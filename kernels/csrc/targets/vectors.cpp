@@ -56,6 +56,7 @@ constexpr Kernels table(std::integer_sequence<int, Format...>) {
       .attention = kRowAttention,
 #endif
       .narrow_attention = kRowAttention,
+      .widen_groups = widen_groups,
       .gate = gate_rows,
       .accumulate = accumulate_rows,
       .read_memory = read_memory,

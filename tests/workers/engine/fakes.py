@@ -2,6 +2,7 @@
 
 import threading
 import zlib
+from collections import Counter
 from concurrent.futures import Future
 from queue import SimpleQueue
 
@@ -110,13 +111,13 @@ def seed_of(value=b"model"):
 class Driver:
     """Runs a Stepper on the test's own thread."""
 
-    def __init__(self, model=None, store=None, seed=None, **options):
-        self.model = model or FakeModel()
+    def __init__(self, model=None, store=None, seed=None, window=None, **options):
+        self.model, self.window = model or FakeModel(), window
         self.stepper = Stepper(self.model, store, seed or seed_of(), **options)
         self.events = {}
 
     def add(self, request):
-        job = Job(request, self.model.capacity.context)
+        job = Job(request, self.model.capacity.context, self.window)
         self.stepper.add(job, Sampler(request))
         self.events[request.id] = []
         return job
@@ -134,6 +135,18 @@ class Driver:
                 return self
             self.step()
         raise AssertionError("the requests never ended")
+
+    def check_accounting(self):
+        scheduler = self.stepper.scheduler
+        pool = scheduler.pool
+        held = Counter(page for job in scheduler.running for page in job.pages)
+        assert pool.holders == [held[page] for page in range(pool.size)]
+        assert pool.free == pool.size - len(held)
+        assert not any(job.pages for job in scheduler.waiting)
+        for job in scheduler.running:
+            full = job.full_pages
+            assert [pool.find(key) for key in job.keys[:full]] == list(job.pages[:full])
+            assert all(held[page] == 1 for page in job.pages[full:])
 
     def tokens(self, id):
         return [event.token for event in self.events[id] if event.token is not None]

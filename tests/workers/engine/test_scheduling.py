@@ -1,5 +1,4 @@
 import random
-from collections import Counter
 
 import numpy as np
 import pytest
@@ -141,19 +140,6 @@ def test_chunks_beside_a_stream_follow_the_measured_cost():
     assert all(0.8 * STALL_SECONDS < seconds < 1.2 * STALL_SECONDS for _, seconds in steps[2:-1])
 
 
-def check_accounting(driver):
-    scheduler = driver.stepper.scheduler
-    pool = scheduler.pool
-    held = Counter(page for job in scheduler.running for page in job.pages)
-    assert pool.holders == [held[page] for page in range(pool.size)]
-    assert pool.free == pool.size - len(held)
-    assert not any(job.pages for job in scheduler.waiting)
-    for job in scheduler.running:
-        full = job.full_pages
-        assert [pool.find(key) for key in job.keys[:full]] == list(job.pages[:full])
-        assert all(held[page] == 1 for page in job.pages[full:])
-
-
 @pytest.mark.parametrize("seed", range(25))
 def test_any_traffic_gives_the_plain_answers_and_returns_every_page(seed):
     rng = random.Random(seed)
@@ -176,7 +162,7 @@ def test_any_traffic_gives_the_plain_answers_and_returns_every_page(seed):
         if jobs and rng.random() < 0.02 and driver.stepper.cancel(job := rng.choice(jobs)):
             cancelled.add(job)
         driver.step()
-        check_accounting(driver)
+        driver.check_accounting()
 
     assert driver.stepper.stats().used_pages == 0
     for job in jobs:

@@ -1,0 +1,100 @@
+"""What can be done to the named prefixes of a store. Every result is plain data."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic import ByteSize
+
+from moeray.cluster.cache.prefix import Prefix
+from moeray.cluster.cache.store import DiskStore
+from moeray.kernels.ops import PAGE_TOKENS
+from moeray.workers.errors import UserError
+
+Json = dict[str, Any]
+
+
+class NoSuchPrefix(UserError):
+    pass
+
+
+class Catalog:
+    def __init__(self, store: DiskStore) -> None:
+        self._store, self._names = store, store.names
+
+    def listing(self) -> Json:
+        stats = self._store.stats()
+        prefixes = [self._describe(prefix) for _, prefix in sorted(self._names.all().items())]
+        return {
+            "blocks": stats.blocks,
+            "bytes": stats.bytes,
+            "max_bytes": stats.max_bytes,
+            "prefixes": prefixes,
+        }
+
+    def whole(self, name: str) -> Prefix:
+        """One whose blocks are all there."""
+        prefix = self._find(name)
+        found = self._describe(prefix)
+        if found["stored_tokens"] < found["tokens"]:
+            raise UserError(
+                f"Only {found['stored_tokens']} of the {found['tokens']} tokens of {name!r} are "
+                "still stored. Warm or import it again."
+            )
+        return prefix
+
+    def admit(self, prefix: Prefix, replace: bool) -> None:
+        """Refuse a prefix that cannot be added, before its blocks are made."""
+        keys, old = prefix.block_keys(), self._names.all().get(prefix.name)
+        if old and not replace and old.block_keys() != keys:
+            raise UserError(f"Another prefix is named {prefix.name!r}. Remove it, or rename this.")
+        pinned = [other for other in self._names.all().values() if other.pinned]
+        sizes = {key: p.block_bytes for p in (*pinned, prefix) for key in p.block_keys()}
+        needed, allowed = ByteSize(sum(sizes.values())), ByteSize(self._store.stats().max_bytes)
+        if needed > allowed:
+            raise UserError(
+                f"{prefix.name!r} and the pinned prefixes need {needed.human_readable()}, but the "
+                f"cache holds {allowed.human_readable()}. Unpin some, or raise --cache-size."
+            )
+
+    def stored(self, keys: Sequence[bytes]) -> int:
+        return self._store.count(keys)
+
+    def add(self, prefix: Prefix) -> Json:
+        """A name that was pinned stays so."""
+        old = self._names.all().get(prefix.name)
+        return self._write(prefix, pinned=bool(old and old.pinned))
+
+    def pin(self, name: str) -> Json:
+        return self._write(self.whole(name), pinned=True)
+
+    def unpin(self, name: str) -> Json:
+        return self._write(self._find(name), pinned=False)
+
+    def remove(self, name: str) -> Json:
+        """Forget a name, and delete the blocks that nothing else needs."""
+        prefix = self._find(name)
+        self._names.delete(name)
+        named = {key for other in self._names.all().values() for key in other.block_keys()}
+        freed = self._store.prune([key for key in prefix.block_keys() if key not in named])
+        return {"name": name, "freed_bytes": freed * prefix.block_bytes}
+
+    def _find(self, name: str) -> Prefix:
+        if prefix := self._names.all().get(name):
+            return prefix
+        raise NoSuchPrefix(f"No prefix is named {name!r}. `moeray cache ls` lists them.")
+
+    def _write(self, prefix: Prefix, pinned: bool) -> Json:
+        prefix = prefix.model_copy(update={"pinned": pinned})
+        self._names.write(prefix)
+        return self._describe(prefix)
+
+    def _describe(self, prefix: Prefix) -> Json:
+        keys = prefix.block_keys()
+        return {
+            "name": prefix.name,
+            "model": prefix.model,
+            "tokens": len(keys) * PAGE_TOKENS,
+            "stored_tokens": self._store.count(keys) * PAGE_TOKENS,
+            "bytes": len(keys) * prefix.block_bytes,
+            "pinned": prefix.pinned,
+        }

@@ -1,0 +1,40 @@
+"""A named prefix's record, format 1. It is JSON, in the cache folder and in an export."""
+
+from itertools import accumulate
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+from moeray.kernels.ops import PAGE_TOKENS
+from moeray.workers.engine.keys import page_key, stored_key
+from moeray.workers.errors import UserError
+
+NAME_CHARACTERS = 200
+
+Digest = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+
+
+def checked_name(name: str) -> str:
+    if not (0 < len(name) <= NAME_CHARACTERS and name.isprintable()):
+        raise UserError(f"Give the prefix a name of 1 to {NAME_CHARACTERS} printable characters.")
+    return name
+
+
+class Prefix(BaseModel):
+    model_config = ConfigDict(frozen=True, strict=True)
+
+    format: Literal[1] = 1
+    name: Annotated[str, AfterValidator(checked_name)]
+    model: str  # for people; the seed decides which servers can use it
+    seed: Digest  # of the model's keys
+    root: Digest  # of the chain: a hash of the salt
+    tokens: list[Annotated[int, Field(ge=0, lt=2**32)]] = Field(min_length=PAGE_TOKENS)
+    block_bytes: int = Field(gt=0)
+    pinned: bool = False
+
+    def block_keys(self) -> list[bytes]:
+        """One for each full page."""
+        ends = range(PAGE_TOKENS, len(self.tokens) + 1, PAGE_TOKENS)
+        pages = (self.tokens[end - PAGE_TOKENS : end] for end in ends)
+        _, *chain = accumulate(pages, page_key, initial=bytes.fromhex(self.root))
+        return [stored_key(bytes.fromhex(self.seed), key) for key in chain]

@@ -1,0 +1,64 @@
+#include "cache.h"
+
+#include <algorithm>
+
+#include "numbers.h"
+
+namespace moeray {
+namespace {
+
+constexpr int kValues = ByteGroup::kValues;
+constexpr int kRowsAhead = 8;
+
+ByteGroup narrow(const float* values) {
+  // As integers, sizes order as they do as floats, and a NaN wins, so it reaches the scale.
+  uint32_t largest = 0;
+  for (int i = 0; i < kValues; ++i)
+    largest = std::max(largest, std::bit_cast<uint32_t>(std::fabs(values[i])));
+  ByteGroup group{to_bf16(std::bit_cast<float>(largest) / 127), {}};
+  const float scale = from_bf16(group.scale);
+  if (!std::isnormal(scale)) return group;
+  for (int i = 0; i < kValues; ++i) group.values[i] = std::lrint(values[i] / scale);
+  return group;
+}
+
+}  // namespace
+
+void Cache::write(size_t page, int row, const float* values) const {
+  const size_t at = (page * kPageTokens + row) * dims;
+  if (data) return void(std::transform(values, values + dims, data + at, to_bf16));
+  for (int i = 0; i < dims; i += kValues) groups[(at + i) / kValues] = narrow(values + i);
+}
+
+Keys Cache::read(const Kernels& kernels, const int32_t* sequence, int place, int length,
+                 bool more_follow, Columns c) const {
+  const int first = place * kPageTokens, count = std::min(kPageTokens, length - first);
+  const size_t page_values = size_t(kPageTokens) * dims, page = sequence[place] * page_values;
+  const size_t next = sequence[place + more_follow] * page_values;
+  const bool apart = c.values_at != c.keys_at;
+  if (data) {
+    const bool whole_rows = c.key_dims + apart * c.value_dims == dims;
+    return {data + page + c.keys_at,
+            data + page + c.values_at,
+            dims,
+            first,
+            count,
+            more_follow && whole_rows ? data + next : nullptr};
+  }
+  thread_local Scratch scratch;
+  const int stride = c.key_dims + apart * c.value_dims;
+  uint16_t* out = scratch.take<uint16_t>(kPageTokens * stride);
+  for (int row = 0; row < count; ++row) {
+    const int ahead = row + kRowsAhead;
+    const size_t upcoming = (ahead < kPageTokens ? page : next) + ahead % kPageTokens * dims;
+    const auto widen = [&](int at, int values, int to) {
+      kernels.widen_groups(groups + (page + row * dims + at) / kValues, values / kValues,
+                           groups + (upcoming + at) / kValues, out + row * stride + to);
+    };
+    widen(c.keys_at, c.key_dims, 0);
+    if (apart) widen(c.values_at, c.value_dims, c.key_dims);
+  }
+  return {out, out + apart * c.key_dims, stride, first, count, nullptr};
+}
+
+}  // namespace moeray

@@ -1,0 +1,45 @@
+"""Context shift: moving cached tokens to earlier positions."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moeray.kernels import kv
+from moeray.kernels.ops import PAGE_TOKENS
+from moeray.workers.engine.scheduler import Scheduler
+from moeray.workers.models.rope import frequencies
+from moeray.workers.models.spec import LatentAttention, ModelSpec
+from moeray.workers.models.step import Model
+
+
+def shift_full_contexts(model: Model, scheduler: Scheduler) -> int:
+    """Returns how many tokens were dropped."""
+    dropped = 0
+    for job in list(scheduler.running):
+        if job.window and len(job.tokens) >= job.window.context:
+            dropped += (tokens := job.window.stride * PAGE_TOKENS)
+            for source, target in scheduler.shift(job, job.window):
+                arrays = model.read_page(source)
+                turn_back(model.spec, arrays["kv"], tokens)
+                model.write_page(target, arrays)
+    return dropped
+
+
+def turn_back(spec: ModelSpec, rows: NDArray[Any], tokens: int) -> None:
+    """Rotate the keys in cached rows, in place, to `tokens` positions earlier."""
+    attention, pairs = spec.attention, spec.rope.dims // 2
+    if isinstance(attention, LatentAttention):
+        stored = kv.columns(rows, attention.kv_rank, attention.cached_dims)
+    else:
+        stored = kv.columns(rows, 0, attention.cached_dims // 2)
+    keys = kv.read_values(stored)
+    if spec.rope.adjacent_pairs:
+        first, second = np.moveaxis(keys.reshape(-1, pairs, 2), 2, 0)
+    else:
+        first, second = np.moveaxis(keys.reshape(-1, 2, pairs), 1, 0)
+    # Without YaRN's amplitude, which the keys have already.
+    angles = -tokens * frequencies(spec.rope).astype(np.float64)
+    cosines, sines = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
+    first[:], second[:] = first * cosines - second * sines, first * sines + second * cosines
+    kv.write_values(keys, stored)
