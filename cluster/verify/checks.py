@@ -7,16 +7,16 @@ from functools import partial
 
 import numpy as np
 
+from moeray.cluster.blueprint import Blueprint
 from moeray.cluster.verify import paths
 from moeray.cluster.verify.paths import PathFailed, Script
 from moeray.kernels.cpu import ISAS, Pool
-from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.engine.sampling import Floats, logprobs
 from moeray.workers.errors import ExpertsUnavailable, UserError
 from moeray.workers.expert_shard import ExpertShard
+from moeray.workers.gpu.plan import GpuPlan
 from moeray.workers.models.load import load_model
 from moeray.workers.models.step import Model
-from moeray.workers.models.weights import Quantize
 from moeray.workers.transports.mailbox import MailboxExperts, MailboxServer
 
 # In nats. With 8-bit activations, a mere change in the order of a sum can reach a third of these.
@@ -31,18 +31,18 @@ class Verdict:
     path: str
     median: float = np.nan
     p95: float = np.nan
-    failure: str = "differs"
+    failure: str | None = None
 
     @property
     def agrees(self) -> bool:
-        return self.median <= MEDIAN_LIMIT and self.p95 <= P95_LIMIT
+        return self.failure is None
 
     def __str__(self) -> str:
         outcome = "ok" if self.agrees else f"FAILED: {self.failure}"
         return f"{self.path:<16}{self.median:>8.4f}{self.p95:>8.4f}  {outcome}"
 
 
-def judge(path: str, expected: Floats, run: Callable[[], Floats]) -> Verdict:
+def judge(path: str, expected: Floats, run: Callable[[], Floats], exact: bool = False) -> Verdict:
     """By the logprobs of the five likeliest tokens at each position."""
     try:
         found = run()
@@ -55,20 +55,27 @@ def judge(path: str, expected: Floats, run: Callable[[], Floats]) -> Verdict:
         for theirs, ours in zip(expected, found, strict=True)
         for token, logprob in logprobs(theirs, 0, 5)[1]
     ]
-    return Verdict(path, *np.percentile(errors, [50, 95]).tolist())
+    median, p95 = np.percentile(errors, [50, 95]).tolist()
+    if median > MEDIAN_LIMIT or p95 > P95_LIMIT:
+        return Verdict(path, median, p95, "differs")
+    if exact and not np.array_equal(expected, found):
+        return Verdict(path, median, p95, "not the same bits")
+    return Verdict(path, median, p95)
 
 
 def verify(
-    checkpoint: Checkpoint, quantize: Quantize, pool: Pool, script: Script
+    blueprint: Blueprint, pool: Pool, script: Script, on_gpu: Blueprint | None = None
 ) -> Iterator[Verdict]:
     """Holds one copy of the weights at a time, so it loads them again for some paths."""
-    load = partial(load_model, checkpoint, paths.capacity_for(script), quantize=quantize)
+    checkpoint, quantize = blueprint.checkpoint, blueprint.settings.quantize
+    capacity = paths.capacity_for(script, blueprint.settings.kv_dtype)
+    load = partial(load_model, checkpoint, capacity, quantize=quantize)
     model: Model = load(pool)
     expected = paths.plain(model, script)
     if not np.isfinite(expected).all():
         raise UserError("The plain path gives NaN or infinite logits. Check the model's files.")
     for path in paths.ENGINE_PATHS:
-        yield judge(path.__name__, expected, partial(path, model, script))
+        yield judge(path.__name__, expected, partial(path, model, script), exact=pool.invariant)
     del model
 
     def split_experts() -> Floats:
@@ -92,3 +99,16 @@ def verify(
     for isa in ISAS:
         if isa != pool.isa:
             yield judge(isa, expected, partial(on, isa))
+    if on_gpu:
+        model = _load_on_gpu(on_gpu, pool)
+        for path in (paths.plain, *paths.ENGINE_PATHS):
+            yield judge(f"gpu {path.__name__}", expected, partial(path, model, script))
+
+
+def _load_on_gpu(blueprint: Blueprint, pool: Pool) -> Model:
+    from moeray.workers.gpu.model import load_gpu_model  # the CPU's paths never import torch
+
+    settings, plan = blueprint.settings, blueprint.plan
+    assert isinstance(plan, GpuPlan)
+    device = f"cuda:{settings.gpus[0]}"
+    return load_gpu_model(blueprint.checkpoint, plan, device, pool, quantize=settings.quantize)

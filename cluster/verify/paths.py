@@ -8,11 +8,13 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from moeray.cluster.cache.store import DiskStore
+from moeray.kernels.kv import KvDtype
 from moeray.kernels.ops import PAGE_TOKENS
 from moeray.workers.engine.job import Job, pages_for
 from moeray.workers.engine.messages import Request
@@ -59,9 +61,9 @@ def script_at(tokens: Sequence[int], depth: int) -> Script:
     return Script.of(tokens, prompt, prompt + REPLY_TOKENS)
 
 
-def capacity_for(script: Script) -> Capacity:
+def capacity_for(script: Script, kv_dtype: KvDtype = "bf16") -> Capacity:
     pages = script.pages + NEIGHBOURS * pages_for(NEIGHBOUR_TOKENS)
-    return Capacity(pages, script.pages * PAGE_TOKENS)
+    return Capacity(pages, script.pages * PAGE_TOKENS, kv_dtype=kv_dtype)
 
 
 def plain(model: Model, script: Script) -> Floats:
@@ -86,8 +88,10 @@ def batched(model: Model, script: Script) -> Floats:
     reader = run.add(script)
     run.until(lambda: bool(reader.rows))
     for index in range(NEIGHBOURS):
-        run.add(_neighbour(script, index))
-    return run.finish(reader)
+        neighbour = run.add(_neighbour(script, index))
+    logits = run.finish(reader)
+    _require(bool(neighbour.rows), "the pool has no room for other requests")
+    return logits
 
 
 def cached(model: Model, script: Script) -> Floats:
@@ -158,7 +162,7 @@ class Reader(Sampler):
 class Run:
     """A new engine on a wiped pool, so that what an earlier one left can hide no fault."""
 
-    def __init__(self, model: Model, folder: Path | None = None, **limits: int) -> None:
+    def __init__(self, model: Model, folder: Path | None = None, **limits: Any) -> None:
         blank = {name: np.zeros_like(array) for name, array in model.read_page(0).items()}
         for page in range(model.capacity.pages):
             model.write_page(page, blank)
@@ -202,8 +206,8 @@ class Narrowed:
     def forward(self, spans: Sequence[Span]) -> Floats:
         return self._model.forward(spans)
 
-    def read_page(self, page: int) -> dict[str, NDArray[np.uint16]]:
+    def read_page(self, page: int) -> dict[str, NDArray[Any]]:
         return self._model.read_page(page)
 
-    def write_page(self, page: int, arrays: dict[str, NDArray[np.uint16]]) -> None:
+    def write_page(self, page: int, arrays: dict[str, NDArray[Any]]) -> None:
         self._model.write_page(page, arrays)

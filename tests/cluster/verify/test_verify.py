@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 from typer.testing import CliRunner
 
@@ -21,6 +22,20 @@ def verify(model, *flags):
 
 def test_a_sound_model_passes_on_every_path(models):
     assert verify(models.folder("v3"), "--quantize", "q8") == (PATHS, None)
+
+
+def test_with_deterministic_one_bit_fails(models, monkeypatch):
+    monkeypatch.setattr(checks, "ISAS", ())
+    flags = "--deterministic", "--kv-dtype", "q8"
+    assert verify(models.folder("v3"), *flags) == (PATHS[:6], None)
+    forward = Decoder.forward
+
+    def nudged_in_a_batch(model, spans):
+        logits = forward(model, spans)
+        return np.nextafter(logits, np.float32(np.inf)) if spans[1:] else logits
+
+    monkeypatch.setattr(Decoder, "forward", nudged_in_a_batch)
+    assert "batched" in str(verify(models.folder("v3"), *flags)[1])
 
 
 def swap_layers_when_restoring(monkeypatch):
