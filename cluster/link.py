@@ -36,6 +36,7 @@ class LinkAddress:
     host: str
     port: int
     secret: bytes
+    worker: str = "attention"  # its name, for the log
 
 
 class Submits(Protocol):
@@ -47,10 +48,12 @@ class Submits(Protocol):
 class LinkServer:
     """The attention worker's end. Give `emit` to the engine, then the engine to `start`."""
 
-    def __init__(self, host: str, coalesce: float = COALESCE_SECONDS) -> None:
+    def __init__(
+        self, host: str, name: str = "attention", coalesce: float = COALESCE_SECONDS
+    ) -> None:
         self._listener = socket.create_server((host, 0))
         port = self._listener.getsockname()[1]
-        self.address = LinkAddress(host, port, secrets.token_bytes(SECRET_BYTES))
+        self.address = LinkAddress(host, port, secrets.token_bytes(SECRET_BYTES), name)
         self._coalesce = coalesce
         self._outboxes: dict[str, _Outbox] = {}
         self._sent_at = 0.0
@@ -66,6 +69,7 @@ class LinkServer:
             outbox.held.append(event)
             if event.finish or not outbox.started:
                 outbox.empty_into(due)
+            outbox.started |= event.token is not None
             if event.finish:
                 del self._outboxes[event.request_id]
         if (now := time.monotonic()) - self._sent_at >= self._coalesce:
@@ -118,12 +122,12 @@ class LinkServer:
 class _Outbox:
     connection: "_Connection"
     live: bool  # whether anyone reads the tokens before the last
-    started: bool = False
+    started: bool = False  # until the first token, nothing is held
     held: list[Event] = dataclasses.field(default_factory=list)
 
     def empty_into(self, due: dict["_Connection", list[Event]]) -> None:
         due.setdefault(self.connection, []).extend(self.held)
-        self.held, self.started = [], True
+        self.held = []
 
 
 class _Connection:
@@ -177,7 +181,8 @@ class LinkClient(asyncio.Protocol):
         if self.closed:
             raise Unavailable("The attention worker has stopped. Try again.")
         self._transport.write(_pack(("submit", request, live)))
-        stream = self.streams[request.id] = Stream(lambda: self._cancel(request.id))
+        stream = Stream(lambda: self._cancel(request.id), self.address.worker)
+        self.streams[request.id] = stream
         verdict = self._verdicts[request.id] = asyncio.get_running_loop().create_future()
         try:
             await verdict

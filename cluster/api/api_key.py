@@ -5,7 +5,7 @@ import hmac
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from moeray.cluster.api.errors import ApiError
-from moeray.cluster.api.openai.errors import error_response
+from moeray.cluster.api.refusals import error_response
 
 OPEN_PATH = "/health"  # probes hold no key
 
@@ -19,8 +19,7 @@ class RequireApiKey:
         if scope["type"] == "lifespan" or scope["path"] == OPEN_PATH or self._admits(scope):
             return await self._app(scope, receive, send)
         why = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
-        refusal = error_response(ApiError(401, why, code="invalid_api_key"))
-        refusal.headers["www-authenticate"] = "Bearer"
+        refusal = error_response(ApiError(401, why, code="invalid_api_key"), scope)
         await refusal(scope, receive, send)
 
     def _admits(self, scope: Scope) -> bool:

@@ -1,34 +1,52 @@
 """All the routes, as one ASGI application."""
 
+from importlib.metadata import version
+
 from fastapi import FastAPI
 from starlette.requests import Request
 from starlette.responses import Response
 
+from moeray.cluster.api.anthropic.routes import anthropic_routes
 from moeray.cluster.api.api_key import RequireApiKey
 from moeray.cluster.api.backend import Backend
+from moeray.cluster.api.endpoints import Endpoints
 from moeray.cluster.api.errors import EXPECTED
 from moeray.cluster.api.generation import Generator
 from moeray.cluster.api.metrics import Metrics
 from moeray.cluster.api.model import ModelCard, ServedModel
-from moeray.cluster.api.openai.errors import error_response
 from moeray.cluster.api.openai.routes import openai_routes
+from moeray.cluster.api.openapi import gather_schemas
 from moeray.cluster.api.operations import operations_routes
+from moeray.cluster.api.refusals import error_response
+from moeray.cluster.api.replies import HEARTBEAT_SECONDS
+from moeray.cluster.api.request_log import LogRequests
+from moeray.cluster.api.responses.routes import responses_routes
+from moeray.cluster.api.tokens import token_routes
 
 
 def create_app(
-    card: ModelCard, backend: Backend, api_key: str | None = None, seed: int | None = None
+    card: ModelCard,
+    backend: Backend,
+    api_key: str | None = None,
+    seed: int | None = None,
+    heartbeat: float = HEARTBEAT_SECONDS,
 ) -> FastAPI:
     metrics = Metrics(card.name)
     generator = Generator(ServedModel(card), backend, seed, metrics.record)
-    app = FastAPI(openapi_url=None)
-    app.include_router(openai_routes(generator))
+    endpoints = Endpoints(generator, heartbeat)
+    # FastAPI's own pages about the API load their scripts from other hosts.
+    app = FastAPI(title="moeray", version=version("moeray"), docs_url=None, redoc_url=None)
+    for routes in (openai_routes, responses_routes, anthropic_routes, token_routes):
+        app.include_router(routes(endpoints))
     app.include_router(operations_routes(backend, metrics))
+    gather_schemas(app)
     for kind in (*EXPECTED, Exception):  # Starlette also logs the last
         app.add_exception_handler(kind, _answer)
     if api_key:
         app.add_middleware(RequireApiKey, key=api_key)
+    app.add_middleware(LogRequests)
     return app
 
 
-async def _answer(_: Request, error: Exception) -> Response:
-    return error_response(error)
+async def _answer(request: Request, error: Exception) -> Response:
+    return error_response(error, request.scope)

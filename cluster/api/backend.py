@@ -1,6 +1,7 @@
 """What the HTTP API needs from the workers."""
 
 import asyncio
+from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -15,21 +16,27 @@ class Unavailable(Exception):
 class Stream:
     """One request's events, for one reader."""
 
-    def __init__(self, cancel: Callable[[], None]) -> None:
+    def __init__(self, cancel: Callable[[], None], worker: str) -> None:
+        self.worker = worker
+        self.events: deque[Event] = deque()
         self._cancel = cancel
-        self._events: list[Event] = []
-        self._arrived = asyncio.Event()
+        self._bell = asyncio.Event()
 
     def put(self, event: Event) -> None:
-        self._events.append(event)
-        self._arrived.set()
+        self.events.append(event)
+        self._bell.set()
 
     async def take(self) -> list[Event]:
         """All that have arrived since the last call, and at least one."""
-        await self._arrived.wait()
-        self._arrived.clear()
-        events, self._events = self._events, []
-        return events
+        await self._bell.wait()
+        self._bell.clear()
+        return [self.events.popleft() for _ in range(len(self.events))]
+
+    def ring(self, bell: asyncio.Event) -> None:
+        """Set `bell` whenever events arrive, for a reader of several streams' `events`."""
+        self._bell = bell
+        if self.events:
+            bell.set()
 
     def close(self) -> None:
         """Cancel the request, unless it has ended."""

@@ -4,7 +4,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from moeray.cluster.api.backend import Unavailable
-from moeray.cluster.api.generation import GenerationFailed
+from moeray.cluster.api.choice import GenerationFailed
 from moeray.cluster.api.model import ContextExceeded
 from moeray.workers.engine.messages import QueueFull
 from moeray.workers.errors import UserError
@@ -21,10 +21,16 @@ _STATUSES: dict[type[Exception], tuple[int, str | None]] = {
 
 class ApiError(Exception):
     def __init__(
-        self, status: int, message: str, *, param: str | None = None, code: str | None = None
+        self,
+        status: int,
+        message: str,
+        *,
+        param: str | None = None,
+        code: str | None = None,
+        sizes: tuple[int, int] | None = None,  # as in `ContextExceeded`
     ) -> None:
-        super().__init__(message)
-        self.status, self.param, self.code = status, param, code
+        super().__init__(message.encode(errors="replace").decode())
+        self.status, self.param, self.code, self.sizes = status, param, code, sizes
 
     @classmethod
     def of(cls, error: Exception) -> "ApiError":
@@ -34,7 +40,7 @@ class ApiError(Exception):
             return cls(error.status_code, error.detail)
         for kind, (status, code) in _STATUSES.items():
             if isinstance(error, kind):
-                return cls(status, str(error), code=code)
+                return cls(status, str(error), code=code, sizes=getattr(error, "sizes", None))
         return cls(500, f"The server failed with {type(error).__name__}. Its log has the details.")
 
 

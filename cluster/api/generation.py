@@ -1,105 +1,94 @@
-"""The one request and the one stream of output that every API translates to and from."""
+"""From orders to the engine's requests, and from their events to one stream of pieces."""
 
 import asyncio
+import contextlib
+import math
 import random
 import time
 import uuid
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
-from moeray.cluster.api.backend import Backend, Stream, Unavailable
-from moeray.cluster.api.model import Prompt, ServedModel
-from moeray.cluster.text import Answer, Reader
-from moeray.workers.engine.messages import Event, Finish, Request, Sampling
-
-
-class GenerationFailed(Exception):
-    """The engine gave up on a request that was in order."""
+from moeray.cluster.api.backend import Backend, Stream
+from moeray.cluster.api.choice import FAILURES, Choice, Piece, Tally
+from moeray.cluster.api.model import ServedModel
+from moeray.cluster.api.order import Order
+from moeray.cluster.text import Conversation, Reader
+from moeray.workers.engine.messages import Request, Sampling
 
 
 @dataclass(frozen=True)
-class Order:
-    prompt: Prompt
-    sampling: Mapping[str, Any] = field(default_factory=dict)  # the `Sampling` that was given
-    max_tokens: int | None = None
-    stop: Sequence[str] = ()
-    stop_tokens: Sequence[int] = ()
-    ignore_eos: bool = False
-    cache_salt: str = ""
-    streamed: bool = False
+class Usage:
+    """A prompt counts once, however many replies it has."""
 
-
-@dataclass(frozen=True, slots=True)
-class Piece:
-    """A token, and the text that it made final. That may be none, or include earlier tokens'."""
-
-    text: str
-    token: int
-    logprob: float | None
-    top_logprobs: Sequence[tuple[int, float]]
-    finish: Finish | None  # "stop" or "length", on the last
-
-
-@dataclass
-class Tally:
-    prompt_tokens: int
-    started: float
-    cached_tokens: int = 0
-    completion_tokens: int = 0
-    first_token_at: float | None = None
-    finish: Finish | None = None
+    prompt: int
+    cached: int  # of the prompt
+    computed: int  # of the prompt, so far, cached tokens included
+    completion: int
+    thought: int  # of the completion
 
 
 class Generation:
-    """Iterate for its pieces, in the batches in which they arrive. Always `close` it."""
+    """The replies to one HTTP request. Always `close` it."""
 
-    def __init__(
-        self,
-        id: str,
-        stream: Stream,
-        text: Reader,
-        tally: Tally,
-        ended: Callable[[Tally], None],
-    ) -> None:
+    def __init__(self, id: str, ended: Callable[[Tally], None]) -> None:
         self.id = id
-        self.tally = tally
-        self._stream = stream
-        self._text = text
+        self.choices: list[Choice] = []
+        self._prompts: list[Tally] = []
+        self._streams: list[Stream] = []
+        self._arrived = asyncio.Event()
         self._ended = ended
 
-    async def __aiter__(self) -> AsyncIterator[list[Piece]]:
-        while self.tally.finish is None:
-            pieces, failure = [], None
-            for event in await self._stream.take():
-                if event.token is None:
-                    self.tally.finish, failure = event.finish, event
-                else:
-                    pieces.append(self._piece(event, event.token))
-                if self.tally.finish:
-                    break
-            if pieces:
-                yield pieces
-            if failure:
-                kind = Unavailable if failure.finish == "unavailable" else GenerationFailed
-                raise kind(failure.error or "The request was cancelled.")
+    @property
+    def done(self) -> bool:
+        return all(choice.tally.finish for choice in self.choices)
+
+    @property
+    def usage(self) -> Usage:
+        return Usage(
+            sum(tally.prompt_tokens for tally in self._prompts),
+            sum(tally.cached_tokens for tally in self._prompts),
+            sum(tally.computed_tokens for tally in self._prompts),
+            sum(choice.tally.completion_tokens for choice in self.choices),
+            sum(choice.reader.thought_tokens for choice in self.choices),
+        )
+
+    def add(self, choice: Choice, stream: Stream, repeats_prompt: bool) -> None:
+        self.choices.append(choice)
+        self._streams.append(stream)
+        if not repeats_prompt:
+            self._prompts.append(choice.tally)
+        stream.ring(self._arrived)
+
+    async def take(self, until: float | None = None) -> list[Piece]:
+        """Wait for events, or the loop's time. A failure is raised after the pieces before it."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout_at(until):
+                await self._arrived.wait()
+        self._arrived.clear()
+        pieces: list[Piece] = []
+        for choice, stream in zip(self.choices, self._streams, strict=True):
+            while stream.events and not choice.tally.finish:
+                if pieces and stream.events[0].finish in FAILURES:
+                    self._arrived.set()
+                    return pieces
+                if piece := choice.read(stream.events.popleft()):
+                    pieces.append(piece)
+            if choice.tally.finish:
+                stream.close()  # a stop string ends a reply before the engine does
+        return pieces
+
+    async def take_all(self) -> list[Piece]:
+        pieces = []
+        while not self.done:
+            pieces += await self.take()
+        return pieces
 
     def close(self) -> None:
-        self._stream.close()
-        self.tally.finish = self.tally.finish or "cancelled"
-        self._ended(self.tally)
-
-    def _piece(self, event: Event, token: int) -> Piece:
-        tally = self.tally
-        tally.completion_tokens += 1
-        tally.cached_tokens = event.cached_tokens
-        tally.first_token_at = tally.first_token_at or time.monotonic()
-        parts = [] if event.finish == "stop" else self._text.push(token)
-        if event.finish:
-            parts += self._text.finish(cut_short=event.finish == "length")
-        text = "".join(part.text for part in parts if isinstance(part, Answer))
-        tally.finish = "stop" if self._text.stopped else event.finish
-        return Piece(text, token, event.logprob, event.top_logprobs, tally.finish)
+        for choice, stream in zip(self.choices, self._streams, strict=True):
+            stream.close()
+            choice.tally.finish = choice.tally.finish or "cancelled"
+            self._ended(choice.tally)
 
 
 class Generator:
@@ -111,20 +100,59 @@ class Generator:
         self._seeds = random.Random(seed)  # for requests that bring none
         self._ended = ended
 
-    async def start(self, order: Order) -> Generation:
-        started, model = time.monotonic(), self.model
+    async def start(self, orders: Sequence[Order], id: str | None = None) -> Generation:
+        """Its choices are each order's `n` in turn. If one is refused, none runs."""
+        started, generation = time.monotonic(), Generation(id or uuid.uuid4().hex, self._ended)
+        seeds = [self._seeds.getrandbits(63) for _ in orders]
+        prepared = await asyncio.to_thread(list, map(self._prepare, orders, seeds))
+        try:
+            for order, (request, new_reader) in zip(orders, prepared, strict=True):
+                for repeat in range(order.n):
+                    index = len(generation.choices)
+                    sampling = replace(request.sampling, seed=request.sampling.seed ^ repeat)
+                    own = replace(request, id=f"{generation.id}-{index}", sampling=sampling)
+                    stream = await self._backend.open(own, order.live)
+                    tally = Tally(len(request.prompt), started, stream.worker)
+                    generation.add(
+                        Choice(index, own.prompt, new_reader(), tally), stream, repeat > 0
+                    )
+        except BaseException:
+            generation.close()
+            raise
+        return generation
+
+    async def run(self, order: Order) -> Usage:
+        """For its effect on the cache: the reply is dropped."""
+        generation = await self.start([order])
+        try:
+            await generation.take_all()
+        finally:
+            generation.close()
+        return generation.usage
+
+    def _prepare(self, order: Order, seed: int) -> tuple[Request, Callable[[], Reader]]:
+        model, chat = self.model, order.prompt
         vocabulary = model.card.vocabulary
-        defaults = {"seed": self._seeds.getrandbits(63), **vocabulary.sampling}
-        model.require_known(order.stop_tokens)
+        sampling = Sampling(**{"seed": seed, **vocabulary.sampling, **order.sampling})
+        bias = dict(sampling.logit_bias)
+        model.require_known([*order.stop_tokens, *bias])
+        prompt = model.render(order.prompt)
         request = Request(
-            uuid.uuid4().hex,
-            await asyncio.to_thread(model.encode, order.prompt),
-            Sampling(**defaults | dict(order.sampling)),
+            "",
+            model.fitting(prompt.tokens),
+            sampling,
             order.max_tokens and min(order.max_tokens, model.card.longest),
             [*order.stop_tokens, *(() if order.ignore_eos else vocabulary.stop_ids)],
             cache_salt=order.cache_salt,
+            scores_prompt=order.scores_prompt,
+            reports_progress=order.streamed,
         )
-        stream = await self._backend.open(request, live=order.streamed or bool(order.stop))
-        text = Reader(model.tokenizer, order.stop)
-        tally = Tally(len(request.prompt), started)
-        return Generation(request.id, stream, text, tally, self._ended)
+        if not isinstance(chat, Conversation):
+            return request, lambda: Reader(model.tokenizer, order.stop)
+        bias |= dict.fromkeys(model.chat.banned(chat), -math.inf)
+        request = replace(
+            request,
+            sampling=replace(sampling, logit_bias=tuple(bias.items())),
+            guidance=model.chat.guidance(chat, prompt.opening),
+        )
+        return request, lambda: model.chat.reader(chat, prompt.opening, order.stop)

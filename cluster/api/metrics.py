@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-from moeray.cluster.api.generation import Tally
+from moeray.cluster.api.choice import Tally
 from moeray.cluster.status import Report
 
 SECONDS = [step * 10.0**power for power in range(-3, 4) for step in (1, 2.5, 5)]

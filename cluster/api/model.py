@@ -1,26 +1,24 @@
 """The model as clients know it: its name, its limits and its text."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from moeray.cluster.text import ChatTemplate, Tokenizer
+from moeray.cluster.api.order import Prompt
+from moeray.cluster.text import ChatFormat, ChatPrompt, Conversation, Tokenizer
 from moeray.workers.checkpoints.vocabulary import Vocabulary
 from moeray.workers.engine.window import longest_request
 from moeray.workers.errors import UserError
 
 
-@dataclass(frozen=True)
-class Conversation:
-    messages: Sequence[Mapping[str, Any]]
-    variables: Mapping[str, Any] = field(default_factory=dict)  # for the chat template
-
-
-Prompt = str | Sequence[int] | Conversation
-
-
 class ContextExceeded(UserError):
     """Agents recognise this one, and shorten their history."""
+
+    def __init__(self, tokens: int, longest: int) -> None:
+        super().__init__(
+            f"This model's maximum context length is {longest} tokens, reply included, but the "
+            f"prompt has {tokens}. Shorten it, or raise --max-context."
+        )
+        self.sizes = (tokens, longest - 1)  # the prompt's, and the most that would do
 
 
 @dataclass(frozen=True)
@@ -44,23 +42,26 @@ class ServedModel:
     def __init__(self, card: ModelCard) -> None:
         self.card = card
         self.tokenizer = Tokenizer(card.vocabulary)
-        self._template = ChatTemplate(self.tokenizer, card.chat_template)
+        self.chat = ChatFormat(self.tokenizer, card.chat_template)
 
     def encode(self, prompt: Prompt) -> Sequence[int]:
-        """Tokens that the model knows, and that leave room for a reply."""
+        return self.fitting(self.render(prompt).tokens)
+
+    def render(self, prompt: Prompt) -> ChatPrompt:
+        """Of any length. This can take seconds, so keep it off the event loop."""
         if isinstance(prompt, Conversation):
-            prompt = self._template.encode(prompt.messages, **prompt.variables)
-        elif isinstance(prompt, str):
-            prompt = self.tokenizer.encode(prompt)
-        if not prompt:
+            return self.chat.prompt(prompt)
+        tokens = self.tokenizer.encode(prompt) if isinstance(prompt, str) else list(prompt)
+        return ChatPrompt(tokens, "answering")
+
+    def fitting(self, tokens: Sequence[int]) -> Sequence[int]:
+        """Raises unless the model knows these tokens, and they leave room for a reply."""
+        if not tokens:
             raise UserError("The prompt is empty. Send at least one token.")
-        if len(prompt) >= self.card.longest:
-            raise ContextExceeded(
-                f"This model's maximum context length is {self.card.longest} tokens, reply "
-                f"included, but the prompt has {len(prompt)}. Shorten it, or raise --max-context."
-            )
-        self.require_known(prompt)
-        return prompt
+        if len(tokens) >= self.card.longest:
+            raise ContextExceeded(len(tokens), self.card.longest)
+        self.require_known(tokens)
+        return tokens
 
     def require_known(self, tokens: Sequence[int]) -> None:
         for token in (min(tokens, default=0), max(tokens, default=0)):

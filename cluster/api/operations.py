@@ -14,7 +14,8 @@ from moeray.cluster.status import Report, can_serve
 def operations_routes(backend: Backend, metrics: Metrics) -> APIRouter:
     routes = APIRouter()
 
-    @routes.api_route("/health", methods=["GET", "HEAD"])
+    @routes.get("/health")
+    @routes.head("/health", include_in_schema=False)
     async def health() -> Response:
         """Needs no key, so it names no process, path or error."""
         reports = backend.reports()

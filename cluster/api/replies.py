@@ -1,13 +1,16 @@
 """Responses that last as long as a generation, and cancel it when the client leaves."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Iterable
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from moeray.cluster.api.generation import Generation
+from moeray.cluster.api.errors import EXPECTED, ApiError
+from moeray.cluster.api.fields import Json
+from moeray.cluster.api.writer import Writer, json_response
 
+HEARTBEAT_SECONDS = 5.0
 EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -18,9 +21,9 @@ EVENT_HEADERS = [
 class _Reply(Response):
     """Starlette notices a lost client only when it next writes, which a prefill may put off."""
 
-    def __init__(self, generation: Generation) -> None:
+    def __init__(self, writer: Writer) -> None:
         super().__init__()
-        self._generation = generation
+        self._writer = writer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         writing = asyncio.create_task(self._write(scope, receive, send))
@@ -30,7 +33,7 @@ class _Reply(Response):
         finally:
             writing.cancel()
             watching.cancel()
-            self._generation.close()
+            self._writer.generation.close()
         if writing.done():
             writing.result()
 
@@ -39,25 +42,42 @@ class _Reply(Response):
 
 
 class WholeReply(_Reply):
-    def __init__(self, generation: Generation, finish: Callable[[], Awaitable[Response]]) -> None:
-        super().__init__(generation)
-        self._finish = finish
-
     async def _write(self, scope: Scope, receive: Receive, send: Send) -> None:
-        response = await self._finish()
-        await response(scope, receive, send)
+        pieces = await self._writer.generation.take_all()
+        body = await asyncio.to_thread(self._writer.whole, pieces)  # logprobs can take seconds
+        await json_response(body)(scope, receive, send)
 
 
 class EventReply(_Reply):
-    def __init__(self, generation: Generation, events: AsyncIterator[bytes]) -> None:
-        super().__init__(generation)
-        self._events = events
+    """An event for each token, but one write for each batch, and never a long silence."""
+
+    def __init__(self, writer: Writer, heartbeat: float) -> None:
+        super().__init__(writer)
+        self._heartbeat = heartbeat
 
     async def _write(self, scope: Scope, receive: Receive, send: Send) -> None:
+        writer, generation, loop = self._writer, self._writer.generation, asyncio.get_running_loop()
+
+        async def emit(data: bytes, more: bool = True) -> None:
+            await send({"type": "http.response.body", "body": data, "more_body": more})
+
         await send({"type": "http.response.start", "status": 200, "headers": EVENT_HEADERS})
-        async for data in self._events:
-            await send({"type": "http.response.body", "body": data, "more_body": True})
-        await send({"type": "http.response.body", "body": b""})
+        await emit(self._framed(writer.begin()))
+        due = loop.time() + self._heartbeat
+        try:
+            while not generation.done:
+                pieces = await generation.take(until=due)
+                data = self._framed(event for piece in pieces for event in writer.write(piece))
+                if data or (loop.time() >= due and not generation.done):
+                    await emit(data or self._framed(writer.heartbeat()))
+                    due = loop.time() + self._heartbeat
+            last = writer.end()
+        except EXPECTED as error:  # the status has gone out already
+            last = writer.fail(ApiError.of(error))
+        await emit(self._framed(last) + writer.epilogue, more=False)
+
+    def _framed(self, events: Iterable[Json]) -> bytes:
+        return b"".join(map(self._writer.frame, events))
 
 
 async def _until_disconnect(receive: Receive) -> None:

@@ -4,6 +4,8 @@ import site
 from collections.abc import Mapping
 from pathlib import Path
 
+from moeray.cluster.embedded.terminal import PIPE_VARIABLE, pipe_in
+
 PRIVATE = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled",  # or Ray reports that reporting is off
@@ -75,4 +77,5 @@ def private_environment(folder: Path, inherited: Mapping[str, str]) -> dict[str,
         if not (name.startswith("RAY_") or name.lower().endswith("_proxy"))
     }
     moved = dict.fromkeys(["HOME", "TMPDIR", "RAY_TMPDIR"], str(folder))
+    moved[PIPE_VARIABLE] = str(pipe_in(folder))
     return kept_at_home | kept | moved | PRIVATE | UNDISTURBED | QUIET

@@ -13,6 +13,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedCo
 
 from moeray.cluster.blueprint import Blueprint, prepare
 from moeray.cluster.embedded.process import EmbeddedRay
+from moeray.cluster.embedded.terminal import show_log
 from moeray.cluster.listener import listen, port_in_use, url_of
 from moeray.cluster.settings import Settings
 from moeray.cluster.summary import summarize
@@ -47,10 +48,12 @@ def launch(settings: Settings) -> None:
         print(f"Serving {blueprint.card.name} at {url}/v1", flush=True)
         return Future()
 
-    host(blueprint, announce)
+    host(blueprint, announce, shows_requests=True)
 
 
-def host(blueprint: Blueprint, ready: Callable[[str], Future[Any]]) -> bool:
+def host(
+    blueprint: Blueprint, ready: Callable[[str], Future[Any]], shows_requests: bool = False
+) -> bool:
     """Give `ready` the URL once loaded. Serve until its future is done (True), or a signal."""
     assert blueprint.settings.port is not None
     url = url_of(blueprint.settings.host, blueprint.settings.port)
@@ -60,6 +63,8 @@ def host(blueprint: Blueprint, ready: Callable[[str], Future[Any]]) -> bool:
 
     stop, ray = Stop(), EmbeddedRay()
     try:
+        if shows_requests:
+            show_log(ray.folder)
         ray.start(blueprint)
         if not _show_loading(blueprint, url, ray, stop):
             return False

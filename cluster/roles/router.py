@@ -13,6 +13,8 @@ from fastapi import FastAPI
 
 from moeray.cluster.api.app import create_app
 from moeray.cluster.api.model import ModelCard
+from moeray.cluster.api.request_log import log_requests_to
+from moeray.cluster.embedded.terminal import log_handler
 from moeray.cluster.fleet import Fleet
 from moeray.cluster.listener import listen
 from moeray.cluster.placement import Placement
@@ -34,6 +36,7 @@ class Router:
     ) -> None:
         host = ray.util.get_node_ip_address()
         confine_replica_port(host)
+        log_requests_to(log_handler())
         self._settings = settings
         self._fleet = Fleet(Status("ready", os.getpid(), host, 1.0), _own_counters)
         self._app = create_app(card, self._fleet, settings.api_key, settings.seed)

@@ -4,9 +4,11 @@ import threading
 import time
 from queue import SimpleQueue
 
+import anthropic
 import httpx
 import openai
 import uvicorn
+from tokenizers import Tokenizer
 
 from moeray.cluster.api.app import create_app
 from moeray.cluster.api.model import ModelCard
@@ -48,48 +50,62 @@ def eventually(condition, seconds=60):
 
 
 class ScriptedEngine:
-    """After its script, a request stays open unless `failure` ends it."""
+    """After its script, a request stays open unless `failure` ends it.
 
-    def __init__(self, emit):
-        self._emit = emit
+    It reports one cached token, and scores each prompt token with minus its position.
+    """
+
+    def __init__(self, emit, tokenizer=TOKENIZER):
+        self.emit, self._tokenizer = emit, tokenizer
         self.reset()
 
     def reset(self):
-        self.script = [*tokens_of("hello world"), EOS_ID]
+        self.say("hello world")
         self.refusal = self.failure = None
         self.requests, self.cancelled = SimpleQueue(), SimpleQueue()
         self._open = set()
+
+    def say(self, text, ends=True):
+        self.script = self._tokenizer.encode(text).ids + [EOS_ID] * ends
 
     def submit(self, request):
         if self.refusal:
             raise self.refusal
         self.requests.put(request)
+        if request.scores_prompt or request.reports_progress:
+            scored = range(1, len(request.prompt) if request.scores_prompt else 0)
+            scores = [(-float(at), [(0, -0.25)]) for at in scored]
+            self.emit([Event(request.id, cached_tokens=1, computed=2, prompt_scores=scores)])
+        if request.max_tokens == 0:
+            return self.emit([Event(request.id, finish="length", cached_tokens=1)])
         for count, token in enumerate(self.script, 1):
             finish = "length" if count == request.max_tokens else None
             finish = "stop" if token in request.stop_tokens else finish
             wanted = request.sampling.logprobs
             top = [(token + rank, -0.5 - rank) for rank in range(wanted or 0)]
-            self._emit([Event(request.id, token, finish, 1, None if wanted is None else -0.5, top)])
+            self.emit([Event(request.id, token, finish, 1, None if wanted is None else -0.5, top)])
             if finish:
                 return
         if self.failure:
-            self._emit([Event(request.id, finish=self.failure, error="It broke.")])
+            self.emit([Event(request.id, finish=self.failure, error="It broke.")])
         else:
             self._open.add(request.id)
 
     def cancel(self, request_id):
         if request_id in self._open:
             self._open.remove(request_id)
-            self._emit([Event(request_id, finish="cancelled")])
+            self.emit([Event(request_id, finish="cancelled")])
             self.cancelled.put(request_id)
 
 
 class ScriptedServer:
     placement_version = 1
 
-    def __init__(self, **options):
-        self._worker = LinkServer("127.0.0.1", coalesce=0)
-        self.engine = ScriptedEngine(self._worker.emit)
+    def __init__(self, card=CARD, **options):
+        self.name = card.name
+        self.tokenizer = Tokenizer.from_str(card.vocabulary.tokenizer_json)
+        self._worker = LinkServer("127.0.0.1", "attention-0", coalesce=0)
+        self.engine = ScriptedEngine(self._worker.emit, self.tokenizer)
         self._worker.start(self.engine)
         self._link = None
         self.reset()
@@ -97,7 +113,8 @@ class ScriptedServer:
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         self.http = httpx.Client(base_url=self.url, trust_env=False, timeout=30)
         self.client = openai_client(self.url, options.get("api_key") or "none")
-        config = uvicorn.Config(create_app(CARD, self, **options), log_config=None)
+        self.anthropic = anthropic_client(self.url, options.get("api_key") or "none")
+        config = uvicorn.Config(create_app(card, self, **options), log_config=None)
         self._server = uvicorn.Server(config)
         self._thread = threading.Thread(target=self._server.run, args=([listener],), daemon=True)
         self._thread.start()
@@ -114,6 +131,11 @@ class ScriptedServer:
         roles = ("router", "attention", "expert", "cache")
         self.statuses = {role: Status("ready", pid) for pid, role in enumerate(roles)}
 
+    def prompt(self):
+        """That of the oldest request not yet looked at, with its markers."""
+        tokens = self.engine.requests.get(timeout=30).prompt
+        return self.tokenizer.decode(tokens, skip_special_tokens=False)
+
     async def open(self, request, live):
         self._link = self._link or await LinkClient.connect(self._worker.address)
         return await self._link.open(request, live)
@@ -128,3 +150,8 @@ class ScriptedServer:
 def openai_client(url, key):
     http = openai.DefaultHttpxClient(trust_env=False)
     return openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0, http_client=http)
+
+
+def anthropic_client(url, key):
+    http = anthropic.DefaultHttpxClient(trust_env=False)
+    return anthropic.Anthropic(base_url=url, api_key=key, max_retries=0, http_client=http)

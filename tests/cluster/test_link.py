@@ -13,7 +13,7 @@ from tests.workers.engine.fakes import FakeModel, expected, prompt_of, request_o
 
 
 def silent_worker(coalesce):
-    server = LinkServer("127.0.0.1", coalesce)
+    server = LinkServer("127.0.0.1", "attention-7", coalesce)
     engine = ScriptedEngine(server.emit)
     engine.script = []
     server.start(engine)
@@ -63,6 +63,21 @@ def test_only_the_first_and_last_tokens_are_always_sent_at_once(live, coalesce, 
         return list(seen)
 
     assert asyncio.run(run()) == sizes
+
+
+def test_progress_is_not_held_back_and_neither_is_the_first_token_after_it():
+    server, _ = silent_worker(1e12)
+
+    async def run():
+        link = await LinkClient.connect(server.address)
+        stream = await link.open(request_of("a", [1]), live=False)
+        assert stream.worker == "attention-7"
+        for event in (Event("a", computed=64), Event("a", computed=128), Event("a", 5)):
+            server.emit([event])
+            [arrived] = await asyncio.wait_for(stream.take(), 30)
+            assert (arrived.computed, arrived.token) == (event.computed, event.token)
+
+    asyncio.run(run())
 
 
 def test_a_lost_link_ends_its_requests_on_both_sides():

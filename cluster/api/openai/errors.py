@@ -1,28 +1,18 @@
 """OpenAI's error shape."""
 
-from typing import Any
-
-from starlette.responses import JSONResponse, Response
-
 from moeray.cluster.api.errors import ApiError
+from moeray.cluster.api.fields import Json
 
 TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
-def error_body(cause: Exception) -> dict[str, Any]:
-    error = ApiError.of(cause)
+def error_body(error: ApiError) -> Json:
     kind = "server_error" if error.status >= 500 else "invalid_request_error"
     return {
         "error": {
-            "message": str(error).encode(errors="replace").decode(),
+            "message": str(error),
             "type": TYPES.get(error.status, kind),
             "param": error.param,
             "code": error.code,
         }
     }
-
-
-def error_response(cause: Exception) -> Response:
-    status = ApiError.of(cause).status
-    headers = {"retry-after": "2"} if status in (429, 503) else getattr(cause, "headers", None)
-    return JSONResponse(error_body(cause), status, headers)

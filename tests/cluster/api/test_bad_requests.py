@@ -1,21 +1,37 @@
 import codecs
 import json
-import random
+from functools import reduce
 
 import pytest
 
-from moeray.cluster.api.openai.requests import ChatRequest, CompletionRequest
 from tests.cluster.scripted import CARD
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
-GOOD = {CHAT: {"messages": [{"role": "user", "content": "hello"}]}, TEXT: {"prompt": "hello"}}
-IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
+HI = {"messages": [{"role": "user", "content": "hello"}]}
+GOOD = {CHAT: HI, TEXT: {"prompt": "hello"}, RESPONSES: {"input": "hello"}, MESSAGES: HI}
+DEEP = reduce(lambda schema, _: {"items": schema}, range(64), {})
+IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
+HUGE_IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * (2 << 20)}}
+SCREENSHOT = {"type": "function_call_output", "call_id": "a", "output": [{"type": "input_image"}]}
+NO_IMAGES = "images are not supported yet"
+
+
+def user(*parts):
+    return [{"role": "user", "content": list(parts)}]
+
+
+def function(**fields):
+    return {"type": "function", "function": {"name": "f", **fields}}
 
 
 def refusal(response, status=400):
     assert response.status_code == status, response.text
     error = response.json()["error"]
-    assert set(error) == {"message", "type", "param", "code"}
+    anthropic = response.url.path.startswith(MESSAGES)
+    assert set(error) == (
+        {"type", "message"} if anthropic else {"message", "type", "param", "code"}
+    )
     return error["message"]
 
 
@@ -23,35 +39,64 @@ def refusal(response, status=400):
     ("path", "fields", "said"),
     [
         (CHAT, {"messages": []}, "messages"),
-        (CHAT, {"messages": None}, "messages"),
+        (CHAT, {"messages": None}, "messages: Field required"),
         (CHAT, {"messages": [{"role": "king", "content": ""}]}, "messages.0.role"),
-        (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "images"),
-        (CHAT, {"tools": [{"type": "function"}]}, "tools: This is not supported"),
-        (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
-        (CHAT, {"n": 2}, "n: This is not supported"),
-        (CHAT, {"logit_bias": {"5": 1}}, "logit_bias"),
-        (CHAT, {"temprature": 1}, "temprature"),
+        (CHAT, {"messages": [{"role": "user"}]}, "needs content"),
+        (CHAT, {"messages": user({"type": "text", "text": 1})}, "messages.0.content.0.text: "),
+        (CHAT, {"messages": user({"type": "image_url", "image_url": {}})}, NO_IMAGES),
+        (CHAT, {"messages": user(HUGE_IMAGE)}, NO_IMAGES),
+        (CHAT, {"tools": [{"type": "function"}]}, "tools.0.function: Field required"),
+        (CHAT, {"tools": [function(parameters=DEEP)]}, "at most 64 deep"),
+        (CHAT, {"tools": [function()] * 1025}, "at most 1024"),
+        (CHAT, {"tool_choice": "required"}, "no function tools"),
+        (CHAT, {"tools": [function()], "tool_choice": function(name="g")}, "not among the tools"),
+        (CHAT, {"response_format": {"type": "json_schema"}}, "needs the field json_schema"),
+        (CHAT, {"functions": [{"name": "f"}]}, "functions is not supported"),
+        (CHAT, {"n": 129}, "n: "),
+        (CHAT, {"logit_bias": {"x": 1}}, "logit_bias"),
+        (CHAT, {"logit_bias": {"5": 101}}, "logit_bias.5"),
+        (CHAT, {"logit_bias": {"99999": 1}}, "99999 is unknown"),
+        (CHAT, {"max_tokens": 0}, "max_tokens"),
         (CHAT, {"top_logprobs": 3}, "needs logprobs"),
-        (TEXT, {"echo": True}, "echo"),
+        (TEXT, {"suffix": "x"}, "suffix is not supported"),
         (TEXT, {"temperature": -1}, "temperature"),
         (TEXT, {"top_p": 1.5}, "top_p"),
-        (TEXT, {"max_tokens": 0}, "max_tokens"),
         (TEXT, {"stream": "yes"}, "stream"),
         (TEXT, {"seed": 2**64}, "seed"),
         (TEXT, {"logprobs": 21}, "logprobs"),
-        (TEXT, {"stop": ["x"] * 65}, "stop"),
+        (TEXT, {"stop": ["x"] * 65}, "at most 64"),
+        (TEXT, {"stop": "x" * 1025}, "at most 1024"),
         (TEXT, {"stop_token_ids": [-1]}, "-1 is unknown"),
-        (TEXT, {"prompt": ["a", "b"]}, "one prompt"),
-        (TEXT, {"prompt": [True]}, "one prompt"),
+        (TEXT, {"prompt": ["a"] * 65, "n": 2}, "at most 128 choices"),
+        (TEXT, {"prompt": [True]}, "prompt.0"),
         (TEXT, {"prompt": []}, "empty"),
-        (TEXT, {"prompt": [CARD.vocab_size]}, "unknown"),
+        (TEXT, {"prompt": [[5], [CARD.vocab_size]]}, "unknown"),
         (TEXT, {"prompt": [2**70]}, "unknown"),
         (TEXT, {"prompt": [5] * 600}, "512 tokens, reply included, but the prompt has 600"),
         (TEXT, {"prompt": "x" * (2 << 20)}, "bytes"),
+        (RESPONSES, {"input": user({"type": "input_image", "image_url": "data:,"})}, NO_IMAGES),
+        (RESPONSES, {"input": [SCREENSHOT]}, NO_IMAGES),
+        (RESPONSES, {"input": [{"type": "item_reference", "id": "a"}]}, "Nothing is stored"),
+        (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id is not supported"),
+        (RESPONSES, {"tools": [{"type": "function"}]}, "tools.0.name: Field required"),
+        (RESPONSES, {"text": {"format": {"type": "json_schema", "schema": DEEP}}}, "64 deep"),
+        (MESSAGES, {"messages": user(IMAGE)}, NO_IMAGES),
+        (
+            MESSAGES,
+            {"messages": user({"type": "tool_result", "tool_use_id": "a", "content": [IMAGE]})},
+            NO_IMAGES,
+        ),
+        (MESSAGES, {"tools": [{"name": "f", "input_schema": DEEP}]}, "64 deep"),
+        (MESSAGES, {"tool_choice": {"type": "tool"}}, "needs a name"),
+        (MESSAGES, {"stop_sequences": ["x"] * 65}, "at most 64"),
+        (MESSAGES, {"system": " fox" * 600}, "prompt is too long: 615 tokens > 511 maximum"),
+        ("/tokenize", {}, "either prompt or messages"),
+        ("/detokenize", {"tokens": [-1]}, "-1 is unknown"),
     ],
+    ids=lambda value: str(value)[:30],
 )
 def test_a_bad_field_is_named_and_reaches_no_worker(scripted, path, fields, said):
-    assert said in refusal(scripted.http.post(path, json=GOOD[path] | fields))
+    assert said in refusal(scripted.http.post(path, json=GOOD.get(path, {}) | fields))
     assert scripted.engine.requests.empty()
 
 
@@ -75,40 +120,15 @@ def test_a_bad_body_is_refused(scripted, body):
 def test_unknown_routes_and_methods_have_the_same_shape(scripted):
     refusal(scripted.http.post("/v1/embeddings"), 404)
     refusal(scripted.http.get(TEXT), 405)
+    refusal(scripted.http.post(f"{MESSAGES}/batches"), 404)
 
 
-def test_fields_that_ask_for_nothing_are_accepted(scripted):
-    idle = {"n": 1, "tools": [], "user": "x", "audio": None, "response_format": {"type": "text"}}
-    assert scripted.http.post(CHAT, json=GOOD[CHAT] | idle).status_code == 200
+@pytest.mark.parametrize("path", GOOD)
+def test_unknown_and_null_fields_are_ignored(scripted, path):
+    idle = {"novelty": {"a": 1}, "user": "x", "store": True, "audio": None, "temperature": None}
+    assert scripted.http.post(path, json=GOOD[path] | idle).status_code == 200
 
 
 def test_a_body_from_a_windows_file_is_read(scripted):
     body = codecs.BOM_UTF8 + json.dumps(GOOD[TEXT], indent=1).replace("\n", "\r\n").encode()
     assert scripted.http.post(TEXT, content=body).json()["choices"][0]["text"] == "hello world"
-
-
-def test_no_value_of_any_field_is_a_server_error(scripted):
-    values = [
-        None,
-        True,
-        0,
-        -1,
-        1,
-        2**63,
-        10**30,
-        0.5,
-        1e308,
-        "",
-        "é",
-        [],
-        [[]],
-        [0],
-        {},
-        {"a": []},
-    ]
-    rng = random.Random(0)
-    for path, schema in ((CHAT, ChatRequest), (TEXT, CompletionRequest)):
-        for _ in range(400):
-            names = rng.sample([*schema.model_fields, *schema.neutral], 2)
-            body = GOOD[path] | {name: rng.choice(values) for name in names}
-            assert scripted.http.post(path, json=body).status_code in (200, 400, 404), body

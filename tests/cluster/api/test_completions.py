@@ -75,7 +75,7 @@ def test_a_stop_string_cancels_the_rest(scripted):
     scripted.engine.script = tokens_of("the quick brown fox")
     reply = chat(scripted, stop=["ck br"])
     assert (reply.choices[0].message.content, reply.usage.completion_tokens) == ("the qui", 3)
-    assert reply.id.endswith(scripted.engine.cancelled.get(timeout=30))
+    assert f"chatcmpl-{scripted.engine.cancelled.get(timeout=30)}" == f"{reply.id}-0"
 
 
 @pytest.mark.parametrize("prompt", [[5, 6], [[5, 6]]])
@@ -88,11 +88,12 @@ def test_token_ids_pass_unchanged(scripted, prompt):
 
 def test_sampling_comes_from_the_request_then_from_the_checkpoint(scripted):
     extra = {"top_k": 7, "min_p": 0.1, "repetition_penalty": 1.2, "cache_salt": "é"}
+    extra["logit_bias"] = {"5": -100}
     chat(
         scripted, seed=0, temperature=0, presence_penalty=1, frequency_penalty=-1, extra_body=extra
     )
     request = scripted.engine.requests.get()
-    assert request.sampling == Sampling(0, 0, 7, 0.95, 0.1, 1, -1, 1.2)
+    assert request.sampling == Sampling(0, 0, 7, 0.95, 0.1, 1, -1, 1.2, None, ((5, -100),))
     assert (request.max_tokens, request.cache_salt) == (None, "é")
 
 
@@ -145,10 +146,90 @@ def test_a_reply_that_breaks_off_is_an_error(scripted, failure, status):
         next(stream)
 
 
-def test_a_full_queue_is_a_rate_limit(scripted):
-    scripted.engine.refusal = QueueFull("Try again shortly.")
-    with pytest.raises(openai.RateLimitError, match="shortly"):
-        chat(scripted, stream=True)
+def test_each_of_n_replies_has_its_own_seed_and_the_prompt_counts_once(scripted):
+    reply = chat(scripted, n=3, seed=8)
+    requests = [scripted.engine.requests.get() for _ in range(3)]
+    assert len({request.sampling.seed for request in requests}) == 3
+    assert [(c.index, c.message.content) for c in reply.choices] == [
+        (index, "hello world") for index in range(3)
+    ]
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (
+        len(requests[0].prompt),
+        9,
+    )
+    with scripted.client.chat.completions.stream(model=CARD.name, messages=HI, n=3) as stream:
+        choices = stream.get_final_completion().choices
+    assert [(c.message.content, c.finish_reason) for c in choices] == [("hello world", "stop")] * 3
+
+
+def test_if_one_of_n_is_refused_the_others_are_cancelled(scripted, monkeypatch):
+    scripted.engine.script, submit = [], scripted.engine.submit
+
+    def fill_up(request):
+        submit(request)
+        scripted.engine.refusal = QueueFull("Try again shortly.")
+
+    monkeypatch.setattr(scripted.engine, "submit", fill_up)
+    with pytest.raises(openai.RateLimitError):
+        chat(scripted, n=2)
+    assert scripted.engine.cancelled.get(timeout=30) == scripted.engine.requests.get().id
+
+
+def test_several_prompts_are_echoed_in_order(scripted):
+    reply = complete(scripted, prompt=["a ", "b "], n=2, echo=True)
+    assert [c.text for c in reply.choices] == ["a hello world"] * 2 + ["b hello world"] * 2
+    assert (reply.choices[0].logprobs, reply.usage.prompt_tokens) == (None, 6)
+    assert not scripted.engine.requests.get().scores_prompt
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("max_tokens", [0, 1])
+def test_echo_scores_the_prompt(scripted, max_tokens, stream):
+    fields = {"echo": True, "logprobs": 1, "max_tokens": max_tokens, "stream": stream}
+    reply = complete(scripted, prompt="the<|turn|> fox", **fields)
+    [choice] = next(reply).choices if stream else reply.choices
+    found, count = choice.logprobs, 4 + max_tokens
+    assert (choice.text, choice.finish_reason) == (
+        "the<|turn|> fox" + "hello" * max_tokens,
+        "length",
+    )
+    assert found.tokens == ["<|bos|>", "the", "<|turn|>", " fox", "hello"][:count]
+    assert found.token_logprobs == [None, -1, -2, -3, -0.5][:count]
+    assert found.text_offset == [0, 0, 3, 11, 15][:count]
+    assert found.top_logprobs[:2] == [None, {"<|bos|>": -0.25, "the": -1}]
+
+
+def test_usage_can_come_with_every_chunk(scripted):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    chunks = list(complete(scripted, stream=True, stream_options=options))
+    assert all(chunk.usage.completion_tokens for chunk in chunks)
+
+
+def test_a_final_message_can_be_continued(scripted):
+    extra = {"continue_final_message": True, "add_generation_prompt": False}
+    chat(scripted, messages=[*HI, {"role": "assistant", "content": "the"}], extra_body=extra)
+    assert scripted.prompt().endswith("hello<|eos|><|turn|>assistant\nthe")
+
+
+def test_tokenize_gives_the_prompt_that_a_chat_gets_and_detokenize_its_text(scripted):
+    chat(scripted)
+    tokens = scripted.engine.requests.get().prompt
+    found = scripted.http.post("/tokenize", json={"messages": HI}).json()
+    assert found == {
+        "count": len(tokens),
+        "max_model_len": 512,
+        "tokens": tokens,
+        "token_strs": None,
+    }
+    text = scripted.http.post("/detokenize", json={"tokens": tokens}).json()["prompt"]
+    assert text == "<|bos|><|turn|>user\nhello<|eos|><|turn|>assistant\n"
+
+
+def test_tokenize_takes_text_longer_than_the_context(scripted):
+    body = {"prompt": " fox" * 600, "return_token_strs": True}
+    for special, start in ((True, ["<|bos|>"]), (False, [])):
+        found = scripted.http.post("/tokenize", json=body | {"add_special_tokens": special}).json()
+        assert found["token_strs"] == start + [" fox"] * 600
 
 
 def test_only_the_served_model_is_known(scripted):

@@ -1,9 +1,11 @@
+import logging
+
 import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from moeray.cluster.status import Status
-from tests.cluster.scripted import CARD, ScriptedServer, openai_client
+from tests.cluster.scripted import CARD, ScriptedServer, eventually, openai_client
 
 
 @pytest.mark.parametrize(("role", "code"), [("cache", 200), ("expert", 503), ("attention", 503)])
@@ -44,10 +46,27 @@ def test_metrics_count_requests():
 def test_the_key_guards_everything_but_health():
     with ScriptedServer(api_key="sesame") as server:
         assert server.http.get("/health").status_code == 200
-        for path in ("/metrics", "/cluster", "/v1/models"):
+        for path in ("/metrics", "/cluster", "/v1/models", "/openapi.json"):
             assert server.http.get(path).status_code == 401
             assert server.http.get(path, headers={"x-api-key": b"\xff"}).status_code == 401
             assert server.http.get(path, headers={"x-api-key": "sesame"}).status_code == 200
         assert server.client.completions.create(model=CARD.name, prompt="a").choices[0].text
         with pytest.raises(openai.AuthenticationError):
             openai_client(server.url, "sesam").completions.create(model=CARD.name, prompt="a")
+
+
+def test_each_request_has_one_line_in_the_log_and_no_prompt(scripted, caplog):
+    caplog.set_level(logging.INFO, "moeray.requests")
+    scripted.http.get("/health")
+    reply = scripted.http.post("/v1/completions", json={"prompt": "marmalade", "n": 2})
+    scripted.http.post("/v1/completions", json={"prompt": "marmalade", "model": "marmalade"})
+    eventually(lambda: " 404 " in caplog.text)
+    served, refused = caplog.messages[-2:]
+    id, prompt = reply.headers["x-request-id"], reply.json()["usage"]["prompt_tokens"]
+    assert id in reply.json()["id"]
+    assert served.startswith(
+        f"POST /v1/completions 200 id={id} worker=attention-0 prompt={prompt} cached=1 output=6 "
+        "finish=stop first_token="
+    )
+    assert refused.startswith("POST /v1/completions 404 id=") and " total=" in refused
+    assert "marmalade" not in caplog.text and "/health" not in caplog.text

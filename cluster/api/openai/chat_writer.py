@@ -1,0 +1,71 @@
+"""A chat completion's choices."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+
+from moeray.cluster.api.choice import Piece
+from moeray.cluster.api.fields import Json
+from moeray.cluster.api.generation import Generation
+from moeray.cluster.api.model import ServedModel
+from moeray.cluster.api.openai.chat_request import ChatRequest
+from moeray.cluster.api.openai.writer import ChoicesWriter
+from moeray.cluster.api.writer import joined
+from moeray.cluster.text import Answer, Call, Part
+
+
+class ChatWriter(ChoicesWriter):
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+    silence = {"delta": {"content": ""}, "logprobs": None}
+
+    def __init__(self, generation: Generation, body: ChatRequest, model: ServedModel) -> None:
+        super().__init__(generation, body, model)
+        self._calls_sent: Counter[int] = Counter()
+
+    def begin(self) -> Iterator[Json]:
+        delta = {"role": "assistant", "content": ""}
+        for choice in self.generation.choices:
+            entry = {"index": choice.index, "delta": delta, "logprobs": None, "finish_reason": None}
+            yield self._chunk(entry)
+
+    def _whole(self, pieces: Sequence[Piece]) -> Json:
+        fields = _fields(joined(pieces))
+        nothing = None if "tool_calls" in fields else ""
+        message = {"role": "assistant", "content": nothing, "refusal": None} | fields
+        return {"message": message, "logprobs": self._logprobs(pieces)}
+
+    def _delta(self, piece: Piece) -> Json:
+        delta = _fields(piece.parts) or {"content": ""}
+        for call in delta.get("tool_calls", ()):
+            call["index"] = self._calls_sent[piece.choice]
+            self._calls_sent[piece.choice] += 1
+        return {"delta": delta, "logprobs": self._logprobs([piece])}
+
+    def _logprobs(self, pieces: Sequence[Piece]) -> Json | None:
+        content = [
+            self._scored(piece.token, piece.logprob)
+            | {"top_logprobs": [self._scored(*other) for other in piece.top_logprobs]}
+            for piece in pieces
+            if piece.token is not None and piece.logprob is not None
+        ]
+        return {"content": content, "refusal": None} if content else None
+
+    def _scored(self, token: int, logprob: float) -> Json:
+        data = self._tokenizer.token_bytes(token)
+        return {"token": self._spell(token), "logprob": logprob, "bytes": list(data)}
+
+
+def _fields(parts: Iterable[Part]) -> Json:
+    fields: Json = {}
+    for part in parts:
+        if isinstance(part, Call):
+            function = {"name": part.name, "arguments": part.arguments}
+            call = {"id": part.id, "type": "function", "function": function}
+            fields.setdefault("tool_calls", []).append(call)
+        elif isinstance(part, Answer):
+            fields["content"] = fields.get("content", "") + part.text
+        else:  # clients are split between the two names
+            thought = fields.get("reasoning", "") + part.text
+            fields["reasoning"] = fields["reasoning_content"] = thought
+    return fields

@@ -1,0 +1,92 @@
+"""The envelope that chat and text completions share: `choices` and `usage`."""
+
+import time
+from collections.abc import Iterable, Iterator, Sequence
+
+from moeray.cluster.api.choice import Piece
+from moeray.cluster.api.errors import ApiError
+from moeray.cluster.api.fields import Json
+from moeray.cluster.api.generation import Generation
+from moeray.cluster.api.model import ServedModel
+from moeray.cluster.api.openai.errors import error_body
+from moeray.cluster.api.openai.requests import ChoicesRequest
+from moeray.cluster.api.openai.spelling import spell
+from moeray.cluster.api.writer import Writer, encode
+
+
+class ChoicesWriter(Writer):
+    epilogue = b"data: [DONE]\n\n"
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+    silence: Json  # the content of a chunk that adds nothing
+
+    def __init__(self, generation: Generation, body: ChoicesRequest, model: ServedModel) -> None:
+        super().__init__(generation)
+        self._tokenizer = model.tokenizer
+        self._as_ids = body.return_tokens_as_token_ids
+        self._options = body.stream_options
+        self._head = {
+            "id": f"{self.id_prefix}-{generation.id}",
+            "object": self.chunk_object if body.stream else self.whole_object,
+            "created": int(time.time()),
+            "model": model.card.name,
+        }
+
+    def whole(self, pieces: Sequence[Piece]) -> Json:
+        replies: list[list[Piece]] = [[] for _ in self.generation.choices]
+        for piece in pieces:
+            replies[piece.choice].append(piece)
+        choices = [self._entry(reply[-1], self._whole(reply)) for reply in replies]
+        return self._head | {"choices": choices, "usage": self._usage()}
+
+    def write(self, piece: Piece) -> Iterator[Json]:
+        content = self._delta(piece)
+        if piece.finish or content != self.silence:
+            yield self._chunk(self._entry(piece, content))
+
+    def heartbeat(self) -> Iterable[Json]:
+        """It has a choice, since many clients read the first without looking."""
+        index = next(choice.index for choice in self.generation.choices if not choice.tally.finish)
+        entry = {"index": index, **self.silence, "finish_reason": None}
+        return [self._chunk(entry) | self._progress()]
+
+    def end(self) -> Iterator[Json]:
+        if self._options.include_usage:
+            yield self._head | {"choices": [], "usage": self._usage()}
+
+    def fail(self, error: ApiError) -> Iterable[Json]:
+        return [error_body(error)]
+
+    def frame(self, event: Json) -> bytes:
+        return b"data: %b\n\n" % encode(event)
+
+    def _whole(self, pieces: Sequence[Piece]) -> Json:
+        raise NotImplementedError
+
+    def _delta(self, piece: Piece) -> Json:
+        raise NotImplementedError
+
+    def _entry(self, last: Piece, content: Json) -> Json:
+        called = last.finish == "stop" and self.generation.choices[last.choice].reader.calls
+        finish = "tool_calls" if called else last.finish
+        return {"index": last.choice, **content, "finish_reason": finish}
+
+    def _chunk(self, entry: Json) -> Json:
+        chunk = {**self._head, "choices": [entry]}
+        if self._options.include_usage:
+            chunk["usage"] = self._usage() if self._options.continuous_usage_stats else None
+        return chunk
+
+    def _spell(self, token: int) -> str:
+        return spell(self._tokenizer, token, self._as_ids)
+
+    def _usage(self) -> Json:
+        usage = self.generation.usage
+        return {
+            "prompt_tokens": usage.prompt,
+            "completion_tokens": usage.completion,
+            "total_tokens": usage.prompt + usage.completion,
+            "prompt_tokens_details": {"cached_tokens": usage.cached},
+            "completion_tokens_details": {"reasoning_tokens": usage.thought},
+        }

@@ -1,0 +1,75 @@
+"""One line for each request. It holds nothing that a client wrote, but the path."""
+
+import logging
+import time
+import uuid
+from dataclasses import dataclass, field
+from urllib.parse import quote
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from moeray.cluster.api.generation import Generation
+
+log = logging.getLogger("moeray.requests")
+
+
+def log_requests_to(handler: logging.Handler) -> None:
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    log.handlers, log.propagate = [handler], False
+    log.setLevel(logging.INFO)
+
+
+@dataclass
+class LogEntry:
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    started: float = field(default_factory=time.monotonic)
+    status: int = 499  # the client left before any
+    generation: Generation | None = None
+
+    def __str__(self) -> str:
+        fields = {"id": self.id} | (self._of(self.generation) if self.generation else {})
+        fields["total"] = f"{time.monotonic() - self.started:.2f}s"
+        return " ".join([str(self.status), *(f"{name}={value}" for name, value in fields.items())])
+
+    def _of(self, generation: Generation) -> dict[str, str]:
+        usage, tallies = generation.usage, [choice.tally for choice in generation.choices]
+        fields = {
+            "worker": ",".join(sorted({tally.worker for tally in tallies})),
+            "prompt": str(usage.prompt),
+            "cached": str(usage.cached),
+            "output": str(usage.completion),
+            "finish": ",".join(sorted({str(tally.finish) for tally in tallies})),
+        }
+        if firsts := [tally.first_token_at for tally in tallies if tally.first_token_at]:
+            fields["first_token"] = f"{min(firsts) - self.started:.2f}s"
+        return fields
+
+
+class LogRequests:
+    """Successful GETs and HEADs are left out, since monitors send them every few seconds."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        entry = scope.setdefault("state", {})["log_entry"] = LogEntry()
+
+        async def note(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                entry.status = message["status"]
+                # OpenAI's client reads the first, and Anthropic's the second.
+                ids = [(name, entry.id.encode()) for name in (b"x-request-id", b"request-id")]
+                message["headers"] = [*message["headers"], *ids]
+            await send(message)
+
+        try:
+            await self._app(scope, receive, note)
+        except Exception:
+            entry.status = 500
+            raise
+        finally:
+            polled = scope["method"] in ("GET", "HEAD") and entry.status in (200, 503)
+            if not polled:
+                log.info("%s %s %s", scope["method"], quote(scope["path"][:100]), entry)

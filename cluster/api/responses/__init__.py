@@ -1,0 +1,1 @@
+"""OpenAI's Responses. Nothing is stored, so each request brings the whole conversation."""

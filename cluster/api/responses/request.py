@@ -1,0 +1,65 @@
+"""What Responses takes."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from moeray.cluster.api.fields import ConversationRequest, Document, Fields, Many, Positive, Tools
+from moeray.cluster.api.openai.chat_request import JsonSchema, Reasoning
+from moeray.cluster.api.order import Order
+from moeray.cluster.api.responses.items import Item, turns_of
+from moeray.cluster.api.responses.tools import AnyTool, full_name, offered
+from moeray.cluster.text import Conversation, ToolChoice, Turn
+
+
+class NamedTool(Fields):
+    type: Literal["function", "custom"]
+    name: str
+    namespace: str | None = None
+
+
+class TextFormat(JsonSchema):
+    type: Literal["text", "json_object", "json_schema"]
+
+
+class TextOptions(Fields):
+    format: TextFormat = TextFormat(type="text")
+
+
+class ResponsesRequest(ConversationRequest):
+    unsupported = {
+        "previous_response_id": ("",),
+        "conversation": (),
+        "prompt": (),
+        "background": (False,),
+        "top_logprobs": (0,),
+    }
+
+    input: str | Annotated[Many[Item], Field(min_length=1)]
+    instructions: str | None = None
+    max_output_tokens: Positive | None = None
+    tools: Tools[AnyTool] = []
+    tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
+    parallel_tool_calls: bool = True
+    text: TextOptions = TextOptions()
+    reasoning: Reasoning = Reasoning()
+    include: Many[str] = []
+    metadata: Document = {}
+
+    def conversation(self) -> Conversation:
+        turns = [Turn("system", self.instructions)] if self.instructions else []
+        turns += [Turn("user", self.input)] if isinstance(self.input, str) else turns_of(self.input)
+        if isinstance(named := self.tool_choice, str):
+            choice = ToolChoice(named, (), self.parallel_tool_calls)
+        else:
+            choice = ToolChoice("required", [full_name(named.name, named.namespace)], False)
+        return self._conversation(
+            turns,
+            tools=[entry.tool() for entry in offered(self.tools)],
+            choice=choice,
+            schema=None if self.text.format.type == "text" else self.text.format.document,
+            effort=self.reasoning.effort,
+        )
+
+    def orders(self) -> list[Order]:
+        return [self._order(self.conversation(), self.max_output_tokens)]

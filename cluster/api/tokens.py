@@ -1,0 +1,66 @@
+"""/tokenize and /detokenize, in vLLM's shapes."""
+
+import asyncio
+
+from fastapi import APIRouter
+from pydantic import model_validator
+from starlette.requests import Request
+from starlette.responses import Response
+
+from moeray.cluster.api.bodies import read_body
+from moeray.cluster.api.endpoints import Endpoints
+from moeray.cluster.api.fields import Fields, Json, Many
+from moeray.cluster.api.openai.chat_request import ChatRequest, Message
+from moeray.cluster.api.openai.spelling import spell
+from moeray.cluster.api.openapi import takes
+from moeray.cluster.api.writer import json_response
+
+
+class TokenizeRequest(ChatRequest):
+    prompt: str | None = None
+    messages: Many[Message] = []
+    add_special_tokens: bool = True  # to a `prompt`; a template writes its own
+    return_token_strs: bool = False
+
+    @model_validator(mode="after")
+    def _has_one_input(self) -> "TokenizeRequest":
+        if (self.prompt is not None) == bool(self.messages):
+            raise ValueError("Send either prompt or messages")
+        return self
+
+
+class DetokenizeRequest(Fields):
+    model: str | None = None
+    tokens: Many[int]
+
+
+def token_routes(endpoints: Endpoints) -> APIRouter:
+    routes, model = APIRouter(), endpoints.model
+
+    def tokenized(body: TokenizeRequest) -> Json:
+        if body.prompt is None:
+            tokens = model.render(body.conversation()).tokens
+        else:
+            tokens = model.tokenizer.encode(body.prompt, body.add_special_tokens)
+        spelled = [spell(model.tokenizer, t) for t in tokens] if body.return_token_strs else None
+        return {
+            "count": len(tokens),
+            "max_model_len": model.card.context,
+            "tokens": tokens,
+            "token_strs": spelled,
+        }
+
+    @routes.post("/tokenize", openapi_extra=takes(TokenizeRequest))
+    async def tokenize(request: Request) -> Response:
+        body = await endpoints.read(request, TokenizeRequest)
+        return json_response(await asyncio.to_thread(tokenized, body))
+
+    @routes.post("/detokenize", openapi_extra=takes(DetokenizeRequest))
+    async def detokenize(request: Request) -> Response:
+        body = await read_body(request, DetokenizeRequest, model.card.longest)
+        endpoints.require_served(body.model)
+        model.require_known(body.tokens)
+        text = await asyncio.to_thread(model.tokenizer.decode, body.tokens)
+        return json_response({"prompt": text})
+
+    return routes
