@@ -7,6 +7,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validat
 
 from moeray.cluster.api.order import Order, Prompt
 from moeray.cluster.text import Conversation, Turn
+from moeray.cluster.text.limits import MAX_DEPTH
 
 MAX_CHOICES = 128
 MAX_STOPS = 64
@@ -14,7 +15,6 @@ MAX_STOP_CHARACTERS = 1024
 MAX_LOGPROBS = 20
 MAX_BIASES = 1024
 MAX_TOOLS = 1024
-MAX_DEPTH = 64
 
 Json = dict[str, Any]
 Item = TypeVar("Item")
@@ -148,6 +148,7 @@ class ConversationRequest(GenerationRequest):
         budgets = (self.thinking_token_budget, self.thinking.budget_tokens)
         return Conversation(
             turns,
+            cache_salt=self.cache_salt,
             thinking=self.thinking.switch,
             thinking_budget=next((budget for budget in budgets if budget is not None), None),
             **{"variables": self.chat_template_kwargs, **more},

@@ -1,9 +1,9 @@
 """The model as clients know it: its name, its limits and its text."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from moeray.cluster.api.order import Prompt
+from moeray.cluster.api.order import DeferredTool, Prompt
 from moeray.cluster.text import ChatFormat, ChatPrompt, Conversation, Tokenizer
 from moeray.workers.checkpoints.vocabulary import Vocabulary
 from moeray.workers.engine.window import longest_request
@@ -50,7 +50,8 @@ class ServedModel:
     def render(self, prompt: Prompt) -> ChatPrompt:
         """Of any length. This can take seconds, so keep it off the event loop."""
         if isinstance(prompt, Conversation):
-            return self.chat.prompt(prompt)
+            listed = [tool for tool in prompt.tools if not isinstance(tool, DeferredTool)]
+            return self.chat.prompt(replace(prompt, tools=listed))
         tokens = self.tokenizer.encode(prompt) if isinstance(prompt, str) else list(prompt)
         return ChatPrompt(tokens, "answering")
 

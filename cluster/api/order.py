@@ -4,9 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from moeray.cluster.text import Conversation
+from moeray.cluster.text import Conversation, Tool
 
 Prompt = str | Sequence[int] | Conversation
+
+
+class DeferredTool(Tool):
+    """It is described where the conversation finds it, so the cached list of tools stays put."""
 
 
 @dataclass(frozen=True)

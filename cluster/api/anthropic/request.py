@@ -1,7 +1,8 @@
 """What Messages takes."""
 
+import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator, model_validator
@@ -18,7 +19,7 @@ from moeray.cluster.api.fields import (
     Tools,
     text_of,
 )
-from moeray.cluster.api.order import Order
+from moeray.cluster.api.order import DeferredTool, Order
 from moeray.cluster.api.spacing import replayed
 from moeray.cluster.text import Call, Conversation, Tool, ToolChoice, Turn
 
@@ -48,13 +49,24 @@ class ToolUse(Fields):
 
 class ToolReference(Fields):
     type: Literal["tool_reference"]
-    text: str = Field(alias="tool_name")
+    tool_name: str
+
+    def describe(self, tools: Mapping[str, Tool]) -> str:
+        tool = tools.get(self.tool_name)
+        return json.dumps(tool.for_template(), ensure_ascii=False) if tool else self.tool_name
 
 
 class ToolResult(Fields):
     type: Literal["tool_result"]
     tool_use_id: str
     content: str | Many[Annotated[TextBlock | ToolReference, Field(discriminator="type")]] = ""
+
+    def turn(self, tools: Mapping[str, Tool]) -> Turn:
+        if not isinstance(text := self.content, str):
+            text = "\n".join(
+                b.text if isinstance(b, TextBlock) else b.describe(tools) for b in text
+            )
+        return Turn("tool", text, call_id=self.tool_use_id)
 
 
 class HostedBlock(Fields):
@@ -73,13 +85,12 @@ class Message(Fields):
     role: Literal["user", "assistant", "system"]
     content: str | Many[Block]
 
-    def turns(self) -> Iterator[Turn]:
+    def turns(self, tools: Mapping[str, Tool]) -> Iterator[Turn]:
         if isinstance(self.content, str):
             yield Turn(self.role, self.content)
             return
         results = [block for block in self.content if isinstance(block, ToolResult)]
-        for result in results:
-            yield Turn("tool", text_of(result.content), call_id=result.tool_use_id)
+        yield from (result.turn(tools) for result in results)
         text = text_of(block for block in self.content if isinstance(block, TextBlock))
         thoughts = [block.thinking for block in self.content if isinstance(block, ThinkingBlock)]
         calls = [block.call() for block in self.content if isinstance(block, ToolUse)]
@@ -92,6 +103,13 @@ class ToolDefinition(Fields):
     description: str | None = None
     input_schema: Document | None = None  # a hosted tool has none, and is left out
     strict: bool = False
+    defer_loading: bool = False
+
+    def tool(self) -> Tool | None:
+        if self.name is None or self.input_schema is None:
+            return None
+        kind = DeferredTool if self.defer_loading else Tool
+        return kind(self.name, self.description, self.input_schema, self.strict)
 
 
 class Choice(Fields):
@@ -141,16 +159,13 @@ class MessagesRequest(ConversationRequest):
     def conversation(self) -> Conversation:
         blocks = [self.system] if isinstance(self.system, str) else [b.text for b in self.system]
         system = "\n".join(filter(None, (BILLING_LINE.sub("", block) for block in blocks)))
+        tools = {tool.name: tool for definition in self.tools if (tool := definition.tool())}
         turns = [Turn("system", system)] if system else []
-        turns += [turn for message in self.messages for turn in message.turns()]
+        turns += [turn for message in self.messages for turn in message.turns(tools)]
         form = self.output_config.format or self.output_format
         return self._conversation(
             turns,
-            tools=[
-                Tool(tool.name, tool.description, tool.input_schema, tool.strict)
-                for tool in self.tools
-                if tool.name and tool.input_schema is not None
-            ],
+            tools=list(tools.values()),
             choice=self.tool_choice.choice(),
             schema=form.document if form else None,
             effort=self.output_config.effort,

@@ -57,6 +57,17 @@ def test_claude_codes_model_names_headers_and_hosted_tools_are_accepted(thinker)
         Messages(thinker).ask(model="other")
 
 
+def test_a_deferred_tool_is_described_where_it_is_found(thinker):
+    search = {"name": "ToolSearch", "input_schema": CITY}
+    thinker.engine.say(said := "a</think>" + qwen_call("ToolSearch", "{}"))
+    [id] = (client := Messages(thinker)).ask(tools=[search]).ids
+    client.answer({id: [{"type": "tool_reference", "tool_name": "weather"}]})
+    thinker.engine.say("a</think>" + qwen_call("weather", "{}"))
+    assert client.ask(tools=[search, Messages.tool | {"defer_loading": True}]).calls
+    first, second = thinker.prompt(), thinker.prompt()
+    assert second.startswith(first + said) and Messages.tool["description"] in second
+
+
 def test_count_tokens_agrees_with_usage_and_counts_past_the_context(thinker):
     count = thinker.anthropic.messages.count_tokens
     fields = {"model": thinker.name, "messages": [HI], "tools": [Messages.tool]}
