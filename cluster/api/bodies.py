@@ -1,5 +1,6 @@
 """Reading a request's JSON, within a limit, and saying what is wrong with it."""
 
+import asyncio
 import codecs
 from typing import Any, TypeVar
 
@@ -28,6 +29,10 @@ async def read_body(request: Request, schema: type[Body], context: int) -> Body:
         data += part
         if len(data) > limit:
             raise _too_long(data, limit, context)
+    return await asyncio.to_thread(_parsed, data, schema)  # a long history takes tens of ms
+
+
+def _parsed(data: bytearray, schema: type[Body]) -> Body:
     try:
         fields = from_json(data.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
     except ValueError as error:

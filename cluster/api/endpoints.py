@@ -1,5 +1,6 @@
 """What every route that generates does alike."""
 
+import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
@@ -45,7 +46,7 @@ class Endpoints:
         writer_for: Callable[[Generation, Body, ServedModel], Writer],
     ) -> Response:
         body = await self.read(request, schema)
-        entry = request.state.log_entry
-        entry.generation = await self.generator.start(body.orders(), entry.id)
+        orders, entry = await asyncio.to_thread(body.orders), request.state.log_entry
+        entry.generation = await self.generator.start(orders, entry.id)
         writer = writer_for(entry.generation, body, self.model)
         return EventReply(writer, self.heartbeat) if body.stream else WholeReply(writer)

@@ -36,8 +36,7 @@ def chat(
             for line in [message] if message else _typed_lines():
                 asked = [*history, {"role": "user", "content": line}]
                 try:
-                    reply = _answer(client, options | {"messages": asked})
-                    history = [*asked, {"role": "assistant", "content": reply}]
+                    history = [*asked, _answer(client, options | {"messages": asked})]
                 except Refused as error:
                     if message or not sys.stdin.isatty():
                         raise
@@ -72,9 +71,9 @@ def _typed_lines() -> Iterator[str]:
                 yield line
 
 
-def _answer(client: httpx.Client, body: dict[str, Any]) -> str:
+def _answer(client: httpx.Client, body: dict[str, Any]) -> dict[str, str]:
     """Print the reply as it comes. Returns as much of it as the user let through."""
-    reply = ""
+    thought = reply = ""
     request = client.stream("POST", "/v1/chat/completions", json=body)
     with contextlib.suppress(KeyboardInterrupt), request as response:
         for line in _checked(response).iter_lines():
@@ -83,10 +82,17 @@ def _answer(client: httpx.Client, body: dict[str, Any]) -> str:
                 if "error" in event:
                     raise Refused(event["error"]["message"])
                 for choice in event["choices"]:
-                    reply += (text := choice["delta"].get("content") or "")
-                    print(text, end="", flush=True)
+                    if text := choice["delta"].get("reasoning_content"):
+                        thought += text
+                        typer.secho(text, nl=False, err=True, dim=True)
+                    if text := choice["delta"].get("content"):
+                        if thought and not reply:
+                            print("\n", file=sys.stderr)
+                        reply += text
+                        print(text, end="", flush=True)
     print()
-    return reply
+    message = {"role": "assistant", "content": reply}
+    return message | {"reasoning_content": thought} if thought else message
 
 
 def _checked(response: httpx.Response) -> httpx.Response:

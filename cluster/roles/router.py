@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -41,6 +42,7 @@ class Router:
         self._fleet = Fleet(Status("ready", os.getpid(), host, 1.0), _own_counters)
         self._app = create_app(card, self._fleet, settings.api_key, settings.seed)
         self._serving: asyncio.Task[None] | None = None
+        gc.freeze()  # or each full collection stalls every stream while it walks the imports
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._app

@@ -1,7 +1,8 @@
 import signal
 import subprocess
 
-from tests.cluster.scripted import TOKENIZER, tokens_of
+from tests.cluster.api.cards import QWEN
+from tests.cluster.scripted import TOKENIZER, ScriptedServer, tokens_of
 from tests.e2e.server import COMMAND, free_port, moeray, one_message
 
 
@@ -11,6 +12,15 @@ def test_a_conversation_keeps_its_history(scripted):
     scripted.engine.requests.get()
     prompt = TOKENIZER.decode(scripted.engine.requests.get().prompt)
     assert prompt == "system\nbeuser\noneassistant\nhello worlduser\ntwoassistant\n"
+
+
+def test_a_thought_is_shown_apart_and_stays_in_the_history():
+    with ScriptedServer(QWEN) as server:
+        server.engine.say("the fox</think>hello")
+        done = moeray("chat", "--url", server.url, input="one\ntwo\n")
+    assert (done.stdout, done.stderr) == ("hello\n" * 2, "the fox\n\n" * 2)
+    first, second = server.prompt(), server.prompt()
+    assert second.startswith(f"{first}the fox</think>hello")
 
 
 def test_the_servers_refusal_is_shown(scripted):
