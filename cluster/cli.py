@@ -6,6 +6,7 @@ import sys
 import typer
 
 from moeray.cluster.commands.bench import bench
+from moeray.cluster.commands.cache import cache
 from moeray.cluster.commands.chat import chat
 from moeray.cluster.commands.plan import plan
 from moeray.cluster.commands.serve import serve
@@ -24,6 +25,7 @@ app.command()(plan)
 app.command()(verify)
 app.command()(bench)
 app.command()(chat)
+app.add_typer(cache, name="cache")
 
 
 def main() -> None:

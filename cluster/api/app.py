@@ -9,6 +9,7 @@ from starlette.responses import Response
 from moeray.cluster.api.anthropic.routes import anthropic_routes
 from moeray.cluster.api.api_key import RequireApiKey
 from moeray.cluster.api.backend import Backend
+from moeray.cluster.api.cache import cache_routes
 from moeray.cluster.api.endpoints import Endpoints
 from moeray.cluster.api.errors import EXPECTED
 from moeray.cluster.api.generation import Generator
@@ -38,6 +39,7 @@ def create_app(
     app = FastAPI(title="moeray", version=version("moeray"), docs_url=None, redoc_url=None)
     for routes in (openai_routes, responses_routes, anthropic_routes, token_routes):
         app.include_router(routes(endpoints))
+    app.include_router(cache_routes(generator, backend))
     app.include_router(operations_routes(backend, metrics))
     gather_schemas(app)
     for kind in (*EXPECTED, Exception):  # Starlette also logs the last

@@ -59,7 +59,7 @@ class AttentionWorker(Worker):
         model = self._load_model(pool, remote)
         self._checkpoint.require_unchanged()  # last, since a load can take many minutes
         self._any_page = model.read_page(0)
-        link = LinkServer(self.host)
+        link = LinkServer(self.host, self.seat.name)
         self._remote = remote
         self._engine = Engine(
             model,

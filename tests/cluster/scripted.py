@@ -18,6 +18,7 @@ from moeray.cluster.placement import Seat
 from moeray.cluster.status import Report, Status
 from moeray.workers.checkpoints.vocabulary import Vocabulary
 from moeray.workers.engine.messages import Event
+from moeray.workers.errors import UserError
 from tests.support.text import BOS, EOS, TEMPLATE, make_tokenizer
 
 TOKENIZER = make_tokenizer()
@@ -139,6 +140,9 @@ class ScriptedServer:
     async def open(self, request, live):
         self._link = self._link or await LinkClient.connect(self._worker.address)
         return await self._link.open(request, live)
+
+    async def call(self, role, method, *args):
+        raise UserError(f"There is no {role} worker behind this server.")
 
     def reports(self):
         return [Report(Seat(role=role), s, {"steps": 3}) for role, s in self.statuses.items()]

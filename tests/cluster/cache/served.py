@@ -1,0 +1,52 @@
+"""A real engine and a real store behind the real HTTP server, without Ray."""
+
+from typer.testing import CliRunner
+
+from moeray.cluster.cache.catalog import Catalog
+from moeray.cluster.cache.export import PageForm
+from moeray.cluster.cache.store import DiskStore
+from moeray.cluster.cli import app
+from moeray.cluster.link import LinkServer
+from moeray.workers.engine.engine import Engine
+from tests.cluster.scripted import ScriptedServer, eventually
+from tests.workers.engine.fakes import seed_of
+
+SEED = bytes(range(32))
+
+
+class CachingServer(ScriptedServer):
+    def __init__(self, model, folder, size=1 << 30, seed=SEED):
+        super().__init__()
+        self.store, self.form = DiskStore(folder, size), PageForm.of(seed, model.read_page(0))
+        self._worker = LinkServer("127.0.0.1", "attention-0")
+        self.engine = Engine(model, self._worker.emit, store=self.store, seed=seed_of(seed))
+        self._worker.start(self.engine)
+
+    def __exit__(self, *_):
+        self.engine.close()
+        super().__exit__()
+
+    async def call(self, role, method, *args):
+        if method == "manage":
+            return args[0](Catalog(self.store), *args[1:])
+        return self.form if method == "page_form" else getattr(self.store, method)(*args)
+
+    def cache(self, verb, *args):
+        """What `moeray cache` prints, or raises."""
+        command = ["cache", verb, "--url", self.url, *map(str, args)]
+        return CliRunner().invoke(app, command, catch_exceptions=False).output
+
+    def warm(self, name, prompt, **fields):
+        body = {"prompt": prompt, **fields}
+        return self.http.post("/cache/warm", params={"name": name}, json=body)
+
+    def prefixes(self):
+        return {prefix["name"]: prefix for prefix in self.http.get("/cache").json()["prefixes"]}
+
+    def ask(self, prompt, **fields):
+        """The reply's logprobs, and how much of the prompt was cached."""
+        body = {"prompt": prompt, "max_tokens": 3, "temperature": 0, "logprobs": 2, **fields}
+        reply = self.http.post("/v1/completions", json=body).json()
+        eventually(lambda: not self.engine.stats().unsaved_pages)
+        cached = reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+        return reply["choices"][0]["logprobs"], cached
