@@ -50,6 +50,8 @@ def attend_latent(
 
 class Shard:
     def __init__(self, width: int, layers: dict[int, Any], /) -> None: ...
+    def hold(self, layers: dict[int, Any], /) -> None: ...
+    def counters(self) -> tuple[int, int, float, int]: ...  # calls, pairs, seconds and bytes
     def compute(
         self, device: Device, layer: int, hidden: Array, ids: Array, weights: Array, out: Array, /
     ) -> None: ...
@@ -78,6 +80,8 @@ class SlotServer:
 
 class MailboxClient:
     calls: int
+    wait_seconds: float
+    transport_seconds: float
     def __init__(
         self, device: Device, placement: int, shares_cores: bool, timeout: float, /
     ) -> None: ...

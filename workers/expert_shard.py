@@ -1,7 +1,9 @@
-"""One worker's slice of every routed expert."""
+"""One worker's slice of the routed experts that its host holds."""
 
 import os
-from collections.abc import Iterable, Iterator
+import threading
+import time
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +14,7 @@ from moeray.kernels.cpu import Pool
 from moeray.kernels.matrix import FORMATS, Matrix, allocate, pack, packed_bytes
 from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.stored import StoredTensor
+from moeray.workers.errors import ExpertsUnavailable
 from moeray.workers.models.weights import Progress, Quantize, packed_format
 
 READ_AHEAD = 8  # matrices that the disk fetches while earlier ones are packed
@@ -50,19 +53,18 @@ def expert_slice(down: StoredTensor, expert: int, index: int, count: int) -> ran
 
 
 def _parts(
-    checkpoint: Checkpoint, layer: int, index: int, count: int, quantize: Quantize
+    checkpoint: Checkpoint, layer: int, expert: int, index: int, count: int, quantize: Quantize
 ) -> Iterator[Part]:
-    """Each expert's gate, up and down."""
-    for expert in range(checkpoint.spec.routing.experts):
-        names = [f"blk.{layer}.ffn_{part}_exps.{expert}" for part in ("gate", "up", "down")]
-        share = expert_slice(checkpoint.tensors[names[2]], expert, index, count)
-        for name in names:
-            stored = checkpoint.tensors[name]
-            format = packed_format(name, stored.format, quantize)
-            if name == names[2]:
-                yield Part(stored, share.start, len(share), format)
-            else:
-                yield Part(stored.row_range(share.start, share.stop), 0, stored.columns, format)
+    """Its gate, up and down."""
+    names = [f"blk.{layer}.ffn_{part}_exps.{expert}" for part in ("gate", "up", "down")]
+    share = expert_slice(checkpoint.tensors[names[2]], expert, index, count)
+    for name in names:
+        stored = checkpoint.tensors[name]
+        format = packed_format(name, stored.format, quantize)
+        if name == names[2]:
+            yield Part(stored, share.start, len(share), format)
+        else:
+            yield Part(stored.row_range(share.start, share.stop), 0, stored.columns, format)
 
 
 def shard_bytes(
@@ -71,16 +73,29 @@ def shard_bytes(
     count: int,
     quantize: Quantize = None,
     layers: Iterable[int] | None = None,
+    experts: Collection[int] | None = None,
 ) -> int:
+    spec = checkpoint.spec
     return sum(
         part.nbytes
-        for layer in (checkpoint.spec.expert_layers if layers is None else layers)
-        for part in _parts(checkpoint, layer, index, count, quantize)
+        for layer in (spec.expert_layers if layers is None else layers)
+        for expert in (range(spec.routing.experts) if experts is None else experts)
+        for part in _parts(checkpoint, layer, expert, index, count, quantize)
     )
 
 
+def expert_bytes(
+    checkpoint: Checkpoint, quantize: Quantize, layers: Iterable[int] | None = None
+) -> int:
+    """The RAM that one expert id takes on a host, in all its layers and slices."""
+    return shard_bytes(checkpoint, 0, 1, quantize, layers, experts=[0])
+
+
 class ExpertShard:
-    """Slice `index` of `count`. The results of all the slices add up to the experts' sum."""
+    """Slice `index` of `count`. The results of all the slices add up to the experts' sum.
+
+    It starts out holding `experts`, or all. An id stands for that expert in every layer.
+    """
 
     def __init__(
         self,
@@ -91,21 +106,41 @@ class ExpertShard:
         quantize: Quantize = None,
         progress: Progress | None = None,
         layers: Iterable[int] | None = None,
+        experts: Collection[int] | None = None,
     ) -> None:
-        self.spec = checkpoint.spec
-        self.pool = pool
-        self._first_columns: dict[int, list[int]] = {}
-        self._matrices: dict[int, list[tuple[Matrix, Matrix, Matrix]]] = {}
-        for layer in self.spec.expert_layers if layers is None else layers:
-            parts = list(_parts(checkpoint, layer, index, count, quantize))
-            packed = list(self._load(parts, progress))
-            self._first_columns[layer] = [down.first_column for down in parts[2::3]]
-            self._matrices[layer] = list(zip(packed[::3], packed[1::3], packed[2::3], strict=True))
-        self.native = _native.Shard(self.spec.hidden, self._matrices)
+        self.spec = spec = checkpoint.spec
+        self.pool, self.count = pool, count
+        self.layers = tuple(spec.expert_layers if layers is None else layers)
+        self.held: frozenset[int] = frozenset()
+        self.native = _native.Shard(spec.hidden, {})
+        self._checkpoint, self._index, self._quantize = checkpoint, index, quantize
+        self._progress = progress
+        self._matrices: dict[tuple[int, int], list[Matrix]] = {}  # by layer and expert
+        self._loaded_bytes = 0
+        self._changing = threading.Lock()
+        self.hold(range(spec.routing.experts) if experts is None else experts)
+
+    def hold(self, experts: Collection[int]) -> None:
+        """Load those that are missing, then release the others. Calls are served all the while.
+
+        If loading fails, it holds what it held before.
+        """
+        wanted, ids = frozenset(experts), range(self.spec.routing.experts)
+        if not wanted.issubset(ids):
+            raise ValueError(f"The model's experts are 0 to {ids[-1]}.")
+        with self._changing:
+            matrices = {key: three for key, three in self._matrices.items() if key[1] in wanted}
+            matrices |= self._load(sorted(wanted - self.held))
+            self.native.hold(
+                {layer: [matrices.get((layer, id)) for id in ids] for layer in self.layers}
+            )
+            self._matrices, self.held = matrices, wanted
 
     def slice(self, layer: int, expert: int) -> tuple[int, Matrix, Matrix, Matrix]:
         """Where this worker's share of the intermediate dimension starts; gate, up and down."""
-        return self._first_columns[layer][expert], *self._matrices[layer][expert]
+        gate, up, down = self._matrices[layer, expert]
+        stored = self._checkpoint.tensors[f"blk.{layer}.ffn_down_exps.{expert}"]
+        return expert_slice(stored, expert, self._index, self.count).start, gate, up, down
 
     def compute(
         self,
@@ -115,24 +150,60 @@ class ExpertShard:
         weights: NDArray[np.float32],
         out: NDArray[np.float32],
     ) -> None:
+        """Raises ExpertsUnavailable if `ids` names an expert that is not held."""
         self.native.compute(self.pool, layer, hidden, ids, weights, out)
 
-    def _load(self, parts: list[Part], progress: Progress | None) -> Iterator[Matrix]:
-        memory = allocate(sum(part.nbytes for part in parts))
-        for position, part in enumerate(parts):
+    def counters(self) -> dict[str, float]:
+        """Since it started, whichever transport brought the calls."""
+        names = "expert_calls", "expert_tokens", "expert_seconds", "expert_bytes"
+        counted = dict(zip(names, self.native.counters(), strict=True))
+        return {**counted, "expert_loaded_bytes": self._loaded_bytes}
+
+    def _load(self, experts: list[int]) -> dict[tuple[int, int], list[Matrix]]:
+        share = self._index, self.count, self._quantize
+        parts = [
+            (layer, expert, part)
+            for layer in self.layers
+            for expert in experts
+            for part in _parts(self._checkpoint, layer, expert, *share)
+        ]
+        # Each id has a mapping of its own, which goes back to the system with its last matrix.
+        sizes = dict.fromkeys(experts, 0)
+        for _, expert, part in parts:
+            sizes[expert] += part.nbytes
+        free = {expert: allocate(size) for expert, size in sizes.items()}
+
+        matrices: dict[tuple[int, int], list[Matrix]] = {}
+        for position, (layer, expert, part) in enumerate(parts):
             if position + READ_AHEAD < len(parts):
-                _advise(parts[position + READ_AHEAD].stored, os.POSIX_FADV_WILLNEED)
-            stored, mine, memory = part.stored, memory[: part.nbytes], memory[part.nbytes :]
-            yield pack(
-                stored.format, part.raw(), part.columns, self.pool, to=part.format, memory=mine
-            )
+                _advise(parts[position + READ_AHEAD][2].stored, os.POSIX_FADV_WILLNEED)
+            memory, free[expert] = free[expert][: part.nbytes], free[expert][part.nbytes :]
+            matrices.setdefault((layer, expert), []).append(self._pack(part, memory))
             # Cached file pages would crowd out the huge pages that the weights need.
-            _advise(stored, os.POSIX_FADV_DONTNEED)
-            if progress:
-                progress(stored.nbytes * part.columns // stored.columns)
+            _advise(part.stored, os.POSIX_FADV_DONTNEED)
+            size = part.stored.nbytes * part.columns // part.stored.columns
+            self._loaded_bytes += size
+            if self._progress:
+                self._progress(size)
+        return matrices
+
+    def _pack(self, part: Part, memory: NDArray[np.uint8]) -> Matrix:
+        """While calls come in, packing takes at most half of the pool's time."""
+        raw, calls = part.raw(), self.native.counters()[0]
+        if self.held:
+            raw.max(initial=0)  # this thread waits for the disk, and not the pool
+        began = time.perf_counter()
+        format = part.stored.format
+        matrix = pack(format, raw, part.columns, self.pool, to=part.format, memory=memory)
+        if self.native.counters()[0] != calls:
+            time.sleep(time.perf_counter() - began)
+        return matrix
 
 
 def _advise(tensor: StoredTensor, advice: int) -> None:
     if tensor.nbytes:  # a length of zero would mean the rest of the file
         with tensor.path.open("rb", buffering=0) as file:
             os.posix_fadvise(file.fileno(), tensor.offset, tensor.nbytes, advice)
+
+
+_native.raise_when_unavailable(ExpertsUnavailable)

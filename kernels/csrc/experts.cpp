@@ -1,6 +1,9 @@
 #include "experts.h"
 
 #include <algorithm>
+#include <chrono>
+#include <string>
+#include <thread>
 #include <utility>
 
 #include "projections.h"
@@ -124,6 +127,7 @@ class Wave {
 
 // The tokens that chose one expert.
 struct Queue {
+  const Expert* expert;
   std::vector<int32_t> tokens;
   std::vector<float> weights;
 };
@@ -136,16 +140,14 @@ std::span<Queue> empty_queues(size_t count) {
   return wanted;
 }
 
-void serve(Cpu& cpu, const Expert* experts, std::span<const Queue> queues, Rows<float> x,
-           Rows<float> out) {
+void serve(Cpu& cpu, std::span<const Queue> queues, Rows<float> x, Rows<float> out) {
   require(out.count == x.count && out.dims == x.dims, "out must have the input's shape");
   std::vector<Group> groups;
-  for (size_t id = 0; id < queues.size(); ++id) {
-    const auto& [tokens, weights] = queues[id];
-    const int count = experts[id].gate.rows ? tokens.size() : 0, size = group_size(count);
+  for (const auto& [expert, tokens, weights] : queues) {
+    if (tokens.empty() || !expert->gate.rows) continue;
+    const int count = tokens.size(), size = group_size(count);
     for (int first = 0; first < count; first += size) {
-      groups.push_back(
-          {experts + id, &tokens[first], &weights[first], std::min(size, count - first)});
+      groups.push_back({expert, &tokens[first], &weights[first], std::min(size, count - first)});
     }
   }
   cpu.pool.run_light(out.count, out.dims, [&](int t) { std::fill_n(out[t], out.dims, 0.f); });
@@ -164,25 +166,61 @@ void Expert::check(int width) const {
           "gate, up and down must share the intermediate width");
 }
 
+size_t Expert::bytes() const {
+  const auto of = [](const Matrix& m) -> size_t { return m.panel(m.panels()) - m.data; };
+  return of(gate) + of(up) + of(down);
+}
+
+void Shard::hold(Layers layers) {
+  require(width_ > 0 && width_ % kPanelRows == 0, "the hidden width must be a multiple of 32");
+  for (const auto& [layer, experts] : layers) {
+    for (const auto& expert : experts) {
+      if (expert) expert->check(width_);
+    }
+  }
+  auto other = std::make_shared<const Layers>(std::move(layers));
+  {
+    const std::lock_guard lock(mutex_);
+    layers_.swap(other);
+  }
+  // Only this thread waits: a lock that calls held would stop decode behind a long prefill.
+  while (other.use_count() > 1) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+}
+
+std::shared_ptr<const Shard::Layers> Shard::held() const {
+  const std::lock_guard lock(mutex_);
+  return layers_;
+}
+
 void Shard::compute(Cpu& cpu, int layer, const Routed& inputs, Rows<float> out) const {
+  const auto began = std::chrono::steady_clock::now();
   const auto& [hidden, ids, weights] = inputs;
-  const auto found = layers.find(layer);
-  require(found != layers.end(), "this worker holds no experts of that layer");
-  require(hidden.dims == width, "hidden must have the experts' width");
+  const auto layers = held();
+  const auto found = layers->find(layer);
+  require(found != layers->end(), "this worker holds no experts of that layer");
+  require(hidden.dims == width_, "hidden must have the experts' width");
   require(ids.count == hidden.count && weights.count == ids.count && weights.dims == ids.dims,
           "ids and weights must both be [tokens, active]");
   const std::span<Queue> queues = empty_queues(found->second.size());
+  uint64_t pairs = 0, bytes = 0;
   for (int t = 0; t < ids.count; ++t) {
     for (int slot = 0; slot < ids.dims; ++slot) {
       // Read once: a client that gave up on this request may be writing the next.
       const int32_t id = *static_cast<volatile int32_t*>(ids[t] + slot);
       if (id < 0) continue;
       require(size_t(id) < queues.size(), "an expert id is out of range");
+      const auto& expert = found->second[id];
+      if (!expert) throw Unavailable("Expert " + std::to_string(id) + " is not held here.");
+      ++pairs;
+      if (queues[id].tokens.empty()) bytes += expert->bytes();
+      queues[id].expert = &*expert;
       queues[id].tokens.push_back(t);
       queues[id].weights.push_back(weights[t][slot]);
     }
   }
-  serve(cpu, found->second.data(), queues, hidden, out);
+  serve(cpu, queues, hidden, out);
+  ++counters_.calls, counters_.pairs += pairs, counters_.bytes += bytes;
+  counters_.nanoseconds += (std::chrono::steady_clock::now() - began) / std::chrono::nanoseconds(1);
 }
 
 void mlp(Cpu& cpu, const Expert& expert, Rows<float> x, Rows<float> out) {
@@ -190,7 +228,8 @@ void mlp(Cpu& cpu, const Expert& expert, Rows<float> x, Rows<float> out) {
   const std::span<Queue> all = empty_queues(1);
   for (int t = 0; t < x.count; ++t) all[0].tokens.push_back(t);
   all[0].weights.assign(x.count, 1.f);
-  serve(cpu, &expert, all, x, out);
+  all[0].expert = &expert;
+  serve(cpu, all, x, out);
 }
 
 }  // namespace moeray

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <utility>
 
 #include "futex.h"
 
@@ -14,6 +15,11 @@ using Clock = std::chrono::steady_clock;
 
 constexpr timespec kCheckInterval = {0, 50'000'000};  // between looks at whether a peer lives
 constexpr auto kSpin = std::chrono::milliseconds(2);  // a decode layer, on cores of one's own
+constexpr timespec kPulseInterval = {0, 500'000'000};
+// Five seconds. Counting looks, not time, spares the server when it is the client that was paused.
+constexpr int kSilentLooks = 100;
+
+double seconds(Clock::duration span) { return std::chrono::duration<double>(span).count(); }
 
 template <class T>
 void copy(Pool& pool, Rows<T> from, Rows<T> to) {
@@ -46,12 +52,24 @@ void Slot::ring() const {
 }
 
 SlotServer::SlotServer(Slot slot, uint32_t placement, Cpu& cpu, const Shard& shard)
-    : slot_(slot), placement_(placement), cpu_(cpu), shard_(shard), thread_([this] { serve(); }) {}
+    : slot_(slot),
+      placement_(placement),
+      cpu_(cpu),
+      shard_(shard),
+      thread_([this] { serve(); }),
+      heart_([this] { beat(); }) {}
 
 SlotServer::~SlotServer() {
-  stopping_ = true;
+  stopping_ = 1;
+  wake_all(stopping_);
   slot_.ring();
   thread_.join();
+  heart_.join();
+}
+
+void SlotServer::beat() {
+  pthread_setname_np(pthread_self(), "moeray-pulse");
+  for (; !stopping_; sleep_while(stopping_, 0, &kPulseInterval)) ++slot_.header().pulse;
 }
 
 void SlotServer::serve() {
@@ -64,7 +82,9 @@ void SlotServer::serve() {
     if (stopping_) return;
     if (sequence != header.answered) {
       cpu_.pool.rouse();
+      const auto began = Clock::now();
       header.status = answer();
+      header.nanoseconds = (Clock::now() - began) / std::chrono::nanoseconds(1);
       if (header.shares_cores) {
         cpu_.pool.rest();
       } else {
@@ -89,11 +109,14 @@ Status SlotServer::answer() {
     shard_.compute(cpu_, header.layer, slot_.inputs(tokens), slot_.out(tokens));
   } catch (const std::invalid_argument&) {
     return Status::kBadRequest;
+  } catch (const Unavailable&) {
+    return Status::kWrongPlacement;
   }
   return Status::kDone;
 }
 
 void MailboxClient::submit(int layer, const Routed& inputs) {
+  const auto began = Clock::now();
   const auto& [hidden, ids, weights] = inputs;
   for (const Peer& peer : peers_) {
     const auto& [tokens, width, active] = peer.slot.shape;
@@ -111,10 +134,13 @@ void MailboxClient::submit(int layer, const Routed& inputs) {
   open_tokens_ = hidden.count;
   // On shared cores, two pools at work would only preempt each other.
   if (!shares_cores_) post();
+  const double spent = seconds(Clock::now() - began);
+  wait_seconds_ += spent, transport_seconds_ += spent;
 }
 
 void MailboxClient::post() {
   ++calls_;
+  posted_ = Clock::now();
   for (const Peer& peer : peers_) {
     ++peer.slot.header().sequence;
     peer.slot.ring();
@@ -125,9 +151,13 @@ void MailboxClient::wait(Rows<float> out) {
   require(!peers_.empty() && out.count == open_tokens_ && out.dims == peers_[0].slot.shape.width,
           "out must have the shape of a submitted request");
   open_tokens_ = -1;
-  if (shares_cores_) pool_.rest(), post();
   const auto began = Clock::now();
-  for (const Peer& peer : peers_) await(peer, began);
+  if (shares_cores_) pool_.rest(), post();
+  std::chrono::nanoseconds longest{};
+  for (const Peer& peer : peers_) {
+    await(peer, began);
+    longest = std::max(longest, std::chrono::nanoseconds(peer.slot.header().nanoseconds.load()));
+  }
   pool_.rouse();
   pool_.run_light(out.count, out.dims * peers_.size(), [&](int t) {
     std::copy_n(peers_[0].slot.out(out.count)[t], out.dims, out[t]);
@@ -136,10 +166,15 @@ void MailboxClient::wait(Rows<float> out) {
                      std::plus{});
     }
   });
+  const auto ended = Clock::now();
+  wait_seconds_ += seconds(ended - began);
+  transport_seconds_ += seconds(ended - std::clamp(posted_ + longest, began, ended));
 }
 
 void MailboxClient::await(const Peer& peer, Clock::time_point began) const {
   SlotHeader& header = peer.slot.header();
+  uint32_t pulse = header.pulse;
+  int silent = 0;
   for (uint32_t answered; (answered = header.answered) != header.sequence;) {
     const auto waited = Clock::now() - began;
     if (!shares_cores_ && waited < kSpin) {
@@ -149,6 +184,9 @@ void MailboxClient::await(const Peer& peer, Clock::time_point began) const {
     if (waited > timeout_) throw Unavailable("An expert worker missed its deadline.");
     if (waited > kSpin && !server_lives(peer.file))
       throw Unavailable("An expert worker has stopped.");
+    const uint32_t before = std::exchange(pulse, header.pulse.load());
+    silent = pulse == before ? silent + 1 : 0;
+    if (silent > kSilentLooks) throw Unavailable("An expert worker is frozen.");
     sleep_while(header.answered, answered, &kCheckInterval);
   }
   if (header.status == Status::kWrongPlacement) {

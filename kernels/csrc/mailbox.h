@@ -10,12 +10,13 @@
 // in `out` and `status`, and copies that number to `answered` last. Any other number there is a
 // stale reply. A client on the CPU then rings `bell`. A GPU cannot, so its host sets `polled` and
 // rings before a step, and the server polls until the host clears it.
+//
+// The server keeps counting `pulse` up, which tells a long computation from a frozen process.
 #pragma once
 
 #include <atomic>
 #include <chrono>
 #include <functional>
-#include <stdexcept>
 #include <thread>
 #include <vector>
 
@@ -35,6 +36,8 @@ struct SlotHeader {
   std::atomic<uint32_t> bell;                   // 24: a futex; to ring, add one and wake it
   alignas(128) std::atomic<uint32_t> answered;  // 128: a futex
   std::atomic<Status> status;                   // 132
+  std::atomic<uint64_t> nanoseconds;            // 136: that the answer took
+  std::atomic<uint32_t> pulse;                  // 144
 };
 
 struct SlotShape {
@@ -65,10 +68,6 @@ struct Slot {
 // A server holds a lock on its mailbox's file for as long as it lives.
 bool server_lives(int file);
 
-struct Unavailable : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
-
 // Answers one slot on a thread of its own. The pool shares its turns fairly between slots.
 class SlotServer {
  public:
@@ -77,14 +76,15 @@ class SlotServer {
 
  private:
   void serve();
+  void beat();
   Status answer();
 
   Slot slot_;
   uint32_t placement_;
   Cpu& cpu_;
   const Shard& shard_;
-  std::atomic<bool> stopping_ = false;
-  std::thread thread_;
+  std::atomic<uint32_t> stopping_ = 0;  // a futex
+  std::thread thread_, heart_;
 };
 
 // Sends each request to every expert worker, and adds up their replies in a fixed order.
@@ -105,6 +105,10 @@ class MailboxClient {
   void submit(int layer, const Routed& inputs);
   void wait(Rows<float> out);  // throws Unavailable
   uint64_t calls() const { return calls_; }
+  double wait_seconds() const { return wait_seconds_; }  // spent in `submit` and `wait`
+  double transport_seconds() const {
+    return transport_seconds_;
+  }  // of those, with no one computing
 
  private:
   void post();
@@ -116,7 +120,9 @@ class MailboxClient {
   std::chrono::duration<double> timeout_;
   std::vector<Peer> peers_;
   int open_tokens_ = -1;
+  std::chrono::steady_clock::time_point posted_;
   std::atomic<uint64_t> calls_ = 0;
+  std::atomic<double> wait_seconds_ = 0, transport_seconds_ = 0;
 };
 
 }  // namespace moeray

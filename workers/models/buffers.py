@@ -1,7 +1,9 @@
 """The tensors that a step works in, allocated once."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -67,8 +69,8 @@ class Workspace:
         self._logit_rows = ops.zeros((capacity.step_logits,), "int32")
         self._logits = ops.zeros((capacity.step_logits, spec.vocab_size))
 
-    def load(self, spans: Sequence[Span]) -> Buffers:
-        """Write a step's inputs to the device."""
+    def load(self, spans: Sequence[Span], parts: int = 1) -> list[Buffers]:
+        """Write a step's inputs to the device, as `parts` runs of about as many tokens."""
         counts = [len(span.tokens) for span in spans]
         ends = np.cumsum(counts).tolist()
         rows = [
@@ -84,13 +86,6 @@ class Workspace:
                 f"{ends[-1]} tokens, {len(spans)} spans and {len(rows)} logits exceed {limit}"
             )
 
-        views = {name: tensor[: ends[-1]] for name, tensor in self._per_token.items()}
-        buffers = Buffers(
-            batch=Batch(views.pop("positions"), views.pop("owners"), self._page_table),
-            logit_rows=self._logit_rows[: len(rows)],
-            logits=self._logits[: len(rows)],
-            **views,
-        )
         positions = np.concatenate(
             [np.arange(s.start, s.start + len(s.tokens), dtype=np.int32) for s in spans]
         )
@@ -98,11 +93,33 @@ class Workspace:
         for row, span in zip(pages, spans, strict=True):
             row[: len(span.pages)] = span.pages
 
-        write = self._ops.write
-        write(np.concatenate([span.tokens for span in spans], dtype=np.int32), buffers.tokens)
-        write(positions, buffers.batch.positions)
-        write(np.repeat(np.arange(len(spans), dtype=np.int32), counts), buffers.batch.owners)
+        cuts = [ends[-1] * part // parts for part in range(parts + 1)]
+        logit_cuts = [bisect_left(rows, cut) for cut in cuts]
+        own_rows = [row - cuts[bisect_right(cuts, row) - 1] for row in rows]  # within their parts
+
+        write, tensors = self._ops.write, self._per_token
+        tokens = np.concatenate([span.tokens for span in spans], dtype=np.int32)
+        owners = np.repeat(np.arange(len(spans), dtype=np.int32), counts)
+        write(tokens, tensors["tokens"][: ends[-1]])
+        write(positions, tensors["positions"][: ends[-1]])
+        write(owners, tensors["owners"][: ends[-1]])
         write(pages, self._page_table[: len(spans), : pages.shape[1]])
-        write(self._turns.at(positions), buffers.turns)
-        write(np.array(rows, np.int32), buffers.logit_rows)
-        return buffers
+        write(self._turns.at(positions), tensors["turns"][: ends[-1]])
+        write(np.array(own_rows, np.int32), self._logit_rows[: len(rows)])
+        return [
+            self._view(slice(*tokens), slice(*logits))
+            for tokens, logits in zip(pairwise(cuts), pairwise(logit_cuts), strict=True)
+        ]
+
+    def logits(self, rows: int) -> Tensor:
+        """Those of all the parts."""
+        return self._logits[:rows]
+
+    def _view(self, tokens: slice, logits: slice) -> Buffers:
+        views = {name: tensor[tokens] for name, tensor in self._per_token.items()}
+        return Buffers(
+            batch=Batch(views.pop("positions"), views.pop("owners"), self._page_table),
+            logit_rows=self._logit_rows[logits],
+            logits=self._logits[logits],
+            **views,
+        )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,9 @@ from moeray.workers.models.spec import ModelSpec
 from moeray.workers.models.step import Capacity, Span
 from moeray.workers.models.weights import WeightLoader
 from moeray.workers.transports.experts import Experts
+from moeray.workers.transports.pipelined import OneStep
+
+OVERLAP_TOKENS = 16  # each half reads the weights for itself, which smaller steps do not repay
 
 
 @dataclass(frozen=True)
@@ -43,13 +47,20 @@ class Layer:
 
 
 class Decoder:
-    """A `Model`: everything but the routed experts."""
+    """A `Model`: everything but the routed experts.
 
-    def __init__(self, weights: WeightLoader, experts: Experts, capacity: Capacity) -> None:
+    With `overlap`, which is for the CPU, a large step runs as two halves in turn: one attends while
+    the other is at the experts.
+    """
+
+    def __init__(
+        self, weights: WeightLoader, experts: Experts, capacity: Capacity, overlap: bool = False
+    ) -> None:
         self.spec = spec = weights.checkpoint.spec
         self.capacity = capacity
         self.ops: Ops = weights.ops
         self.experts = experts
+        self.overlap_from = OVERLAP_TOKENS if overlap else capacity.step_tokens + 1
         self._embedding, self._head = weights.vocabulary_matrices()
         self._layers = [Layer.load(spec, weights.layer(index)) for index in range(spec.layers)]
         self._norm = weights.vector("output_norm")
@@ -61,20 +72,24 @@ class Decoder:
             self._cache = self.ops.zeros((*rows, row_bytes(dims, capacity.kv_dtype)), "uint8")
 
     def forward(self, spans: Sequence[Span]) -> NDArray[np.float32]:
-        buffers = self._workspace.load(spans)
+        tokens = sum(len(span.tokens) for span in spans)
+        parts = self._workspace.load(spans, 2 if tokens >= self.overlap_from else 1)
 
         def work() -> None:
-            for _ in self.layers(buffers):
+            experts = OneStep(self.experts) if len(parts) > 1 else self.experts
+            # The first half stays ahead, so the second finds its keys in the cache.
+            for _ in zip_longest(*(self.layers(part, experts) for part in parts)):
                 pass
 
         lengths = [(len(span.tokens), span.start + len(span.tokens)) for span in spans]
-        self.ops.run((len(spans), len(buffers.tokens), len(buffers.logits)), lengths, work)
-        logits = self.ops.read(buffers.logits)
+        rows = [len(part.logits) for part in parts]
+        self.ops.run((len(spans), tokens, *rows), lengths, work)
+        logits = self.ops.read(self._workspace.logits(sum(rows)))
         if self.spec.logit_scale != 1:
             logits *= self.spec.logit_scale
         return logits
 
-    def layers(self, b: Buffers) -> Iterator[None]:
+    def layers(self, b: Buffers, experts: Experts) -> Iterator[None]:
         """The forward pass. It pauses wherever the routed experts are at work."""
         ops, spec = self.ops, self.spec
         ops.embed(self._embedding, b.tokens, spec.embedding_scale, b.residual)
@@ -90,13 +105,13 @@ class Decoder:
                 ops.route(
                     b.expert_logits, layer.router_bias, spec.routing, b.expert_ids, b.expert_weights
                 )
-                self.experts.submit(index, b.hidden, b.expert_ids, b.expert_weights)
+                experts.submit(index, b.hidden, b.expert_ids, b.expert_weights)
             if layer.mlp is not None:
                 ops.mlp(b.hidden, *layer.mlp, b.update)
                 ops.add(b.update, spec.residual_scale, b.residual)
             if layer.router is not None:
                 yield
-                self.experts.wait(b.update)
+                experts.wait(b.update)
                 ops.add(b.update, spec.residual_scale, b.residual)
 
         if len(b.logits):

@@ -17,8 +17,12 @@ def load_model(
     quantize: Quantize = None,
     experts: Experts | None = None,
     progress: Progress | None = None,
+    overlap: bool = False,
 ) -> Decoder:
-    """Without `experts`, the routed experts are loaded into this process."""
+    """Without `experts`, the routed experts are loaded into this process.
+
+    `overlap` pays where the experts have cores of their own.
+    """
     experts = experts or LocalExperts(ExpertShard(checkpoint, pool, 0, 1, quantize, progress))
     weights = WeightLoader(checkpoint, CpuOps(pool), pool, quantize, progress)
-    return Decoder(weights, experts, capacity)
+    return Decoder(weights, experts, capacity, overlap)

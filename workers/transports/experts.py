@@ -13,6 +13,7 @@ class Experts(Protocol):
 
         `hidden` is [tokens, width] float32; `ids` (int32) and `weights` (float32) are
         [tokens, active]. A negative id is skipped. All three are borrowed until `wait` returns.
+        A call that a failed step has left open is dropped.
         """
 
     def wait(self, out: Tensor) -> None:

@@ -21,7 +21,7 @@ from moeray.workers.transports.local import HostExperts
 
 SLOTS_PER_CLIENT = 2
 SLOT_ACTIVATION_BYTES = 8 << 20
-TIMEOUT_SECONDS = 120.0  # for a worker that lives but is stuck; a dead one is noticed at once
+TIMEOUT_SECONDS = 120.0  # for a worker that is stuck; a dead or frozen one is noticed sooner
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,7 @@ class Address:
     tokens: int
     width: int
     active: int
+    cpus: tuple[int, ...]  # that the worker computes on
 
 
 class Mailbox:
@@ -65,18 +66,25 @@ def _whole_pages(size: int) -> int:
     return -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
 
 
+def slot_tokens(width: int) -> int:
+    return min(SLOT_ACTIVATION_BYTES // (4 * width), 4096)
+
+
 class MailboxServer:
-    def __init__(self, shard: ExpertShard, clients: int, placement: int) -> None:
+    def __init__(
+        self, shard: ExpertShard, clients: int, placement: int, tokens: int | None = None
+    ) -> None:
+        """A slot holds `tokens`. Its memory costs nothing until it is used."""
         self._shard = shard
         width, active = shard.spec.hidden, shard.spec.routing.active
-        tokens = min(SLOT_ACTIVATION_BYTES // (4 * width), 4096)
+        tokens = tokens or slot_tokens(width)
         slot_bytes = _whole_pages(_native.SlotShape(tokens, width, active).bytes)
         name = f"moeray-mailbox-{secrets.token_hex(8)}"
         self._file = os.fdopen(os.memfd_create(name), "rb+", buffering=0)
         self._file.truncate(clients * SLOTS_PER_CLIENT * slot_bytes)
         fcntl.flock(self._file, fcntl.LOCK_EX)
         path = f"/proc/{os.getpid()}/fd/{self._file.fileno()}"
-        self.address = Address(path, name, tokens, width, active)
+        self.address = Address(path, name, tokens, width, active, tuple(shard.pool.cpus))
         mailbox = Mailbox(self.address)
         self._servers = [
             _native.SlotServer(mailbox.slot(client, lane), placement, shard.pool, shard.native)
@@ -124,6 +132,14 @@ class MailboxExperts:
     def calls(self) -> int:
         return self._native.calls
 
+    def counters(self) -> dict[str, float]:
+        """Without the batches that went to `large`."""
+        return {
+            "mailbox_calls": self._native.calls,
+            "expert_wait_seconds": self._native.wait_seconds,
+            "transport_seconds": self._native.transport_seconds,
+        }
+
     def attach(self, addresses: Sequence[Address]) -> None:
         """Between steps: follow workers that have restarted."""
         mailboxes = [Mailbox(address) for address in addresses]
@@ -137,6 +153,3 @@ class MailboxExperts:
 
     def _carrier(self, batch: Tensor) -> Experts:
         return self._native if len(batch) <= self._slot_tokens else self._large
-
-
-_native.raise_when_unavailable(ExpertsUnavailable)

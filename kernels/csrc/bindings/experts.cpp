@@ -13,20 +13,35 @@ Held<Routed> routed_of(Object hidden, Object ids, Object weights) {
           nb::make_tuple(hidden, ids, weights)};
 }
 
-// From {layer: [(gate, up, down), ...]}, which must not change afterwards.
-Shard shard_of(int width, nb::dict layers) {
-  require(width > 0 && width % kPanelRows == 0, "the hidden width must be a multiple of 32");
-  Shard shard{width, {}};
+// From {layer: [(gate, up, down) or None, ...]}, which must not change afterwards.
+Shard::Layers layers_of(nb::dict layers) {
+  Shard::Layers viewed;
   for (auto [layer, experts] : layers) {
-    auto& held = shard.layers[nb::cast<int>(layer)];
+    auto& held = viewed[nb::cast<int>(layer)];
     for (nb::handle parts : experts) {
-      held.push_back(
-          {matrix_of(parts[0]).view, matrix_of(parts[1]).view, matrix_of(parts[2]).view});
-      held.back().check(width);
+      auto& expert = held.emplace_back();
+      if (parts.is_none()) continue;
+      expert = {matrix_of(parts[0]).view, matrix_of(parts[1]).view, matrix_of(parts[2]).view};
     }
   }
-  return shard;
+  return viewed;
 }
+
+// Keeps alive the matrices that it holds, and only those.
+struct OwningShard : Shard {
+  OwningShard(int width, nb::dict layers) : Shard(width, layers_of(layers)), matrices(layers) {}
+
+  void replace(nb::dict layers) {
+    Layers viewed = layers_of(layers);
+    {
+      const nb::gil_scoped_release released;
+      hold(std::move(viewed));
+    }
+    matrices = layers;
+  }
+
+  Object matrices;
+};
 
 Slot slot_of(Object memory, const SlotShape& shape) {
   const auto bytes = checked<uint8_t, 1>(memory);
@@ -74,11 +89,13 @@ void bind_mailbox(nb::module_& m) {
         if (polled) slot.ring();
       });
   nb::class_<SlotServer>(m, "SlotServer")
-      .def(nb::init<Slot, uint32_t, Device&, const Shard&>(), nb::keep_alive<1, 2>(),
+      .def(nb::init<Slot, uint32_t, Device&, const OwningShard&>(), nb::keep_alive<1, 2>(),
            nb::keep_alive<1, 4>(), nb::keep_alive<1, 5>());
   nb::class_<Client>(m, "MailboxClient")
       .def(nb::init<Device&, uint32_t, bool, double>(), nb::keep_alive<1, 2>())
       .def_prop_ro("calls", &Client::calls)
+      .def_prop_ro("wait_seconds", &Client::wait_seconds)
+      .def_prop_ro("transport_seconds", &Client::transport_seconds)
       .def("attach",
            [](Client& client, nb::list slots_and_files) {
              std::vector<MailboxClient::Peer> peers;
@@ -106,10 +123,16 @@ void bind_mailbox(nb::module_& m) {
 }  // namespace
 
 void bind_experts(nb::module_& m) {
-  nb::class_<Shard>(m, "Shard")
-      .def(nb::new_(&shard_of), nb::keep_alive<0, 3>())
-      .def("compute", [](const Shard& shard, Device& device, int layer, Object hidden, Object ids,
-                         Object weights, Object out) {
+  nb::class_<OwningShard>(m, "Shard")
+      .def(nb::init<int, nb::dict>())
+      .def("hold", &OwningShard::replace)
+      .def("counters",
+           [](const OwningShard& shard) {
+             const auto& [calls, pairs, nanoseconds, bytes] = shard.counters();
+             return nb::make_tuple(calls.load(), pairs.load(), nanoseconds * 1e-9, bytes.load());
+           })
+      .def("compute", [](const OwningShard& shard, Device& device, int layer, Object hidden,
+                         Object ids, Object weights, Object out) {
         device.perform([&shard, layer, self = nb::find(shard)](
                            Cpu& cpu, const Routed& inputs,
                            Rows<float> sum) { shard.compute(cpu, layer, inputs, sum); },

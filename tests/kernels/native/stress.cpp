@@ -90,9 +90,10 @@ void check_attention(Cpu& cpu) {
 
 // Several clients and a direct caller share one pool, which rests and wakes all the while.
 void check_mailbox(Cpu& cpu, const std::vector<int>& cpus) {
-  Shard shard{kWidth, {}};
+  Shard::Layers layers;
   for (int e = 0; e < 4; ++e)
-    shard.layers[0].push_back({random_matrix(4), random_matrix(5), random_matrix(4)});
+    layers[0].push_back(Expert{random_matrix(4), random_matrix(5), random_matrix(4)});
+  Shard shard(kWidth, layers);
   std::vector<float> x = random_tokens(4), expected(x.size()), shares(8, 0.5f);
   std::vector<int32_t> ids{0, 1, 1, 2, 2, 3, 3, 0};
   const auto inputs = [&](int first, int count) {
@@ -125,6 +126,17 @@ void check_mailbox(Cpu& cpu, const std::vector<int>& cpus) {
         require(std::equal(out.begin(), out.end(), &expected[first * kWidth]), "mailbox");
       }
     });
+  }
+  // Meanwhile an expert moves to and fro, and the place that it has left is overwritten.
+  Matrix& gate = layers[0][0]->gate;
+  Matrix spare = random_matrix(gate.format);
+  const size_t bytes = gate.panel(gate.panels()) - gate.data;
+  for (int move = 0; move < 20; ++move) {
+    std::copy_n(gate.data, bytes, const_cast<uint8_t*>(spare.data));
+    std::swap(gate, spare);
+    shard.hold(layers);
+    std::fill_n(const_cast<uint8_t*>(spare.data), bytes, 0);
+    std::this_thread::sleep_for(std::chrono::milliseconds(2));
   }
 }
 

@@ -7,23 +7,12 @@ import numpy as np
 import pytest
 
 from moeray.kernels.cpu import CpuOps, Pool
-from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.errors import ExpertsUnavailable
 from moeray.workers.expert_shard import ExpertShard
 from moeray.workers.transports.mailbox import MailboxExperts, MailboxServer
+from tests.workers.transports.calls import CPUS, assert_answers, request
 
-CPUS = sorted(os.sched_getaffinity(0))[:2]
 PLACEMENT = 5
-
-
-@pytest.fixture(scope="module")
-def checkpoint(models):
-    return open_checkpoint(models.gguf("v3"))[0]
-
-
-@pytest.fixture(scope="module")
-def whole(checkpoint):
-    return ExpertShard(checkpoint, Pool(CPUS))
 
 
 @pytest.fixture(scope="module")
@@ -33,27 +22,6 @@ def servers(checkpoint):
     yield servers
     for server in servers:
         server.close()
-
-
-def request(spec, tokens, seed=0):
-    rng = np.random.default_rng(seed)
-    shape = tokens, spec.routing.active
-    return (
-        spec.layers - 1,
-        rng.standard_normal((tokens, spec.hidden), np.float32),
-        rng.integers(-1, spec.routing.experts, shape, np.int32),
-        rng.random(shape, np.float32),
-    )
-
-
-def assert_answers(experts, whole, tokens=3, seed=0):
-    asked = request(whole.spec, tokens, seed)
-    got, expected = np.empty((2, *asked[1].shape), np.float32)
-    experts.submit(*asked)
-    experts.wait(got)
-    whole.compute(*asked, expected)
-    # Some instruction sets round each slice's activations to bfloat16.
-    np.testing.assert_allclose(got, expected, atol=1e-3 * np.abs(expected).max())
 
 
 def client(addresses, index=0, placement=PLACEMENT, shares_cores=True, **options):

@@ -1,0 +1,90 @@
+import numpy as np
+import pytest
+
+from moeray.kernels.cpu import Pool
+from moeray.workers.errors import ExpertsUnavailable
+from moeray.workers.expert_shard import ExpertShard
+from moeray.workers.models.decoder import OVERLAP_TOKENS
+from moeray.workers.models.step import Span
+from moeray.workers.transports.local import HostExperts, LocalExperts
+from moeray.workers.transports.mailbox import MailboxExperts, MailboxServer
+from tests.support import running
+from tests.workers.transports.calls import CPUS, eventually
+
+TOKENS = np.random.default_rng(0).integers(3, 200, 3 * OVERLAP_TOKENS).tolist()
+
+
+@pytest.fixture
+def pool():
+    return Pool(CPUS[-1:], invariant=True)
+
+
+def steps():
+    """Of one size, with the cut within a span or between two, and logits on either side of it."""
+    half = OVERLAP_TOKENS
+    pages = -(-2 * half // 64)
+    for lengths, logits in [
+        ([2 * half], [1]),
+        ([2 * half], [0]),
+        ([half, half], [1, 1]),
+        ([half + 1, half - 1], [1, 1]),
+        ([1, 2 * half - 1], [1, half + 3]),
+        ([2 * half - 3, 1, 1], [0, 1, 1]),
+    ]:
+        yield [
+            Span(TOKENS[i : i + length], 0, range(i * pages, (i + 1) * pages), rows)
+            for i, (length, rows) in enumerate(zip(lengths, logits, strict=True))
+        ]
+
+
+@pytest.mark.parametrize("transport", ["local", "mailbox", "tcp"])
+def test_halves_give_the_bits_of_a_whole_step(
+    checkpoint, pool, start_host, pooled, closing, transport
+):
+    if transport == "tcp":
+        experts = HostExperts(pool, pooled(start_host(), start_host([1, 2]), invariant=True))
+    else:
+        shard = ExpertShard(checkpoint, Pool(CPUS[:1], invariant=True))
+        address = closing(MailboxServer(shard, 1, 0)).address
+        experts = MailboxExperts([address], 0, 0, pool, False)
+        if transport == "local":
+            experts = LocalExperts(ExpertShard(checkpoint, pool))
+    plain, halved = (running.load(checkpoint, pool, experts=experts, overlap=o) for o in (0, 1))
+    for spans in steps():
+        np.testing.assert_array_equal(halved.forward(spans), plain.forward(spans))
+
+
+def test_each_half_attends_while_the_other_is_at_the_experts(checkpoint, pool):
+    events = []
+
+    class Watched:
+        def submit(self, *_):
+            events.append("submit")
+
+        def enqueue(self, *_):
+            events.append("enqueue")
+
+        def wait(self, out):
+            events.append("wait")
+
+    model = running.load(checkpoint, pool, experts=HostExperts(pool, Watched()), overlap=True)
+    layers = len(checkpoint.spec.expert_layers)
+    running.logits(model, TOKENS[:OVERLAP_TOKENS])
+    assert events == ["submit", "enqueue", *["wait", "enqueue"] * 2 * (layers - 1), "wait", "wait"]
+    events.clear()
+    running.logits(model, TOKENS[: OVERLAP_TOKENS - 1])
+    assert events == ["submit", "wait"] * layers
+
+
+def test_a_failed_step_leaves_nothing_for_the_next(checkpoint, pool, start_host, pooled):
+    count = checkpoint.spec.routing.experts
+    failing = start_host(range(count // 2))
+    experts = pooled(failing, start_host(range(count // 2, count)), invariant=True)
+    model = running.load(checkpoint, pool, experts=HostExperts(pool, experts), overlap=True)
+    expected = running.logits(model, TOKENS)
+    failing.hold([])
+    with pytest.raises(ExpertsUnavailable):
+        running.logits(model, TOKENS[::-1])
+    failing.hold(range(count // 2))
+    eventually(lambda: experts.usable)
+    np.testing.assert_array_equal(running.logits(model, TOKENS), expected)
