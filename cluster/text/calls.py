@@ -1,7 +1,7 @@
 """Tool calls to and from a dialect's text.
 
-transformers has a declarative parser, but it ends a call at an end marker inside an argument, and
-sees only text, in which a quoted marker looks like the control token.
+transformers has a declarative parser. But it ends a call at an end marker inside an argument,
+raises at a marker that is only mentioned, and takes a call that was cut short for a whole one.
 """
 
 import json
@@ -37,7 +37,7 @@ def dumps(value: Any) -> str:
 
 def loads(text: str) -> Any:
     """Raises ValueError for whatever could not be written out again, such as 1e999."""
-    dumps(value := from_json(text, allow_inf_nan=False))
+    dumps(value := from_json(text.encode(), allow_inf_nan=False))
     return value
 
 

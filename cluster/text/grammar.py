@@ -13,20 +13,15 @@ from moeray.cluster.text.parts import Tool
 from moeray.cluster.text.tokenizer import Tokenizer
 from moeray.workers.errors import UserError
 
-# With free white space, a model that is kept from what it wants to say pads without end.
-_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# With no line breaks, a model that wants one after `{` settles for `{}`. With any number of them,
+# one that is kept from what it wants to say pads without end.
+_SPACING = {"whitespace_pattern": r"\n[ \t]{0,64}| "}
 _LENIENT = {"lenient": True, "coerce_one_of": True}
 _ANY_TEXT = "/(?s:.*)/"
 # What a dialect that writes each parameter by itself, and strings bare, can be held to.
 _IDLE = {"title", "description", "default", "examples", "deprecated", "$schema", "$comment"}
-_OF_OBJECTS = _IDLE | {
-    "type",
-    "properties",
-    "required",
-    "additionalProperties",
-    "$defs",
-    "definitions",
-}
+_SHARED = {"$defs", "definitions"}
+_OF_OBJECTS = _IDLE | _SHARED | {"type", "properties", "required", "additionalProperties"}
 _OF_STRINGS = _IDLE | {"type", "enum", "const", "anyOf", "$ref"}
 
 
@@ -103,9 +98,8 @@ class _Rules:
         required = [k for b in schemas.branches(root, root) for k in schemas.listed(b, "required")]
         if tool.strict:
             self._require_none(tool, root.keys() - _OF_OBJECTS)
-            self._require_none(
-                tool, [f"the undescribed {k}" for k in required if k not in [*described]]
-            )
+            missing = set(map(str, required)) - described.keys()
+            self._require_none(tool, [f"the undescribed {key}" for key in missing])
         for key, schema in described.items():
             steps.append(f"({self._parameter(key, schema, tool)}){'' if key in required else '?'}")
         return " ".join(steps)
@@ -134,8 +128,8 @@ class _Rules:
     def _require_none(self, tool: Tool, unenforced: Collection[str]) -> None:
         if unenforced:
             raise UserError(
-                f"The strict tool {tool.name[:200]!r} uses {min(unenforced)[:200]}, which this "
-                f"model's call format ({self._dialect.name}) cannot enforce. Drop it, or strict."
+                f"The strict tool {tool.name[:200]!r} uses {min(unenforced)[:200]}, which the "
+                f"{self._dialect.name} call format cannot enforce. Remove that, or `strict`."
             )
 
     def _text_until(self, closing: str) -> str:

@@ -3,6 +3,7 @@
 Templates differ in what they can render. Each is tried once, and what it lacks is made up for.
 """
 
+import json
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
@@ -84,7 +85,7 @@ class History:
         functions = [tool.for_template()["function"] for tool in tools]
         listing = "".join(
             f"### {f['name']}\nDescription: {f['description']}\n\n"
-            f"Parameters: {dumps(f['parameters'])}\n\n"
+            f"Parameters: {json.dumps(f['parameters'], ensure_ascii=False)}\n\n"
             for f in functions
         )
         return (

@@ -41,6 +41,7 @@ class Tokenizer:
         self._any_marker = re.compile(f"({_any_of(self.marker_ids)})")
         # Markers may overlap, so this takes only the first character of each.
         self._initials = re.compile(_any_of(self.marker_ids, "(?={})"))
+        self._may_begin = re.compile(_any_of({text[0] for text in self.marker_ids}))
         self._beginnings = {text[:end] for text in self.marker_ids for end in range(1, len(text))}
         self._longest = max(map(len, self.marker_ids), default=0)
 
@@ -76,6 +77,8 @@ class Tokenizer:
 
     def quote(self, text: str) -> str:
         """`text`, such that `encode` finds no marker that begins in it, whatever follows."""
+        if not self._may_begin.search(text):
+            return text
         end = len(text.rstrip())  # a template may trim it
         places = {initial.end() for initial in self._initials.finditer(text)}
         last = range(max(0, end - self._longest), end)

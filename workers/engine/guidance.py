@@ -32,6 +32,8 @@ def samplers_for(vocabulary: Vocabulary, vocab_size: int) -> Callable[[Request],
                 raise UserError(f"logit_bias has the token id {token}. Use 0 to {vocab_size - 1}.")
         if request.guidance is None:
             return Sampler(request)
+        if (request.guidance.thinking_budget or 0) < 0:
+            raise UserError("The thinking budget is negative. Use 0 or more tokens.")
         grammar = request.guidance.grammar
         if grammar and not request.stop_tokens:
             raise UserError("A reply that is held to a schema has to end. Leave ignore_eos out.")
@@ -71,8 +73,8 @@ class _Spelling:
     def __init__(self, vocabulary: Vocabulary, vocab_size: int) -> None:
         description = json.loads(vocabulary.tokenizer_json)
         added = {token["id"]: token["content"] for token in description["added_tokens"]}
-        plain = {"added_tokens": [], "normalizer": None, "truncation": None, "padding": None}
-        self._backend = tokenizers.Tokenizer.from_str(json.dumps(description | plain))
+        description.update(added_tokens=[], normalizer=None, truncation=None, padding=None)
+        self._backend = tokenizers.Tokenizer.from_str(json.dumps(description))
         self.tokens = [
             added[i].encode() if i in added else spelled_bytes(self._backend.id_to_token(i) or "")
             for i in range(vocab_size)

@@ -150,13 +150,15 @@ def read(chat_format, reply, chat=ASKED, stop=(), cut_short=False) -> list:
     return joined(parts + reader.finish(cut_short))
 
 
-def generate(chat_format, chat, wished="", seed=0, limit=1500) -> list[int]:
-    """What a model writes that would like to write `wished`, and is random after that."""
+def sampler_for(chat_format, chat, seed=0):
     guidance = chat_format.guidance(chat, chat_format.prompt(chat).opening)
-    bans = [(token, -np.inf) for token in chat_format.banned(chat)]
-    sampler = _samplers(
-        Request("r", [0], Sampling(seed, logit_bias=bans), None, [STOP], guidance=guidance)
-    )
+    sampling = Sampling(seed, logit_bias=[(token, -np.inf) for token in chat_format.banned(chat)])
+    return _samplers(Request("r", [0], sampling, stop_tokens=[STOP], guidance=guidance))
+
+
+def generate(chat_format, chat, wished="", seed=0, limit=5000) -> list[int]:
+    """What a model writes that would like to write `wished`, and is random after that."""
+    sampler = sampler_for(chat_format, chat, seed)
     wishes = [*TOKENIZER.encode(wished), STOP] if wished else []
     leaning = np.zeros(SIZE, np.float32)  # to whatever closes something
     leaning[[*spelled('"]}</\n,'), *TOKENIZER.marker_ids.values()]] = 4

@@ -107,6 +107,13 @@ def test_what_the_template_is_told_about_thinking(settings, shown):
     assert text_of(ChatFormat(TOKENIZER, template), Conversation([], **settings)) == shown
 
 
+def test_half_a_surrogate_pair_in_a_call_is_refused_if_it_would_reach_the_prompt():
+    chat = followed(ASKED, [Call("f", '{"a": "\ud83d"}')])
+    assert '"arguments": {}' in text_of(format_of("qwen3"), chat)
+    with pytest.raises(UserError, match="surrogate"):
+        format_of("kimi-k2").prompt(chat)
+
+
 def test_only_an_assistant_can_be_continued():
     with pytest.raises(UserError, match="continued"):
         format_of("qwen3").prompt(replace(ASKED, continued=True))

@@ -1,4 +1,6 @@
 import json
+import math
+import random
 from dataclasses import replace
 
 import jsonschema
@@ -17,6 +19,7 @@ from tests.cluster.text.dialects import (
     format_of,
     generate,
     read,
+    sampler_for,
 )
 
 every_dialect = pytest.mark.parametrize("name", NAMES)
@@ -57,14 +60,17 @@ def requiring(schema, strict=True):
 def test_a_random_model_makes_the_named_call_with_valid_arguments(name):
     tools = [*TOOLS, Tool("edit", None, EDIT, strict=True)]
     chat = replace(ASKED, tools=tools, choice=ToolChoice("required", ["edit"]), thinking_budget=0)
-    modes = set()
-    for seed in range(12):
+    for seed in range(8):
         calls = reply(name, chat, seed=seed)
         assert {call.name for call in calls} == {"edit"}
         for call in calls:
-            jsonschema.validate(arguments := json.loads(call.arguments), EDIT)
-            modes.add(arguments["mode"])
-    assert modes == {"add", "1", None}
+            jsonschema.validate(json.loads(call.arguments), EDIT)
+    for mode in EDIT["properties"]["mode"]["enum"]:
+        call = Call(
+            "edit",
+            json.dumps({"mode": mode, "again": -2, "spans": [{"text": "é"}]}, ensure_ascii=False),
+        )
+        assert reply(name, chat, write_calls(format_of(name).dialect, [call])) == [call]
 
 
 @every_dialect
@@ -80,7 +86,7 @@ def test_strict_tools_leave_the_text_free_and_hold_the_calls(name):
     assert reply(name, STRICT, f"I <3 it.\n{REPLIES[name]}") == [Answer("I <3 it."), *CALLS]
     days = {"type": "object", "properties": {"days": {"const": 7}}, "required": ["days"]}
     chat = replace(ASKED, tools=[Tool("weather", None, days, strict=True)])
-    assert reply(name, chat, REPLIES[name])[0] == Call("weather", '{"days": 7}')
+    assert json.loads(reply(name, chat, REPLIES[name])[0].arguments) == {"days": 7}
 
 
 def test_an_answer_fits_its_schema_after_a_thought_of_limited_length():
@@ -88,6 +94,14 @@ def test_an_answer_fits_its_schema_after_a_thought_of_limited_length():
     thought, answer = reply("qwen3", chat, "the quick brown fox")
     assert thought == Thought("the quick")
     jsonschema.validate(json.loads(answer.text), EDIT)
+
+
+def test_an_answer_may_be_compact_or_indented_but_not_padded():
+    chat, value = replace(ASKED, tools=[], schema={"type": "object"}), {"a": [1, {"b": None}]}
+    for text in (json.dumps(value, indent=4), json.dumps(value, separators=(",", ":"))):
+        assert reply("qwen3", chat, text) == [Answer(text)]
+    chat = replace(chat, schema=EDIT)
+    assert "\n\n" not in reply("qwen3", chat, "{" + "\n" * 20)[0].text
 
 
 def test_no_effort_ends_a_thought_that_the_template_cannot_prevent():
@@ -143,6 +157,30 @@ def wide(count):
 def test_refusals_name_their_cause(chat, cause):
     with pytest.raises(UserError, match=cause):
         reply("glm-4.7", chat)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "glm-4.7", "deepseek-v3.2"])
+def test_any_json_as_a_schema_is_enforced_or_refused(name):
+    rng = random.Random(name)
+    keys = "type properties required enum const $ref anyOf allOf items $defs x-guidance /\x7f🙂"
+    leaves = ["string", "object", "null", "#", "#/$defs/type", "", 1, math.inf, None, True]
+
+    def anything(depth):
+        if depth == 0 or rng.random() < 0.2:
+            return rng.choice(leaves)
+        values = [anything(depth - 1) for _ in range(rng.randrange(4))]
+        return values if rng.random() < 0.2 else {rng.choice(keys.split()): v for v in values}
+
+    outcomes = set()
+    for _ in range(300):
+        chat = requiring(
+            {"properties": {"x": anything(3)}, "$defs": anything(2)}, rng.random() < 0.5
+        )
+        try:
+            outcomes.add(bool(sampler_for(format_of(name), chat)))
+        except UserError:
+            outcomes.add(False)
+    assert outcomes == {True, False}
 
 
 @pytest.mark.parametrize("name", ["qwen3", "glm-4.7"])

@@ -147,6 +147,7 @@ def test_a_long_chain_of_references_does_not_overflow_the_stack(samplers):
         (request('start: %json {"$ref": "#"}'), "cannot be enforced"),
         (replace(request(YES), stop_tokens=()), "ignore_eos"),
         (replace(request(YES), generated=ids("no")), "could not be held"),
+        (request(budget=-1), "negative"),
         (request(logit_bias=[(SIZE, 1)]), "logit_bias"),
         (request(logit_bias=[(-1, 1)]), "logit_bias"),
     ],
