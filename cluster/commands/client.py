@@ -40,7 +40,7 @@ def connect(url: str, api_key: str | None, api: str) -> Iterator[httpx.Client]:
         ) from None
     except UnicodeError as error:
         raise UserError(f"Cannot send or show this text ({error}). Use UTF-8.") from None
-    except (ValueError, LookupError):
+    except (ValueError, LookupError, TypeError):
         raise UserError(f"{url} does not speak {api}. Check --url.") from None
 
 
