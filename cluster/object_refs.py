@@ -2,11 +2,13 @@
 
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import ray
 
+from moeray.cluster.cache.reader import BlockReader
 from moeray.cluster.direct import Peer, Unreachable
 from moeray.workers.engine.blocks import Block
 from moeray.workers.errors import ExpertsUnavailable
@@ -47,17 +49,15 @@ class ObjectRefExperts:
             out += part
 
 
-class RemoteBlockStore:
-    """A `BlockStore` that is the cache service."""
+class RemoteBlockStore(BlockReader):
+    """A `BlockStore` that saves through the cache service, and reads the folder itself.
 
-    def __init__(self, peer: Peer) -> None:
+    Through the object store, a restore would be copied twice more, and be slower than the disk.
+    """
+
+    def __init__(self, folder: Path, peer: Peer) -> None:
+        super().__init__(folder)
         self._peer = peer
-
-    def match(self, keys: Sequence[bytes]) -> int:
-        return self._peer.call("match", keys, timeout=CACHE_SECONDS)
-
-    def load(self, keys: Sequence[bytes]) -> list[Block]:
-        return self._peer.call("load", keys, timeout=CACHE_SECONDS)
 
     def save(self, blocks: Sequence[Block]) -> None:
         self._peer.call("save", ray.put(list(blocks)), timeout=CACHE_SECONDS)

@@ -1,7 +1,6 @@
-"""Blocks as files in a folder."""
+"""Writing blocks to a folder, within a size."""
 
 import errno
-import logging
 import os
 import re
 import shutil
@@ -16,6 +15,7 @@ from moeray.cluster.cache import blockfile
 from moeray.cluster.cache.blockfile import DamagedBlock
 from moeray.cluster.cache.index import Entry, Index
 from moeray.cluster.cache.names import Names
+from moeray.cluster.cache.reader import BlockReader
 from moeray.workers.engine.blocks import Block
 from moeray.workers.engine.files import PARTIAL_SUFFIX, write_private
 
@@ -25,8 +25,6 @@ RESCAN_SHARE = 0.1  # of the size: after writing this much, count what others ha
 SCAN_WAIT_SECONDS = 2  # a longer scan goes on in the background
 ABANDONED_SECONDS = 600  # a partial file this old has lost its writer
 BLOCK_NAME = re.compile("[0-9a-f]{64}")
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -39,44 +37,23 @@ class StoreStats:
     error: str | None  # why the last save failed, if it did
 
 
-class DiskStore:
+class DiskStore(BlockReader):
     """A `BlockStore`, safe across threads and across processes that share the folder.
 
-    The files are the only state. Reads go straight to them, and a file's modification time is its
-    last use. The index serves eviction alone, so neither reads nor writes wait for it to be built.
+    The index serves eviction alone, so neither reads nor writes wait for it to be built.
     """
 
     def __init__(self, folder: Path, max_bytes: int = DEFAULT_CACHE_BYTES) -> None:
-        self._root = folder / f"blocks-{blockfile.FORMAT}"
+        super().__init__(folder)
         self.names = Names(folder)
         self._max_bytes = max_bytes
-        self._evicted = self._damaged = 0
+        self._evicted = 0
         self._error: str | None = None
         self._lock = threading.Lock()  # held to change the index or the next two
         self._index = Index()
         self._indexed = False  # until then, a parent could pass for a leaf
         self._written = 0  # bytes, since the last scan began
         self._start_scan()
-
-    def count(self, keys: Sequence[bytes]) -> int:
-        """As `match`, but it is not a use."""
-        count = 0
-        while count < len(keys) and os.path.exists(self._path(keys[count])):
-            count += 1
-        return count
-
-    def match(self, keys: Sequence[bytes]) -> int:
-        if count := self.count(keys):  # its ancestors outlive it, so they need no mark
-            self._touch(keys[count - 1], time.time_ns())
-        return count
-
-    def load(self, keys: Sequence[bytes]) -> list[Block]:
-        blocks = []
-        for key in keys:
-            if (block := self._read(key)) is None:
-                break
-            blocks.append(block)
-        return blocks
 
     def save(self, blocks: Sequence[Block]) -> None:
         """Skips a block whose parent is gone. Raises OSError if the disk refuses."""
@@ -112,34 +89,9 @@ class DiskStore:
             index.bytes,
             self._max_bytes,
             self._evicted,
-            self._damaged,
+            self.damaged,
             self._error,
         )
-
-    def _path(self, key: bytes) -> str:
-        """A string, because building a `Path` costs more than the look-up does."""
-        name = key.hex()
-        return f"{self._root}/{name[:2]}/{name}"
-
-    def _touch(self, key: bytes, now: int) -> None:
-        with suppress(OSError):  # a read-only folder still serves
-            os.utime(self._path(key), ns=(now, now))
-
-    def _read(self, key: bytes) -> Block | None:
-        try:
-            block = blockfile.decode(Path(self._path(key)).read_bytes())
-            if block.key != key:
-                raise DamagedBlock("it holds another block")
-            return block
-        except (FileNotFoundError, NotADirectoryError):
-            pass
-        except (DamagedBlock, OSError) as error:
-            log.warning("Cache block %s is unusable: %s", self._path(key), error)
-            if not isinstance(error, OSError) or error.errno == errno.EIO:
-                self._damaged += 1
-                with suppress(OSError):  # make way for a sound copy
-                    os.unlink(self._path(key))
-        return None
 
     def _write(self, block: Block) -> None:
         path = self._path(block.key)

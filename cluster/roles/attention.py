@@ -44,6 +44,7 @@ class AttentionWorker(Worker):
         self._plan = plan
         self._remote: RemoteExperts | None = None
         self._engine: Engine | None = None
+        self._store: RemoteBlockStore | None = None
         self._seed: Future[bytes] | None = None
         self._gpu_counters: Callable[[], dict[str, float]] = dict
 
@@ -53,7 +54,8 @@ class AttentionWorker(Worker):
         pool = Pool(self.seat.cpus, settings.isa, settings.deterministic)
         self.update(isa=pool.isa)
         if caches := self.placement.of("cache"):
-            store, self._seed = RemoteBlockStore(Peer(caches[0])), self._start_seed(pool.isa)
+            self._store = store = RemoteBlockStore(settings.cache_dir, Peer(caches[0]))
+            self._seed = self._start_seed(pool.isa)
         if self.placement.of("expert"):
             remote = RemoteExperts(self.placement, self.seat, pool, settings.transport == "auto")
         model = self._load_model(pool, remote)
@@ -123,6 +125,7 @@ class AttentionWorker(Worker):
         stats = dataclasses.asdict(self._engine.stats())
         del stats["failure"]
         stats["kv_usage"] = stats["used_pages"] / stats["pages"]
+        stats |= {"cache_damaged": self._store.damaged} if self._store else {}
         stats |= self._gpu_counters()
         return super().counters() | stats | (self._remote.counters() if self._remote else {})
 

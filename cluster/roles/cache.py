@@ -19,9 +19,6 @@ class CacheService(Worker):
         self._store = DiskStore(self._settings.cache_dir, int(self._settings.cache_size))
         self._note_error()
 
-    def match(self, keys: Sequence[bytes]) -> int:
-        return self._store.match(keys)
-
     def load(self, keys: Sequence[bytes]) -> list[Block]:
         return self._store.load(keys)
 
