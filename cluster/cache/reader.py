@@ -1,0 +1,68 @@
+"""Finding and reading the blocks in a folder."""
+
+import errno
+import logging
+import os
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from moeray.cluster.cache import blockfile
+from moeray.cluster.cache.blockfile import DamagedBlock
+from moeray.workers.engine.blocks import Block
+
+log = logging.getLogger(__name__)
+
+
+class BlockReader:
+    """The files are the only state, and a file's modification time is its last use."""
+
+    def __init__(self, folder: Path) -> None:
+        self.damaged = 0
+        self._root = folder / f"blocks-{blockfile.FORMAT}"
+
+    def count(self, keys: Sequence[bytes]) -> int:
+        """As `match`, but it is not a use."""
+        count = 0
+        while count < len(keys) and os.path.exists(self._path(keys[count])):
+            count += 1
+        return count
+
+    def match(self, keys: Sequence[bytes]) -> int:
+        if count := self.count(keys):  # its ancestors outlive it, so they need no mark
+            self._touch(keys[count - 1], time.time_ns())
+        return count
+
+    def load(self, keys: Sequence[bytes]) -> list[Block]:
+        blocks = []
+        for key in keys:
+            if (block := self._read(key)) is None:
+                break
+            blocks.append(block)
+        return blocks
+
+    def _path(self, key: bytes) -> str:
+        """A string, because building a `Path` costs more than the look-up does."""
+        name = key.hex()
+        return f"{self._root}/{name[:2]}/{name}"
+
+    def _touch(self, key: bytes, now: int) -> None:
+        with suppress(OSError):  # a read-only folder still serves
+            os.utime(self._path(key), ns=(now, now))
+
+    def _read(self, key: bytes) -> Block | None:
+        try:
+            block = blockfile.decode(Path(self._path(key)).read_bytes())
+            if block.key != key:
+                raise DamagedBlock("it holds another block")
+            return block
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        except (DamagedBlock, OSError) as error:
+            log.warning("Cache block %s is unusable: %s", self._path(key), error)
+            if not isinstance(error, OSError) or error.errno == errno.EIO:
+                self.damaged += 1
+                with suppress(OSError):  # make way for a sound copy
+                    os.unlink(self._path(key))
+        return None
