@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import SandboxedEnvironment
 
 from moeray.cluster.text.dialects import THINK, THOUGHT
@@ -113,6 +114,16 @@ class _Generation(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
+class _Sandbox(SandboxedEnvironment):
+    """Templates may change lists, as those in GGUF files do. They only have copies of inputs."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """DeepSeek V3.2's template reads this for each pair of messages, so the check shows."""
+        if type(obj) is LoopContext and attribute == "index0":
+            return obj.index0
+        return super().getattr(obj, attribute)
+
+
 def _environment() -> jinja2.Environment:
     def raise_exception(message: str) -> NoReturn:
         raise jinja2.TemplateError(message)
@@ -123,8 +134,7 @@ def _environment() -> jinja2.Environment:
             return str(value)
         return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
-    # Templates in GGUF files append to lists. All that they can change is a copy of their inputs.
-    environment = SandboxedEnvironment(
+    environment = _Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
     )
     environment.filters["tojson"] = tojson
