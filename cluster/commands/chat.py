@@ -10,18 +10,13 @@ from typing import Annotated, Any
 import httpx
 import typer
 
-from moeray.cluster.settings import default_api_key
-from moeray.workers.errors import UserError
-
-
-class Refused(UserError):
-    """The server is there, but did not answer this message."""
+from moeray.cluster.commands.client import DEFAULT_URL, ApiKey, Refused, Url, checked, connect
 
 
 def chat(
     message: Annotated[str | None, typer.Argument(help="Answer this and exit.")] = None,
-    url: Annotated[str, typer.Option(help="The server.")] = "http://127.0.0.1:8000",
-    api_key: Annotated[str | None, typer.Option(help="Default: $MOERAY_API_KEY.")] = None,
+    url: Url = DEFAULT_URL,
+    api_key: ApiKey = None,
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
     temperature: Annotated[float | None, typer.Option(help="Default: the model's.")] = None,
     max_tokens: Annotated[int | None, typer.Option(help="The longest reply.")] = None,
@@ -30,35 +25,16 @@ def chat(
     signal.signal(signal.SIGINT, signal.default_int_handler)
     history = [{"role": "system", "content": system}] if system else []
     options = {"temperature": temperature, "max_tokens": max_tokens, "stream": True}
-    try:
-        with _client(url, api_key or default_api_key()) as client:
-            options["model"] = _checked(client.get("/v1/models")).json()["data"][0]["id"]
-            for line in [message] if message else _typed_lines():
-                asked = [*history, {"role": "user", "content": line}]
-                try:
-                    history = [*asked, _answer(client, options | {"messages": asked})]
-                except Refused as error:
-                    if message or not sys.stdin.isatty():
-                        raise
-                    print(error, file=sys.stderr)
-    except (httpx.HTTPError, httpx.InvalidURL) as error:
-        raise UserError(
-            f"No answer from {url} ({error}). Start `moeray serve`, or give its --url."
-        ) from None
-    except UnicodeError as error:
-        raise UserError(f"Cannot send or show this text ({error}). Use UTF-8.") from None
-    except (ValueError, LookupError, TypeError):
-        raise UserError(f"{url} does not speak OpenAI's API. Check --url.") from None
-
-
-def _client(url: str, api_key: str | None) -> httpx.Client:
-    base = httpx.URL(url.rstrip("/").removesuffix("/v1"))
-    return httpx.Client(
-        base_url=base,
-        headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
-        timeout=httpx.Timeout(None, connect=10),
-        trust_env=base.host not in ("127.0.0.1", "localhost", "::1"),  # no proxy reaches these
-    )
+    with connect(url, api_key, "OpenAI's API") as client:
+        options["model"] = checked(client.get("/v1/models")).json()["data"][0]["id"]
+        for line in [message] if message else _typed_lines():
+            asked = [*history, {"role": "user", "content": line}]
+            try:
+                history = [*asked, _answer(client, options | {"messages": asked})]
+            except Refused as error:
+                if message or not sys.stdin.isatty():
+                    raise
+                print(error, file=sys.stderr)
 
 
 def _typed_lines() -> Iterator[str]:
@@ -76,7 +52,7 @@ def _answer(client: httpx.Client, body: dict[str, Any]) -> dict[str, str]:
     thought = reply = ""
     request = client.stream("POST", "/v1/chat/completions", json=body)
     with contextlib.suppress(KeyboardInterrupt), request as response:
-        for line in _checked(response).iter_lines():
+        for line in checked(response).iter_lines():
             if line.startswith("data: {"):
                 event = json.loads(line.removeprefix("data: "))
                 if "error" in event:
@@ -93,9 +69,3 @@ def _answer(client: httpx.Client, body: dict[str, Any]) -> dict[str, str]:
     print()
     message = {"role": "assistant", "content": reply}
     return message | {"reasoning_content": thought} if thought else message
-
-
-def _checked(response: httpx.Response) -> httpx.Response:
-    if response.is_error:
-        raise Refused(json.loads(response.read())["error"]["message"])
-    return response
