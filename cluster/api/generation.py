@@ -1,7 +1,6 @@
 """From orders to the engine's requests, and from their events to one stream of pieces."""
 
 import asyncio
-import contextlib
 import math
 import random
 import time
@@ -37,6 +36,7 @@ class Generation:
         self._prompts: list[Tally] = []
         self._streams: list[Stream] = []
         self._arrived = asyncio.Event()
+        self._alarm: asyncio.TimerHandle | None = None
         self._ended = ended
 
     @property
@@ -61,10 +61,10 @@ class Generation:
         stream.ring(self._arrived)
 
     async def take(self, until: float | None = None) -> list[Piece]:
-        """Wait for events, or the loop's time. A failure is raised after the pieces before it."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout_at(until):
-                await self._arrived.wait()
+        """Return by the loop's time `until`, if with nothing. A failure follows earlier pieces."""
+        if until is not None and self._alarm is None:  # a new timer for each token would be dear
+            self._alarm = asyncio.get_running_loop().call_at(until, self._wake)
+        await self._arrived.wait()
         self._arrived.clear()
         pieces: list[Piece] = []
         for choice, stream in zip(self.choices, self._streams, strict=True):
@@ -85,10 +85,16 @@ class Generation:
         return pieces
 
     def close(self) -> None:
+        if self._alarm:
+            self._alarm.cancel()
         for choice, stream in zip(self.choices, self._streams, strict=True):
             stream.close()
             choice.tally.finish = choice.tally.finish or "cancelled"
             self._ended(choice.tally)
+
+    def _wake(self) -> None:
+        self._alarm = None
+        self._arrived.set()
 
 
 class Generator:
@@ -113,9 +119,8 @@ class Generator:
                     own = replace(request, id=f"{generation.id}-{index}", sampling=sampling)
                     stream = await self._backend.open(own, order.live)
                     tally = Tally(len(request.prompt), started, stream.worker)
-                    generation.add(
-                        Choice(index, own.prompt, new_reader(), tally), stream, repeat > 0
-                    )
+                    choice = Choice(index, own.prompt, new_reader(), tally)
+                    generation.add(choice, stream, repeats_prompt=repeat > 0)
         except BaseException:
             generation.close()
             raise

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator, model_validator
@@ -51,8 +51,8 @@ class ToolReference(Fields):
     type: Literal["tool_reference"]
     tool_name: str
 
-    def describe(self, tools: Mapping[str, Tool]) -> str:
-        tool = tools.get(self.tool_name)
+    def describe(self, unseen: dict[str, Tool]) -> str:
+        tool = unseen.pop(self.tool_name, None)  # after the first time, its name will do
         return json.dumps(tool.for_template(), ensure_ascii=False) if tool else self.tool_name
 
 
@@ -61,10 +61,10 @@ class ToolResult(Fields):
     tool_use_id: str
     content: str | Many[Annotated[TextBlock | ToolReference, Field(discriminator="type")]] = ""
 
-    def turn(self, tools: Mapping[str, Tool]) -> Turn:
+    def turn(self, unseen: dict[str, Tool]) -> Turn:
         if not isinstance(text := self.content, str):
             text = "\n".join(
-                b.text if isinstance(b, TextBlock) else b.describe(tools) for b in text
+                b.text if isinstance(b, TextBlock) else b.describe(unseen) for b in text
             )
         return Turn("tool", text, call_id=self.tool_use_id)
 
@@ -85,12 +85,12 @@ class Message(Fields):
     role: Literal["user", "assistant", "system"]
     content: str | Many[Block]
 
-    def turns(self, tools: Mapping[str, Tool]) -> Iterator[Turn]:
+    def turns(self, unseen: dict[str, Tool]) -> Iterator[Turn]:
         if isinstance(self.content, str):
             yield Turn(self.role, self.content)
             return
         results = [block for block in self.content if isinstance(block, ToolResult)]
-        yield from (result.turn(tools) for result in results)
+        yield from (result.turn(unseen) for result in results)
         text = text_of(block for block in self.content if isinstance(block, TextBlock))
         thoughts = [block.thinking for block in self.content if isinstance(block, ThinkingBlock)]
         calls = [block.call() for block in self.content if isinstance(block, ToolUse)]
@@ -159,13 +159,14 @@ class MessagesRequest(ConversationRequest):
     def conversation(self) -> Conversation:
         blocks = [self.system] if isinstance(self.system, str) else [b.text for b in self.system]
         system = "\n".join(filter(None, (BILLING_LINE.sub("", block) for block in blocks)))
-        tools = {tool.name: tool for definition in self.tools if (tool := definition.tool())}
+        tools = [tool for definition in self.tools if (tool := definition.tool())]
+        unseen: dict[str, Tool] = {t.name: t for t in tools if isinstance(t, DeferredTool)}
         turns = [Turn("system", system)] if system else []
-        turns += [turn for message in self.messages for turn in message.turns(tools)]
+        turns += [turn for message in self.messages for turn in message.turns(unseen)]
         form = self.output_config.format or self.output_format
         return self._conversation(
             turns,
-            tools=list(tools.values()),
+            tools=tools,
             choice=self.tool_choice.choice(),
             schema=form.document if form else None,
             effort=self.output_config.effort,

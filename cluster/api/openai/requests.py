@@ -42,12 +42,9 @@ class CompletionRequest(ChoicesRequest):
 
     @property
     def prompts(self) -> list[str | list[int]]:
-        prompt: Any = self.prompt
-        return (
-            prompt
-            if prompt and isinstance(prompt, list) and not isinstance(prompt[0], int)
-            else [prompt]
-        )
+        given: Any = self.prompt
+        is_batch = isinstance(given, list) and given and not isinstance(given[0], int)
+        return given if is_batch else [given]
 
     @model_validator(mode="after")
     def _is_within_limits(self) -> "CompletionRequest":

@@ -61,11 +61,11 @@ def test_a_deferred_tool_is_described_where_it_is_found(thinker):
     search = {"name": "ToolSearch", "input_schema": CITY}
     thinker.engine.say(said := "a</think>" + qwen_call("ToolSearch", "{}"))
     [id] = (client := Messages(thinker)).ask(tools=[search]).ids
-    client.answer({id: [{"type": "tool_reference", "tool_name": "weather"}]})
+    client.answer({id: [{"type": "tool_reference", "tool_name": "weather"}] * 2})
     thinker.engine.say("a</think>" + qwen_call("weather", "{}"))
     assert client.ask(tools=[search, Messages.tool | {"defer_loading": True}]).calls
     first, second = thinker.prompt(), thinker.prompt()
-    assert second.startswith(first + said) and Messages.tool["description"] in second
+    assert second.startswith(first + said) and second.count(Messages.tool["description"]) == 1
 
 
 def test_count_tokens_agrees_with_usage_and_counts_past_the_context(thinker):

@@ -39,5 +39,5 @@ def test_no_request_that_fits_the_document_or_breaks_it_is_a_server_error(tmp_pa
             env=environment,
         )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert f"Tested: {len(paths)}" in done.stdout
+    assert f"Tested: {sum(map(len, paths.values()))}" in done.stdout
     assert server.engine.requests.qsize() > 20
