@@ -15,6 +15,8 @@ using Clock = std::chrono::steady_clock;
 
 constexpr timespec kCheckInterval = {0, 50'000'000};  // between looks at whether a peer lives
 constexpr auto kSpin = std::chrono::milliseconds(2);  // a decode layer, on cores of one's own
+// A client on cores of its own polls for this long: being woken costs more than a hop should.
+constexpr auto kPoll = std::chrono::milliseconds(25);
 constexpr timespec kPulseInterval = {0, 500'000'000};
 // Five seconds. Counting looks, not time, spares the server when it is the client that was paused.
 constexpr int kSilentLooks = 100;
@@ -177,8 +179,8 @@ void MailboxClient::await(const Peer& peer, Clock::time_point began) const {
   int silent = 0;
   for (uint32_t answered; (answered = header.answered) != header.sequence;) {
     const auto waited = Clock::now() - began;
-    if (!shares_cores_ && waited < kSpin) {
-      relax();
+    if (!shares_cores_ && waited < kPoll) {
+      waited < kSpin ? relax() : std::this_thread::yield();
       continue;
     }
     if (waited > timeout_) throw Unavailable("An expert worker missed its deadline.");

@@ -10,8 +10,9 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from moeray.kernels._native import HEADER_BYTES
 from moeray.workers.transports import wire
-from moeray.workers.transports.wire import Challenge, Channel, Response, Welcome, WireError
+from moeray.workers.transports.wire import Challenge, Header, Response, Welcome, WireError
 
 NONCE_BYTES = 32
 MAX_STRANGERS = 64
@@ -29,19 +30,19 @@ def prove(secret: bytes, role: bytes, challenge: bytes, response: bytes) -> byte
     return hmac.digest(secret, role + challenge + response, "sha256")
 
 
-def connect(address: HostAddress) -> tuple[Channel, Welcome]:
-    channel = Channel(socket.create_connection((address.host, address.port), wire.SILENCE_SECONDS))
-    challenge = channel.header(Challenge)
+def introduce(peer: socket.socket, secret: bytes) -> Welcome:
+    """The client's part."""
+    challenge = wire.decode(wire.receive(peer), Challenge)
     if challenge.version != wire.VERSION:
         raise WireError("it runs another version of moeray")
     nonces = challenge.nonce, secrets.token_bytes(NONCE_BYTES)
-    channel.send(wire.message(Response(nonces[1], prove(address.secret, b"client", *nonces))))
-    welcome = channel.header(Welcome, wire.Refusal)
+    peer.sendall(wire.encode(Response(nonces[1], prove(secret, b"client", *nonces))))
+    welcome = wire.decode(wire.receive(peer), Welcome, Header)
     if not isinstance(welcome, Welcome):
         raise WireError("it has another secret")
-    if not hmac.compare_digest(welcome.proof, prove(address.secret, b"server", *nonces)):
+    if not hmac.compare_digest(welcome.proof, prove(secret, b"server", *nonces)):
         raise WireError("it does not hold the secret")
-    return channel, welcome
+    return welcome
 
 
 class Gate:
@@ -71,7 +72,7 @@ class Gate:
 
     def _listen(self) -> None:
         while not self._closed:
-            for key, _ in self._selector.select(wire.HEARTBEAT_SECONDS):
+            for key, _ in self._selector.select(wire.SILENCE_SECONDS / wire.HEARTBEATS):
                 with contextlib.suppress(OSError):  # one peer's trouble
                     if key.fileobj in self._strangers:
                         self._examine(key.fileobj)
@@ -93,18 +94,18 @@ class Gate:
         self._selector.register(peer, selectors.EVENT_READ)
         peer.setblocking(False)
         # It shows as readable only once the whole response is there.
-        peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, wire.HEADER_BYTES)
+        peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, HEADER_BYTES)
         peer.sendall(wire.encode(Challenge(wire.VERSION, nonce)))
 
     def _examine(self, peer: socket.socket) -> None:
         nonce, secret = self._forget(peer), self.address.secret
         with peer:
-            response = wire.decode(peer.recv(wire.HEADER_BYTES), Response)
+            response = wire.decode(peer.recv(HEADER_BYTES), Response)
             nonces = nonce, response.nonce
             if not hmac.compare_digest(response.proof, prove(secret, b"client", *nonces)):
-                return peer.sendall(wire.encode(wire.Refusal(0, "Wrong secret.")))
+                return peer.sendall(wire.encode(Header(wire.REFUSAL)))
             peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1)
-            self._admit(peer.dup(), prove(secret, b"server", *nonces))
+            self._admit(peer, prove(secret, b"server", *nonces))
 
     def _forget(self, peer: socket.socket) -> bytes:
         self._selector.unregister(peer)

@@ -66,10 +66,6 @@ def _whole_pages(size: int) -> int:
     return -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
 
 
-def slot_tokens(width: int) -> int:
-    return min(SLOT_ACTIVATION_BYTES // (4 * width), 4096)
-
-
 class MailboxServer:
     def __init__(
         self, shard: ExpertShard, clients: int, placement: int, tokens: int | None = None
@@ -77,7 +73,7 @@ class MailboxServer:
         """A slot holds `tokens`. Its memory costs nothing until it is used."""
         self._shard = shard
         width, active = shard.spec.hidden, shard.spec.routing.active
-        tokens = tokens or slot_tokens(width)
+        tokens = tokens or min(SLOT_ACTIVATION_BYTES // (4 * width), 4096)
         slot_bytes = _whole_pages(_native.SlotShape(tokens, width, active).bytes)
         name = f"moeray-mailbox-{secrets.token_hex(8)}"
         self._file = os.fdopen(os.memfd_create(name), "rb+", buffering=0)

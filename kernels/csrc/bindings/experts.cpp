@@ -1,17 +1,10 @@
 // Routed experts, and the mailbox that reaches them.
-#include "bindings/device.h"
-#include "mailbox.h"
+#include "bindings/experts.h"
 
 namespace moeray {
 namespace {
 
 using Object = nb::object;
-
-Held<Routed> routed_of(Object hidden, Object ids, Object weights) {
-  return {{rows_of<const float>(hidden).view, rows_of<const int32_t>(ids).view,
-           rows_of<const float>(weights).view},
-          nb::make_tuple(hidden, ids, weights)};
-}
 
 // From {layer: [(gate, up, down) or None, ...]}, which must not change afterwards.
 Shard::Layers layers_of(nb::dict layers) {
@@ -26,22 +19,6 @@ Shard::Layers layers_of(nb::dict layers) {
   }
   return viewed;
 }
-
-// Keeps alive the matrices that it holds, and only those.
-struct OwningShard : Shard {
-  OwningShard(int width, nb::dict layers) : Shard(width, layers_of(layers)), matrices(layers) {}
-
-  void replace(nb::dict layers) {
-    Layers viewed = layers_of(layers);
-    {
-      const nb::gil_scoped_release released;
-      hold(std::move(viewed));
-    }
-    matrices = layers;
-  }
-
-  Object matrices;
-};
 
 Slot slot_of(Object memory, const SlotShape& shape) {
   const auto bytes = checked<uint8_t, 1>(memory);
@@ -98,11 +75,7 @@ void bind_mailbox(nb::module_& m) {
       .def_prop_ro("transport_seconds", &Client::transport_seconds)
       .def("attach",
            [](Client& client, nb::list slots_and_files) {
-             std::vector<MailboxClient::Peer> peers;
-             for (nb::handle pair : slots_and_files) {
-               peers.push_back({nb::cast<Slot>(pair[0]), nb::cast<int>(pair[1])});
-             }
-             client.attach(std::move(peers));
+             client.attach(peers_of(slots_and_files));
              client.memory = slots_and_files;
            })
       .def("submit",
@@ -122,6 +95,18 @@ void bind_mailbox(nb::module_& m) {
 
 }  // namespace
 
+OwningShard::OwningShard(int width, nb::dict layers)
+    : Shard(width, layers_of(layers)), matrices(layers) {}
+
+void OwningShard::replace(nb::dict layers) {
+  Layers viewed = layers_of(layers);
+  {
+    const nb::gil_scoped_release released;
+    hold(std::move(viewed));
+  }
+  matrices = layers;
+}
+
 void bind_experts(nb::module_& m) {
   nb::class_<OwningShard>(m, "Shard")
       .def(nb::init<int, nb::dict>())
@@ -139,6 +124,7 @@ void bind_experts(nb::module_& m) {
                        routed_of(hidden, ids, weights), rows_of(out));
       });
   bind_mailbox(m);
+  bind_hosts(m);
 }
 
 }  // namespace moeray

@@ -1,15 +1,17 @@
-// Products, the pool and the mailbox without Python, for ThreadSanitizer and for other processors.
+// Products, the pool and the transports without Python, for ThreadSanitizer and other processors.
 #include <sys/mman.h>
+#include <sys/socket.h>
 
 #include <cmath>
 #include <cstdio>
 #include <deque>
 #include <random>
 
-#include "mailbox.h"
 #include "pack.h"
 #include "paged.h"
+#include "pooled.h"
 #include "projections.h"
+#include "session.h"
 
 using namespace moeray;
 
@@ -140,6 +142,43 @@ void check_mailbox(Cpu& cpu, const std::vector<int>& cpus) {
   }
 }
 
+// Two clients keep two calls open at one host, and drop some. The large outgrow the sockets.
+void check_hosts(Cpu& cpu) {
+  constexpr int tokens = 400;
+  const Shard shard(kWidth, {{0, {Expert{random_matrix(4), random_matrix(5), random_matrix(4)}}}});
+  std::vector<float> x = random_tokens(tokens), expected(x.size()), shares(tokens, 0.5f);
+  std::vector<int32_t> ids(tokens);
+  const auto inputs = [&](int count) {
+    return Routed{
+        {x.data(), count, kWidth, kWidth}, {ids.data(), count, 1, 1}, {shares.data(), count, 1, 1}};
+  };
+  shard.compute(cpu, 0, inputs(tokens), rows_of(expected));
+
+  Team team(cpu, shard, 1);
+  std::vector<std::jthread> clients;
+  for (bool apart : {false, true}) {
+    clients.emplace_back([&, apart] {
+      int ends[2];
+      require(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0, "socketpair");
+      const Session session(ends[0], team, {kWidth, 1}, apart, 0.001);
+      const auto link = std::make_shared<Link>("host", 60);
+      link->connect(ends[1]);
+      PooledClient client({kWidth, 1}, apart);
+      client.follow({link}, {{0}});
+      for (int round = 0; round < 3; ++round) {
+        client.submit(nullptr, 0, inputs(round ? 2 : tokens), false);
+        client.submit(nullptr, 0, inputs(tokens), true);
+        if (round == 0) continue;
+        for (int count : {2, tokens}) {
+          std::vector<float> out(count * kWidth);
+          client.wait(nullptr, rows_of(out));
+          require(std::equal(out.begin(), out.end(), expected.begin()), "hosts");
+        }
+      }
+    });
+  }
+}
+
 void check_pool(Pool& pool) {
   std::vector<int> visits(50);
   for (int job = 0; job < 2000; ++job) {
@@ -167,5 +206,6 @@ int main() {
   check_attention(cpu);
   check_pool(cpu.pool);
   check_mailbox(cpu, cpus);
+  check_hosts(cpu);
   std::puts("passed");
 }

@@ -34,7 +34,9 @@ def test_slices_add_up_for_clients_that_ask_at_once(servers, whole, shares_cores
         experts = client([s.address for s in servers], index, shares_cores=shares_cores)
         for seed, tokens in enumerate([1, 200, 2, 8] * 3):
             assert_answers(experts, whole, tokens, seed + 100 * index)
-        return experts.calls
+        counters = experts.counters()
+        assert 0 < counters["transport_seconds"] < counters["expert_wait_seconds"]
+        return counters["mailbox_calls"]
 
     with ThreadPoolExecutor() as threads:
         assert list(threads.map(ask, range(2))) == [12, 12]

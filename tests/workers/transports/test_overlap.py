@@ -8,7 +8,7 @@ from moeray.workers.models.decoder import OVERLAP_TOKENS
 from moeray.workers.models.step import Span
 from moeray.workers.transports.local import HostExperts, LocalExperts
 from moeray.workers.transports.mailbox import MailboxExperts, MailboxServer
-from tests.support import running
+from tests.support import oracle, running
 from tests.workers.transports.calls import CPUS, eventually
 
 TOKENS = np.random.default_rng(0).integers(3, 200, 3 * OVERLAP_TOKENS).tolist()
@@ -42,7 +42,7 @@ def test_halves_give_the_bits_of_a_whole_step(
     checkpoint, pool, start_host, pooled, closing, transport
 ):
     if transport == "tcp":
-        experts = HostExperts(pool, pooled(start_host(), start_host([1, 2]), invariant=True))
+        experts = pooled(start_host(), start_host([1, 2]), invariant=True).on(pool)
     else:
         shard = ExpertShard(checkpoint, Pool(CPUS[:1], invariant=True))
         address = closing(MailboxServer(shard, 1, 0)).address
@@ -52,6 +52,19 @@ def test_halves_give_the_bits_of_a_whole_step(
     plain, halved = (running.load(checkpoint, pool, experts=experts, overlap=o) for o in (0, 1))
     for spans in steps():
         np.testing.assert_array_equal(halved.forward(spans), plain.forward(spans))
+
+
+@pytest.mark.parametrize("invariant", [False, True])
+def test_hosts_and_halves_agree_with_transformers(
+    models, checkpoint, pool, start_host, pooled, invariant
+):
+    count = checkpoint.spec.routing.experts
+    hosts = start_host(range(0, count, 2), workers=2), start_host([0, *range(1, count, 2)])
+    experts = pooled(*hosts, invariant=invariant).on(pool)
+    model = running.load(checkpoint, pool, experts=experts, overlap=True)
+    expected = oracle.logprobs(models.reference("v3"), TOKENS)
+    for chunk in OVERLAP_TOKENS + 3, 1:
+        oracle.assert_right(expected, running.logits(model, TOKENS, chunk))
 
 
 def test_each_half_attends_while_the_other_is_at_the_experts(checkpoint, pool):

@@ -4,9 +4,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from moeray.kernels._native import HEADER_BYTES
 from moeray.workers.errors import ExpertsUnavailable
-from moeray.workers.transports import wire
-from moeray.workers.transports.dispatch import assign
 from moeray.workers.transports.mailbox import MailboxServer
 from tests.workers.transports.calls import (
     answer,
@@ -59,7 +58,7 @@ def test_a_host_gets_only_the_tokens_it_needs(start_host, pooled, whole):
     assert_right(answer(experts, asked), whole, asked)
     assert [host.counted("expert_tokens") for host in hosts] == [3, 4, 0]
     assert [host.counted("expert_calls") for host in hosts] == [1, 1, 0]
-    counters, headers = experts.counters(), 2 * wire.HEADER_BYTES
+    counters, headers = experts.counters(), 2 * HEADER_BYTES
     assert counters["tcp_calls"] == 1
     assert counters["tcp_sent_bytes"] == headers + 7 * (hidden[0].nbytes + 2 * ids[0].nbytes)
     assert counters["tcp_received_bytes"] == headers + 7 * hidden[0].nbytes
@@ -79,11 +78,15 @@ def test_replicas_share_the_load(start_host, pooled, whole):
     assert [host.counted("expert_tokens") for host in hosts] == [2, 2]
 
 
-def test_replicated_experts_go_where_there_is_least_to_do():
-    holders = [["a", "b"], ["a", "b"], ["a"], ["a", "c"]]
-    pairs = {0: 2, 1: 3, 2: 6, 3: 1}
-    for turn in range(2):
-        assert assign(pairs, holders, {"c"}, turn) == {"a": [2, 3], "b": [1, 0]}
+def test_replicated_experts_go_where_there_is_least_to_do(start_host, pooled, whole):
+    hosts = start_host([0, 1, 2]), start_host([0, 1])
+    experts = pooled(*hosts)
+    _, _, ids, _ = asked = request(whole.spec, 11)
+    ids[:] = -1
+    ids[:, 0] = [0] * 2 + [1] * 3 + [2] * 6
+    for _ in range(2):
+        assert_right(answer(experts, asked), whole, asked)
+    assert [host.counted("expert_tokens") for host in hosts] == [2 * 6, 2 * 5]
 
 
 def test_a_lost_host_voids_one_call_where_replicas_cover(start_host, pooled, table_of, whole):
@@ -123,8 +126,7 @@ def test_an_expert_that_is_not_held_is_refused_until_it_is(start_host, pooled, w
     host.shards[worker].hold(everything - {3})
     with pytest.raises(ExpertsUnavailable, match="refused"):
         assert_answers(experts, whole, 50)
-    refusal = experts.failures["host0"]
-    eventually(lambda: experts.failures["host0"] is not refusal)  # it has tried again
+    eventually(lambda: "refused a trial call" in experts.failures["host0"])
     assert not experts.usable
     host.hold(everything)
     eventually(lambda: experts.usable)
