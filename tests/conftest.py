@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -30,6 +31,15 @@ def granite() -> Path:
 def pytest_addoption(parser):
     parser.addoption("--llama-cpp", type=Path, help="a built llama.cpp checkout to compare with")
     parser.addoption("--long-context", type=int, default=16_384, help="the long test's tokens")
+    parser.addoption("--kuberay-crd", type=Path, help="KubeRay's ray.io_rayservices.yaml")
+    parser.addoption("--require-tools", action="store_true", help="fail without helm or Prometheus")
+
+
+@pytest.fixture(scope="session")
+def tool(request):
+    """Finds a program that pip does not install."""
+    give_up = pytest.fail if request.config.getoption("--require-tools") else pytest.skip
+    return lambda name: shutil.which(name) or give_up(f"needs {name} on PATH")
 
 
 @pytest.fixture(scope="session")

@@ -3,18 +3,27 @@
 import time
 from collections.abc import Iterator, Sequence
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, generate_latest
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    Metric,
+    disable_created_metrics,
+    generate_latest,
+)
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-from moeray.cluster.api.choice import Tally
-from moeray.cluster.status import Report
+from moeray.cluster.api.choice import FAILURES, Tally
+from moeray.cluster.status import Report, can_serve
 
 SECONDS = [step * 10.0**power for power in range(-3, 4) for step in (1, 2.5, 5)]
 TOKENS = [4**power for power in range(11)]
+SUCCESSES = ("stop", "length")
 
 # A worker's counter, its name under `moeray_`, and its help. A `_total` only ever grows.
 WORKER_METRICS = (
     ("up", "worker_up", "1 if the worker is ready"),
+    ("progress", "worker_load_progress", "Share of its weights loaded, 0 to 1"),
     ("restarts", "worker_restarts_total", "Deaths of the worker that the router saw"),
     ("resident_bytes", "worker_resident_bytes", "Resident memory"),
     ("running", "num_requests_running", "Requests in the batch"),
@@ -62,7 +71,8 @@ WORKER_METRICS = (
 
 class Metrics:
     def __init__(self, model_name: str) -> None:
-        self._model_name = model_name
+        disable_created_metrics()
+        self._model_name, self._started = model_name, time.time()
         self._reports: Sequence[Report] = ()
         self._registry = registry = CollectorRegistry()
         registry.register(self)
@@ -73,6 +83,12 @@ class Metrics:
             )
             return family.labels(model_name)
 
+        def outcomes(name: str, help: str, reasons: Sequence[str]) -> dict[str, Counter]:
+            """Each starts at 0: Prometheus sees no increase in a series that starts at 1."""
+            labels = ["model_name", "finished_reason"]
+            family = Counter(name, help, labels, "moeray", registry=registry)
+            return {reason: family.labels(model_name, reason) for reason in reasons}
+
         self._first = histogram("time_to_first_token_seconds", "Wait for the first token", SECONDS)
         self._whole = histogram("e2e_request_latency_seconds", "Time to the last token", SECONDS)
         self._pace = histogram(
@@ -80,22 +96,19 @@ class Metrics:
         )
         self._prompt = histogram("request_prompt_tokens", "Length of a prompt", TOKENS)
         self._reply = histogram("request_generation_tokens", "Length of a reply", TOKENS)
-        labels = ["model_name", "finished_reason"]
-        self._succeeded = Counter(
-            "moeray_request_success", "Requests that ran to their end", labels, registry=registry
-        )
-        self._cut_short = Counter(
-            "moeray_request_failure", "Accepted requests that did not", labels, registry=registry
-        )
+        self._outcomes = {
+            **outcomes("request_success", "Requests that ran to their end", SUCCESSES),
+            **outcomes("request_failure", "Accepted requests that did not", FAILURES),
+        }
 
     def record(self, tally: Tally) -> None:
-        now, succeeded = time.monotonic(), tally.finish in ("stop", "length")
-        outcomes = self._succeeded if succeeded else self._cut_short
-        outcomes.labels(self._model_name, tally.finish).inc()
+        assert tally.finish
+        now = time.monotonic()
+        self._outcomes[tally.finish].inc()
         if tally.first_token_at is None:
             return
         self._first.observe(tally.first_token_at - tally.started)
-        if succeeded:
+        if tally.finish in SUCCESSES:
             self._whole.observe(now - tally.started)
             self._prompt.observe(tally.prompt_tokens)
             self._reply.observe(tally.completion_tokens)
@@ -107,10 +120,9 @@ class Metrics:
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        workers = {
-            r.seat.name: {"up": r.status.ready, "restarts": r.status.restarts, **r.counters}
-            for r in self._reports
-        }
+        yield self._gauge("healthy", "1 if /health answers 200", can_serve(self._reports))
+        yield self._gauge("start_time_seconds", "When the router started", self._started)
+        workers = {report.seat.name: _counters(report) for report in self._reports}
         for counter, name, help in WORKER_METRICS:
             kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
             family = kind(f"moeray_{name}", help, labels=["model_name", "worker"])
@@ -118,3 +130,15 @@ class Metrics:
                 if counter in counters:
                     family.add_metric([self._model_name, worker], counters[counter])
             yield family
+
+    def _gauge(self, name: str, help: str, value: float) -> Metric:
+        family = GaugeMetricFamily(f"moeray_{name}", help, labels=["model_name"])
+        family.add_metric([self._model_name], value)
+        return family
+
+
+def _counters(report: Report) -> dict[str, float]:
+    """With what the router knows even of a worker that does not answer."""
+    status = report.status
+    known = {"up": status.ready, "progress": status.progress, "restarts": status.restarts}
+    return {**known, **report.counters}
