@@ -1,58 +1,33 @@
-"""Measure the prefix cache's store in a new subfolder of FOLDER, which is then removed.
+"""Measure the prefix cache in a new subfolder of FOLDER, which is then removed.
 
-    transfer   saves a prefix of DeepSeek-V3's size, drops it from the page cache, and restores it
-               through the engine, beside a plain read of the same files
-    index      fills the store with tiny blocks, then times its start, a look-up and the scan
-
-The cache service's Ray calls are not included.
+restore   a server saves a prefix of DeepSeek-V3's size; the next restores it from a cold page
+          cache, beside a plain read of the same files
+saving    two servers, with and without a cache, take turns to prefill with --model
+index     fills the store with tiny blocks, then times its start, a look-up and the scan
 """
 
 import argparse
 import os
+import statistics
 import tempfile
-import threading
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 
 from moeray.cluster.cache.store import DiskStore
 from moeray.kernels.ops import PAGE_TOKENS
 from moeray.workers.engine.blocks import Block
-from moeray.workers.engine.engine import Engine
-from moeray.workers.engine.messages import Request
-from moeray.workers.models.step import Capacity, Span
+from tests.cluster.scripted import eventually
+from tests.e2e.server import Server
+from tests.support.families import random_model
+from tests.support.text import save_tokenizer
 
-LAYERS, CACHED_DIMS = 61, 576
 UNLIMITED = 1 << 60
 CHAIN = 1563  # blocks in 100,000 tokens
-
-
-class PagesOnly:
-    """A model with DeepSeek-V3's KV pool, which computes nothing."""
-
-    spec = SimpleNamespace(
-        vocab_size=1, layers=LAYERS, attention=SimpleNamespace(cached_dims=CACHED_DIMS)
-    )
-
-    def __init__(self, tokens: int) -> None:
-        pages = tokens // PAGE_TOKENS + 1
-        self.capacity = Capacity(pages, pages * PAGE_TOKENS)
-        self._cache = np.zeros((LAYERS, pages, PAGE_TOKENS, CACHED_DIMS), np.uint16)
-
-    def forward(self, spans: Sequence[Span]) -> np.ndarray:
-        return np.zeros((len(spans), 1), np.float32)
-
-    def read_page(self, page: int) -> dict[str, np.ndarray]:
-        return {"kv": self._cache[:, page].copy()}
-
-    def write_page(self, page: int, arrays: dict[str, np.ndarray]) -> None:
-        self._cache[:, page] = arrays["kv"]
+SAVED_TOKENS = 2048
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -61,17 +36,23 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def answer(folder: Path, tokens: int, restored: int) -> None:
-    model: Any = PagesOnly(tokens)
-    seed: Future[bytes] = Future()
-    seed.set_result(b"")
-    done = threading.Event()
-    engine = Engine(model, lambda _: done.set(), store=DiskStore(folder, UNLIMITED), seed=seed)
-    engine.submit(Request("", [0] * (tokens + 1), max_tokens=1))
-    done.wait()
-    engine.close(timeout=3600)
-    if (found := engine.stats().restored_tokens) != restored:
-        raise SystemExit(f"{found} tokens were restored, not {restored}. Is the disk full?")
+def hollow_v3(folder: Path) -> Path:
+    """Random weights, DeepSeek-V3's KV cache, and as little else as can be."""
+    sizes = dict.fromkeys(["hidden_size", "intermediate_size", "moe_intermediate_size"], 32)
+    sizes |= dict.fromkeys(["q_lora_rank", "qk_nope_head_dim", "v_head_dim"], 32)
+    sizes |= {"num_attention_heads": 1, "num_key_value_heads": 1, "num_hidden_layers": 61}
+    random_model("v3", max_position_embeddings=163_840, **sizes).bfloat16().save_pretrained(folder)
+    save_tokenizer(folder)
+    return folder
+
+
+def prefill(server: Server, prompt: list[int], cached: int = 0) -> None:
+    if (found := server.complete(prompt).usage.prompt_tokens_details.cached_tokens) != cached:
+        raise SystemExit(f"{found} tokens were cached, not {cached}. Is the disk full?")
+
+
+def wait_until_saved(server: Server) -> None:
+    eventually(lambda: server.metric("cache_unsaved_blocks") == 0)
 
 
 def drop_from_page_cache(files: list[Path]) -> None:
@@ -81,18 +62,59 @@ def drop_from_page_cache(files: list[Path]) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def transfer(folder: Path, tokens: int) -> None:
+def restore(folder: Path, tokens: int, rounds: int) -> None:
+    """The first restore also makes the kernel give the pool its memory."""
     tokens -= tokens % PAGE_TOKENS
-    times = {"save": seconds(partial(answer, folder, tokens, restored=0))}
-    files = sorted(folder.glob("*/*/*"), key=lambda path: path.stat().st_mtime_ns)
-    size = sum(path.stat().st_size for path in files)
-    drop_from_page_cache(files)
-    times["plain read, cold"] = seconds(lambda: [len(path.read_bytes()) for path in files])
-    drop_from_page_cache(files)
-    for name in ("restore, cold", "restore, from the page cache"):
-        times[name] = seconds(partial(answer, folder, tokens, restored=tokens))
-    for name, taken in times.items():
-        print(f"{name:<30}{tokens / taken:>9,.0f} tokens/s{size / taken / 1e9:>7.2f} GB/s")
+    flags = "--max-context", tokens + PAGE_TOKENS, "--kv-tokens", tokens + PAGE_TOKENS
+    serve = partial(Server, hollow_v3(folder / "model"), folder, *flags)
+    prompts = [np.random.default_rng(n).integers(0, 256, tokens + 1).tolist() for n in range(2)]
+    chains: list[list[Path]] = []
+    with serve() as server:
+        for prompt in prompts:
+            prefill(server.ready(), prompt)
+            wait_until_saved(server)
+            new = set(folder.glob("cache/blocks-*/*/*")).difference(*chains)
+            chains.append(sorted(new, key=lambda path: path.stat().st_mtime_ns))
+    size = sum(path.stat().st_size for path in chains[0])
+
+    def report(name: str, work: Callable[[], object]) -> None:
+        taken = seconds(work)
+        print(f"{name:<34}{tokens / taken:>9,.0f} tokens/s{size / taken / 1e9:>7.2f} GB/s")
+
+    def read(files: list[Path]) -> None:
+        for path in files:
+            path.read_bytes()
+
+    with serve() as server:
+        prefill(server.ready(), [0])
+        for turn in range(rounds + 3):  # each prompt pushes the other out of the pool
+            name, files = "restore, from the page cache", chains[turn % 2]
+            if turn <= rounds:
+                drop_from_page_cache(files)
+                report("plain read, cold", partial(read, files))
+                drop_from_page_cache(files)
+                name = "restore, cold" if turn else "restore, cold, into a new pool"
+            report(name, partial(prefill, server, prompts[turn % 2], cached=tokens))
+        report("from the pool", partial(prefill, server, prompts[turn % 2], cached=tokens))
+
+
+def saving(folder: Path, model: str, rounds: int) -> None:
+    """A prefill is timed until its last block is on disk."""
+    (other := folder / "other").mkdir()
+    with Server(model, folder) as saver, Server(model, other, "--cache-size", 0) as plain:
+        times: dict[Server, list[float]] = {saver.ready(): [], plain.ready(): []}
+        for turn in range(1 + rounds):
+            prompt = np.random.default_rng(turn).integers(0, 256, SAVED_TOKENS).tolist()
+            for server in (saver, plain) if turn % 2 else (plain, saver):
+                taken = seconds(partial(prefill, server, prompt))
+                times[server].append(taken + seconds(partial(wait_until_saved, server)))
+        blocks = saver.metric("cache_blocks")
+    costs = [100 * (a / b - 1) for a, b in zip(times[saver][1:], times[plain][1:], strict=True)]
+    print(
+        f"{SAVED_TOKENS / statistics.median(times[plain]):.0f} tokens/s without a cache; saving "
+        f"{blocks:.0f} blocks cost {statistics.mean(costs):.1f}% "
+        f"± {statistics.stdev(costs) / rounds**0.5:.1f}"
+    )
 
 
 def index(folder: Path, blocks: int) -> None:
@@ -115,14 +137,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("work", choices=["transfer", "index"])
+    parser.add_argument("work", choices=["restore", "saving", "index"])
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--tokens", type=int, default=32_768, help="for transfer")
+    parser.add_argument("--model", help="for saving")
+    parser.add_argument("--rounds", type=int, default=3, help="for restore and saving")
+    parser.add_argument("--tokens", type=int, default=8192, help="for restore")
     parser.add_argument("--blocks", type=int, default=1_000_000, help="for index")
     args = parser.parse_args()
+    if args.work == "saving" and not (args.model and args.rounds > 1):
+        parser.error("saving needs --model, and at least 2 rounds")
     with tempfile.TemporaryDirectory(dir=args.folder) as folder:
-        if args.work == "transfer":
-            transfer(Path(folder), args.tokens)
+        if args.work == "restore":
+            restore(Path(folder), args.tokens, args.rounds)
+        elif args.work == "saving":
+            saving(Path(folder), args.model, args.rounds)
         else:
             index(Path(folder), args.blocks)
 

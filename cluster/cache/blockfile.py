@@ -51,7 +51,7 @@ def encode(block: Block) -> list[bytes | memoryview]:
     return [*parts, checksum.digest()]
 
 
-def decode_header(data: bytes) -> tuple[bytes, bytes | None, int]:
+def decode_header(data: bytes | memoryview) -> tuple[bytes, bytes | None, int]:
     """The key, the parent's key and the table's length, unverified."""
     if len(data) < HEADER.size:
         raise DamagedBlock("it is cut short")
@@ -61,7 +61,7 @@ def decode_header(data: bytes) -> tuple[bytes, bytes | None, int]:
     return key, None if parent == NO_PARENT else parent, table_bytes
 
 
-def decode(data: bytes) -> Block:
+def decode(data: bytes | memoryview) -> Block:
     """The arrays are read-only views of `data`."""
     key, parent, table_bytes = decode_header(data)
     body = memoryview(data)[:-CHECKSUM_BYTES]
@@ -70,7 +70,7 @@ def decode(data: bytes) -> Block:
     offset = HEADER.size + table_bytes
     arrays = {}
     try:
-        for name, dtype, shape in json.loads(data[HEADER.size : offset]):
+        for name, dtype, shape in json.loads(bytes(data[HEADER.size : offset])):
             if not PLAIN_TYPE.fullmatch(dtype) or min(shape, default=0) < 0:
                 raise ValueError(f"{dtype} {shape} is no array of numbers")
             arrays[name] = np.frombuffer(body, dtype, math.prod(shape), offset).reshape(shape)

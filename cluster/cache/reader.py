@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
+
 from moeray.cluster.cache import blockfile
 from moeray.cluster.cache.blockfile import DamagedBlock
 from moeray.workers.engine.blocks import Block
@@ -53,7 +55,8 @@ class BlockReader:
 
     def _read(self, key: bytes) -> Block | None:
         try:
-            block = blockfile.decode(Path(self._path(key)).read_bytes())
+            # NumPy asks for huge pages. Faulting in small ones takes longer than the read.
+            block = blockfile.decode(np.fromfile(self._path(key), np.uint8).data.toreadonly())
             if block.key != key:
                 raise DamagedBlock("it holds another block")
             return block

@@ -1,0 +1,59 @@
+"""How long a stream waits, and how soon the status routes answer, beside another user's prefill."""
+
+import argparse
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+
+from tests.e2e.server import Server
+
+ROUTES = ("/health", "/metrics", "/v1/models")
+
+
+def measure(server: Server, tokens: int) -> None:
+    def prefill(seed: int) -> float:
+        prompt = np.random.default_rng(seed).integers(0, 256, tokens).tolist()
+        started = time.perf_counter()
+        server.complete(prompt)
+        return tokens / (time.perf_counter() - started)
+
+    def poll() -> float:
+        slowest = 0.0
+        while not prefilling.done():
+            for route in ROUTES:
+                answer = server.http.get(route).raise_for_status()
+                slowest = max(slowest, answer.elapsed.total_seconds())
+            time.sleep(1)
+        return slowest
+
+    alone = prefill(0)
+    # With logprobs, every token is an event, even one that adds no text.
+    with ThreadPoolExecutor() as pool, server.complete([5], tokens, stream=True, logprobs=0) as own:
+        next(own)
+        arrivals = [time.perf_counter()]
+        prefilling = pool.submit(prefill, 1)
+        polling = pool.submit(poll)
+        while not prefilling.done():
+            next(own)
+            arrivals.append(time.perf_counter())
+    gaps = [later - earlier for earlier, later in pairwise(arrivals)]
+    print(f"prefill: {alone:.0f} tokens/s alone, {prefilling.result():.0f} beside a stream")
+    print(f"the stream's waits: median {np.median(gaps):.2f} s, longest {max(gaps):.2f} s")
+    print(f"slowest answer of {', '.join(ROUTES)}: {polling.result():.2f} s")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("--tokens", type=int, default=8192, help="in the prompt")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder, Server(args.model, Path(folder)) as server:
+        measure(server.ready(), args.tokens)
+
+
+if __name__ == "__main__":
+    main()
