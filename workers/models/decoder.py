@@ -18,7 +18,7 @@ from moeray.workers.models.weights import WeightLoader
 from moeray.workers.transports.experts import Experts
 from moeray.workers.transports.pipelined import OneStep
 
-OVERLAP_TOKENS = 16  # each half reads the weights for itself, which smaller steps do not repay
+OVERLAP_TOKENS = 64  # each half reads the weights for itself, which smaller steps do not repay
 
 
 @dataclass(frozen=True)
