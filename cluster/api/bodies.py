@@ -2,6 +2,7 @@
 
 import asyncio
 import codecs
+import re
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -17,6 +18,8 @@ MEDIA = {
     **dict.fromkeys(["input_audio", "audio_url", "video_url"], "audio and video"),
     **dict.fromkeys(["file", "input_file", "document"], "files"),
 }
+# Inside a string these quotes would be escaped, so text that only mentions an image has no match.
+_IMAGE = re.compile(rb'"(?:url|image_url|media_type)"\s*:\s*"(?:data:)?image\\?/')
 
 Body = TypeVar("Body", bound=BaseModel)
 
@@ -71,7 +74,7 @@ def _keys(node: Any) -> Any:
 
 
 def _too_long(data: bytearray, limit: int, context: int) -> ApiError:
-    if b'"data:image/' in data or b'"image/' in data:  # shortening the history would not help
+    if _IMAGE.search(data):  # shortening the history would not help
         return ApiError(
             400, f"The request is over {limit} bytes, and images are not supported yet."
         )

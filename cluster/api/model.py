@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from moeray.cluster.api.order import DeferredTool, Prompt
 from moeray.cluster.text import ChatFormat, ChatPrompt, Conversation, Tokenizer
+from moeray.cluster.text.tokenizer import FarTooLong
 from moeray.workers.checkpoints.vocabulary import Vocabulary
 from moeray.workers.engine.window import longest_request
 from moeray.workers.errors import UserError
@@ -13,12 +14,14 @@ from moeray.workers.errors import UserError
 class ContextExceeded(UserError):
     """Agents recognise this one, and shorten their history."""
 
-    def __init__(self, tokens: int, longest: int) -> None:
+    def __init__(self, tokens: int | None, longest: int) -> None:
+        """`tokens` is None if they were too many to count."""
         super().__init__(
             f"This model's maximum context length is {longest} tokens, reply included, but the "
-            f"prompt has {tokens}. Shorten it, or raise --max-context."
+            f"prompt has {tokens or 'far more'}. Shorten it, or raise --max-context."
         )
-        self.sizes = (tokens, longest - 1)  # the prompt's, and the most that would do
+        # The prompt's, and the most that would do.
+        self.sizes = (tokens, longest - 1) if tokens else None
 
 
 @dataclass(frozen=True)
@@ -47,13 +50,19 @@ class ServedModel:
     def encode(self, prompt: Prompt) -> Sequence[int]:
         return self.fitting(self.render(prompt).tokens)
 
-    def render(self, prompt: Prompt) -> ChatPrompt:
-        """Of any length. This can take seconds, so keep it off the event loop."""
-        if isinstance(prompt, Conversation):
-            listed = [tool for tool in prompt.tools if not isinstance(tool, DeferredTool)]
-            return self.chat.prompt(replace(prompt, tools=listed))
-        tokens = self.tokenizer.encode(prompt) if isinstance(prompt, str) else list(prompt)
-        return ChatPrompt(tokens, "answering")
+    def render(self, prompt: Prompt, any_length: bool = False) -> ChatPrompt:
+        """Gives up on one far past the context. It can take seconds: keep it off the event loop."""
+        longest = None if any_length else self.card.longest
+        try:
+            if isinstance(prompt, Conversation):
+                listed = [tool for tool in prompt.tools if not isinstance(tool, DeferredTool)]
+                return self.chat.prompt(replace(prompt, tools=listed), longest)
+            if isinstance(prompt, str):
+                self.tokenizer.refuse_hopeless([prompt], longest)
+                return ChatPrompt(self.tokenizer.encode(prompt), "answering")
+        except FarTooLong:
+            raise ContextExceeded(None, self.card.longest) from None
+        return ChatPrompt(list(prompt), "answering")
 
     def fitting(self, tokens: Sequence[int]) -> Sequence[int]:
         """Raises unless the model knows these tokens, and they leave room for a reply."""

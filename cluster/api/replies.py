@@ -1,6 +1,7 @@
 """Responses that last as long as a generation, and cancel it when the client leaves."""
 
 import asyncio
+import logging
 from collections.abc import Iterable
 
 from starlette.responses import Response
@@ -9,6 +10,8 @@ from starlette.types import Receive, Scope, Send
 from moeray.cluster.api.errors import EXPECTED, ApiError
 from moeray.cluster.api.fields import Json
 from moeray.cluster.api.writer import Writer, json_response
+
+log = logging.getLogger(__name__)
 
 HEARTBEAT_SECONDS = 5.0
 EVENT_HEADERS = [
@@ -62,19 +65,21 @@ class EventReply(_Reply):
             await send({"type": "http.response.body", "body": data, "more_body": more})
 
         await send({"type": "http.response.start", "status": 200, "headers": EVENT_HEADERS})
-        await emit(self._framed(writer.begin()))
-        due = loop.time() + self._heartbeat
         try:
+            await emit(self._framed(writer.begin()))
+            due = loop.time() + self._heartbeat
             while not generation.done:
                 pieces = await generation.take(until=due)
                 data = self._framed(event for piece in pieces for event in writer.write(piece))
                 if data or (loop.time() >= due and not generation.done):
                     await emit(data or self._framed(writer.heartbeat()))
                     due = loop.time() + self._heartbeat
-            last = writer.end()
-        except EXPECTED as error:  # the status has gone out already
-            last = writer.fail(ApiError.of(error))
-        await emit(self._framed(last) + writer.epilogue, more=False)
+            last = self._framed(writer.end())
+        except Exception as error:  # the status has gone out already
+            if not isinstance(error, EXPECTED):
+                log.exception("A stream failed.")
+            last = self._framed(writer.fail(ApiError.of(error)))
+        await emit(last + writer.epilogue, more=False)
 
     def _framed(self, events: Iterable[Json]) -> bytes:
         return b"".join(map(self._writer.frame, events))

@@ -6,7 +6,7 @@ raises at a marker that is only mentioned, and takes a call that was cut short f
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from string import Template
 from typing import Any
 
@@ -16,6 +16,7 @@ from moeray.cluster.text import schemas
 from moeray.cluster.text.dialects import Dialect, frame
 from moeray.cluster.text.endings import Ending, JsonEnding, TagEnding
 from moeray.cluster.text.parts import Call, Json, Tool
+from moeray.cluster.text.stops import find_first
 from moeray.cluster.text.tokenizer import Tokenizer
 
 FIELD = re.compile(r"\$([a-z]+)")
@@ -23,11 +24,14 @@ _PATTERNS = {
     "name": r'\s*(?P<name>[^\s<>"`{\ud800-\udfff]{1,256})\s*',
     "index": r"\d+\s*",
     "arguments": r"(?P<arguments>.*)",
-    "key": r"(?P<key>[^\n]*?)",
+    "key": r"(?P<key>[^\n<]*?)",
     "string": r"(?P<string>true|false)",
     "value": r"(?P<value>.*?)",
 }
-_PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}  # Qwen's template has them
+_PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
+_NAME = re.compile(_PATTERNS["name"])
+_STRING = re.compile(r'"[^"\\]*(?:\\[^\x00-\x1f][^"\\]*)*"?')
+_ESCAPES = {code: json.dumps(chr(code))[1:-1] for code in range(0x20)}
 
 
 def dumps(value: Any) -> str:
@@ -84,53 +88,84 @@ class CallReader:
         self._tokenizer = tokenizer
         self.starts = tuple(map(self._mark, filter(None, [dialect.start, dialect.other_start])))
         self._end = self._mark(dialect.end)
+        self._ends = tuple(map(self._mark, filter(None, [dialect.end, dialect.other_end])))
         self.wrappers = tuple(self._mark(text.strip()) for text in dialect.section if text)
         # Models may go from a thought straight to a call. Only a control token is proof of that.
         openers = (*self.starts, *self.wrappers)
         self.sure_starts = {t: s for t, s in self.stand_ins.items() if s in openers}
         self._body = re.compile(rf"\s*{self._pattern(dialect.body)}\s*", re.DOTALL)
         self._parameter = None
+        # With no tag around the name, any word after a start marker could pass for a call.
+        self._bare_name = bool(dialect.parameter) and dialect.body.startswith("$name")
         if dialect.parameter:
+            opening, *_, closing = FIELD.split(dialect.parameter)
+            self._opening, self._closing = (self._mark(tag.strip()) for tag in (opening, closing))
+            self._opener = re.compile(self._pattern(dialect.parameter.partition("$value")[0]))
+            head = dialect.start + dialect.body.partition("$arguments")[0]
+            self._head = re.compile(self._pattern(head))
             # A value may hold its own end tag. It ends at the one that the next key follows.
-            following = self._pattern(dialect.parameter.partition("$")[0])
+            following = self._pattern(opening)
             pattern = rf"{self._pattern(dialect.parameter)}\s*(?={following}|\Z)"
             self._parameter = re.compile(pattern, re.DOTALL)
         self._spellings = {ord(s): tokenizer.decode([t]) for t, s in self.stand_ins.items()}
 
-    def may_begin(self, character: str) -> bool:
-        """Whether a call's body can. If not, the model is only mentioning a start marker."""
+    def begins(self, text: str, tools: Collection[str]) -> bool | None:
+        """Whether a call's body does, or None if it is too early to say.
+
+        If not, the model is only mentioning a start marker.
+        """
+        if not (first := text.lstrip()[:1]):
+            return None
         if self._dialect.enveloped:
-            return character in "[{"
-        first = self._dialect.body.lstrip()[0]
-        return character.isalnum() or character in "_-" if first == "$" else character == first
+            return first in "[{"
+        if (wanted := self._dialect.body.lstrip()[0]) != "$":
+            return first == wanted
+        if not (found := _NAME.match(text)):
+            return False
+        if not self._bare_name:
+            return True
+        rest = text[found.end() :]
+        if rest.startswith((self._opening, self._end)):
+            return rest.startswith(self._opening) or found["name"] in tools
+        return None if self._opening.startswith(rest) or self._end.startswith(rest) else False
 
     def ending(self) -> Ending:
         """For a call that has just begun."""
         if self._dialect.parameter is None:
-            return JsonEnding(self._end)
-        opening, *_, closing = FIELD.split(self._dialect.parameter)
-        tail = FIELD.split(self._dialect.body)[-1]
-        return TagEnding(self._end, *(self._mark(s.strip()) for s in (opening, closing, tail)))
+            return JsonEnding(self._ends)
+        tail = self._mark(FIELD.split(self._dialect.body)[-1].strip())
+        return TagEnding(self._end, self._opening, self._closing, tail)
+
+    def first_end(self, text: str) -> int:
+        """Where a garbled call is taken to stop, since its quotes and tags cannot be trusted."""
+        at, marker = find_first(text, self._ends)
+        return at + len(marker) if marker else len(text)
 
     def read(self, text: str, tools: Mapping[str, Tool]) -> list[Call]:
         """From what follows a start, with its end if it has one. Empty if that is no call."""
-        body = text if self._dialect.listed else text.removesuffix(self._end)
+        # A list's end is part of its JSON.
+        body = text.removesuffix(self._ends[-1] if self._dialect.listed else self._end)
         try:
             if self._dialect.enveloped:
                 return self._open_envelopes(body)
-            return [self._read_named(body, tools)]
+            call = self._read_named(body, tools)
         except ValueError:
             return []
+        is_doubtful = self._bare_name and (body == text or call.arguments == "{}")
+        return [] if is_doubtful and call.name not in tools else [call]
 
     def _open_envelopes(self, body: str) -> list[Call]:
-        found, calls = loads(body.translate(self._spellings)), []
+        found, calls = loads(_escaped(body.translate(self._spellings))), []
         for envelope in found if found and isinstance(found, list) else [found]:
             match envelope:
                 case {"name": str(name), "arguments": dict(arguments)} if name:
                     calls.append(Call(name, dumps(arguments)))
                 case {"name": str(name), "arguments": str(text)} if name:
                     calls.append(Call(name, _checked(text)))
-                case {"name": str(name), **rest} if name and not rest:
+                # Granite's slip. With more keys, it is a copy of the tool's definition.
+                case {"name": str(name), "parameters": dict(given), **rest} if name and not rest:
+                    calls.append(Call(name, dumps(given)))
+                case {"name": str(name), **rest} if name and rest in ({}, {"arguments": None}):
                     calls.append(Call(name, "{}"))
                 case _:
                     raise ValueError
@@ -143,17 +178,50 @@ class CallReader:
         if self._parameter is None:
             return Call(name, _checked(text.translate(self._spellings)))
         root = tools[name].parameters if name in tools else None
-        described, arguments, at = schemas.properties(root), {}, 0
-        while at < len(text):
-            if not (found := self._parameter.match(text, at)):
+        described, arguments = schemas.properties(root), {}
+        pairs = self._pairs(self._parameter, text, described)
+        unseen = described.keys() - {found["key"] for found, _ in pairs}
+        for found, stop in pairs:
+            key, value = found["key"].translate(self._spellings), text[found.start("value") : stop]
+            if self._runs_on(value, unseen, tools):
                 raise ValueError
-            key, value = (found[field].translate(self._spellings) for field in ("key", "value"))
             if flag := found.groupdict().get("string"):
                 kinds = {"string"} if flag == "true" else set()
             else:
-                kinds = schemas.types(described.get(key), root)
-            arguments[key], at = _typed(value, kinds), found.end()
+                kinds = schemas.types(described.get(key, schemas.others(root)), root)
+            arguments[key] = _typed(value.translate(self._spellings), kinds, self._dialect.pythonic)
         return Call(name, dumps(arguments))
+
+    def _pairs(
+        self, parameter: re.Pattern[str], text: str, described: Collection[str]
+    ) -> list[tuple[re.Match[str], int]]:
+        """Each parameter, and where its value stops.
+
+        A value that quotes the format goes on to the next key that the schema describes. Any other
+        stops at any key, or one that the model made up would spoil it.
+        """
+        pairs: list[tuple[re.Match[str], int]] = []
+        at, quotes_format = 0, False
+        while at < len(text):
+            if not (found := parameter.match(text, at)):
+                raise ValueError
+            if quotes_format and described and found["key"] not in described:
+                pairs[-1] = (pairs[-1][0], found.end("value"))
+            else:
+                pairs.append((found, found.end("value")))
+                quotes_format = bool(self._opener.search(found["value"]))
+            at = found.end()
+        return pairs
+
+    def _runs_on(self, value: str, unseen: Collection[str], tools: Collection[str]) -> bool:
+        """Whether, for want of a closing tag, it has swallowed another parameter or call."""
+        if any(found["key"] in unseen for found in self._opener.finditer(value)):
+            return True
+        at, _ = find_first(value, (self._closing, self._end))
+        return any(
+            found["name"] in tools or value.startswith(self._opening, found.end())
+            for found in self._head.finditer(value, at)
+        )
 
     def _mark(self, text: str) -> str:
         def spell(piece: str | int) -> str:
@@ -178,17 +246,24 @@ class CallReader:
         return pattern.replace(rf"\s*{value}\s*", rf"\n?{value}\n?")
 
 
+def _escaped(text: str) -> str:
+    """Models put raw line breaks and tabs in strings, which JSON forbids."""
+    return _STRING.sub(lambda found: found[0].translate(_ESCAPES), text)
+
+
 def _checked(arguments: str) -> str:
     """The model's own spacing is kept, so that the turn renders the same when it comes back."""
-    if not isinstance(loads(arguments := arguments or "{}"), dict):
+    arguments = "{}" if arguments in ("", "null") else _escaped(arguments)
+    if not isinstance(loads(arguments), dict):
         raise ValueError
     return arguments
 
 
-def _typed(text: str, kinds: set[str]) -> Any:
+def _typed(text: str, kinds: set[str], pythonic: bool) -> Any:
     """These dialects do not quote strings, so only the schema tells "20" from 20."""
+    is_no_word = bool(kinds) and "string" not in kinds
     try:
-        value = loads(_PYTHON_CONSTANTS.get(text.strip(), text))
+        value = loads(_PYTHON_CONSTANTS.get(text.strip(), text) if pythonic or is_no_word else text)
     except ValueError:
         return text
     return text if "string" in kinds and schemas.type_of(value) not in kinds - {"string"} else value

@@ -40,7 +40,8 @@ class ChatFormat:
         self._call_starts = self._markers_in(frame(dialect)[0])
         self._other_starts = self._markers_in(dialect.other_start or "")
 
-    def prompt(self, chat: Conversation) -> ChatPrompt:
+    def prompt(self, chat: Conversation, longest: int | None = None) -> ChatPrompt:
+        """Raises FarTooLong for one that is well past `longest` tokens."""
         turns, tools = chat.turns, chat.tools
         if chat.continued and not (turns and turns[-1].role == "assistant" and not turns[-1].calls):
             raise UserError("Only an assistant's message without tool calls can be continued.")
@@ -58,7 +59,7 @@ class ChatFormat:
         if chat.continued:
             text += THOUGHT * (opening == "thinking") + self._tokenizer.quote(turns[-1].content)
             opening = "answering"
-        return ChatPrompt(self._turns.encode(text, chat.cache_salt), opening)
+        return ChatPrompt(self._turns.encode(text, chat.cache_salt, longest), opening)
 
     def guidance(self, chat: Conversation, opening: Opening) -> Guidance | None:
         grammar = grammar_for(chat, self.dialect, self._tokenizer, self._knows_thoughts)

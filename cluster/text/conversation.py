@@ -1,7 +1,7 @@
 """A chat request, whichever API it came by."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from moeray.cluster.text.parts import Call, Tool
@@ -17,10 +17,27 @@ class Turn:
     name: str | None = None
 
 
+def merged(pieces: Iterable[Turn]) -> list[Turn]:
+    """A reply may come back in several pieces, which were one turn."""
+    turns: list[Turn] = []
+    for turn in pieces:
+        if turns and turn.role == turns[-1].role == "assistant":
+            last = turns[-1]
+            turns[-1] = replace(
+                last,
+                content="\n".join(filter(None, [last.content, turn.content])),
+                thought="\n".join(filter(None, [last.thought, turn.thought])) or None,
+                calls=[*last.calls, *turn.calls],
+            )
+        else:
+            turns.append(turn)
+    return turns
+
+
 @dataclass(frozen=True)
 class ToolChoice:
     mode: Literal["auto", "none", "required"] = "auto"
-    names: Sequence[str] = ()  # those that a required call is chosen from; empty for all
+    names: Sequence[str] = ()  # those that a call is chosen from; empty for all
     parallel: bool = True
 
 

@@ -20,6 +20,8 @@ class Dialect:
     enveloped: bool = False  # the body is one JSON object, whose keys may come in any order
     listed: bool = False  # `start` and `end` surround all the calls, in one JSON list
     other_start: str | None = None
+    other_end: str | None = None
+    pythonic: bool = False  # the template writes values as Python does: True, False, None
     reminder: str = ""  # what the template leaves out when the client brings a system message
 
 
@@ -57,6 +59,7 @@ _GRANITE = Dialect(
     other_start="<|tool_call|>",
     body=_ENVELOPE,
     end="]",
+    other_end="</tool_call>",
     between=", ",
     enveloped=True,
     listed=True,
@@ -105,6 +108,7 @@ DIALECTS = (  # the first that fits is taken
         start="<tool_call>",
         body="\n<function=$name>\n$arguments</function>\n",
         parameter="<parameter=$key>\n$value\n</parameter>\n",
+        pythonic=True,
         end="</tool_call>",
         between="\n",
     ),

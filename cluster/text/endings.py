@@ -16,9 +16,9 @@ class Ending(Protocol):
 class JsonEnding:
     """An end counts outside strings. If it is a bracket itself, it has to be the outermost."""
 
-    def __init__(self, end: str) -> None:
-        self.markers: Sequence[str] = (end, '"', r"\"", "\\\\", *("[]{}" if end == "]" else ""))
-        self._end = end
+    def __init__(self, ends: Sequence[str]) -> None:
+        self.markers: Sequence[str] = (*ends, '"', r"\"", "\\\\", *("[]{}" if "]" in ends else ""))
+        self._ends = ends
         self._quoted = False
         self._depth = 0
 
@@ -27,7 +27,7 @@ class JsonEnding:
         if self._quoted:
             return False
         self._depth += (marker in ("[", "{")) - (marker in ("]", "}"))
-        return marker == self._end and self._depth <= 0
+        return marker in self._ends and self._depth <= 0
 
 
 class TagEnding:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from moeray.cluster.text import schemas
@@ -18,6 +19,7 @@ from moeray.workers.errors import UserError
 _SPACING = {"whitespace_pattern": r"\n[ \t]{0,64}| "}
 _LENIENT = {"lenient": True, "coerce_one_of": True}
 _ANY_TEXT = "/(?s:.*)/"
+_ANY_KEY = r'/[^\n<>"]+/'
 # What a dialect that writes each parameter by itself, and strings bare, can be held to.
 _IDLE = {"title", "description", "default", "examples", "deprecated", "$schema", "$comment"}
 _SHARED = {"$defs", "definitions"}
@@ -38,12 +40,12 @@ def grammar_for(
     tools = [tool for tool in tools if not choice.names or tool.name in choice.names]
     schema = None if required else chat.schema
     is_free = not required and schema is None
-    if is_free and not any(tool.strict for tool in tools):
+    if is_free and not choice.names and not any(tool.strict for tool in tools):
         return None
     if chat.continued and not is_free:
         raise UserError("A continued message cannot be held to a schema or to a tool call.")
-    check_schemas([schema, *(tool.parameters for tool in tools)], enforced=True)
-    rules = _Rules(dialect, tokenizer)
+    rules = _Rules(dialect, tokenizer, holds_all=required)
+    check_schemas([schema, *(t.parameters for t in tools if rules.holds(t))], enforced=True)
     replies = [] if schema is None else [rules.json(schema, strict=True)]
     if tools:
         replies.append(rules.calls(tools, choice.parallel, after_text=is_free))
@@ -54,11 +56,16 @@ def grammar_for(
 class _Rules:
     """Each method returns an expression, and adds the rules that it needs."""
 
-    def __init__(self, dialect: Dialect, tokenizer: Tokenizer) -> None:
+    def __init__(self, dialect: Dialect, tokenizer: Tokenizer, holds_all: bool) -> None:
         self.lines: list[str] = []
         self._dialect = dialect
         self._tokenizer = tokenizer
+        self._holds_all = holds_all
         self._size = 0
+
+    def holds(self, tool: Tool) -> bool:
+        """A schema fixes the order of keys, so a tool that did not ask for it is left alone."""
+        return self._holds_all or tool.strict
 
     def json(self, schema: Mapping[str, Any], strict: bool) -> str:
         options = _SPACING if strict else _SPACING | _LENIENT
@@ -78,9 +85,20 @@ class _Rules:
         return f"{calls} | {_ANY_TEXT}" if after_text else calls
 
     def _body(self, tool: Tool) -> str:
-        arguments = self._tagged(tool) if self._dialect.parameter else self._object(tool)
+        if self.holds(tool):
+            arguments = self._tagged(tool) if self._dialect.parameter else self._object(tool)
+        else:
+            arguments = self._any_arguments
         fields = {"name": _text(tool.name), "index": "/[0-9]{1,6}/", "arguments": arguments}
         return self._filled(self._dialect.body, fields)
+
+    @cached_property
+    def _any_arguments(self) -> str:
+        if self._dialect.parameter is None:
+            return self.json({"type": "object"}, strict=False)
+        opening, _, closing = self._dialect.parameter.partition("$value")
+        opener = self._filled(opening, {"key": _ANY_KEY, "string": '("true" | "false")'})
+        return self._rule(f"{opener} {self._text_until(closing)}") + "*"
 
     def _object(self, tool: Tool) -> str:
         """A tool has no use for parameters that it does not list."""
@@ -100,16 +118,24 @@ class _Rules:
             self._require_none(tool, root.keys() - _OF_OBJECTS)
             missing = set(map(str, required)) - described.keys()
             self._require_none(tool, [f"the undescribed {key}" for key in missing])
+        if not described:
+            others = schemas.others(root)
+            if others and isinstance(others, Mapping):
+                return f"({self._parameter(_ANY_KEY, others, tool)})*"
+            is_open = root and "properties" not in root if others is None else others is not False
+            return self._any_arguments if is_open else ""
         for key, schema in described.items():
-            steps.append(f"({self._parameter(key, schema, tool)}){'' if key in required else '?'}")
+            parameter = self._parameter(_text(key), schema, tool)
+            steps.append(f"({parameter}){'' if key in required else '?'}")
         return " ".join(steps)
 
     def _parameter(self, key: str, schema: Any, tool: Tool) -> str:
+        """`key` is an expression."""
         root = tool.parameters or {}
         opening, _, closing = (self._dialect.parameter or "").partition("$value")
 
         def form(value: str, is_string: bool) -> str:
-            fields = {"key": _text(key), "string": _text(json.dumps(is_string))}
+            fields = {"key": key, "string": _text(json.dumps(is_string))}
             return f"{self._filled(opening, fields)} {value}"
 
         kinds, end = schemas.types(schema, root) or {"string"}, self._literal(closing)

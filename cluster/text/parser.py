@@ -1,6 +1,7 @@
 """A chat reply's text to thoughts, answers and calls, the same however the text is cut."""
 
 import re
+from collections import deque
 from collections.abc import Callable, Sequence
 
 from moeray.cluster.text.calls import CallReader
@@ -10,6 +11,9 @@ from moeray.cluster.text.parts import Answer, Call, Part, Thought, Tool
 from moeray.cluster.text.stops import find_first
 
 _STAND_IN = re.compile("[\ud800-\udfff]")
+# Reading again what a garbled call swallowed has to stay cheap, as other streams wait meanwhile.
+MAX_REREADS = 16
+_REREAD_CHARACTERS = 256  # at a time
 
 
 class ReplyParser:
@@ -28,7 +32,11 @@ class ReplyParser:
         self._thought_ends = (THOUGHT, *(calls.sure_starts.values() if calls else ()))
         self._state: Callable[[], bool] = self._in_thought if thinking else self._at_start
         self._parts: list[Part] = []
+        self._waiting: deque[str] = deque()  # follows what is held
         self._held = ""
+        self._blank = ""  # after a thought, white space is no answer until other text follows
+        self._answered = False
+        self._rereads = 0
         self._skipped = "\n" if trims else ""  # dropped until there is other text
         self._thought: list[str] = []
         self._call: list[str] = []  # the start of the call being read, then its text so far
@@ -39,31 +47,43 @@ class ReplyParser:
         return self._state == self._in_thought
 
     def push(self, text: str) -> list[Part]:
-        self._held += text
-        while self._state():  # each returns whether it has handed over to another
-            pass
+        self._waiting.append(text)
+        while self._waiting:
+            self._held += self._waiting.popleft()
+            while self._state():  # each returns whether it has handed over to another
+                pass
         parts, self._parts = self._parts, []
         return parts
 
     def finish(self, cut_short: bool) -> list[Part]:
         """A call that was cut short is dropped."""
+        parts: list[Part] = []
+        while self._state == self._in_call and not cut_short:
+            self._call.append(self._held)
+            self._held = ""
+            self._end_call()
+            parts += self.push("")
         if self.thinking:
             self._emit(Thought, self._held.rstrip("\n"))
-            if not cut_short:
-                self._parts += self._calls_in_thought()
         elif self._state != self._in_call:
             self._emit(Answer, self._held)
-        elif not cut_short:
-            self._call.append(self._held)
-            self._end_call()
-        parts, self._parts, self._held = self._parts, [], ""
+        if self._calls and self._thought and not (cut_short or self._answered):
+            self._parts += self._calls_ending_thought()
+        parts, self._parts, self._held = parts + self._parts, [], ""
         return parts
 
-    def _calls_in_thought(self) -> list[Part]:
-        """Some models call a tool and stop, without ever closing their thought."""
+    def _calls_ending_thought(self) -> list[Part]:
+        """Some models call a tool in their thought, and stop. One that text follows is a draft."""
         parser = ReplyParser(False, self._calls, list(self._tools.values()))
+        parser._state = parser._in_answer
         parts = [part for text in self._thought for part in parser.push(text)]
-        return [part for part in parts if isinstance(part, Call)]
+        calls: list[Part] = []
+        for part in parts + parser.finish(cut_short=False):
+            if isinstance(part, Call):
+                calls.append(part)
+            elif part.text.strip():
+                calls.clear()
+        return calls
 
     def _at_start(self) -> bool:
         text = self._held.lstrip()
@@ -96,10 +116,11 @@ class ReplyParser:
     def _in_call(self) -> bool:
         assert self._calls
         if self._ending is None:
-            if not (first := self._held.lstrip()[:1]):
+            if (begins := self._calls.begins(self._held, self._tools)) is None:
                 return False
-            if not self._calls.may_begin(first):
-                self._end_call()
+            if not begins:
+                self._emit(Answer, self._call[0])
+                self._state = self._in_answer
                 return True
             self._ending = self._calls.ending()
         at, marker = find_first(self._held, self._ending.markers)
@@ -111,12 +132,19 @@ class ReplyParser:
 
     def _end_call(self) -> None:
         assert self._calls
-        if calls := self._calls.read("".join(self._call[1:]), self._tools):
-            self._parts += calls
-            self._skipped = " \n"
-        else:
-            self._emit(Answer, "".join(self._call))
         self._state = self._in_answer
+        start, text = self._call[0], "".join(self._call[1:])
+        if calls := self._calls.read(text, self._tools):
+            self._parts += calls
+            self._skipped, self._blank, self._answered = " \n", "", True
+            return
+        stop = self._calls.first_end(text) if self._rereads < MAX_REREADS else len(text)
+        self._emit(Answer, start + text[:stop])
+        if stop < len(text):  # sound calls may be among the rest
+            rest, size = text[stop:] + self._held, _REREAD_CHARACTERS
+            self._waiting.extendleft(rest[n : n + size] for n in range(0, len(rest), size)[::-1])
+            self._held = ""
+            self._rereads += 1
 
     def _emit_until(self, kind: type[Thought | Answer], markers: Sequence[str]) -> str | None:
         """Keeps the first marker, or what may become one, and the line breaks before it."""
@@ -127,8 +155,15 @@ class ReplyParser:
         return marker
 
     def _emit(self, kind: type[Thought | Answer], text: str) -> None:
-        if kind is Thought and self._calls:
+        if kind is Thought:
             self._thought.append(text)
-        if text := _STAND_IN.sub("", text).lstrip(self._skipped):
-            self._skipped = ""
-            self._parts.append(kind(text))
+        if not (text := _STAND_IN.sub("", text).lstrip(self._skipped)):
+            return
+        self._skipped = ""
+        if kind is Thought:
+            self._parts.append(Thought(text))
+        elif self._thought and not self._answered and text.isspace():
+            self._blank += text
+        else:
+            self._parts.append(Answer(self._blank + text))
+            self._blank, self._answered = "", True

@@ -46,6 +46,11 @@ def properties(schema: Any) -> dict[str, Any]:
     return {key: value for t in tables if isinstance(t, Mapping) for key, value in t.items()}
 
 
+def others(schema: Any) -> Any:
+    """The schema of the properties that are not described, or None if it gives none."""
+    return schema.get("additionalProperties") if isinstance(schema, Mapping) else None
+
+
 def constants(schema: Any, root: Any) -> list[Any]:
     nodes = branches(schema, root)
     named = [node["const"] for node in nodes if "const" in node]

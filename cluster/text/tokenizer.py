@@ -18,6 +18,15 @@ _MARKER_SHAPE = re.compile(r"<[|\uff5c].+[|\uff5c]>")
 # Such as <tool_call>: no user's text may become one, but a model's are text to its reader.
 _TAG_SHAPE = re.compile(r"</?\w+>|\uff5c\w+\uff5c")
 
+_COUNTED_CHARACTERS = 1 << 16  # at a time
+_CHARACTERS_PER_TOKEN = (
+    8  # about twice the usual, so a prompt that fits is rarely gone through twice
+)
+
+
+class FarTooLong(Exception):
+    """Tokenizing was given up."""
+
 
 class Tokenizer:
     def __init__(self, vocabulary: Vocabulary) -> None:
@@ -69,6 +78,18 @@ class Tokenizer:
     def encode_each(self, texts: Sequence[str]) -> Iterator[list[int]]:
         """Only the backend's batch call lets other threads run meanwhile."""
         return (e.ids for e in self._backend.encode_batch_fast(texts, add_special_tokens=False))
+
+    def refuse_hopeless(self, texts: Sequence[str], longest: int | None) -> None:
+        """Raises FarTooLong, without going through all of them, if they are well past `longest`."""
+        size = _COUNTED_CHARACTERS
+        if longest is None or sum(map(len, texts)) <= max(size, _CHARACTERS_PER_TOKEN * longest):
+            return
+        text, count = "".join(texts), 0
+        utf8(text)
+        for at in range(0, len(text), size):
+            count += sum(map(len, self.encode_each([text[at : at + size]])))
+            if count > 1.5 * longest:  # each cut adds a few tokens
+                raise FarTooLong
 
     def cut(self, text: str) -> list[str]:
         """Parts whose tokens, one after another, are those of the whole."""

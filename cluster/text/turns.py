@@ -20,7 +20,7 @@ class TurnEncoder:
         self._lock = threading.Lock()
         self._known: OrderedDict[bytes, array[int]] = OrderedDict()  # longest unused first
 
-    def encode(self, text: str, salt: str) -> list[int]:
+    def encode(self, text: str, salt: str, longest: int | None = None) -> list[int]:
         """Salts share nothing, so the time that this takes tells none what another has sent."""
         seed = hashlib.sha256(utf8(salt)).digest()
         parts = self._tokenizer.cut(text)
@@ -28,6 +28,7 @@ class TurnEncoder:
         with self._lock:
             found = {key: self._known[key] for key in keys if key in self._known}
         new = {key: part for key, part in zip(keys, parts, strict=True) if key not in found}
+        self._tokenizer.refuse_hopeless([*new.values()], longest)
         for key, tokens in zip(new, self._tokenizer.encode_each([*new.values()]), strict=True):
             found[key] = array("I", tokens)
         self._remember(found)

@@ -22,6 +22,7 @@ from moeray.cluster.api.fields import (
 from moeray.cluster.api.order import DeferredTool, Order
 from moeray.cluster.api.spacing import replayed
 from moeray.cluster.text import Call, Conversation, Tool, ToolChoice, Turn
+from moeray.cluster.text.conversation import merged
 
 # Claude Code begins `system` with a line that differs every time, which would defeat the cache.
 BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
@@ -60,12 +61,15 @@ class ToolResult(Fields):
     type: Literal["tool_result"]
     tool_use_id: str
     content: str | Many[Annotated[TextBlock | ToolReference, Field(discriminator="type")]] = ""
+    is_error: bool = False
 
     def turn(self, unseen: dict[str, Tool]) -> Turn:
         if not isinstance(text := self.content, str):
             text = "\n".join(
                 b.text if isinstance(b, TextBlock) else b.describe(unseen) for b in text
             )
+        if self.is_error and not text.strip():  # templates have no such flag
+            text = "The tool failed."
         return Turn("tool", text, call_id=self.tool_use_id)
 
 
@@ -162,7 +166,7 @@ class MessagesRequest(ConversationRequest):
         tools = [tool for definition in self.tools if (tool := definition.tool())]
         unseen: dict[str, Tool] = {t.name: t for t in tools if isinstance(t, DeferredTool)}
         turns = [Turn("system", system)] if system else []
-        turns += [turn for message in self.messages for turn in message.turns(unseen)]
+        turns += merged(turn for message in self.messages for turn in message.turns(unseen))
         form = self.output_config.format or self.output_format
         return self._conversation(
             turns,

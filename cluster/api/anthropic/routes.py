@@ -22,7 +22,8 @@ def anthropic_routes(endpoints: Endpoints) -> APIRouter:
     @routes.post("/count_tokens", openapi_extra=takes(MessagesRequest))
     async def count_tokens(request: Request) -> Response:
         body = await endpoints.read(request, MessagesRequest)
-        prompt = await asyncio.to_thread(lambda: endpoints.model.render(body.conversation()))
+        render = endpoints.model.render
+        prompt = await asyncio.to_thread(lambda: render(body.conversation(), any_length=True))
         return JSONResponse({"input_tokens": len(prompt.tokens)})
 
     return routes

@@ -1,8 +1,8 @@
 """What a chat completion takes."""
 
-from typing import Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from moeray.cluster.api.fields import (
     ConversationRequest,
@@ -22,6 +22,17 @@ from moeray.cluster.api.spacing import replayed
 from moeray.cluster.text import Call, Conversation, Tool, ToolChoice, Turn
 
 ANY_OBJECT = {"type": "object"}
+
+
+def _refusals_as_text(content: Any) -> Any:
+    def as_text(part: Any) -> Any:
+        is_refusal = isinstance(part, dict) and part.get("type") == "refusal"
+        return {"type": "text", "text": part.get("refusal")} if is_refusal else part
+
+    return list(map(as_text, content)) if isinstance(content, list) else content
+
+
+Content = Annotated[Text, BeforeValidator(_refusals_as_text)]
 
 
 class Function(Fields):
@@ -54,7 +65,7 @@ class ToolCall(Fields):
 
 class Message(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Text | None = None
+    content: Content | None = None
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None

@@ -1,15 +1,16 @@
 """Responses' input items, as turns."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Discriminator
 
 from moeray.cluster.api.fields import Fields, Text, text_of
+from moeray.cluster.api.openai.chat_request import Content
 from moeray.cluster.api.responses.tools import INPUT, full_name
 from moeray.cluster.api.spacing import replayed
 from moeray.cluster.text import Turn
+from moeray.cluster.text.conversation import merged
 
 # Some clients send back only a thought's `encrypted_content`. Ours is this, then the plain text.
 PLAIN = "plain:"
@@ -18,7 +19,7 @@ PLAIN = "plain:"
 class MessageItem(Fields):
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
-    content: Text
+    content: Content
 
     def turn(self) -> Turn:
         return Turn("system" if self.role == "developer" else self.role, text_of(self.content))
@@ -83,18 +84,4 @@ Item = Annotated[
 
 
 def turns_of(items: Iterable[Item]) -> list[Turn]:
-    """A reply comes back as several items, which were one turn."""
-    turns: list[Turn] = []
-    for item in items:
-        turn = item.turn()
-        if turns and turn.role == turns[-1].role == "assistant":
-            last = turns[-1]
-            turns[-1] = replace(
-                last,
-                content="\n".join(filter(None, [last.content, turn.content])),
-                thought="\n".join(filter(None, [last.thought, turn.thought])) or None,
-                calls=[*last.calls, *turn.calls],
-            )
-        else:
-            turns.append(turn)
-    return turns
+    return merged(item.turn() for item in items)

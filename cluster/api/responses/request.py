@@ -8,7 +8,7 @@ from moeray.cluster.api.fields import ConversationRequest, Document, Fields, Man
 from moeray.cluster.api.openai.chat_request import JsonSchema, Reasoning
 from moeray.cluster.api.order import Order
 from moeray.cluster.api.responses.items import Item, turns_of
-from moeray.cluster.api.responses.tools import AnyTool, full_name, offered
+from moeray.cluster.api.responses.tools import AnyTool, HostedTool, full_name, offered
 from moeray.cluster.text import Conversation, ToolChoice, Turn
 
 
@@ -16,6 +16,19 @@ class NamedTool(Fields):
     type: Literal["function", "custom"]
     name: str
     namespace: str | None = None
+
+    def choice(self, parallel: bool) -> ToolChoice:
+        return ToolChoice("required", [full_name(self.name, self.namespace)], parallel=False)
+
+
+class AllowedTools(Fields):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"] = "auto"
+    tools: Tools[Annotated[NamedTool | HostedTool, Field(union_mode="left_to_right")]]
+
+    def choice(self, parallel: bool) -> ToolChoice:
+        names = [full_name(t.name, t.namespace) for t in self.tools if isinstance(t, NamedTool)]
+        return ToolChoice(self.mode if names else "none", names, parallel)
 
 
 class TextFormat(JsonSchema):
@@ -39,7 +52,7 @@ class ResponsesRequest(ConversationRequest):
     instructions: str | None = None
     max_output_tokens: Positive | None = None
     tools: Tools[AnyTool] = []
-    tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
+    tool_choice: Literal["auto", "none", "required"] | NamedTool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     reasoning: Reasoning = Reasoning()
@@ -52,7 +65,7 @@ class ResponsesRequest(ConversationRequest):
         if isinstance(named := self.tool_choice, str):
             choice = ToolChoice(named, (), self.parallel_tool_calls)
         else:
-            choice = ToolChoice("required", [full_name(named.name, named.namespace)], False)
+            choice = named.choice(self.parallel_tool_calls)
         return self._conversation(
             turns,
             tools=[entry.tool() for entry in offered(self.tools)],

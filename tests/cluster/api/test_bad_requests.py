@@ -4,6 +4,7 @@ from functools import reduce
 
 import pytest
 
+from moeray.cluster.text import Tokenizer
 from tests.cluster.scripted import CARD
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
@@ -115,6 +116,25 @@ def test_a_bad_field_is_named_and_reaches_no_worker(scripted, path, fields, said
 )
 def test_a_bad_body_is_refused(scripted, body):
     assert "body" in refusal(scripted.http.post(TEXT, content=body))
+
+
+@pytest.mark.parametrize("text", ['"image/png"', "data:image/png", '{"url": "data:image/png"}'])
+def test_a_long_text_that_mentions_an_image_is_blamed_for_its_length(scripted, text):
+    parts = [{"type": "text", "text": words} for words in (text, "x" * (2 << 20))]
+    error = scripted.http.post(CHAT, json={"messages": user(*parts)}).json()["error"]
+    assert error["code"] == "context_length_exceeded"
+
+
+@pytest.mark.parametrize("path", GOOD)
+def test_a_hopeless_prompt_is_not_tokenized_to_its_end(scripted, path, monkeypatch):
+    seen, real, text = [], Tokenizer.encode_each, " fox" * 200_000
+    monkeypatch.setattr(Tokenizer, "encode_each", lambda s, new: seen.extend(new) or real(s, new))
+    body = {"messages": user({"type": "text", "text": text}), "prompt": text, "input": text}
+    body = {name: body[name] for name in GOOD[path]}
+    response = scripted.http.post(path, json=body)
+    assert "512 tokens, reply included, but the prompt has far more" in refusal(response)
+    assert ("prompt is too long" if path == MESSAGES else "context_length_ex") in response.text
+    assert sum(map(len, seen)) < len(text) / 10
 
 
 def test_unknown_routes_and_methods_have_the_same_shape(scripted):

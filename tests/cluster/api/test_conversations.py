@@ -7,6 +7,7 @@ import anthropic
 import openai
 import pytest
 
+from moeray.cluster.api.choice import Choice
 from moeray.workers.engine.messages import QueueFull
 from tests.cluster.api.cards import GLM, KIMI, QWEN, qwen_call
 from tests.cluster.api.clients import CITY, CLIENTS, Chat, Messages, Reply, Responses
@@ -52,11 +53,25 @@ def test_a_call_that_is_cut_short_is_no_call(thinker, api, stream):
 
 
 @both_ways
-@pytest.mark.parametrize("said", ["the fox", "the fox</think>"])
+@pytest.mark.parametrize("said", ["the fox", "the fox</think>", "the fox</think>\n\n "])
 def test_a_turn_that_ends_on_a_thought_is_not_empty(thinker, api, stream, said):
     thinker.engine.say(said)
     assert api(thinker, stream).ask() == Reply("the fox", "the fox")
     assert api(thinker, stream).ask(limit=2) == Reply("the fox", cut_short=True)
+
+
+@both_ways
+def test_a_call_that_ends_a_closed_thought_is_made(thinker, api, stream):
+    thinker.engine.say(f"a{PARIS}</think>")
+    assert api(thinker, stream).ask() == Reply(f"a{PARIS}", calls=CALLS[:1])
+
+
+def test_a_bug_after_a_stream_has_begun_is_an_error_event(thinker, api, monkeypatch, caplog):
+    monkeypatch.setattr(Choice, "_parts", lambda *_: 1 / 0)
+    body = {"messages": api(thinker).history, "input": "hello", "stream": True}
+    response = thinker.http.post(api.path, json=body)
+    assert response.status_code == 200 and "failed with ZeroDivisionError" in response.text
+    assert "ZeroDivisionError" in caplog.text
 
 
 @both_ways

@@ -73,7 +73,7 @@ def test_count_tokens_agrees_with_usage_and_counts_past_the_context(thinker):
     fields = {"model": thinker.name, "messages": [HI], "tools": [Messages.tool]}
     short = count(system="be", **fields).input_tokens
     assert short == Messages(thinker).ask(system="be").usage[0]
-    assert count(system="be" + " fox" * 5000, **fields).input_tokens == short + 5000
+    assert count(system="be" + " fox" * 20_000, **fields).input_tokens == short + 20_000
 
 
 def test_message_start_has_the_prompts_usage(thinker):
@@ -153,6 +153,35 @@ def test_openhands_cache_marks_and_stop_strings(thinker):
     messages = [{"role": "user", "content": [text("hello", **EPHEMERAL)], **EPHEMERAL}]
     fields = {"tools": [Chat.tool | EPHEMERAL], "stop": ["</function"], "prompt_cache_key": "1"}
     assert Chat(thinker).ask(messages=messages, **fields).text == "the "
+
+
+@pytest.mark.parametrize("api", [Chat, Responses])
+def test_an_earlier_refusal_is_text(thinker, api):
+    refused = {"role": "assistant", "content": [{"type": "refusal", "refusal": "I cannot."}]}
+    client = api(thinker)
+    client.history += [refused, HI]
+    client.ask()
+    assert "assistant\nI cannot.<|eos|>" in thinker.prompt()
+
+
+@pytest.mark.parametrize("mode", ["auto", "required"])
+def test_allowed_tools_narrow_the_grammar_and_leave_the_prompt(thinker, mode):
+    allowed = [{"type": "function", "name": "weather"}, {"type": "web_search"}]
+    choice = {"type": "allowed_tools", "mode": mode, "tools": allowed}
+    Responses(thinker).ask(tools=[Responses.tool, PATCH], tool_choice=choice)
+    request = thinker.engine.requests.get()
+    assert "apply_patch" in thinker.tokenizer.decode(request.prompt)
+    assert "weather" in (grammar := request.guidance.grammar) and "apply_patch" not in grammar
+
+
+def test_a_reply_in_two_messages_is_one_turn_and_a_silent_failure_is_told(thinker):
+    thought = {"type": "thinking", "thinking": "a"}
+    call = {"type": "tool_use", "id": "1", "name": "weather", "input": {}}
+    result = {"type": "tool_result", "tool_use_id": "1", "is_error": True}
+    replies = [{"role": "assistant", "content": [block]} for block in (thought, call)]
+    Messages(thinker).ask(messages=[HI, *replies, {"role": "user", "content": [result]}])
+    said = f"<think>a</think>{qwen_call('weather', '{}')}<|eos|><|turn|>tool\nThe tool failed."
+    assert said in thinker.prompt()
 
 
 def test_a_failure_mid_stream_takes_each_apis_shape(thinker):

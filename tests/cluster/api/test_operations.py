@@ -4,6 +4,8 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from moeray.cluster.blueprint import prepare
+from moeray.cluster.settings import Settings
 from moeray.cluster.status import Status
 from tests.cluster.scripted import CARD, ScriptedServer, eventually, openai_client
 
@@ -50,9 +52,24 @@ def test_the_key_guards_everything_but_health():
             assert server.http.get(path).status_code == 401
             assert server.http.get(path, headers={"x-api-key": b"\xff"}).status_code == 401
             assert server.http.get(path, headers={"x-api-key": "sesame"}).status_code == 200
+        paths = server.http.get("/openapi.json", headers={"x-api-key": "sesame"}).json()["paths"]
+        assert {"/v1/messages", "/v1/responses", "/tokenize", "/cache"} <= paths.keys()
+        for path in paths.keys() - {"/health"}:
+            for method in paths[path]:
+                assert server.http.request(method, path).status_code == 401, (method, path)
         assert server.client.completions.create(model=CARD.name, prompt="a").choices[0].text
         with pytest.raises(openai.AuthenticationError):
             openai_client(server.url, "sesam").completions.create(model=CARD.name, prompt="a")
+
+
+@pytest.mark.parametrize(
+    ("host", "key", "warned"),
+    [("0.0.0.0", None, True), ("0.0.0.0", "sesame", False), ("127.0.0.1", None, False)],
+)
+def test_listening_beyond_loopback_without_a_key_is_pointed_out(models, host, key, warned):
+    settings = Settings(model=str(models.folder("v2")), host=host, api_key=key)
+    notices = prepare(settings, memory=10**10).notices
+    assert any("--api-key" in notice for notice in notices) == warned
 
 
 def test_each_request_has_one_line_in_the_log_and_no_prompt(scripted, caplog):

@@ -89,6 +89,31 @@ def test_strict_tools_leave_the_text_free_and_hold_the_calls(name):
     assert json.loads(reply(name, chat, REPLIES[name])[0].arguments) == {"days": 7}
 
 
+ENV = Tool("env", None, {"type": "object", "additionalProperties": {"type": "string"}})
+
+
+@every_dialect
+def test_a_strict_tool_leaves_the_others_arguments_alone(name):
+    chat = replace(ASKED, tools=[TOOLS[0], ENV, replace(TOOLS[1], strict=True)])
+    calls = [Call("weather", '{"days": 2, "city": "a <b>", "x": [1]}'), Call("env", '{"A": "5"}')]
+    assert reply(name, chat, write_calls(format_of(name).dialect, calls)) == calls
+
+
+@every_dialect
+@pytest.mark.parametrize("schema", [ENV.parameters, {"type": "object"}])
+def test_a_schema_that_describes_no_keys_takes_any(name, schema):
+    call = Call("f", '{"B": "b", "A": "a"}')
+    assert reply(name, requiring(schema), write_calls(format_of(name).dialect, [call])) == [call]
+
+
+@every_dialect
+def test_only_allowed_tools_can_be_called(name):
+    chat = replace(ASKED, choice=ToolChoice("auto", ["now"]))
+    assert reply(name, chat, "the fox") == [Answer("the fox")]
+    sampled = generate(format_of(name), chat, write_calls(format_of(name).dialect, CALLS[:1]))
+    assert "weather" not in [getattr(p, "name", "") for p in read(format_of(name), sampled, chat)]
+
+
 def test_an_answer_fits_its_schema_after_a_thought_of_limited_length():
     chat = replace(ASKED, tools=[], schema=EDIT, thinking=True, thinking_budget=2)
     thought, answer = reply("qwen3", chat, "the quick brown fox")

@@ -1,6 +1,7 @@
 import json
 import random
 from dataclasses import replace
+from string import Template
 
 import pytest
 
@@ -86,6 +87,7 @@ def test_strings_come_back_byte_for_byte(name):
         ({"type": "boolean"}, "True", True),
         ({"type": ["string", "null"]}, "null", None),
         ({"type": ["string", "null"]}, "5", "5"),
+        ({"type": ["string", "null"]}, "None", "None"),
         ({"anyOf": [{"$ref": "#/$defs/word"}]}, "5", "5"),
         ({"enum": ["1", "2"]}, "1", "1"),
         ({"type": "array"}, '[1, "a"]', [1, "a"]),
@@ -135,6 +137,103 @@ def test_calls_count_though_the_thought_was_never_closed(name):
 def test_a_call_that_is_only_drafted_in_a_thought_does_not_count():
     parts = read(format_of("qwen3"), f"{REPLIES['qwen3']}</think>No.", THINKING)
     assert parts == [Thought(REPLIES["qwen3"]), Answer("No.")]
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3.5", "glm-4.7"])
+@pytest.mark.parametrize("close", ["", "</think>", "\n</think>\n\n "])
+def test_with_no_answer_only_the_calls_that_end_a_thought_count(name, close):
+    draft = f"I could do {calling(name, city='Oslo')[0]} but must not."
+    assert read(format_of(name), draft + close, THINKING) == [Thought(draft)]
+    thought = draft + REPLIES[name]
+    assert read(format_of(name), thought + close, THINKING) == [Thought(thought), *CALLS]
+
+
+@pytest.mark.parametrize("name", ["glm-4.5", "glm-4.7", "qwen3.5", "deepseek-v3.2"])
+def test_a_missing_closing_tag_never_makes_a_wrong_call(name):
+    closing = format_of(name).dialect.parameter.partition("$value")[2].strip()
+    oslo, call = calling(name, city="Oslo")
+    rome, both = calling(name, city="Rome")[0], calling(name, city="Rome", days=2)[0]
+    for garbled in (
+        rome.replace(closing, ""),
+        rome.replace(closing, f"{closing}."),
+        both.replace(closing, "", 1),
+    ):
+        text, *calls = read(format_of(name), garbled + oslo)
+        assert "Rome" in text.text and calls == [call]
+    unended = rome.replace(format_of(name).dialect.end, "")
+    assert [type(part) for part in read(format_of(name), unended + oslo)] == [Answer]
+
+
+@pytest.mark.parametrize("name", ["glm-4.7", "qwen3.5", "deepseek-v3.2"])
+def test_a_value_may_quote_the_format_and_a_made_up_key_stays_apart(name):
+    pair = Template(format_of(name).dialect.parameter)
+    pairs = "".join(pair.substitute(key=key, value="1", string="false") for key in "ab")
+    for arguments in ({"city": f'x = "{pairs}"', "days": 2}, {"city": "Rome", "units": "C"}):
+        reply, call = calling(name, **arguments)
+        assert read(format_of(name), reply) == [call]
+
+
+def test_qwen_writes_null_as_python_does():
+    chat = replace(ASKED, tools=[Tool("f", None, {"properties": {"x": {"enum": ["a", None]}}})])
+    reply = "<tool_call><function=f><parameter=x>None</parameter></function></tool_call>"
+    assert read(format_of("qwen3.5"), reply, chat) == [Call("f", '{"x": null}')]
+
+
+@every_dialect
+def test_a_sound_call_survives_a_garbled_one_before_it(name):
+    rng, dialect = random.Random(name), format_of(name).dialect
+    rome, (oslo, call) = calling(name, city="Rome", days=2)[0], calling(name, city="Oslo")
+    first, last = rome.index("weather"), rome.rindex(dialect.end)
+    for _ in range(150):
+        start, stop = sorted(rng.choices(range(first, last + 1), k=2))
+        garbled = rome[:start] + rng.choice(["", '"', "\\", "{", ".", "<"]) + rome[stop:]
+        assert read(format_of(name), f"{garbled}\n{oslo}")[-1] == call, garbled
+
+
+def test_reading_again_after_garbled_calls_is_bounded(monkeypatch):
+    lengths, real = [], CallReader.read
+    monkeypatch.setattr(CallReader, "read", lambda *a: lengths.append(len(a[1])) or real(*a))
+    reply = "<tool_call>weather<arg_key>city</arg_key><arg_value>Rome</tool_call>" * 200
+    assert read(format_of("glm-4.7"), reply) == [Answer(reply)]
+    assert sum(lengths) < 20 * len(reply)
+
+
+@pytest.mark.parametrize("name", ["glm-4.5", "glm-4.7", "qwen3", "qwen3.5", "granite-3.1"])
+def test_prose_about_markers_never_yields_a_call_nor_loses_one(name):
+    rng = random.Random(name)
+    words = ["<tool_call> tags.", "`<tool_call>name</tool_call>`", "<tool_call>\nthe", "`", "fox"]
+    words += ["</tool_call>", "<tool_call> now and", "<tool_call>, weather"]
+    for _ in range(100):
+        prose = " ".join(["So", *rng.choices(words, k=rng.randrange(1, 6))])
+        assert read(format_of(name), prose) == [Answer(prose)]
+        assert read(format_of(name), f"{prose}\n{REPLIES[name]}") == [Answer(prose), *CALLS]
+
+
+def test_a_mention_does_not_hold_up_the_stream():
+    reader, text = format_of("glm-4.7").reader(ASKED, "free", ()), "The <tool_call> tag opens"
+    assert joined(p for token in TOKENIZER.encode(text) for p in reader.push(token)) == [
+        Answer(text)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "reply", "arguments"),
+    [
+        ("granite-3.1", '<tool_call>[{"name": "now", "parameters": {"a": 1}}]', '{"a": 1}'),
+        (
+            "granite-3.1",
+            '<tool_call>{"name": "now", "arguments": {"a": []}}</tool_call>',
+            '{"a": []}',
+        ),
+        ("granite-3.1", '<tool_call>[{"name": "now", "description": "", "parameters": {}}]', None),
+        ("qwen3", '<tool_call>{"name": "now", "arguments": null}</tool_call>', "{}"),
+        ("qwen3", '<tool_call>{"name": "now",\n"arguments": {"a": "\n\t"}}', r'{"a": "\n\t"}'),
+        ("qwen3", '<tool_call>{"name": "now", "arguments": {"a": "\\\n"}}</tool_call>', None),
+        ("deepseek-v3.1", '<｜tool▁call▁begin｜>now<｜tool▁sep｜>{"a":"\n"}', r'{"a":"\n"}'),
+    ],
+)
+def test_near_misses_are_calls_where_their_meaning_is_plain(name, reply, arguments):
+    assert read(format_of(name), reply) == [Call("now", arguments) if arguments else Answer(reply)]
 
 
 def test_stop_strings_end_only_an_answer():
