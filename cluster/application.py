@@ -1,35 +1,64 @@
-"""The Ray Serve application. For `serve deploy`: `moeray.cluster.application:build`."""
+"""The Ray Serve applications. For `serve deploy`: `build`, and `build_host` for an expert host."""
 
-from typing import Any
+import ipaddress
+import logging
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import ray
 from ray import serve
 
 from moeray.cluster.blueprint import Blueprint, prepare
+from moeray.cluster.hosts.coordinator import Coordinator
+from moeray.cluster.hosts.identity import experts_identity
+from moeray.cluster.hosts.survey import survey
 from moeray.cluster.placement import Placement, Seat
-from moeray.cluster.roles.attention import AttentionWorker
+from moeray.cluster.roles.attention import FLUSH_SECONDS, AttentionWorker
 from moeray.cluster.roles.cache import CacheService
 from moeray.cluster.roles.expert import ExpertWorker
+from moeray.cluster.roles.host_expert import HostExpertWorker
 from moeray.cluster.roles.router import Router
-from moeray.cluster.settings import Settings
+from moeray.cluster.settings import NODE_LABEL, DeploySettings, HostSettings, default_api_key
+from moeray.kernels.cpu import INVARIANT_ISAS
 
 OPEN_REQUESTS = 1024  # through Serve's proxy; its default of 5 would cap the batch
+HANDOVER_SECONDS = 3600  # for a leaving host's experts to load elsewhere
+
+T = TypeVar("T")
+
+log = logging.getLogger("ray.serve")
 
 
-def build(settings: Settings) -> serve.Application:
+def build(settings: DeploySettings) -> serve.Application:
     if "port" not in settings.model_fields_set:  # Serve's proxy has the default one
         settings = settings.model_copy(update={"port": None})
-    return assemble(prepare(settings))
+    node = settings.node or ray.util.get_node_ip_address()
+    return assemble(*_run_on(node, _prepare_with_coordinator, settings), node)
 
 
-def assemble(blueprint: Blueprint) -> serve.Application:
-    """One deployment per seat, on the host whose cores and memory the blueprint describes."""
+def build_host(settings: HostSettings) -> serve.Application:
+    found = _run_on(settings.node, survey, settings)
+    placement = found.placement.built()
+
+    def deployment(seat: Seat) -> Any:
+        return _deployment(HostExpertWorker, seat, placement, settings.node, HANDOVER_SECONDS)
+
+    first, *others = placement.seats
+    siblings = [deployment(seat).bind(settings, found) for seat in others]
+    return deployment(first).bind(settings, found, *siblings)
+
+
+def assemble(
+    blueprint: Blueprint, coordinator: Coordinator | None = None, node: str | None = None
+) -> serve.Application:
+    """One deployment per seat, on the node whose cores and memory the blueprint describes."""
     settings, checkpoint, plan = blueprint.settings, blueprint.checkpoint, blueprint.plan
-    placement = blueprint.placement.on_host(ray.util.get_node_ip_address())
-    reads = blueprint.bytes_to_load()
+    placement, reads = blueprint.placement.built(), blueprint.bytes_to_load()
+    node = node or ray.util.get_node_ip_address()
 
     def deploy(seat: Seat, role: Any, *args: Any) -> serve.Application:
-        return _deployment(role, seat, placement).bind(settings, *args)
+        farewell = settings.drain_timeout + 2 * FLUSH_SECONDS
+        return _deployment(role, seat, placement, node, farewell).bind(settings, *args)
 
     workers = [deploy(seat, CacheService) for seat in placement.of("cache")]
     for seat in placement.of("expert"):
@@ -38,24 +67,53 @@ def assemble(blueprint: Blueprint) -> serve.Application:
     for seat in placement.of("attention"):
         args = checkpoint, blueprint.card.vocabulary, plan, reads[seat.name]
         workers.append(deploy(seat, AttentionWorker, *args))
-    return deploy(
-        placement.seat("router"),
-        serve.ingress()(Router),
-        blueprint.card,
-        *workers,
+    known = blueprint.card, blueprint.notices, coordinator
+    return deploy(placement.seat("router"), serve.ingress()(Router), *known, *workers)
+
+
+def _prepare_with_coordinator(settings: DeploySettings) -> tuple[Blueprint, Coordinator | None]:
+    # The settings were read on whichever node Serve chose, which may not have the key.
+    key = settings.api_key or default_api_key()
+    blueprint = prepare(settings.model_copy(update={"api_key": key}))
+    if not settings.expert_hosts:
+        return blueprint, None
+    checkpoint = blueprint.checkpoint
+    arithmetic = settings.isa or INVARIANT_ISAS[0], settings.expert_workers or 1
+    return blueprint, Coordinator(
+        checkpoint.spec.routing.experts,
+        settings.expert_replicas,
+        experts_identity(checkpoint, settings.quantize),
+        arithmetic if settings.deterministic else None,
     )
 
 
-def _deployment(role: Any, seat: Seat, placement: Placement) -> Any:
+def _run_on(node: str, work: Callable[[Any], T], settings: Any) -> T:
+    """Waits for as long as the node takes to join."""
+    call = ray.remote(max_calls=1, **_pinned_to(node))(work).remote(settings)
+    while not ray.wait([call], timeout=30)[0]:
+        log.warning("Still waiting for the node %r. `ray list nodes` shows those there are.", node)
+    return ray.get(call)
+
+
+def _pinned_to(node: str) -> dict[str, Any]:
+    """Cores come from the placement: Ray's own count of them is only bookkeeping."""
+    try:
+        return {"num_cpus": 0, "resources": {f"node:{ipaddress.ip_address(node)}": 0.001}}
+    except ValueError:
+        return {"num_cpus": 0, "label_selector": {NODE_LABEL: node}}
+
+
+def _deployment(role: Any, seat: Seat, placement: Placement, node: str, farewell: float) -> Any:
     return serve.deployment(
         role,
-        name=seat.name,
+        name=seat.deployment,
         num_replicas=1,
         # Changing `user_config` restarts nothing, unlike changing a constructor's arguments.
         user_config=placement.model_dump(mode="json"),
-        # Cores come from the table: Ray's own count of them is only bookkeeping.
-        ray_actor_options={"num_cpus": 0, "resources": {f"node:{seat.host}": 0.001}},
+        ray_actor_options=_pinned_to(node),
         max_ongoing_requests=OPEN_REQUESTS,
-        health_check_period_s=3,
-        health_check_timeout_s=20,
+        health_check_period_s=2,
+        health_check_timeout_s=10,  # three in a row, and a frozen worker is replaced
+        graceful_shutdown_wait_loop_s=0.1,
+        graceful_shutdown_timeout_s=farewell,
     )

@@ -10,6 +10,7 @@ from typing import Any
 from moeray.cluster.api.model import ModelCard
 from moeray.cluster.listener import is_loopback
 from moeray.cluster.placement import Placement, place
+from moeray.cluster.preflight import advice, require_room_on_nodes
 from moeray.cluster.settings import Settings
 from moeray.cluster.text import ChatTemplate, Tokenizer
 from moeray.kernels.cpu import INVARIANT_ISAS, ISAS
@@ -21,6 +22,7 @@ from moeray.workers.engine.window import Window
 from moeray.workers.errors import UserError
 from moeray.workers.gpu.cards import find_card
 from moeray.workers.gpu.plan import GpuPlan, plan_gpu
+from moeray.workers.host_memory import node_memory
 from moeray.workers.plan import Plan, plan_memory
 from moeray.workers.topology import discover
 
@@ -48,7 +50,7 @@ class Blueprint:
         routed = sum(t.nbytes for n, t in tensors.items() if "_exps." in n and n.startswith(layers))
         total = sum(tensor.nbytes for tensor in tensors.values())
         experts = {seat.name: routed // seat.count for seat in self.placement.of("expert")}
-        own = total - routed if experts else total
+        own = total - routed if experts or self.settings.hosted else total
         return experts | {seat.name: own for seat in self.placement.of("attention")}
 
 
@@ -73,10 +75,14 @@ def prepare(settings: Settings, memory: int | None = None, find_gpus: bool = Tru
         topology,
         threads=threads,
         attention_workers=len(settings.gpus) or settings.attention_workers,
-        expert_workers=settings.expert_workers,
+        expert_workers=0 if settings.hosted else settings.expert_workers,
         cache=settings.cache_size > 0,
+        gpu=bool(settings.gpus),
     )
     plan = _plan(settings, checkpoint, placement, gpu_bytes, memory)
+    if memory is None:
+        require_room_on_nodes(placement, _needs(placement, plan), node_memory())
+        notices += advice(placement)
     name = settings.served_model_name or _default_name(settings.model)
     context, vocab_size = plan.capacity.context, checkpoint.spec.vocab_size
     shifts = Window.of(context, settings.context_shift) is not None
@@ -84,9 +90,15 @@ def prepare(settings: Settings, memory: int | None = None, find_gpus: bool = Tru
     return Blueprint(settings, card, checkpoint, placement, plan, tuple(notices))
 
 
+def require_isa(isa: str | None) -> None:
+    if isa is not None and isa not in ISAS:
+        raise UserError(f"This CPU cannot run --isa {isa}. Use one of: {', '.join(ISAS)}.")
+
+
 def _check_flags(settings: Settings) -> None:
-    if settings.isa is not None and settings.isa not in ISAS:
-        raise UserError(f"This CPU cannot run --isa {settings.isa}. Use one of: {', '.join(ISAS)}.")
+    require_isa(settings.isa)
+    if settings.hosted and (settings.hot_experts or settings.transport != "auto"):
+        raise UserError("Expert hosts are reached only by TCP. Drop hot_experts and transport.")
     if settings.transport == "object-ref" and settings.expert_workers == 0:
         raise UserError("--transport object-ref needs expert workers. Drop --expert-workers 0.")
     if settings.gpus and settings.kv_dtype != "bf16":
@@ -135,15 +147,22 @@ def _plan(
     common: dict[str, Any] = {
         "quantize": settings.quantize,
         "max_context": settings.max_context,
-        "expert_workers": len(placement.of("expert")),
+        "expert_workers": None if settings.hosted else len(placement.of("expert")),
         "attention_workers": len(placement.of("attention")),
         "available": memory,
     }
     if gpu_bytes is None:
         dtype, tokens = settings.kv_dtype, settings.kv_tokens
         return plan_memory(checkpoint, kv_dtype=dtype, kv_tokens=tokens, **common)
-    layers, hot = settings.gpu_layers, settings.hot_experts
+    layers, hot = settings.gpu_layers, 0 if settings.hosted else settings.hot_experts
     return plan_gpu(checkpoint, gpu_bytes, gpu_layers=layers, hot_experts=hot, **common)
+
+
+def _needs(placement: Placement, plan: Plan) -> dict[str, int]:
+    """Each worker's bytes of RAM."""
+    experts = {seat.name: plan.expert_bytes[seat.index] for seat in placement.of("expert")}
+    own = plan.attention_bytes + plan.kv_bytes + (0 if experts else sum(plan.expert_bytes[:1]))
+    return experts | {seat.name: own for seat in placement.of("attention")}
 
 
 def _read_template(path: Path | None) -> str | None:

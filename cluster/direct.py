@@ -9,7 +9,7 @@ import contextlib
 import dataclasses
 import threading
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 import ray
@@ -18,8 +18,13 @@ from ray.exceptions import RayError
 
 from moeray.cluster.placement import Seat
 from moeray.cluster.status import Status
+from moeray.workers.host_memory import resident_bytes
 
 POLL_SECONDS = 0.5
+PROBE_SECONDS = 2
+HEARTBEAT_SECONDS = 2
+SILENT_SECONDS = 8  # without a heartbeat: the worker is frozen, or its host is cut off
+WATCH_BEATS = 300  # Ray keeps a little for each item of a stream, until the stream ends
 
 
 class Unreachable(Exception):
@@ -27,14 +32,24 @@ class Unreachable(Exception):
 
 
 class Peer:
-    """Follows whichever replica fills a seat. Its death shows at once, without polling."""
+    """Follows whichever replica fills a seat. Its death shows at once, and its silence soon."""
 
     def __init__(self, seat: Seat) -> None:
         self.seat = seat
-        self.status = Status()
+        self._heard = Status(), time.monotonic()
         self._actor: Any = None
-        self._application = serve.get_replica_context().app_name
+        self._closed = False
+        self._application = seat.app or serve.get_replica_context().app_name
         threading.Thread(target=self._follow, name=f"follow-{seat.name}", daemon=True).start()
+
+    @property
+    def status(self) -> Status:
+        status, at = self._heard
+        silent = status.ready and time.monotonic() - at > SILENT_SECONDS
+        return dataclasses.replace(status, state="silent") if silent else status
+
+    def close(self) -> None:
+        self._closed = True
 
     def send(self, method: str, *args: Any) -> ObjectRefGenerator:
         """Start a call. An object ref among `args` arrives as its value."""
@@ -50,31 +65,51 @@ class Peer:
         return self.receive(self.send(method, *args), timeout)
 
     def _follow(self) -> None:
-        while True:
+        while not self._closed:
             try:
-                self._actor = _find(self._application, self.seat.name)
-                for update in _stream(self._actor, _watch_status):
-                    restarts = self.status.restarts
-                    self.status = dataclasses.replace(ray.get(update), restarts=restarts)
+                self._actor = self._find()
             except (RayError, Unreachable):
-                pass  # not there yet, or gone
-            if self.status.pid is not None:
-                self.status = Status("down", restarts=self.status.restarts + 1)
-            time.sleep(POLL_SECONDS)
+                time.sleep(POLL_SECONDS)
+                continue
+            updates = _stream(self._actor, _watch_status)
+            with contextlib.suppress(Unreachable):
+                for _ in range(WATCH_BEATS):
+                    self._hear(self.receive(updates, SILENT_SECONDS))
+
+    def _find(self) -> Any:
+        """Serve starts a replacement while the old replica is still stopping, or frozen."""
+        status, silent = self.status, False
+        for actor in _replicas(self._application, self.seat.deployment):
+            try:
+                found = self.receive(_stream(actor, _run_method, "status"), PROBE_SECONDS)
+            except Unreachable as error:
+                silent |= not error.__cause__ and actor == self._actor
+            else:
+                if found.build and self.seat.build in (None, found.build):
+                    return actor
+        if status.pid is not None and not silent:
+            self._hear(Status("down"))
+        raise Unreachable(f"{self.seat.name} is not running")
+
+    def _hear(self, status: Status) -> None:
+        last = self.status
+        restarts = last.restarts + (last.pid not in (None, status.pid))
+        self._heard = dataclasses.replace(status, restarts=restarts), time.monotonic()
 
 
 def call_replica(application: str, name: str, method: str, timeout: float) -> Any:
     """One call from outside the application."""
-    return _receive(name, _stream(_find(application, name), _run_method, method), timeout)
+    for actor in _replicas(application, name):
+        return _receive(name, _stream(actor, _run_method, method), timeout)
+    raise Unreachable(f"{name} is not running")
 
 
-def _find(application: str, name: str) -> Any:
+def _replicas(application: str, name: str) -> Iterator[Any]:
     prefix = f"SERVE_REPLICA::{application}#{name}#"
     for entry in ray.util.list_named_actors(all_namespaces=True):
         if isinstance(entry, dict) and entry["name"].startswith(prefix):
             with contextlib.suppress(ValueError):  # it has just died
-                return ray.get_actor(entry["name"], entry["namespace"])
-    raise Unreachable(f"{name} is not running")
+                yield ray.get_actor(entry["name"], entry["namespace"])
 
 
 def _receive(name: str, call: ObjectRefGenerator, timeout: float) -> Any:
@@ -98,9 +133,10 @@ async def _run_method(_: Any, method: str, *args: Any) -> AsyncIterator[Any]:
 
 
 async def _watch_status(_: Any) -> AsyncIterator[Status]:
-    last = None
-    while True:
-        worker: Any = serve.get_replica_context().servable_object  # None until it is constructed
-        if worker is not None and (status := worker.status()) != last:
-            yield (last := status)
-        await asyncio.sleep(1 if last and last.ready else 0.1)
+    worker: Any = serve.get_replica_context().servable_object
+    last, beats, due = None, 0, 0.0
+    while beats < WATCH_BEATS:
+        if (status := worker.status()) != last or time.monotonic() > due:
+            last, beats, due = status, beats + 1, time.monotonic() + HEARTBEAT_SECONDS
+            yield dataclasses.replace(status, resident_bytes=resident_bytes())
+        await asyncio.sleep(POLL_SECONDS if last and last.ready else 0.1)

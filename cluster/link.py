@@ -172,7 +172,9 @@ class LinkClient(asyncio.Protocol):
     async def connect(cls, address: LinkAddress) -> "LinkClient":
         loop = asyncio.get_running_loop()
         try:
-            _, link = await loop.create_connection(lambda: cls(address), address.host, address.port)
+            async with asyncio.timeout(PATIENCE_SECONDS):
+                where = address.host, address.port
+                _, link = await loop.create_connection(lambda: cls(address), *where)
         except OSError as error:
             raise Unavailable("The attention worker is not answering. Try again.") from error
         return link
@@ -192,6 +194,10 @@ class LinkClient(asyncio.Protocol):
         finally:
             del self._verdicts[request.id]
         return stream
+
+    def abort(self) -> None:
+        """Give up on the worker. Its requests end as if it had died."""
+        self._transport.abort()
 
     def connection_made(self, transport: Any) -> None:
         self._transport: asyncio.Transport = transport

@@ -1,5 +1,6 @@
 """The versioned table that tells each worker where it runs and what it holds."""
 
+import secrets
 from collections.abc import Sequence
 from typing import Literal
 
@@ -8,6 +9,8 @@ from pydantic import BaseModel, ConfigDict
 from moeray.workers.topology import Cpu, Topology
 
 Role = Literal["router", "attention", "expert", "cache"]
+HOST_WORKER_PREFIX = "host-expert-"
+GPU_CORES = 2  # for a GPU's attention worker: its engine, and the router and Ray beside it
 
 
 class Seat(BaseModel):
@@ -18,13 +21,20 @@ class Seat(BaseModel):
     role: Role
     index: int = 0
     count: int = 1
-    host: str | None = None  # a Ray node's address; None is any node
+    build: str | None = None  # tells a deployment's replicas from those of the one it replaces
+    pooled: bool = False  # it belongs to an expert host, which holds only some experts
+    app: str | None = None  # that host's application, as others see it
     cpus: tuple[int, ...] = ()  # one compute thread on each
     numa_node: int | None = None  # whose memory it is bound to
 
     @property
     def name(self) -> str:
-        return f"{self.role}-{self.index}" if self.role in ("attention", "expert") else self.role
+        own = f"{self.role}-{self.index}" if self.role in ("attention", "expert") else self.role
+        return f"{self.app}/{own}" if self.app else own
+
+    @property
+    def deployment(self) -> str:
+        return f"{HOST_WORKER_PREFIX}{self.index}" if self.pooled else self.name
 
 
 class Placement(BaseModel):
@@ -36,19 +46,34 @@ class Placement(BaseModel):
     def of(self, role: Role) -> list[Seat]:
         return [seat for seat in self.seats if seat.role == role]
 
-    def seat(self, name: str) -> Seat:
-        return next(seat for seat in self.seats if seat.name == name)
+    def seat(self, deployment: str) -> Seat:
+        return next(seat for seat in self.seats if seat.deployment == deployment)
 
     def shares_cores(self, seat: Seat) -> bool:
         """Whether an expert worker needs the cores on which this worker would wait for it."""
-        return any(
-            expert.host == seat.host and set(expert.cpus) & set(seat.cpus)
-            for expert in self.of("expert")
-        )
+        return any(set(expert.cpus) & set(seat.cpus) for expert in self.of("expert"))
 
-    def on_host(self, host: str) -> "Placement":
-        seats = tuple(seat.model_copy(update={"host": host}) for seat in self.seats)
-        return Placement(version=self.version, seats=seats)
+    def built(self) -> "Placement":
+        seat = {"build": secrets.token_hex(8)}
+        return Placement(seats=tuple(each.model_copy(update=seat) for each in self.seats))
+
+    def on(self, topology: Topology) -> "Placement":
+        """The same seats on a host with other CPUs, as when a pod has been replaced."""
+        cpus = {cpu for seat in self.seats for cpu in seat.cpus}
+        if cpus <= {cpu.id for cpu in topology.cpus}:
+            return self
+        attention, experts = self.of("attention"), self.of("expert")
+        apart = bool(attention and experts and not self.shares_cores(attention[0]))
+        fresh = place(
+            topology,
+            threads=len(cpus),
+            attention_workers=len(attention),
+            expert_workers=len(experts),
+            gpu=apart,
+        )
+        moved = {(s.role, s.index): {"cpus": s.cpus, "numa_node": s.numa_node} for s in fresh.seats}
+        seats = (seat.model_copy(update=moved[seat.role, seat.index]) for seat in self.seats)
+        return Placement(version=self.version, seats=tuple(seats))
 
 
 def place(
@@ -58,13 +83,20 @@ def place(
     attention_workers: int = 1,
     expert_workers: int | None = None,
     cache: bool = True,
+    gpu: bool = False,
 ) -> Placement:
-    """Attention and experts take turns, so each role divides all the cores among its workers."""
-    cpus = topology.pick(threads)
+    """On the CPU, attention and experts take turns, so each role divides all the cores.
+
+    With a GPU they work at once, so attention keeps a few cores to itself if there are enough.
+    """
+    cpus = attention_cpus = topology.pick(threads)
     if expert_workers is None:
         expert_workers = len({cpu.node for cpu in cpus})
+    if gpu and expert_workers and len(cpus) >= 4 * (own := GPU_CORES * attention_workers):
+        rest = Topology(tuple(cpus)).pick(len(cpus) - own)
+        cpus, attention_cpus = rest, [cpu for cpu in cpus if cpu not in rest]
     seats = [Seat(role="router")]
-    seats += _seat_workers("attention", attention_workers, cpus, topology)
+    seats += _seat_workers("attention", attention_workers, attention_cpus, topology)
     seats += _seat_workers("expert", expert_workers, cpus, topology)
     if cache:
         seats.append(Seat(role="cache"))
@@ -72,6 +104,8 @@ def place(
 
 
 def _seat_workers(role: Role, count: int, cpus: Sequence[Cpu], topology: Topology) -> list[Seat]:
+    if not count:
+        return []
     nodes = sorted({cpu.node for cpu in cpus})
     if count % len(nodes):
         shares = _divide(cpus, count)

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ByteSize, ConfigDict, Field, field_validator
 from moeray.cluster.cache.store import DEFAULT_CACHE_BYTES
 
 API_KEY_VARIABLE = "MOERAY_API_KEY"
+NODE_LABEL = "moeray-node"
 
 
 def default_cache_dir() -> Path:
@@ -65,6 +66,12 @@ class Settings(BaseModel):
     transport: Literal["auto", "object-ref"] = flag(
         "auto", "How activations reach the expert workers."
     )
+    recovery_timeout: float = flag(
+        300, "Seconds that requests wait for a lost worker before they fail.", ge=0, le=86_400
+    )
+    drain_timeout: float = flag(
+        30, "Seconds that open requests may go on after SIGTERM.", ge=0, le=86_400
+    )
     isa: str | None = flag(None, "The kernels' instruction set. Default: this CPU's best.")
     device: str | None = flag(
         None,
@@ -77,6 +84,10 @@ class Settings(BaseModel):
     hot_experts: int | None = flag(
         None, "Each layer's most used experts that the GPU holds too. Default: what fits.", ge=0
     )
+
+    @property
+    def hosted(self) -> bool:
+        return isinstance(self, DeploySettings) and self.expert_hosts
 
     @property
     def gpus(self) -> tuple[int, ...]:
@@ -113,3 +124,28 @@ class Settings(BaseModel):
         if key is not None and not (key and all("!" <= character <= "~" for character in key)):
             raise ValueError("Use printable ASCII characters, without spaces")
         return key
+
+
+class DeploySettings(Settings):
+    """The `args` of the application, for `serve deploy`."""
+
+    node: str | None = None  # a Ray node's address or its NODE_LABEL; None is the builder's
+    expert_hosts: bool = False  # the experts are in applications of their own
+    expert_replicas: int = Field(default=1, ge=1, le=8)  # how many of those hold each expert
+
+
+class HostSettings(BaseModel):
+    """The `args` of an expert host."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    model: str = Field(min_length=1)
+    node: str = Field(min_length=1)
+    serves: str = "moeray"  # the application's name
+    quantize: Literal["q8", "q4"] | None = None
+    threads: int | None = Field(default=None, ge=1)
+    expert_workers: int | None = Field(default=None, ge=1, le=64)
+    isa: str | None = None
+    shares_cores: bool = False  # with attention, so its threads must sleep between layers
+    memory: ByteSize | None = Field(default=None, gt=0)  # for experts
+    bandwidth: float | None = Field(default=None, gt=0, allow_inf_nan=False)  # GB/s; else measured

@@ -6,7 +6,19 @@ from typing import Any, Literal
 
 from moeray.cluster.placement import Seat
 
-State = Literal["starting", "loading", "ready", "failed", "down"]
+State = Literal["starting", "loading", "ready", "draining", "silent", "failed", "down"]
+
+
+@dataclass(frozen=True)
+class Share:
+    """What a worker of an expert host offers, and holds."""
+
+    serves: str  # an application's name
+    identity: str  # of the weights
+    room: int  # whole experts that the host's memory takes
+    bandwidth: float
+    wanted: frozenset[int] = frozenset()
+    held: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -14,10 +26,18 @@ class Status:
     state: State = "starting"
     pid: int | None = None
     host: str | None = None
+    build: str | None = None  # its seat's
     progress: float = 0.0  # of loading, from 0 to 1
     error: str | None = None
     isa: str | None = None
+    cpus: tuple[int, ...] = ()
+    numa_node: int | None = None
     memory_bound: bool = False
+    resident_bytes: int | None = None
+    notices: tuple[str, ...] = ()  # what to change on its host
+    share: Share | None = None
+    table_version: int = 0  # of the expert hosts' table that an attention worker follows
+    stalled: bool = False  # an attention worker cannot reach every expert
     restarts: int = 0  # deaths seen by whoever watches it
     address: Any = field(default=None, repr=False)  # of its fast channel; may hold a secret
 
@@ -34,6 +54,7 @@ class Report:
 
 
 def can_serve(reports: Sequence[Report]) -> bool:
-    """That takes every expert worker and one attention worker, but not the cache."""
-    ready = [(report.seat.role, report.status.ready) for report in reports]
-    return ("attention", True) in ready and ("expert", False) not in ready
+    """That takes the router, an attention worker and all that it calls, but not the cache."""
+    needed = [r for r in reports if r.seat.role in ("router", "expert") and not r.seat.pooled]
+    attention = [r.status for r in reports if r.seat.role == "attention"]
+    return all(r.status.ready for r in needed) and any(s.ready and not s.stalled for s in attention)

@@ -14,7 +14,7 @@ from moeray.kernels.isa import INVARIANT_ISAS, ISAS, trusted_isa
 from moeray.kernels.matrix import Matrix, allocate
 from moeray.kernels.ops import LatentMatrices, Tensor
 
-__all__ = ["INVARIANT_ISAS", "ISAS", "CpuOps", "Pool", "ceilings"]
+__all__ = ["INVARIANT_ISAS", "ISAS", "CpuOps", "Pool", "ceilings", "read_rate"]
 
 KEPT_PROGRAMS = 32
 
@@ -79,6 +79,10 @@ class CpuOps:
 
 def ceilings(pool: Pool) -> tuple[float, float]:
     """Per second on these cores: bytes read from memory, and 8-bit vector operations."""
+    return read_rate(pool), _best_rate(lambda: pool.multiply_registers(200 * len(pool.cpus)))
+
+
+def read_rate(pool: Pool) -> float:
     memory = allocate(1 << 30)
     memory.fill(1)
 
@@ -86,11 +90,12 @@ def ceilings(pool: Pool) -> tuple[float, float]:
         pool.read_memory(memory)
         return len(memory)
 
-    def best_rate(work: Callable[[], float]) -> float:
-        rates = []
-        for _ in range(8):
-            began = time.perf_counter()
-            rates.append(work() / (time.perf_counter() - began))
-        return max(rates)
+    return _best_rate(read)
 
-    return best_rate(read), best_rate(lambda: pool.multiply_registers(200 * len(pool.cpus)))
+
+def _best_rate(work: Callable[[], float]) -> float:
+    rates = []
+    for _ in range(8):
+        began = time.perf_counter()
+        rates.append(work() / (time.perf_counter() - began))
+    return max(rates)

@@ -55,11 +55,14 @@ def plan_memory(
     kv_dtype: KvDtype = "bf16",
     kv_tokens: int | None = None,
     max_context: int | None = None,
-    expert_workers: int = 1,
+    expert_workers: int | None = 1,
     attention_workers: int = 1,
     available: int | None = None,
 ) -> Plan:
-    """Without `max_context`, the context is the model's limit, or as much of it as fits."""
+    """Without `max_context`, the context is the model's limit, or as much of it as fits.
+
+    With no `expert_workers`, each attention worker holds the experts; with None, other hosts do.
+    """
     spec = checkpoint.spec
     if max_context is not None and not 0 < max_context <= spec.max_context:
         raise UserError(
@@ -94,11 +97,15 @@ def plan_memory(
 
 
 def _least_plan(
-    checkpoint: Checkpoint, quantize: Quantize, capacity: Capacity, experts: int, attention: int
+    checkpoint: Checkpoint,
+    quantize: Quantize,
+    capacity: Capacity,
+    experts: int | None,
+    attention: int,
 ) -> Plan:
     spec = checkpoint.spec
     buffers = buffer_bytes(spec, replace(capacity, context=spec.max_context))
-    count = experts or 1
+    count = 0 if experts is None else experts or 1
     shards = tuple(shard_bytes(checkpoint, index, count, quantize) for index in range(count))
     return Plan(
         capacity,
@@ -115,7 +122,7 @@ def _comfortable_context(pages: int) -> int:
 
 
 def _remedies(
-    checkpoint: Checkpoint, plan: Plan, room: int, experts: int, available: int
+    checkpoint: Checkpoint, plan: Plan, room: int, experts: int | None, available: int
 ) -> list[str]:
     """The settings of which each alone makes the model fit."""
     capacity, attention = plan.capacity, plan.attention_workers

@@ -80,18 +80,18 @@ def bind(cpus: Sequence[int], node: int | None) -> bool:
     return bool(ctypes.CDLL(None).syscall(number, MPOL_BIND, mask, bits) == 0)
 
 
-def _read(path: Path) -> str:
+def read_setting(path: Path) -> str:
     """Empty where the kernel lacks the feature."""
     return path.read_text().strip() if path.exists() else ""
 
 
 def _read_list(path: Path) -> list[int]:
     """A list such as `0-3,8`."""
-    spans = [part.split("-") for part in _read(path).split(",") if part]
+    spans = [part.split("-") for part in read_setting(path).split(",") if part]
     return [at for span in spans for at in range(int(span[0]), int(span[-1]) + 1)]
 
 
 def _read_quota(folder: Path) -> int | None:
     names = "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"  # version 2, or version 1
-    allowance, period = " ".join(_read(folder / name) for name in names).split() or ("", "")
+    allowance, period = " ".join(read_setting(folder / name) for name in names).split() or ("", "")
     return math.ceil(int(allowance) / int(period)) if allowance.isdigit() else None

@@ -44,12 +44,14 @@ class Stream:
 
 
 class Backend(Protocol):
-    placement_version: int
+    @property
+    def placement_version(self) -> int: ...
 
-    async def open(self, request: Request, live: bool) -> Stream:
+    async def open(self, request: Request, live: bool, session: str = "") -> Stream:
         """Raises UserError, QueueFull or Unavailable.
 
-        Unless `live`, the tokens after the first may be held back until the last.
+        Unless `live`, the tokens after the first may be held back until the last. Requests with
+        one `session` belong to one conversation.
         """
 
     async def call(self, role: str, method: str, *args: Any) -> Any:

@@ -17,6 +17,15 @@ from moeray.cluster.api.replies import EventReply, WholeReply
 from moeray.cluster.api.writer import Writer
 
 Body = TypeVar("Body", bound=GenerationRequest)
+# Together, since an agent's helpers share its session and have conversations of their own.
+SESSION_HEADERS = (
+    "x-claude-code-session-id",
+    "x-claude-code-agent-id",
+    "session-id",
+    "thread-id",
+    "x-session-id",
+    "x-session-affinity",
+)
 
 
 @dataclass(frozen=True)
@@ -47,6 +56,11 @@ class Endpoints:
     ) -> Response:
         body = await self.read(request, schema)
         orders, entry = await asyncio.to_thread(body.orders), request.state.log_entry
-        entry.generation = await self.generator.start(orders, entry.id)
+        entry.generation = await self.generator.start(orders, entry.id, _session(request, body))
         writer = writer_for(entry.generation, body, self.model)
         return EventReply(writer, self.heartbeat) if body.stream else WholeReply(writer)
+
+
+def _session(request: Request, body: GenerationRequest) -> str:
+    keys = filter(None, map(request.headers.get, SESSION_HEADERS))
+    return "\n".join(keys) or body.prompt_cache_key

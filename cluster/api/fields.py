@@ -108,6 +108,7 @@ class GenerationRequest(SamplingFields):
     stop_token_ids: list[int] = Field(default=[], max_length=MAX_STOPS)
     ignore_eos: bool = False
     cache_salt: str = Field(default="", max_length=1024)
+    prompt_cache_key: str = ""
 
     def orders(self) -> list[Order]:
         """One for each prompt."""

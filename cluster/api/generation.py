@@ -106,7 +106,9 @@ class Generator:
         self._seeds = random.Random(seed)  # for requests that bring none
         self._ended = ended
 
-    async def start(self, orders: Sequence[Order], id: str | None = None) -> Generation:
+    async def start(
+        self, orders: Sequence[Order], id: str | None = None, session: str = ""
+    ) -> Generation:
         """Its choices are each order's `n` in turn. If one is refused, none runs."""
         started, generation = time.monotonic(), Generation(id or uuid.uuid4().hex, self._ended)
         seeds = [self._seeds.getrandbits(63) for _ in orders]
@@ -117,7 +119,7 @@ class Generator:
                     index = len(generation.choices)
                     sampling = replace(request.sampling, seed=request.sampling.seed ^ repeat)
                     own = replace(request, id=f"{generation.id}-{index}", sampling=sampling)
-                    stream = await self._backend.open(own, order.live)
+                    stream = await self._backend.open(own, order.live, session)
                     tally = Tally(len(request.prompt), started, stream.worker)
                     choice = Choice(index, own.prompt, new_reader(), tally)
                     generation.add(choice, stream, repeats_prompt=repeat > 0)

@@ -22,7 +22,7 @@ def operations_routes(backend: Backend, metrics: Metrics) -> APIRouter:
         degraded = [
             {"name": r.seat.name, "state": r.status.state, "progress": r.status.progress}
             for r in reports
-            if not r.status.ready or r.status.error
+            if not r.status.ready or r.status.error or r.status.stalled
         ]
         if can_serve(reports):
             return JSONResponse({"status": "degraded" if degraded else "ok", "degraded": degraded})
@@ -48,13 +48,16 @@ def _describe(report: Report) -> dict[str, Any]:
         "name": seat.name,
         "role": seat.role,
         "pid": status.pid,
-        "host": status.host or seat.host,
+        "host": status.host,
         "state": status.state,
         "progress": status.progress,
         "restarts": status.restarts,
         "error": status.error and status.error.encode(errors="replace").decode(),
-        "cpus": seat.cpus,
-        "numa_node": seat.numa_node,
+        "cpus": status.cpus or seat.cpus,
+        "numa_node": status.numa_node if status.cpus else seat.numa_node,
         "memory_bound": status.memory_bound,
         "isa": status.isa,
+        "resident_bytes": status.resident_bytes,
+        "experts": sorted(status.share.held) if status.share else None,
+        "notices": [notice.encode(errors="replace").decode() for notice in status.notices],
     }

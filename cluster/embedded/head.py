@@ -1,4 +1,5 @@
-"""The process that owns the embedded Ray. It lives until its standard input closes.
+"""The process that owns the embedded Ray. A line on its standard input makes the server drain,
+and the end of that input stops it.
 
 It is apart from the launcher because Ray reads its settings from the environment on import,
 takes over signals, and leaves the terminal's process group, where Ctrl-C would not reach it.
@@ -9,6 +10,7 @@ import pickle
 import select
 import shutil
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -19,9 +21,9 @@ from ray.cluster_utils import Cluster
 
 from moeray.cluster.application import assemble
 from moeray.cluster.direct import Unreachable, call_replica
+from moeray.cluster.preflight import OBJECT_STORE_BYTES
 
 APPLICATION = "moeray"
-OBJECT_STORE_BYTES = 512 << 20
 CLOSE_SECONDS = 6
 WATCH_SECONDS = 2
 FAREWELL_SECONDS = 0.2  # for the router to tell clients why their replies end
@@ -49,19 +51,31 @@ def start_ray() -> Cluster:
     return cluster
 
 
+def _next_line(cluster: Cluster) -> str:
+    assert cluster.head_node
+    while not select.select([sys.stdin], [], [], WATCH_SECONDS)[0]:
+        if dead := cluster.head_node.dead_processes():
+            sys.exit(f"its {dead[0][0]} process ended")
+    return sys.stdin.readline()
+
+
 def main(folder: Path) -> None:
     blueprint = pickle.loads((folder / "blueprint").read_bytes())
     attention_workers = [seat.name for seat in blueprint.placement.of("attention")]
+    drain_seconds = blueprint.settings.drain_timeout + CLOSE_SECONDS
     cluster = start_ray()
     serve.start(proxy_location="Disabled")
     target = serve.RunTarget(assemble(blueprint), name=APPLICATION, route_prefix=None)
     serve.run_many([target])  # this does not wait for the weights
     del blueprint, target
 
-    assert cluster.head_node
-    while not select.select([sys.stdin], [], [], WATCH_SECONDS)[0]:
-        if dead := cluster.head_node.dead_processes():
-            sys.exit(f"its {dead[0][0]} process ended")
+    def drain() -> None:
+        with contextlib.suppress(Unreachable):
+            call_replica(APPLICATION, "router", "drain", timeout=drain_seconds)
+        (folder / "drained").touch()
+
+    while _next_line(cluster):
+        threading.Thread(target=drain, daemon=True).start()
     for name in attention_workers:
         with contextlib.suppress(Unreachable):
             call_replica(APPLICATION, name, "close", timeout=CLOSE_SECONDS)

@@ -21,6 +21,7 @@ from moeray.workers.errors import UserError
 
 LOADING_SECONDS = 0.25  # between looks at the workers
 SERVING_SECONDS = 1.0  # between looks at Ray
+DRAINING_SECONDS = 0.05
 
 
 class Stop:
@@ -32,11 +33,11 @@ class Stop:
             if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
                 signal.signal(number, lambda number, _: self._signals.put(number))
 
-    def within(self, seconds: float) -> bool:
+    def within(self, seconds: float) -> int | None:
         try:
-            return bool(self._signals.get(timeout=seconds))
+            return self._signals.get(timeout=seconds)
         except Empty:
-            return False
+            return None
 
 
 def launch(settings: Settings) -> None:
@@ -69,8 +70,13 @@ def host(
         if not _show_loading(blueprint, url, ray, stop):
             return False
         work = ready(url)
-        while not (done := work.done()) and not stop.within(SERVING_SECONDS):
+        number = None
+        while not (done := work.done()) and not (number := stop.within(SERVING_SECONDS)):
             ray.check()
+        if number == signal.SIGTERM:  # a second signal cuts this short
+            ray.drain()
+            while not ray.drained and not stop.within(DRAINING_SECONDS):
+                ray.check()
         ray.close()
         if done:
             work.result()  # raises what the work raised

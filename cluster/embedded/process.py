@@ -57,6 +57,16 @@ class EmbeddedRay:
         why = lines[-1] if crashed else f"its head ended with status {self._head.returncode}"
         raise UserError(f"Ray has stopped: {why}")
 
+    def drain(self) -> None:
+        """Start refusing new requests. `drained` says when the open ones have had their time."""
+        assert self._head and self._head.stdin
+        with contextlib.suppress(BrokenPipeError):
+            os.write(self._head.stdin.fileno(), b"drain\n")
+
+    @property
+    def drained(self) -> bool:
+        return (self.folder / "drained").exists()
+
     def close(self) -> None:
         """Give the workers a moment to end their requests and save their blocks."""
         assert self._head and self._head.stdin

@@ -1,5 +1,6 @@
 """An attention worker: the engine, with everything but the routed experts."""
 
+import asyncio
 import dataclasses
 from collections.abc import Callable
 from concurrent.futures import Future, wait
@@ -9,8 +10,9 @@ from moeray.cluster.cache.export import PageForm
 from moeray.cluster.direct import Peer
 from moeray.cluster.link import LinkServer
 from moeray.cluster.object_refs import RemoteBlockStore
+from moeray.cluster.roles.hosted_experts import HostedExperts
 from moeray.cluster.roles.remote_experts import RemoteExperts
-from moeray.cluster.roles.worker import Worker
+from moeray.cluster.roles.worker import Worker, until
 from moeray.cluster.settings import Settings
 from moeray.cluster.status import Status
 from moeray.kernels.cpu import Pool
@@ -23,9 +25,12 @@ from moeray.workers.gpu.plan import GpuPlan
 from moeray.workers.models.decoder import Decoder
 from moeray.workers.models.load import load_model
 from moeray.workers.plan import Plan
+from moeray.workers.transports.pooled import Table
 
 FLUSH_SECONDS = 5
 SEED_SECONDS = 30
+
+Remote = RemoteExperts | HostedExperts
 
 
 class AttentionWorker(Worker):
@@ -42,7 +47,7 @@ class AttentionWorker(Worker):
         self._checkpoint = checkpoint
         self._vocabulary = vocabulary
         self._plan = plan
-        self._remote: RemoteExperts | None = None
+        self._remote: Remote | None = None
         self._engine: Engine | None = None
         self._store: RemoteBlockStore | None = None
         self._seed: Future[bytes] | None = None
@@ -50,13 +55,16 @@ class AttentionWorker(Worker):
 
     def start(self) -> None:
         settings = self._settings
-        store = remote = None
+        store = None
+        remote: Remote | None = None
         pool = Pool(self.seat.cpus, settings.isa, settings.deterministic)
         self.update(isa=pool.isa)
         if caches := self.placement.of("cache"):
             self._store = store = RemoteBlockStore(settings.cache_dir, Peer(caches[0]))
             self._seed = self._start_seed(pool.isa)
-        if self.placement.of("expert"):
+        if settings.hosted:
+            remote = HostedExperts(self._checkpoint.spec, pool, self.update)
+        elif self.placement.of("expert"):
             remote = RemoteExperts(self.placement, self.seat, pool, settings.transport == "auto")
         model = self._load_model(pool, remote)
         self._checkpoint.require_unchanged()  # last, since a load can take many minutes
@@ -71,7 +79,8 @@ class AttentionWorker(Worker):
             samplers=samplers_for(self._vocabulary, model.spec.vocab_size),
             context_shift=settings.context_shift,
             reconnect=remote.reconnect if remote else None,
-            idle=remote.refresh if remote else None,
+            refresh=remote.refresh if remote else None,
+            recovery=settings.recovery_timeout,
         )
         link.start(self._engine)
         self.update(address=link.address)
@@ -82,7 +91,8 @@ class AttentionWorker(Worker):
         if settings.kv_dtype != "bf16":
             unusual["kv_dtype"] = settings.kv_dtype
         if settings.deterministic:  # then rounding counts too
-            unusual["invariant"] = (isa, len(self.placement.of("expert")) or 1)
+            slices = len(self.placement.of("expert")) or settings.expert_workers or 1
+            unusual["invariant"] = (isa, slices, *["hosted"] * settings.hosted)
         return start_key_seed(
             self._checkpoint,
             settings.cache_dir,
@@ -91,23 +101,44 @@ class AttentionWorker(Worker):
             **unusual,
         )
 
-    def _load_model(self, pool: Pool, remote: RemoteExperts | None) -> Decoder:
+    def _load_model(self, pool: Pool, remote: Remote | None) -> Decoder:
         if isinstance(self._plan, GpuPlan):
             return self._load_on_gpu(self._plan, pool, remote)
         capacity, quantize = self._plan.capacity, self._settings.quantize
         experts = remote.experts if remote else None
-        return load_model(self._checkpoint, capacity, pool, quantize, experts, self.count_loaded)
+        return load_model(
+            self._checkpoint,
+            capacity,
+            pool,
+            quantize,
+            experts,
+            self.count_loaded,
+            overlap=self._settings.hosted,
+        )
 
-    def _load_on_gpu(self, plan: GpuPlan, pool: Pool, remote: RemoteExperts | None) -> Decoder:
+    def _load_on_gpu(self, plan: GpuPlan, pool: Pool, remote: Remote | None) -> Decoder:
         from moeray.workers.gpu.model import load_gpu_model  # the CPU path never imports torch
 
         device, quantize = f"cuda:{self._settings.gpus[self.seat.index]}", self._settings.quantize
+        hosted = isinstance(remote, HostedExperts)
         model = load_gpu_model(
-            self._checkpoint, plan, device, pool, remote, quantize, self.count_loaded
+            self._checkpoint,
+            plan,
+            device,
+            pool,
+            remote,
+            quantize,
+            self.count_loaded,
+            stream_from=plan.capacity.step_tokens + 1 if hosted else None,
         )
-        model.warm_up()
+        if not hosted:  # whose experts may be far from loaded
+            model.warm_up()
         self._gpu_counters = model.counters
         return model
+
+    def follow(self, table: Table) -> None:
+        assert isinstance(self._remote, HostedExperts)
+        self._remote.table = table
 
     def page_form(self) -> PageForm:
         assert self._seed
@@ -134,5 +165,8 @@ class AttentionWorker(Worker):
         if self._engine:
             self._engine.close(FLUSH_SECONDS)
 
-    def __del__(self) -> None:  # Serve calls this before it stops a replica
-        self.close()
+    async def __del__(self) -> None:
+        """Serve calls this before it stops a replica."""
+        if engine := self._engine:
+            await until(lambda: not engine.busy, self._settings.drain_timeout)
+        await asyncio.to_thread(self.close)

@@ -28,7 +28,7 @@ class ExpertWorker(Worker):
     def start(self) -> None:
         pool = Pool(self.seat.cpus, self._settings.isa, self._settings.deterministic)
         self.update(isa=pool.isa)
-        shard = ExpertShard(
+        self._shard = shard = ExpertShard(
             self._checkpoint,
             pool,
             self.seat.index,
@@ -46,5 +46,13 @@ class ExpertWorker(Worker):
     def compute(self, layer: int, batch: tuple[Any, Any, Any]) -> Any:
         return self._mailbox.compute(layer, *batch)
 
+    def counters(self) -> dict[str, float]:
+        return super().counters() | self._shard.counters()
+
     def stage(self, order: Order) -> None:
         self._stager.stage(order)
+
+    async def __del__(self) -> None:
+        """Serve calls this before it stops a replica."""
+        if self.status().ready:
+            await self.outlast_attention(self._settings.drain_timeout)

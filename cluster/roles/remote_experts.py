@@ -13,7 +13,7 @@ from moeray.workers.transports.experts import Experts
 from moeray.workers.transports.local import HostExperts
 from moeray.workers.transports.mailbox import MailboxExperts
 
-RECONNECT_SECONDS = 15  # per try; the engine makes three
+RETRY_SECONDS = 0.2
 STAGE_SECONDS = 30
 
 
@@ -51,10 +51,8 @@ class RemoteExperts:
             raise ExpertsUnavailable(str(error)) from error
 
     def counters(self) -> dict[str, float]:
-        return {
-            "mailbox_calls": self._mailbox.calls if self._mailbox else 0,
-            "object_ref_calls": self._object_refs.calls,
-        }
+        mailbox = self._mailbox.counters() if self._mailbox else {"mailbox_calls": 0.0}
+        return mailbox | {"object_ref_calls": self._object_refs.calls}
 
     def refresh(self) -> None:
         """Between steps: follow any expert worker that has restarted."""
@@ -64,17 +62,14 @@ class RemoteExperts:
             self._attached = addresses
 
     def reconnect(self) -> None:
-        """After a failed step: wait until every expert worker answers."""
-        deadline = time.monotonic() + RECONNECT_SECONDS
-        while True:
-            try:
-                for peer in self._peers:
-                    peer.call("status", timeout=2)
-                return self.refresh()
-            except Unreachable as error:
-                if time.monotonic() > deadline:
-                    raise ExpertsUnavailable(str(error)) from error
-                time.sleep(0.2)
+        """After a failed step: raises unless every expert worker answers."""
+        try:
+            for peer in self._peers:
+                peer.call("status", timeout=2)
+        except Unreachable as error:
+            time.sleep(RETRY_SECONDS)
+            raise ExpertsUnavailable(str(error)) from error
+        self.refresh()
 
     def _addresses(self) -> list[Any] | None:
         statuses = [peer.status for peer in self._peers]

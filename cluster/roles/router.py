@@ -7,7 +7,6 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-import psutil
 import ray
 import uvicorn
 from fastapi import FastAPI
@@ -17,13 +16,15 @@ from moeray.cluster.api.model import ModelCard
 from moeray.cluster.api.request_log import log_requests_to
 from moeray.cluster.embedded.terminal import log_handler
 from moeray.cluster.fleet import Fleet
+from moeray.cluster.hosts.coordinator import Coordinator
 from moeray.cluster.listener import listen
 from moeray.cluster.placement import Placement
-from moeray.cluster.roles.worker import confine_replica_port
+from moeray.cluster.roles.worker import confine_replica_port, until
 from moeray.cluster.settings import Settings
 from moeray.cluster.status import Status
 
 KEEP_ALIVE_SECONDS = 90  # longer than clients keep an idle connection
+LAST_BYTES_SECONDS = 0.2
 
 
 class Router:
@@ -33,13 +34,16 @@ class Router:
         self,
         settings: Settings,
         card: ModelCard,
+        notices: tuple[str, ...],
+        coordinator: Coordinator | None,
         *_workers: Any,  # bound only to make them part of the application
     ) -> None:
         host = ray.util.get_node_ip_address()
         confine_replica_port(host)
         log_requests_to(log_handler())
         self._settings = settings
-        self._fleet = Fleet(Status("ready", os.getpid(), host, 1.0), _own_counters)
+        own = Status("ready", os.getpid(), host, progress=1.0, notices=notices)
+        self._fleet = Fleet(own, settings.recovery_timeout, coordinator)
         self._app = create_app(card, self._fleet, settings.api_key, settings.seed)
         self._serving: asyncio.Task[None] | None = None
         gc.freeze()  # or each full collection stalls every stream while it walks the imports
@@ -58,11 +62,27 @@ class Router:
                 timeout_keep_alive=KEEP_ALIVE_SECONDS,
             )
             listener = listen(self._settings.host, self._settings.port)
-            self._serving = asyncio.create_task(_GuestServer(config).serve([listener]))
+            self._server = _GuestServer(config)
+            self._serving = asyncio.create_task(self._server.serve([listener]))
 
     async def check_health(self) -> None:
         if self._serving and self._serving.done():
             raise RuntimeError("The HTTP server has stopped") from self._serving.exception()
+
+    def drain(self) -> None:
+        asyncio.run(self._drain())
+
+    async def __del__(self) -> None:
+        """Serve calls this before it stops a replica, whose replacement needs the port."""
+        for listener in self._server.servers if self._serving else ():
+            listener.close()
+        await self._drain()
+
+    async def _drain(self) -> None:
+        """Refuse new requests, until the open ones have ended or had their time."""
+        self._fleet.drain()
+        await until(lambda: not self._fleet.open_requests, self._settings.drain_timeout)
+        await asyncio.sleep(LAST_BYTES_SECONDS)
 
 
 class _GuestServer(uvicorn.Server):
@@ -70,7 +90,3 @@ class _GuestServer(uvicorn.Server):
     def capture_signals(self) -> Iterator[None]:
         """The process's signals are Ray's."""
         yield
-
-
-def _own_counters() -> dict[str, float]:
-    return {"resident_bytes": psutil.Process().memory_info().rss}

@@ -1,20 +1,24 @@
 """What every role does alike: take a seat, load in the background, and say how it is."""
 
+import asyncio
 import dataclasses
 import logging
 import os
 import threading
+import time
+from collections.abc import Callable
 from typing import Any
 
-import psutil
 import ray
 from ray import serve
 from ray.serve._private import replica
 
+from moeray.cluster.direct import Peer
 from moeray.cluster.placement import Placement, Seat
 from moeray.cluster.status import Status
 from moeray.workers.errors import UserError
-from moeray.workers.topology import bind
+from moeray.workers.host_memory import resident_bytes
+from moeray.workers.topology import bind, discover
 
 logger = logging.getLogger("ray.serve")
 
@@ -25,22 +29,23 @@ class Worker:
     placement: Placement
     seat: Seat
 
-    def __init__(self, checkpoint_bytes: int = 0) -> None:
+    def __init__(self, checkpoint_bytes: int = 0, notices: tuple[str, ...] = ()) -> None:
         self.host: str = ray.util.get_node_ip_address()
-        self._status = Status(pid=os.getpid(), host=self.host)
+        self._status = Status(pid=os.getpid(), host=self.host, notices=notices)
+        self._updating = threading.Lock()
         self._expected_bytes = checkpoint_bytes
         self._loaded_bytes = 0
         confine_replica_port(self.host)
 
     def reconfigure(self, table: dict[str, Any]) -> None:
-        placement = Placement.model_validate(table)
         if self._status.state != "starting":
-            if placement != self.placement:
+            if table != self._table:
                 raise UserError("A live worker cannot change its placement. Redeploy the model.")
             return
-        self.placement = placement
-        self.seat = placement.seat(serve.get_replica_context().deployment)
-        self.update(state="loading")
+        self._table: dict[str, Any] = table
+        self.placement = Placement.model_validate(table).on(discover())
+        self.seat = self.placement.seat(serve.get_replica_context().deployment)
+        self.update(state="loading", **self.seat.model_dump(include={"build", "cpus", "numa_node"}))
         threading.Thread(target=self._start, name="load", daemon=True).start()
 
     def check_health(self) -> None:
@@ -51,14 +56,24 @@ class Worker:
         return self._status
 
     def counters(self) -> dict[str, float]:
-        return {"resident_bytes": psutil.Process().memory_info().rss}
+        return {"resident_bytes": resident_bytes()}
 
     def start(self) -> None:
         """Get ready to serve. Runs on a thread that is already bound to the seat."""
         raise NotImplementedError
 
+    def keep_up(self) -> None:
+        """What that thread goes on to do once the worker is ready."""
+
+    async def outlast_attention(self, seconds: float) -> None:
+        """So that attention workers which are being stopped too can finish their requests."""
+        peers = [Peer(seat) for seat in self.placement.of("attention")]
+        await until(lambda: any(peer.status.ready for peer in peers), 1)
+        await until(lambda: not any(peer.status.ready for peer in peers), seconds)
+
     def update(self, **changes: Any) -> None:
-        self._status = dataclasses.replace(self._status, **changes)
+        with self._updating:
+            self._status = dataclasses.replace(self._status, **changes)
 
     def count_loaded(self, more_bytes: int) -> None:
         self._loaded_bytes += more_bytes
@@ -69,12 +84,18 @@ class Worker:
             if self.seat.cpus:
                 self.update(memory_bound=bind(self.seat.cpus, self.seat.numa_node))
             self.start()
+            self.update(state="ready", progress=1.0)
+            self.keep_up()
         except Exception as error:
-            logger.exception("%s could not start", self.seat.name)
+            logger.exception("%s has failed", self.seat.name)
             why = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
             self.update(state="failed", error=why)
-        else:
-            self.update(state="ready", progress=1.0)
+
+
+async def until(condition: Callable[[], object], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        await asyncio.sleep(0.05)
 
 
 def confine_replica_port(host: str) -> None:

@@ -137,7 +137,8 @@ class ScriptedServer:
         tokens = self.engine.requests.get(timeout=30).prompt
         return self.tokenizer.decode(tokens, skip_special_tokens=False)
 
-    async def open(self, request, live):
+    async def open(self, request, live, session=""):
+        self.session = session
         self._link = self._link or await LinkClient.connect(self._worker.address)
         return await self._link.open(request, live)
 

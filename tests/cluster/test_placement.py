@@ -1,20 +1,17 @@
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
 import pytest
 
 from moeray.cluster.placement import place
-from moeray.workers.topology import discover
+from moeray.workers.topology import bind, discover
+from tests.cluster.machines import machine
 
 
 @pytest.fixture
 def sysfs(tmp_path):
-    """Two sockets of four cores, each with two hyperthreads, as Linux numbers them."""
-    files = {"node/node0/cpulist": "0-3,8-11", "node/node1/cpulist": "4-7,12-15"}
-    files["node/has_memory"] = "0-1"
-    for cpu in range(16):
-        files[f"cpu/cpu{cpu}/topology/thread_siblings_list"] = f"{cpu % 8},{cpu % 8 + 8}"
-    for name, text in files.items():
-        (path := tmp_path / "devices/system" / name).parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text + "\n")
-    return tmp_path
+    return machine(tmp_path, cores=[4, 4], gib=[64, 64])
 
 
 def seats(topology, role, threads=None, **options):
@@ -66,3 +63,49 @@ def test_a_containers_quota_limits_the_default(sysfs, membership, files, threads
 
 def test_a_kernel_without_numa_has_one_node(tmp_path):
     assert seats(discover(tmp_path, range(2)), "expert") == [([0, 1], None)]
+
+
+@pytest.mark.parametrize(
+    ("cores", "gib", "nodes"),
+    [
+        ([48, 48], [512, 512], [0, 1]),
+        ([43, 43, 42] * 2, [256] * 6, [0, 1, 2, 3, 4, 5]),
+        ([24] * 8, [96] * 8, list(range(8))),
+        ([8] * 4, [64, 0, 64, 0], [0, None, 2, None]),
+        ([32, 32, 0], [256, 256, 512], [0, 1]),
+    ],
+    ids=["two sockets", "SNC3", "NPS4", "nodes without memory", "a node without CPUs"],
+)
+def test_each_node_with_cores_gets_one_worker_on_all_of_them(tmp_path, cores, gib, nodes):
+    topology = discover(machine(tmp_path, cores, gib), range(2 * sum(cores)))
+    ranges = [list(range(sum(cores[:n]), sum(cores[: n + 1]))) for n in range(len(nodes))]
+    assert seats(topology, "expert") == list(zip(ranges, nodes, strict=True))
+
+
+def test_a_gpus_worker_keeps_cores_to_itself_unless_they_are_few(tmp_path):
+    topology = discover(machine(tmp_path, [8, 8], [64, 64]), range(32))
+    assert seats(topology, "attention", gpu=True) == [([7, 15], None)]
+    assert seats(topology, "expert", gpu=True) == [([*range(7)], 0), ([*range(8, 15)], 1)]
+    assert seats(topology, "attention", 4, gpu=True) == [([0, 1, 8, 9], None)]
+
+
+def test_seats_follow_a_replaced_pod_to_its_cpus(sysfs):
+    placement = place(discover(sysfs, {0, 1, 4, 5}), threads=4)
+    assert placement.on(discover(sysfs, range(16))) == placement
+    moved = placement.on(discover(sysfs, {2, 3, 6, 7}))
+    assert [(s.cpus, s.numa_node) for s in moved.of("expert")] == [((2, 3), 0), ((6, 7), 1)]
+
+
+def test_the_kernel_takes_the_binding_and_passes_it_to_new_threads():
+    cpu = discover().cpus[-1]
+
+    def observe():
+        maps = Path("/proc/thread-self/numa_maps")
+        return os.sched_getaffinity(0), maps.exists() and f"bind:{cpu.node}" in maps.read_text()
+
+    def bound():
+        refused, granted = bind([cpu.id], 1000), bind([cpu.id], cpu.node)
+        return refused, granted, ThreadPoolExecutor(1).submit(observe).result()
+
+    refused, granted, observed = ThreadPoolExecutor(1).submit(bound).result()
+    assert (refused, observed) == (False, ({cpu.id}, granted))

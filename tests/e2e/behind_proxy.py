@@ -10,13 +10,13 @@ from ray import serve
 
 from moeray.cluster.application import build
 from moeray.cluster.embedded.head import start_ray
-from moeray.cluster.settings import Settings
+from moeray.cluster.settings import DeploySettings
 from tests.cluster.scripted import eventually, openai_client
 
 model, port = sys.argv[1:]
 cluster = start_ray()
 serve.start(http_options={"host": "127.0.0.1", "port": int(port)})
-serve.run(build(Settings(model=model, served_model_name="test")))
+serve.run(build(DeploySettings(model=model, served_model_name="test")))
 client = openai_client(f"http://127.0.0.1:{port}", "none")
 eventually(lambda: client._client.get(f"http://127.0.0.1:{port}/health").status_code == 200)
 fields = {"model": "test", "prompt": [5], "max_tokens": 5, "extra_body": {"ignore_eos": True}}

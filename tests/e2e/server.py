@@ -39,14 +39,53 @@ def one_message(*args, **options):
     return message
 
 
-class Server:
-    """Its launcher gives Ray a private home and the switches that keep it from calling out."""
+class Service:
+    """A running server, as its clients and operators reach it."""
 
-    def __init__(self, model, folder, *flags):
-        self.port = free_port()
+    def __init__(self, port):
+        self.port = port
         self.url = f"http://127.0.0.1:{self.port}"
         self.http = httpx.Client(base_url=self.url, headers={"x-api-key": KEY}, trust_env=False)
         self.client = openai_client(self.url, KEY)
+
+    def workers(self):
+        with contextlib.suppress(httpx.TransportError):
+            return {w["name"]: w for w in self.http.get("/cluster").json()["workers"]}
+        return {}
+
+    def metric(self, name):
+        """Summed over the workers."""
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        return sum(s.value for f in families for s in f.samples if s.name == f"moeray_{name}")
+
+    def complete(self, prompt, max_tokens=1, **fields):
+        extra = {"ignore_eos": True, "return_tokens_as_token_ids": True}
+        return self.client.completions.create(
+            model=NAME,
+            prompt=prompt,
+            max_tokens=max_tokens,
+            extra_body=extra,
+            **{"temperature": 0} | fields,
+        )
+
+    def kill(self, name):
+        pid = self.workers()[name]["pid"]
+        os.kill(pid, signal.SIGKILL)
+        return pid
+
+    def recover_from(self, dead_pid):
+        def whole():
+            workers = self.workers().values()
+            return workers and all(w["state"] == "ready" and w["pid"] != dead_pid for w in workers)
+
+        eventually(whole, PATIENCE)
+
+
+class Server(Service):
+    """Its launcher gives Ray a private home and the switches that keep it from calling out."""
+
+    def __init__(self, model, folder, *flags):
+        super().__init__(free_port())
         self.temp = Path(tempfile.mkdtemp(dir="/tmp"))  # short, for sockets' sake
         self._log = folder / "server.log"
         fixed = ["--port", self.port, "--served-model-name", NAME, "--cache-dir", folder / "cache"]
@@ -75,41 +114,9 @@ class Server:
         assert self.process.poll() is None, self.output
         return self
 
-    def workers(self):
-        with contextlib.suppress(httpx.TransportError):
-            return {w["name"]: w for w in self.http.get("/cluster").json()["workers"]}
-        return {}
-
     def processes(self):
         launcher = psutil.Process(self.process.pid)
         return [launcher, *launcher.children(recursive=True)]
-
-    def metric(self, name):
-        """Summed over the workers."""
-        families = text_string_to_metric_families(self.http.get("/metrics").text)
-        return sum(s.value for f in families for s in f.samples if s.name == f"moeray_{name}")
-
-    def complete(self, prompt, max_tokens=1, **fields):
-        extra = {"ignore_eos": True, "return_tokens_as_token_ids": True}
-        return self.client.completions.create(
-            model=NAME,
-            prompt=prompt,
-            max_tokens=max_tokens,
-            extra_body=extra,
-            **{"temperature": 0} | fields,
-        )
-
-    def kill(self, name):
-        pid = self.workers()[name]["pid"]
-        os.kill(pid, signal.SIGKILL)
-        return pid
-
-    def recover_from(self, dead_pid):
-        def whole():
-            workers = self.workers().values()
-            return workers and all(w["state"] == "ready" and w["pid"] != dead_pid for w in workers)
-
-        eventually(whole, PATIENCE)
 
     def stop(self, number):
         """Send a signal, check that nothing is left, and return the exit status."""

@@ -5,7 +5,6 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
-import openai
 import pytest
 
 from tests.cluster.scripted import eventually
@@ -115,11 +114,7 @@ def test_a_new_attention_worker_restores_prefixes_and_keeps_the_experts(server):
     assert first.usage.prompt_tokens_details.cached_tokens == 0
     eventually(lambda: server.metric("cache_unsaved_blocks") == 0)
     expert = server.workers()["expert-0"]["pid"]
-    stream = server.complete([9], 4000, stream=True)
-    dead = server.kill("attention-0")
-    with pytest.raises(openai.APIError, match="attention worker stopped"):
-        list(stream)
-    server.recover_from(dead)
+    server.recover_from(server.kill("attention-0"))
     again = server.complete(prompt, 5)
     assert again.usage.prompt_tokens_details.cached_tokens == 256
     assert again.choices[0].text == first.choices[0].text

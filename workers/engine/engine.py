@@ -14,7 +14,7 @@ from moeray.workers.engine.blocks import BlockStore
 from moeray.workers.engine.job import Job
 from moeray.workers.engine.messages import Event, Finish, QueueFull, Request, Stats
 from moeray.workers.engine.sampling import Sampler
-from moeray.workers.engine.stepper import Stepper, call_hook
+from moeray.workers.engine.stepper import RECOVERY_SECONDS, Stepper, call_hook
 from moeray.workers.engine.window import Window, longest_request
 from moeray.workers.errors import UserError
 from moeray.workers.models.step import Model
@@ -28,8 +28,9 @@ log = logging.getLogger(__name__)
 class Engine:
     """Serves requests on a thread of its own. Any thread may call its methods.
 
-    The engine's thread calls the hooks: `emit` with each step's events, `reconnect` after a step
-    that lost its experts, and `idle` about once a second while there is no work.
+    The engine's thread calls the hooks: `emit` with each step's events, `refresh` about once a
+    second between steps, and `reconnect` from a step that lost its experts until it stops raising
+    ExpertsUnavailable. Requests wait `recovery` seconds for that.
     """
 
     def __init__(
@@ -43,20 +44,21 @@ class Engine:
         max_requests: int = 256,
         context_shift: int | None = None,
         reconnect: Callable[[], None] | None = None,
-        idle: Callable[[], None] | None = None,
+        refresh: Callable[[], object] | None = None,
+        recovery: float = RECOVERY_SECONDS,
     ) -> None:
         self.context = min(model.capacity.context, model.capacity.pages * PAGE_TOKENS)
         self._window = Window.of(self.context, context_shift)
         self._vocab_size = model.spec.vocab_size
-        self._emit, self._idle, self._max_requests = emit, idle, max_requests
+        self._emit, self._refresh, self._max_requests = emit, refresh, max_requests
         self._samplers = samplers
-        self._stepper = Stepper(model, store, seed, reconnect)
+        self._stepper = Stepper(model, store, seed, reconnect, recovery)
         self._inbox: SimpleQueue[Callable[[], list[Event] | None]] = SimpleQueue()
         self._lock = threading.RLock()  # orders events, and guards the next two
         self._open: dict[str, Job] = {}
         self._stopped: str | None = None
         self._flush_deadline = 0.0
-        self._idle_at = time.monotonic() + IDLE_SECONDS
+        self._refresh_at = time.monotonic() + IDLE_SECONDS
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
@@ -80,6 +82,10 @@ class Engine:
         with self._lock:
             if job := self._open.get(request_id):
                 self._inbox.put(partial(self._stepper.cancel, job))
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._open)
 
     def stats(self) -> Stats:
         stats = self._stepper.stats()
@@ -122,6 +128,9 @@ class Engine:
             self._stepper.close(deadline=0)
 
     def _turn(self) -> None:
+        if time.monotonic() >= self._refresh_at:
+            call_hook(self._refresh)
+            self._refresh_at = time.monotonic() + IDLE_SECONDS
         if not self._inbox.empty():
             self._send(self._inbox.get()())
             return
@@ -132,9 +141,6 @@ class Engine:
         self._stepper.save()
 
     def _rest(self) -> None:
-        if time.monotonic() >= self._idle_at:
-            call_hook(self._idle)
-            self._idle_at = time.monotonic() + IDLE_SECONDS
         seconds = SAVING_SECONDS if self._stepper.stats().unsaved_pages else IDLE_SECONDS
         with suppress(Empty):
             self._send(self._inbox.get(timeout=seconds)())

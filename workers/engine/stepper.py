@@ -22,7 +22,7 @@ from moeray.workers.engine.shift import shift_full_contexts
 from moeray.workers.errors import ExpertsUnavailable
 from moeray.workers.models.step import Model, Span
 
-RECONNECTS = 3
+RECOVERY_SECONDS = 300.0
 FAULTS_IN_A_ROW = 5  # after which the model, and not a request, is taken to be broken
 RESTORE_SECONDS = 0.02  # the wait for the store when there is nothing to compute
 
@@ -36,13 +36,15 @@ class Stepper:
         store: BlockStore | None = None,
         seed: Future[bytes] | None = None,
         reconnect: Callable[[], None] | None = None,
+        recovery: float = RECOVERY_SECONDS,
     ) -> None:
         self.scheduler = Scheduler(model.capacity)
         self._model = model
-        self._reconnect = reconnect
+        self._reconnect, self._recovery = reconnect, recovery
         self._samplers: dict[Job, Sampler] = {}
         self._totals = Stats(pages=model.capacity.pages)
-        self._voided = self._faults = 0
+        self._faults = 0
+        self._lost_at: float | None = None  # when the experts went away
         self._last_seconds = 0.0
         self._saver: Saver | None = None
         self._restorer: Restorer | None = None
@@ -65,6 +67,8 @@ class Stepper:
         return [self._end(job, "cancelled")] if job in self._samplers else []
 
     def step(self) -> list[Event]:
+        if self._lost_at is not None and (error := call_hook(self._reconnect)):
+            return self._wait_for_experts(error)
         self._totals.shifted_tokens += shift_full_contexts(self._model, self.scheduler)
         self._admit()
         chunks = self.scheduler.plan()
@@ -75,11 +79,13 @@ class Stepper:
         try:
             logits = self._model.forward([span_of(chunk) for chunk in chunks])
         except ExpertsUnavailable as error:
-            return self._void(error)
+            log.warning("A step is void: %s", error)
+            self._totals.voided_steps += 1
+            return self._wait_for_experts(error)
         except Exception as error:
             return self._fault(chunks, error)
         self._last_seconds = time.perf_counter() - started
-        self._voided = self._faults = 0
+        self._lost_at, self._faults = None, 0
         self._totals.steps += 1
         self._totals.step_seconds += self._last_seconds
         self.scheduler.measure(chunks, self._last_seconds)
@@ -160,6 +166,8 @@ class Stepper:
     def _end(self, job: Job, finish: Finish, error: str | None = None) -> Event:
         self.scheduler.remove(job)
         del self._samplers[job]
+        if not self.busy:  # a later request gets its own time to wait
+            self._lost_at = None
         return Event(job.request.id, None, finish, job.cached_tokens, error=error)
 
     def _scrub(self, chunk: Chunk) -> None:
@@ -168,17 +176,13 @@ class Stepper:
             arrays = self._model.read_page(page)
             self._model.write_page(page, {name: np.zeros_like(a) for name, a in arrays.items()})
 
-    def _void(self, error: ExpertsUnavailable) -> list[Event]:
+    def _wait_for_experts(self, error: ExpertsUnavailable) -> list[Event]:
         """Nothing was committed, so the next step does the same work again."""
-        self._totals.voided_steps += 1
-        self._voided += 1
-        if self._voided > RECONNECTS:
-            self._voided = 0
-            reason = f"The expert workers are not answering ({error}). See /health, then retry."
-            return [self._end(job, "unavailable", reason) for job in list(self._samplers)]
-        log.warning("A step is void: %s", error)
-        call_hook(self._reconnect)
-        return []
+        self._lost_at = self._lost_at or time.monotonic()
+        if time.monotonic() - self._lost_at < self._recovery:
+            return []
+        reason = f"The expert workers are not answering ({error}). See /health, then retry."
+        return [self._end(job, "unavailable", reason) for job in list(self._samplers)]
 
     def _fault(self, chunks: list[Chunk], error: Exception) -> list[Event]:
         self._faults += 1
@@ -203,12 +207,13 @@ def scores_of(chunk: Chunk, logits: Floats) -> list[Score]:
     ]
 
 
-def call_hook(hook: Callable[[], None] | None) -> None:
-    """A hook only tries to reach the experts. The next step shows whether it did."""
+def call_hook(hook: Callable[[], object] | None) -> ExpertsUnavailable | None:
+    """A hook only tries to reach the experts. Returns why it could not."""
     try:
         if hook:
             hook()
-    except ExpertsUnavailable:
-        pass
+    except ExpertsUnavailable as error:
+        return error
     except Exception:
         log.exception("Reaching the expert workers failed")
+    return None

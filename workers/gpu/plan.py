@@ -61,7 +61,7 @@ def plan_gpu(
     max_context: int | None = None,
     gpu_layers: int = 0,
     hot_experts: int | None = None,
-    expert_workers: int = 1,
+    expert_workers: int | None = 1,
     attention_workers: int = 1,
     available: int | None = None,
 ) -> GpuPlan:
@@ -110,7 +110,7 @@ class _Sizer:
         checkpoint: Checkpoint,
         gpu_bytes: int,
         quantize: Quantize,
-        expert_workers: int,
+        expert_workers: int | None,
         attention_workers: int,
     ) -> None:
         self._checkpoint, self._spec = checkpoint, checkpoint.spec
@@ -208,7 +208,7 @@ class _Sizer:
 
     def _expert_bytes(self, layers: tuple[int, ...]) -> tuple[int, ...]:
         if layers not in self._shards:
-            count = self._expert_workers or 1
+            count = 0 if self._expert_workers is None else self._expert_workers or 1
             self._shards[layers] = tuple(
                 shard_bytes(self._checkpoint, index, count, self._quantize, layers)
                 for index in range(count)

@@ -103,7 +103,7 @@ def test_close_ends_requests_even_while_a_step_hangs(served):
 
 def test_an_idle_engine_calls_its_hook():
     called = threading.Event()
-    with closing(Served(idle=called.set)):
+    with closing(Served(refresh=called.set)):
         assert called.wait(30)
 
 

@@ -187,7 +187,7 @@ def test_experts_that_stay_away_end_every_request_but_not_the_engine():
     def fail(*_):
         raise ExpertsUnavailable("shard 1 is dead")
 
-    driver = Driver(FakeModel(step_spans=1), reconnect=fail)
+    driver = Driver(FakeModel(step_spans=1), reconnect=fail, recovery=0.01)
     driver.model.after_step = fail
     driver.run(request_of("running", prompt_of(100)), request_of("waiting", prompt_of(9)))
     for id in ("running", "waiting"):

@@ -1,0 +1,55 @@
+"""What about a host would stop or slow its workers, found before any weight loads."""
+
+import shutil
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from moeray.cluster.placement import Placement
+from moeray.workers.errors import UserError
+from moeray.workers.host_memory import NodeMemory
+from moeray.workers.plan import GB
+from moeray.workers.topology import read_setting
+
+OBJECT_STORE_BYTES = 512 << 20
+UNEVEN_CORES = 1.25
+
+
+def require_room_on_nodes(
+    placement: Placement, needs: Mapping[str, int], nodes: Mapping[int, NodeMemory]
+) -> None:
+    """A worker that is bound to a node is killed when that node is full, whatever others have."""
+    needed: Counter[int | None] = Counter()
+    for seat in placement.seats:
+        needed[seat.numa_node] += needs.get(seat.name, 0)
+    for node, memory in nodes.items():
+        if needed[node] > memory.available:
+            raise UserError(
+                f"NUMA node {node} needs {needed[node] / GB:.1f} GB for its workers, but has "
+                f"{memory.available / GB:.1f} GB available. Free its memory, or use "
+                "--expert-workers 1, which is bound to no node and is slower."
+            )
+
+
+def advice(placement: Placement, root: Path = Path("/")) -> Iterator[str]:
+    experts = placement.of("expert")
+    if "[never]" in read_setting(root / "sys/kernel/mm/transparent_hugepage/enabled"):
+        yield (
+            "Huge pages are off, which slows decode. Run: "
+            "echo madvise > /sys/kernel/mm/transparent_hugepage/enabled"
+        )
+    bound = any(seat.numa_node is not None for seat in experts)
+    if bound and read_setting(root / "proc/sys/kernel/numa_balancing") not in ("", "0"):
+        yield "NUMA balancing is on, which stalls workers. Run: sysctl kernel.numa_balancing=0"
+    cores = [len(seat.cpus) for seat in experts]
+    if bound and max(cores) > max(UNEVEN_CORES * min(cores), min(cores) + 1):
+        yield (
+            f"The expert workers have from {min(cores)} to {max(cores)} cores, and the slowest "
+            "sets the pace. Allow as many CPUs on each NUMA node."
+        )
+    shared = root / "dev/shm"
+    if not shared.is_dir() or shutil.disk_usage(shared).free < OBJECT_STORE_BYTES:
+        yield (
+            f"/dev/shm has under {OBJECT_STORE_BYTES >> 20} MiB free, so Ray passes cache blocks "
+            "and long prompts through the disk. With Docker, add --shm-size 1g."
+        )

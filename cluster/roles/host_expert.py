@@ -1,0 +1,82 @@
+"""An expert worker of an expert host: one slice of whichever experts it is told to hold."""
+
+import asyncio
+import contextlib
+import time
+from dataclasses import replace
+
+from moeray.cluster.direct import Peer
+from moeray.cluster.hosts.survey import Survey
+from moeray.cluster.roles.worker import Worker
+from moeray.cluster.settings import HostSettings
+from moeray.cluster.status import Share
+from moeray.kernels.cpu import Pool, read_rate
+from moeray.workers.errors import ExpertsUnavailable
+from moeray.workers.expert_shard import ExpertShard
+from moeray.workers.models.step import Capacity
+from moeray.workers.transports.mailbox import MailboxServer
+from moeray.workers.transports.tcp import HostServer
+
+IDLE_SECONDS = 0.2
+UNNEEDED_SECONDS = 10  # without a word from the router, after which a leaving worker goes
+
+
+class HostExpertWorker(Worker):
+    """The host's first worker speaks for it, and reaches the others by mailbox."""
+
+    def __init__(self, settings: HostSettings, survey: Survey, *_siblings: object) -> None:
+        super().__init__(notices=survey.notices)
+        self._settings, self._survey = settings, survey
+        self._wanted: frozenset[int] = frozenset()
+        self._told_at = 0.0
+        self._siblings: list[Peer] = []
+        self._attached: list[object] = []
+
+    def start(self) -> None:
+        settings, survey, seat = self._settings, self._survey, self.seat
+        pool = Pool(seat.cpus, settings.isa)
+        bandwidth = 1e9 * settings.bandwidth / seat.count if settings.bandwidth else read_rate(pool)
+        self._shard = ExpertShard(
+            survey.checkpoint, pool, seat.index, seat.count, settings.quantize, experts=()
+        )
+        self._server: HostServer | MailboxServer
+        if seat.index:
+            self._server = MailboxServer(self._shard, 1, 0, tokens=Capacity.step_tokens)
+        else:
+            self._server = HostServer(self._shard, self.host, settings.shares_cores)
+            self._siblings = [Peer(other) for other in self.placement.of("expert")[1:]]
+        self._share = Share(settings.serves, survey.identity, survey.room, bandwidth)
+        self.update(isa=pool.isa, address=self._server.address, share=self._share)
+
+    def keep_up(self) -> None:
+        """One expert at a time, so that a change of mind wastes little."""
+        while True:
+            self._attach_siblings()
+            wanted, held = self._wanted, self._shard.held
+            if wanted != held:
+                self._shard.hold(wanted & held | set(sorted(wanted - held)[:1]))
+                self._survey.checkpoint.require_unchanged()
+            held = self._shard.held
+            progress = len(wanted & held) / len(wanted) if wanted else 1.0
+            self.update(share=replace(self._share, wanted=wanted, held=held), progress=progress)
+            if self._wanted == held:
+                time.sleep(IDLE_SECONDS)
+
+    def hold(self, experts: frozenset[int]) -> None:
+        self._wanted, self._told_at = experts, time.monotonic()
+
+    def counters(self) -> dict[str, float]:
+        return super().counters() | self._shard.counters() | {"experts": len(self._shard.held)}
+
+    def _attach_siblings(self) -> None:
+        addresses = [peer.status.address for peer in self._siblings]
+        if isinstance(self._server, HostServer) and all(addresses) and addresses != self._attached:
+            with contextlib.suppress(ExpertsUnavailable):  # one has died again
+                self._server.attach(addresses)
+                self._attached = addresses
+
+    async def __del__(self) -> None:
+        """Serve calls this before it stops a replica. Serve on until the experts have moved."""
+        self._told_at = time.monotonic()
+        while self._wanted and time.monotonic() - self._told_at < UNNEEDED_SECONDS:
+            await asyncio.sleep(IDLE_SECONDS)

@@ -1,0 +1,71 @@
+"""Which worker is likeliest to hold a prompt's prefix. No I/O."""
+
+from array import array
+from collections import OrderedDict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import xxhash
+
+from moeray.kernels.ops import PAGE_TOKENS
+from moeray.workers.engine.messages import Request
+
+REMEMBERED = 100_000  # conversation keys and pages, of each
+
+
+@dataclass(frozen=True, slots=True)
+class Seen:
+    worker: str
+    ends_a_prompt: bool
+
+
+class Affinity:
+    """Remembers where requests went. A wrong guess costs a restore from the shared cache."""
+
+    def __init__(self) -> None:
+        self._sessions: OrderedDict[int, str] = OrderedDict()
+        self._pages: OrderedDict[int, Seen] = OrderedDict()
+
+    def rank(self, request: Request, session: str, loads: Mapping[str, int]) -> list[str]:
+        """The workers of `loads`, best first."""
+        by_load = sorted(loads, key=lambda worker: loads[worker])
+        best = self._sessions.get(_session_key(request, session)) if session else None
+        if best not in loads:
+            pages = map(self._pages.get, reversed(_chain(request)))
+            seen = next((seen for seen in pages if seen and seen.worker in loads), None)
+            # Conversations that share only a system prompt must not all gather on one worker.
+            follows = seen and (seen.ends_a_prompt or loads[seen.worker] == loads[by_load[0]])
+            best = seen.worker if seen and follows else None
+        return sorted(by_load, key=lambda worker: worker != best)
+
+    def note(self, request: Request, session: str, worker: str) -> None:
+        if session:
+            _remember(self._sessions, _session_key(request, session), worker)
+        chain, within = _chain(request), Seen(worker, False)
+        for page in chain[:-1]:
+            _remember(self._pages, page, within)
+        if chain:
+            # An end that others have reached already may be a part of that system prompt.
+            _remember(self._pages, chain[-1], Seen(worker, chain[-1] not in self._pages))
+
+
+def _session_key(request: Request, session: str) -> int:
+    return hash((request.cache_salt, session))
+
+
+def _chain(request: Request) -> list[int]:
+    """A hash for each full page, of all the tokens up to its end."""
+    tokens = memoryview(array("i", request.prompt))
+    state, chain = xxhash.xxh3_64(seed=hash(request.cache_salt)), []
+    for end in range(PAGE_TOKENS, len(tokens) + 1, PAGE_TOKENS):
+        state.update(tokens[end - PAGE_TOKENS : end])
+        chain.append(state.intdigest())
+    return chain
+
+
+def _remember(table: OrderedDict[int, Any], key: int, value: object) -> None:
+    table[key] = value
+    table.move_to_end(key)
+    if len(table) > REMEMBERED:
+        table.popitem(last=False)

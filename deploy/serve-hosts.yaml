@@ -1,0 +1,24 @@
+# Attention on one host, and the experts pooled over others. See docs/cluster.md.
+# To add or remove an expert host, add or remove its application and deploy this file again.
+proxy_location: Disabled # the router listens itself, which is faster
+applications:
+  - name: moeray
+    import_path: moeray.cluster.application:build
+    route_prefix: null
+    args: # the flags of `moeray serve`, and three more
+      model: &model /models/DeepSeek-V3-Q4_K_M-00001-of-00009.gguf
+      host: 127.0.0.1
+      port: 8000
+      cache_dir: /var/cache/moeray
+      cache_size: 200GB
+      node: head # as in `ray start --labels moeray-node=head`, or a node's address
+      expert_hosts: true
+      expert_replicas: 1
+  - name: experts-a
+    import_path: moeray.cluster.application:build_host
+    route_prefix: null
+    args: { model: *model, node: a }
+  - name: experts-b
+    import_path: moeray.cluster.application:build_host
+    route_prefix: null
+    args: { model: *model, node: b }

@@ -1,0 +1,12 @@
+# One machine. See docs/cluster.md for how to start Ray.
+proxy_location: Disabled # the router listens itself, which is faster
+applications:
+  - name: moeray
+    import_path: moeray.cluster.application:build
+    route_prefix: null
+    args: # the flags of `moeray serve`
+      model: /models/DeepSeek-V3-Q4_K_M-00001-of-00009.gguf
+      host: 127.0.0.1
+      port: 8000
+      cache_dir: /var/cache/moeray
+      cache_size: 200GB

@@ -1,0 +1,134 @@
+"""Real engines behind real links, which break."""
+
+import asyncio
+import socket
+import time
+from dataclasses import replace
+
+import pytest
+
+from moeray.cluster.api.backend import Unavailable
+from moeray.cluster.link import LinkAddress, LinkServer
+from moeray.cluster.placement import Seat
+from moeray.cluster.routing import dispatcher
+from moeray.cluster.routing.dispatcher import MOST_LOSSES, Dispatcher
+from moeray.cluster.status import Report, Status
+from moeray.workers.engine.engine import Engine
+from moeray.workers.engine.messages import QueueFull, Sampling
+from tests.e2e.server import free_port
+from tests.workers.engine.fakes import FakeModel, expected, prompt_of, request_of
+
+REQUEST = request_of("a", prompt_of(300), 40, sampling=Sampling(seed=3, presence_penalty=1))
+
+
+class Workers:
+    def __init__(self, count, recovery=30):
+        self.statuses, self.engines = [Status()] * count, []
+        self.dispatcher = Dispatcher(self.reports, recovery)
+
+    def reports(self):
+        return [Report(Seat(role="attention", index=i), s) for i, s in enumerate(self.statuses)]
+
+    def start(self, index, dies_at=None, freezes=False, **options):
+        link, model = LinkServer("127.0.0.1", f"attention-{index}", coalesce=0), FakeModel()
+
+        def fail(*_):
+            if len(model.steps) != dies_at:
+                return
+            if not freezes:
+                next(iter(link._outboxes.values())).connection._peer.shutdown(socket.SHUT_RDWR)
+            self.statuses[index] = Status("silent")
+            time.sleep(60)
+
+        model.after_step = fail
+        self.engines.append(engine := Engine(model, link.emit, **options))
+        link.start(engine)
+        self.statuses[index] = Status("ready", address=link.address)
+        return self
+
+    async def ask(self, request=REQUEST):
+        stream, events = await self.dispatcher.open(request, True, ""), []
+        while not (events and events[-1].finish):
+            events += await asyncio.wait_for(stream.take(), 30)
+        return events
+
+    async def restart_each_time(self, **options):
+        while True:
+            await asyncio.sleep(0.05)
+            if not self.statuses[0].ready:
+                self.start(0, **options)
+
+
+def tokens(events):
+    return [event.token for event in events if event.token is not None]
+
+
+@pytest.mark.parametrize("freezes", [False, True])
+@pytest.mark.parametrize("dies_at", [1, 20])
+def test_a_stream_moves_with_no_token_lost_or_repeated(dies_at, freezes):
+    workers = Workers(2).start(0, dies_at, freezes).start(1)
+    events = asyncio.run(workers.ask())
+    assert (tokens(events), events[-1].finish) == (expected(REQUEST), "length")
+    assert workers.dispatcher.counters["resumed_requests"] == 1
+
+
+def test_a_prompts_scores_arrive_once_each():
+    request = replace(REQUEST, scores_prompt=True)
+    scores = [
+        [score for event in asyncio.run(workers.ask(request)) for score in event.prompt_scores]
+        for workers in (Workers(2).start(0, dies_at=10).start(1), Workers(1).start(0))
+    ]
+    assert scores[0] == scores[1] and len(scores[0]) == 299
+
+
+@pytest.mark.parametrize("dies_at", [9, 1])
+def test_a_stream_outlasts_many_restarts_unless_it_never_gets_further(dies_at):
+    async def run():
+        restarting = asyncio.create_task(workers.restart_each_time(dies_at=dies_at))
+        events = await workers.ask()
+        restarting.cancel()
+        return events
+
+    workers = Workers(1).start(0, dies_at)
+    events = asyncio.run(run())
+    if dies_at == 1:
+        assert f"{MOST_LOSSES} attention workers in a row" in events[-1].error
+    else:
+        assert tokens(events) == expected(REQUEST) and len(workers.engines) > MOST_LOSSES
+
+
+def test_requests_are_refused_during_the_load_and_later_wait_for_a_stated_time(monkeypatch):
+    async def run():
+        with pytest.raises(Unavailable, match="attention-0 is starting"):
+            await workers.ask()
+        for _ in range(2):  # one that loses its worker, and one that finds none
+            if not workers.engines:
+                workers.start(0, dies_at=5)
+            last = (await workers.ask())[-1]
+            assert (last.finish, "for 0.3 seconds" in last.error) == ("unavailable", True)
+        monkeypatch.setattr(dispatcher, "MOST_WAITING", 0)
+        with pytest.raises(QueueFull):
+            await workers.ask()
+
+    workers = Workers(1, recovery=0.3)
+    asyncio.run(run())
+
+
+def test_a_worker_that_is_dead_or_full_is_passed_over():
+    workers = Workers(3).start(1, max_requests=0).start(2)
+    workers.statuses[0] = Status("ready", address=LinkAddress("127.0.0.1", free_port(), b""))
+    assert tokens(asyncio.run(workers.ask())) == expected(REQUEST)
+    with pytest.raises(QueueFull):
+        asyncio.run(Workers(1).start(0, max_requests=0).ask())
+
+
+def test_closing_a_stream_at_once_cancels_it():
+    async def run():
+        stream = await workers.dispatcher.open(replace(REQUEST, max_tokens=3000), True, "")
+        stream.close()
+        while workers.engines[0].busy or workers.dispatcher.open_requests:
+            await asyncio.sleep(0.01)
+
+    workers = Workers(1).start(0)
+    asyncio.run(run())
+    assert workers.engines[0].stats().generated_tokens < 3000

@@ -1,0 +1,120 @@
+"""`serve deploy` of the configs in deploy/, on three Ray nodes. Each test leaves them whole."""
+
+import os
+import signal
+from pathlib import Path
+
+import httpx
+import pytest
+import yaml
+
+from moeray.kernels.cpu import INVARIANT_ISAS
+from tests.cluster.scripted import eventually
+from tests.e2e.checks import assert_serves_right
+from tests.e2e.disturbance import reply, under_load
+from tests.e2e.network import Network
+from tests.e2e.server import NAME, PATIENCE, Service
+
+DEPLOY = Path(__file__).parents[2] / "deploy"
+EXPERTS = 16
+
+pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="network namespaces need root")
+
+
+class Deployed(Service):
+    def __init__(self, network, model):
+        super().__init__(8000)
+        self.network, self._model = network, str(model)
+
+    def deploy(self, file, hosts=(), **args):
+        """`hosts` gives the further arguments of the expert host on each node."""
+        config = yaml.safe_load((DEPLOY / file).read_text())
+        main, *examples = config["applications"]
+        own = {"cache_dir": str(self.network.home / "cache"), "served_model_name": NAME}
+        main["args"] |= {"model": self._model, "threads": 1, **own, **args}
+        config["applications"] = [main]
+        for node in hosts:
+            given = {"model": self._model, "node": node, "threads": 1, "bandwidth": 10}
+            entry = {"name": f"experts-{node}", "args": given | hosts[node]}
+            config["applications"].append(examples[0] | entry)
+        self.network.deploy(config)
+
+    def health(self):
+        try:
+            return self.http.get("/health").json()["status"]
+        except httpx.TransportError:
+            return None
+
+    def shares(self):
+        """How many experts the workers of each expert host hold."""
+        pooled = (worker for name, worker in self.workers().items() if "/" in name)
+        return {(worker["host"], len(worker["experts"] or ())) for worker in pooled}
+
+    def settle(self, **shares):
+        wanted = {(self.network.addresses[node], count) for node, count in shares.items()}
+        eventually(lambda: self.shares() == wanted and self.health() == "ok", PATIENCE)
+
+    def pids(self):
+        return {name: worker["pid"] for name, worker in self.workers().items()}
+
+
+@pytest.fixture(scope="module")
+def cluster(models):
+    model = models.folder("v3")
+    with Network(["a", "b"]) as network, network.entered():
+        yield Deployed(network, model)
+
+
+def test_one_machine(cluster, models):
+    cluster.deploy("serve.yaml")
+    cluster.settle()
+    assert set(cluster.workers()) == {"router", "attention-0", "expert-0", "cache"}
+    assert_serves_right(cluster, models.reference("v3"))
+
+
+class TestHosts:
+    HOST = {"expert_workers": 2, "shares_cores": True}  # noqa: RUF012
+
+    def deploy(self, cluster, nodes):
+        args = {"deterministic": True, "expert_workers": 2, "expert_replicas": 2}
+        hosts = {node: self.HOST | {"isa": INVARIANT_ISAS[0]} for node in nodes}
+        cluster.deploy("serve-hosts.yaml", hosts, **args)
+
+    @pytest.fixture(scope="class")
+    def expected(self, cluster):
+        self.deploy(cluster, ["a", "b"])
+        cluster.settle(a=EXPERTS, b=EXPERTS)
+        return reply(cluster)
+
+    def test_the_answer_is_right_and_crosses_by_tcp(self, cluster, expected, models):
+        assert_serves_right(cluster, models.reference("v3"))
+        assert cluster.metric("tcp_calls_total") > 0
+        for name, worker in cluster.workers().items():
+            assert worker["resident_bytes"] > 0
+            assert (worker["cpus"] and worker["isa"]) or name in ("router", "cache")
+
+    def test_a_replica_covers_for_a_host_that_is_cut_off(self, cluster, expected):
+        assert reply(cluster, midway=lambda: cluster.network.connect("b", up=False)) == expected
+        eventually(lambda: cluster.health() == "degraded")
+        cluster.network.connect("b", up=True)
+        cluster.settle(a=EXPERTS, b=EXPERTS)
+
+    def test_a_replica_covers_for_a_killed_worker(self, cluster, expected):
+        dead = cluster.pids()["experts-a/expert-1"]
+        assert reply(cluster, midway=lambda: os.kill(dead, signal.SIGKILL)) == expected
+        cluster.recover_from(dead)
+        cluster.settle(a=EXPERTS, b=EXPERTS)
+
+    def test_hosts_are_added_and_removed_under_load(self, cluster, expected):
+        before, loaded = cluster.pids(), cluster.metric("expert_loaded_bytes_total")
+        with under_load(cluster, expected):
+            self.deploy(cluster, ["a", "b", "head"])
+            cluster.settle(a=11, b=11, head=10)
+            assert cluster.pids().items() >= before.items()
+            assert cluster.metric("expert_loaded_bytes_total") == loaded * 42 / 32
+            voided = cluster.metric("voided_steps_total")
+            self.deploy(cluster, ["a", "head"])
+            cluster.settle(a=EXPERTS, head=EXPERTS)
+        assert cluster.metric("voided_steps_total") == voided
+        kept = {name: pid for name, pid in before.items() if "experts-b" not in name}
+        assert cluster.pids().items() >= kept.items()
