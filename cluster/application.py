@@ -13,11 +13,12 @@ from moeray.cluster.hosts.coordinator import Coordinator
 from moeray.cluster.hosts.identity import experts_identity
 from moeray.cluster.hosts.survey import survey
 from moeray.cluster.placement import Placement, Seat
-from moeray.cluster.roles.attention import FLUSH_SECONDS, AttentionWorker
+from moeray.cluster.roles.attention import AttentionWorker
 from moeray.cluster.roles.cache import CacheService
 from moeray.cluster.roles.expert import ExpertWorker
 from moeray.cluster.roles.host_expert import HostExpertWorker
 from moeray.cluster.roles.router import Router
+from moeray.cluster.roles.worker import FLUSH_SECONDS
 from moeray.cluster.settings import NODE_LABEL, DeploySettings, HostSettings, default_api_key
 from moeray.kernels.cpu import INVARIANT_ISAS
 

@@ -28,6 +28,7 @@ from moeray.workers.errors import UserError
 SECRET_BYTES = 32
 PATIENCE_SECONDS = 10  # for the secret, and for a router that has stopped reading
 COALESCE_SECONDS = 0.04  # the least time between sends, except for first and last tokens
+MOST_HELD = 64  # tokens of a reply that nobody reads yet; a worker's death loses them
 REFUSALS: dict[str, type[Exception]] = {"invalid": UserError, "full": QueueFull}
 
 
@@ -75,7 +76,7 @@ class LinkServer:
         if (now := time.monotonic()) - self._sent_at >= self._coalesce:
             self._sent_at = now
             for outbox in list(self._outboxes.values()):
-                if outbox.live and outbox.held:
+                if len(outbox.held) >= (1 if outbox.live else MOST_HELD):
                     outbox.empty_into(due)
         for connection, batch in due.items():
             connection.send("events", batch)

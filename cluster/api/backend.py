@@ -50,8 +50,8 @@ class Backend(Protocol):
     async def open(self, request: Request, live: bool, session: str = "") -> Stream:
         """Raises UserError, QueueFull or Unavailable.
 
-        Unless `live`, the tokens after the first may be held back until the last. Requests with
-        one `session` belong to one conversation.
+        Unless `live`, the tokens after the first may come in large batches. Requests with one
+        `session` belong to one conversation.
         """
 
     async def call(self, role: str, method: str, *args: Any) -> Any:

@@ -10,6 +10,7 @@ from pydantic import Discriminator, RootModel, Tag
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
+from moeray.cluster.api.anthropic.request import MessagesRequest
 from moeray.cluster.api.backend import Backend, Unavailable
 from moeray.cluster.api.bodies import read_body
 from moeray.cluster.api.errors import ApiError
@@ -18,6 +19,7 @@ from moeray.cluster.api.openai.chat_request import ChatRequest
 from moeray.cluster.api.openai.requests import CompletionRequest
 from moeray.cluster.api.openapi import takes
 from moeray.cluster.api.order import Order
+from moeray.cluster.api.responses.request import ResponsesRequest
 from moeray.cluster.cache import blockfile, export
 from moeray.cluster.cache.catalog import Catalog, NoSuchPrefix
 from moeray.cluster.cache.prefix import Prefix, checked_name
@@ -31,12 +33,17 @@ SAVE_SECONDS = 30.0  # for each further block of a warmed prompt to reach the di
 
 
 def _kind(body: Any) -> str:
-    return "chat" if isinstance(body, dict) and "messages" in body else "completion"
+    """By the first field that only one API has. Without `system`, Messages is a chat."""
+    fields = body if isinstance(body, dict) else {}
+    return next((field for field in ("system", "messages", "input") if field in fields), "prompt")
 
 
 class WarmRequest(RootModel[Any]):
     root: Annotated[
-        Annotated[ChatRequest, Tag("chat")] | Annotated[CompletionRequest, Tag("completion")],
+        Annotated[MessagesRequest, Tag("system")]
+        | Annotated[ChatRequest, Tag("messages")]
+        | Annotated[ResponsesRequest, Tag("input")]
+        | Annotated[CompletionRequest, Tag("prompt")],
         Discriminator(_kind),
     ]
 

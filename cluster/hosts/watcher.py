@@ -1,6 +1,7 @@
 """Finds the expert hosts among Serve's applications, and carries out the coordinator's word."""
 
 import contextlib
+import itertools
 import logging
 import threading
 import time
@@ -31,14 +32,12 @@ class HostWatcher:
         return [peer for peers in self._ours().values() for peer in peers]
 
     def _watch(self) -> None:
-        while True:
+        for work in itertools.cycle([self._look, *[self._tick] * TICKS_PER_LOOK]):
             try:
-                self._look()
-            except Exception:  # the hosts already known go on being served
-                log.exception("Serve did not list its applications")
-            for _ in range(TICKS_PER_LOOK):
-                self._tick()
-                time.sleep(TICK_SECONDS)
+                work()
+            except Exception:  # attention workers keep their table meanwhile
+                log.exception("The expert hosts could not be attended to")
+            time.sleep(TICK_SECONDS)
 
     def _look(self) -> None:
         applications, workers = serve.status().applications, {}

@@ -12,7 +12,7 @@ from moeray.cluster.link import LinkServer
 from moeray.cluster.object_refs import RemoteBlockStore
 from moeray.cluster.roles.hosted_experts import HostedExperts
 from moeray.cluster.roles.remote_experts import RemoteExperts
-from moeray.cluster.roles.worker import Worker, until
+from moeray.cluster.roles.worker import FLUSH_SECONDS, Worker, until
 from moeray.cluster.settings import Settings
 from moeray.cluster.status import Status
 from moeray.kernels.cpu import Pool
@@ -27,7 +27,6 @@ from moeray.workers.models.load import load_model
 from moeray.workers.plan import Plan
 from moeray.workers.transports.pooled import Table
 
-FLUSH_SECONDS = 5
 SEED_SECONDS = 30
 
 Remote = RemoteExperts | HostedExperts

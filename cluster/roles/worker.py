@@ -20,6 +20,8 @@ from moeray.workers.errors import UserError
 from moeray.workers.host_memory import resident_bytes
 from moeray.workers.topology import bind, discover
 
+FLUSH_SECONDS = 5  # for an attention worker's last blocks
+
 logger = logging.getLogger("ray.serve")
 
 
@@ -69,7 +71,7 @@ class Worker:
         """So that attention workers which are being stopped too can finish their requests."""
         peers = [Peer(seat) for seat in self.placement.of("attention")]
         await until(lambda: any(peer.status.ready for peer in peers), 1)
-        await until(lambda: not any(peer.status.ready for peer in peers), seconds)
+        await until(lambda: not any(peer.status.pid for peer in peers), seconds + FLUSH_SECONDS)
 
     def update(self, **changes: Any) -> None:
         with self._updating:

@@ -109,7 +109,11 @@ class Dispatcher:
             for name in ready.keys() - self._links.keys():
                 with contextlib.suppress(Unavailable):
                     self._links[name] = await LinkClient.connect(ready[name].status.address)
-            return dict(sorted(self._links.items()))
+            links = dict(sorted(self._links.items()))
+            flowing = {
+                n: link for n, link in links.items() if n in ready and not ready[n].status.stalled
+            }
+            return flowing or links
 
     def _drop_stale_links(self) -> dict[str, Report]:
         """A frozen worker, or one cut off, never closes its end. Returns the ready workers."""

@@ -19,7 +19,8 @@ class Journal:
         self._repeated_scores = self._scores
         scores = self.request.scores_prompt and self._scores < len(self.request.prompt) - 1
         id = uuid.uuid4().hex  # a worker that was only thought lost may still hold the last one
-        return replace(self.request, id=id, generated=list(self._generated), scores_prompt=scores)
+        resumed = replace(self.request, id=id, generated=list(self._generated))
+        return replace(resumed, scores_prompt=scores, reports_progress=True)
 
     def record(self, event: Event) -> Event:
         """The event as it would have been, had no worker been lost."""

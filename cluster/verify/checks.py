@@ -86,7 +86,7 @@ def verify(
                 server = MailboxServer(shard, clients=1, placement=0)
                 stack.callback(server.close)
                 addresses.append(server.address)
-            own = Pool(pool.cpus, pool.isa)
+            own = Pool(pool.cpus, pool.isa, pool.invariant)
             experts = MailboxExperts(addresses, 0, 0, own, shares_cores=True)
             return paths.chunked(load(own, experts=experts), script)  # whole steps outgrow a slot
 

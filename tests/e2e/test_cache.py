@@ -31,6 +31,8 @@ def killed(models, tmp_path_factory):
     with Server(models.gguf("v3", type="Q4_K"), folder, *SLOW) as server:
         with server.ready().complete(PROMPT, stream=True):
             eventually(lambda: server.metric("cache_blocks"))
+            assert all(server.http.get(route).is_success for route in ("/health", "/v1/models"))
+            assert server.metric("num_requests_running") == 1
         eventually(lambda: not server.metric("num_requests_running"))
         assert server.metric("steps_total") < 3 and not server.metric("kv_cache_usage_perc")
         assert "2,944" in cache(server, "warm", "doc", request, "--as", "request")

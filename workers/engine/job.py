@@ -70,6 +70,7 @@ class Job:
 
     def advance(self, computed: int, *, reused: bool) -> None:
         if reused:
+            self.token_seconds = None  # further in, a token costs more
             self.cached_tokens += max(0, min(computed, len(self.request.prompt)) - self._reached)
         self.computed = computed
         self._reached = max(self._reached, computed)

@@ -1,4 +1,4 @@
-"""Fills a new job's pages from the store, while other jobs run."""
+"""Fills a job's pages from the store, while other jobs run."""
 
 import logging
 import time
@@ -55,15 +55,15 @@ class Restorer:
     def busy(self) -> bool:
         return bool(self._reads)
 
-    def start(self, job: Job) -> None:
-        """Pause a job that was just admitted, until the store has given what it has."""
+    def start(self, job: Job, first: int = 0) -> None:
+        """Pause a job until the store has given what it has, from the page at `first` on."""
         self._drop(job)
         stuck = self._overdue is not None and not self._overdue.done()
-        if stuck or not job.reusable_pages or not self._seed.done():
+        if stuck or first >= job.reusable_pages or not self._seed.done():
             return
-        keys = job.keys[: job.reusable_pages]
+        keys = job.keys[first : job.reusable_pages]
         match = self._threads.submit(lambda: self._store.match(self._bind(keys)))
-        self._await(job, match, lambda stored: self._matched(job, stored))
+        self._await(job, match, lambda stored: self._matched(job, first + stored))
 
     def pump(self, seconds: float) -> None:
         """Take in what has arrived, and what arrives within `seconds`."""
@@ -104,7 +104,7 @@ class Restorer:
         except Exception as error:
             self._drop(job)
             self.errors += 1
-            log.warning("The prefix cache gave no answer, so a prompt is computed: %r", error)
+            log.warning("The cache folder gave no answer, so a chunk is computed: %r", error)
 
     def _matched(self, job: Job, stored: int) -> None:
         # The store may have lost pages that the pool still has, and it keeps no orphans.

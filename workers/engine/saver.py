@@ -14,6 +14,7 @@ from moeray.workers.engine.keys import stored_key
 from moeray.workers.engine.pages import PagePool
 from moeray.workers.models.step import Model
 
+STEPS_IN_FLIGHT = 4  # more than one, so that a backlog shrinks even during a long prefill
 FIRST_RETRY_SECONDS = 1.0
 LAST_RETRY_SECONDS = 60.0
 
@@ -28,7 +29,7 @@ class Unsaved:
 
 
 class Saver:
-    """A page waits in the pool for its turn, so the copies never exceed about one step's KV."""
+    """A page waits in the pool for its turn, so the copies never exceed a few steps' KV."""
 
     def __init__(
         self, model: Model, pool: PagePool, store: BlockStore, seed: Future[bytes]
@@ -36,7 +37,7 @@ class Saver:
         self.errors = 0
         self._model, self._pool, self._store, self._seed = model, pool, store, seed
         self._per_call = blocks_per_call(model.spec)
-        self._most_in_flight = pages_for(model.capacity.step_tokens) + 1
+        self._most_in_flight = STEPS_IN_FLIGHT * pages_for(model.capacity.step_tokens)
         self._thread = Background("cache-writer")
         self._backlog: dict[int, Unsaved] = {}  # by page, parents first
         self._calls: deque[tuple[Future[None], list[Unsaved]]] = deque()

@@ -21,6 +21,10 @@ class Chunk:
     stop: int
 
     @property
+    def ends_prompt(self) -> bool:
+        return self.stop == len(self.job.tokens)
+
+    @property
     def logits(self) -> int:
         """How many of its last tokens need them. One always does, to vouch for its pages."""
         unscored = self.job.unscored
@@ -66,6 +70,8 @@ class Scheduler:
             if job.full_pages < job.reusable_pages and job.keys[job.full_pages] in under_way:
                 continue  # another job computes this page now, and this one will reuse it
             count = min(job.remaining, tokens)
+            if seconds is None and count < job.remaining and any(c.ends_prompt for c in chunks):
+                seconds = STALL_SECONDS  # that one's first token waits for this step
             if job.unscored:
                 count = min(count, job.unscored.start - job.computed + 1 + spare_logits)
             if seconds is not None:

@@ -140,6 +140,8 @@ class Stepper:
         if filled and self._saver:
             self._saver.add(job, filled)
         if job.remaining:
+            if self._restorer:  # so that a damaged block or a slow moment costs only this chunk
+                self._restorer.start(job, job.full_pages)
             progress = Event(request.id, None, None, job.cached_tokens, computed=job.computed)
             wanted = scores or request.reports_progress
             return replace(progress, prompt_scores=scores) if wanted else None

@@ -87,6 +87,21 @@ def test_a_warmed_file_serves_its_requests_after_a_restart(serve, tmp_path, role
     )
 
 
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        ("messages", {"system": TEXT, "messages": [{"role": "user", "content": "a"}]}),
+        ("responses", {"instructions": TEXT, "input": "a", "max_output_tokens": 1}),
+    ],
+)
+def test_the_other_apis_bodies_are_warmed_as_they_are_served(serve, route, body):
+    with serve() as server:
+        body = body | {"max_tokens": 1}
+        warmed = server.http.post("/cache/warm?name=a", json=body).json()["tokens"]
+        server.http.post(f"/v1/{route}", json=body).raise_for_status()
+        assert 64 <= server.engine.stats().cached_tokens >= warmed - 64
+
+
 def test_an_import_gives_the_answers_of_its_source_to_its_tenant_alone(serve, exported):
     with serve() as server:
         assert server.http.put("/cache/import", content=exported.data).json()["tokens"] == 192

@@ -3,7 +3,8 @@
 import random
 import threading
 import time
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
+from pathlib import Path
 
 import pytest
 
@@ -74,11 +75,30 @@ def test_another_model_or_salt_finds_nothing(tmp_path):
     assert answer_once(store, request_of("a", REQUEST.prompt, cache_salt="tenant")) == 0
 
 
-def test_a_damaged_block_is_computed_again_and_replaced(tmp_path):
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(b"")])
+def test_a_lost_block_costs_one_chunk_and_is_replaced(tmp_path, damage):
     answer_once(DiskStore(tmp_path))
-    fifth = sorted(tmp_path.glob("*/*/*"), key=lambda path: path.stat().st_mtime_ns)[4]
-    fifth.write_bytes(fifth.read_bytes()[:-1])
-    assert [answer_once(DiskStore(tmp_path)) for _ in range(2)] == [256, 640]
+    damage(sorted(tmp_path.glob("*/*/*"), key=lambda path: path.stat().st_mtime_ns)[1])
+    assert [answer_once(DiskStore(tmp_path)) for _ in range(2)] == [640 - 256, 640]
+
+
+def test_a_prompt_is_restored_from_the_moment_that_the_store_can_be_read(tmp_path):
+    answer_once(DiskStore(tmp_path))
+    driver = Driver(store=DiskStore(tmp_path), seed=(seed := Future()))
+    driver.model.after_step = lambda *_: seed.done() or seed.set_result(b"model")
+    assert driver.answer(REQUEST) == 640 - 256
+
+
+def test_a_backlog_of_pages_shrinks_during_a_long_prefill(tmp_path):
+    driver = Driver(store=(store := DiskStore(tmp_path)), seed=(seed := Future()))
+    job = driver.add(request_of("a", prompt_of(4000)))
+    for _ in range(6):
+        driver.step()
+    seed.set_result(b"model")
+    for _ in range(3):
+        driver.step()
+        wait([call for call, _ in driver.stepper._saver._calls])
+    assert store.stats().blocks == job.full_pages
 
 
 def test_blocks_that_only_the_pool_still_has_are_saved_again(tmp_path):
@@ -100,7 +120,7 @@ def test_a_store_that_cannot_be_read_costs_only_speed(tmp_path, monkeypatch, han
     monkeypatch.setattr(restorer, "PATIENCE_SECONDS", 0.05)
     driver = Driver(store=FaultyStore(tmp_path, **{call: hang if hangs else refuse}))
     assert driver.answer(REQUEST) == 0
-    assert driver.stepper.stats().store_errors == 1
+    assert driver.stepper.stats().store_errors == (1 if hangs else 3)
     if hangs:  # and nobody else waits for it
         driver.answer(request_of("b", prompt_of(200, seed=1)))
         assert driver.stepper.stats().store_errors == 1
@@ -118,14 +138,14 @@ def test_a_stream_flows_while_another_request_waits_for_the_store(tmp_path, monk
     assert driver.stepper.stats().used_pages == 0
 
 
-def test_a_stuck_writer_holds_at_most_a_step_of_copies(tmp_path, hang):
+def test_a_stuck_writer_holds_at_most_four_steps_of_copies(tmp_path, hang):
     model, copied = FakeModel(), []
     model.read_page = lambda page: copied.append(page) or FakeModel.read_page(model, page)
     driver = Driver(model, FaultyStore(tmp_path, save=hang))
     for seed in range(3):
         driver.answer(request_of("a", prompt_of(3000, seed)))
-    assert len(copied) == 5
-    assert driver.stepper.stats().unsaved_pages <= model.capacity.pages + 5
+    assert len(copied) == 16
+    assert driver.stepper.stats().unsaved_pages <= model.capacity.pages + 16
     driver.stepper.close(deadline=0)
 
 

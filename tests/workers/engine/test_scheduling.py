@@ -120,6 +120,22 @@ def test_a_short_prompt_does_not_wait_for_a_long_one():
     assert len(driver.tokens("short")) == 1
 
 
+def test_a_first_token_waits_for_no_full_chunk_of_another_prompt():
+    scheduler = Scheduler(Capacity(pages=400, context=20_000))
+    scheduler.waiting += [Job(request_of("", prompt_of(n, n)), 20_000) for n in (9000, 20, 300)]
+    scheduler.admit()
+    assert [chunk.stop for chunk in scheduler.plan()] == [20, 300, SMALLEST_CHUNK]
+
+
+def test_a_cost_measured_before_a_cache_hit_is_not_trusted_after_it():
+    scheduler = Scheduler(Capacity(pages=400, context=20_000))
+    scheduler.waiting += [Job(request_of("", prompt_of(n, n)), 20_000) for n in (1, 9000)]
+    _, prompt = scheduler.admit()
+    scheduler.measure(scheduler.plan(), 0.01)
+    scheduler.commit(prompt, 6400, reused=True)
+    assert scheduler.plan()[1].stop == 6400 + SMALLEST_CHUNK
+
+
 def test_chunks_beside_a_stream_follow_the_measured_cost():
     scheduler = Scheduler(Capacity(pages=400, context=20_000))
     stream, prompt = (Job(request_of("", prompt_of(n), None), 20_000) for n in (1, 16_000))
