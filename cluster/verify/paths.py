@@ -151,6 +151,7 @@ class Reader(Sampler):
     """Chooses the script's tokens, and keeps the logits."""
 
     def __init__(self, script: Script) -> None:
+        super().__init__(Request("", script.prompt))
         self.script = script
         self.rows: list[Floats] = []
 

@@ -156,8 +156,10 @@ class Stepper:
         return replace(event, prompt_scores=scores) if scores else event
 
     def _generate(self, job: Job, logits: Floats) -> Event:
-        request = job.request
-        token = self._samplers[job].choose(logits, job.length)
+        request, sampler = job.request, self._samplers[job]
+        token = sampler.choose(logits, job.length)
+        if sampler.failure:
+            return self._end(job, "error", sampler.failure)
         count = request.sampling.logprobs
         logprob, top = (None, ()) if count is None else logprobs(logits, token, count)
         self._totals.generated_tokens += 1

@@ -1,5 +1,6 @@
 import threading
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
@@ -88,6 +89,13 @@ def test_a_fault_ends_its_requests_and_a_lasting_one_the_engine(served):
     assert {ask(lambda *_: 1 / 0).finish for _ in range(FAULTS_IN_A_ROW)} == {"error"}
     assert "ZeroDivisionError" in served.engine.stats().failure
     assert ask(lambda *_: None).finish == "unavailable"
+
+
+def test_a_reply_whose_grammar_breaks_down_ends_as_an_error():
+    broken = SimpleNamespace(choose=lambda *_: 0, failure="It could not be held.")
+    with closing(Served(samplers=lambda _: broken)) as served:
+        (event,) = served.ask(request_of("a", [1], stop_tokens=[0]))
+    assert (event.finish, event.error) == ("error", broken.failure)
 
 
 def test_close_ends_requests_even_while_a_step_hangs(served):
