@@ -1,0 +1,14 @@
+# No GPU. Three machines hold two copies of the experts, so serving outlives any one of them.
+image: registry.example.com/moeray:cpu
+model: DeepSeek-V3-Q4_K_M-00001-of-00009.gguf
+models:
+  nfs: { server: files.example.com, path: /models }
+apiKeySecret: moeray
+main:
+  cpu: 32
+  memory: 64Gi
+expertReplicas: 2
+expertHosts:
+  - { name: a, cpu: 32, memory: 448Gi }
+  - { name: b, cpu: 32, memory: 448Gi }
+  - { name: c, cpu: 16, memory: 448Gi, settings: { threads: 16 } }

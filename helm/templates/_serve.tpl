@@ -1,0 +1,36 @@
+{{/* The Serve config: the same applications as in deploy/serve-hosts.yaml. */}}
+{{- define "moeray.serveConfig" -}}
+{{- $model := printf "/models/%s" .Values.model }}
+{{- $hosts := list }}
+{{- $names := dict }}
+{{- range .Values.expertHosts }}
+  {{- if hasKey $names .name }}{{ fail (printf "Two expertHosts are named %s." .name) }}{{ end }}
+  {{- $_ := set $names .name true }}
+  {{- if not .retired }}{{ $hosts = append $hosts . }}{{ end }}
+{{- end }}
+{{- if and (or .Values.expertHosts (gt (int .Values.expertReplicas) 1)) (lt (len $hosts) (int .Values.expertReplicas)) }}
+  {{- fail "expertReplicas is more than the expertHosts that are not retired." }}
+{{- end }}
+{{- $args := dict "model" $model "node" "main" "host" "0.0.0.0" "port" 8000 }}
+{{- $_ := set $args "cache_dir" "/var/cache/moeray/prefixes" }}
+{{- $_ = set $args "cache_size" .Values.cache.size }}
+{{- $_ = set $args "drain_timeout" .Values.drainSeconds }}
+{{- $_ = set $args "expert_hosts" (not (empty $hosts)) }}
+{{- $_ = set $args "expert_replicas" .Values.expertReplicas }}
+{{- $devices := list }}
+{{- range until (int .Values.main.gpus) }}{{ $devices = append $devices (printf "cuda:%d" .) }}{{ end }}
+{{- $_ = set $args "device" (join "," $devices | default "cpu") }}
+proxy_location: Disabled
+applications:
+  - name: moeray
+    import_path: moeray.cluster.application:build
+    route_prefix: null
+    args: {{ toJson (merge $args .Values.settings) }}
+  {{- range $hosts }}
+  {{- $own := dict "model" $model "node" (printf "experts-%s" .name) }}
+  - name: experts-{{ .name }}
+    import_path: moeray.cluster.application:build_host
+    route_prefix: null
+    args: {{ toJson (merge $own (.settings | default dict) (pick $.Values.settings "quantize")) }}
+  {{- end }}
+{{- end }}

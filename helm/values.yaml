@@ -1,0 +1,47 @@
+# See docs/kubernetes.md.
+
+image: moeray:cpu # built from deploy/Dockerfile
+imagePullSecrets: []
+rayVersion: 2.61.0 # of the image
+
+model: model.gguf # a path in the models volume
+models: {} # a volume source; without one, the claim named `models`
+
+cache:
+  volume: {} # a volume source; without one, prefixes are lost with the pod
+  size: 20GB
+
+apiKeySecret: moeray # a Secret whose `api-key` clients must send
+rayTokenSecret: "" # a Secret whose `auth_token` guards Ray; without one, KubeRay makes it
+
+# The flags of `moeray serve`, as in {max_context: 131072, kv_dtype: q8}.
+settings: {}
+
+loadSeconds: 3600 # a main pod that does not serve by then is restarted
+drainSeconds: 120 # how long open requests may go on when a pod is stopped
+upgradeStrategy: None # or NewCluster, which needs a second set of machines
+
+# Ray's head. It holds no weights.
+head:
+  cpu: 2
+  memory: 4Gi
+
+# The router, attention and the cache; and the experts, unless there are expertHosts.
+main:
+  cpu: 32
+  memory: 512Gi
+  gpus: 0
+
+# One pod each, as in {name: a, cpu: 32, memory: 256Gi}. Add new ones at the end.
+# Like `head` and `main`, each also takes image, nodeSelector, tolerations and runtimeClassName.
+expertHosts: []
+expertReplicas: 1 # how many of them hold each expert
+
+service:
+  type: ClusterIP
+  port: 8000
+
+podMonitor:
+  enabled: false # needs the Prometheus Operator
+  interval: 15s
+  labels: {} # those that your Prometheus selects PodMonitors by
