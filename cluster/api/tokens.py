@@ -39,7 +39,7 @@ def token_routes(endpoints: Endpoints) -> APIRouter:
 
     def tokenized(body: TokenizeRequest) -> Json:
         if body.prompt is None:
-            tokens = model.render(body.conversation()).tokens
+            tokens = model.render(body.conversation(), any_length=True).tokens
         else:
             tokens = model.tokenizer.encode(body.prompt, body.add_special_tokens)
         spelled = [spell(model.tokenizer, t) for t in tokens] if body.return_token_strs else None

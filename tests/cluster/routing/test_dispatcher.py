@@ -1,6 +1,7 @@
 """Real engines behind real links, which break."""
 
 import asyncio
+import contextlib
 import socket
 import time
 from dataclasses import replace
@@ -35,9 +36,11 @@ class Workers:
         def fail(*_):
             if len(model.steps) != dies_at:
                 return
-            if not freezes:
-                next(iter(link._outboxes.values())).connection._peer.shutdown(socket.SHUT_RDWR)
+            peer = next(iter(link._outboxes.values())).connection._peer
             self.statuses[index] = Status("silent")
+            if not freezes:
+                with contextlib.suppress(OSError):  # the router may have hung up first
+                    peer.shutdown(socket.SHUT_RDWR)
             time.sleep(60)
 
         model.after_step = fail
