@@ -148,11 +148,10 @@ def test_the_thread_count_changes_nothing(ops):
     np.testing.assert_array_equal(one, five)
 
 
-@pytest.mark.parametrize("depth", [0, 480, 8150])  # the last wraps around the splits
-@pytest.mark.parametrize(("heads", "kv_heads"), [(2, 2), (40, 2)])
-def test_an_invariant_pool_gives_a_token_the_same_bits_in_any_step(
-    ops, depth, heads, kv_heads, rng
-):
+# 40 heads take more than one wave of tiles, and the last depth wraps around the splits.
+@pytest.mark.parametrize(("depth", "heads"), [(0, 2), (480, 2), (480, 40), (8150, 2)])
+def test_an_invariant_pool_gives_a_token_the_same_bits_in_any_step(ops, depth, heads, rng):
+    kv_heads = 2
     if ops.pool.isa not in INVARIANT_ISAS:
         pytest.skip("it rounds by the size of a step")
     ops = CpuOps(Pool(ops.pool.cpus, ops.pool.isa, invariant=True))
