@@ -16,6 +16,7 @@ from moeray.cluster.routing.dispatcher import MOST_LOSSES, Dispatcher
 from moeray.cluster.status import Report, Status
 from moeray.workers.engine.engine import Engine
 from moeray.workers.engine.messages import QueueFull, Sampling
+from tests.cluster.scripted import eventually
 from tests.e2e.server import free_port
 from tests.workers.engine.fakes import FakeModel, expected, prompt_of, request_of
 
@@ -36,6 +37,7 @@ class Workers:
         def fail(*_):
             if len(model.steps) != dies_at:
                 return
+            eventually(lambda: self.dispatcher.open_requests)  # or it would only be passed over
             peer = next(iter(link._outboxes.values())).connection._peer
             self.statuses[index] = Status("silent")
             if not freezes:
