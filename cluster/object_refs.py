@@ -59,5 +59,5 @@ class RemoteBlockStore(BlockReader):
         super().__init__(folder)
         self._peer = peer
 
-    def save(self, blocks: Sequence[Block]) -> None:
-        self._peer.call("save", ray.put(list(blocks)), timeout=CACHE_SECONDS)
+    def save(self, blocks: Sequence[Block]) -> list[bytes]:
+        return self._peer.call("save", ray.put(list(blocks)), timeout=CACHE_SECONDS)

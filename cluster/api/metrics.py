@@ -65,6 +65,7 @@ WORKER_METRICS = (
     ("cache_blocks", "cache_blocks", "Blocks on disk"),
     ("cache_bytes", "cache_bytes", "Size of the blocks on disk"),
     ("cache_evicted", "cache_evicted_blocks_total", "Blocks removed to make room"),
+    ("cache_refused", "cache_refused_total", "Times that a prefix did not fit in the cache"),
     ("cache_damaged", "cache_damaged_blocks_total", "Blocks that failed their check"),
 )
 

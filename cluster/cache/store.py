@@ -33,6 +33,7 @@ class StoreStats:
     bytes: int
     max_bytes: int
     evicted: int
+    refused: int
     damaged: int
     error: str | None  # why the last save failed, if it did
 
@@ -48,6 +49,7 @@ class DiskStore(BlockReader):
         self.names = Names(folder)
         self._max_bytes = max_bytes
         self._evicted = 0
+        self._refused = 0
         self._error: str | None = None
         self._lock = threading.Lock()  # held to change the index or the next two
         self._index = Index()
@@ -55,19 +57,20 @@ class DiskStore(BlockReader):
         self._written = 0  # bytes, since the last scan began
         self._start_scan()
 
-    def save(self, blocks: Sequence[Block]) -> None:
+    def save(self, blocks: Sequence[Block]) -> list[bytes]:
         """Skips a block whose parent is gone. Raises OSError if the disk refuses."""
         try:
             with self._lock:
                 self._index.pin(self.names.pinned_keys())
-                for block in blocks:
-                    self._write(block)
+                refused = [b.key for b in blocks if self._wants(b) and not self._write(b)]
+                self._refused += len(refused)
         except OSError as error:
             self._error = str(error)
             raise
         self._error = None
         if self._written > RESCAN_SHARE * self._max_bytes and not self._scanner.is_alive():
             self._start_scan()
+        return refused
 
     def prune(self, keys: Sequence[bytes]) -> int:
         """Delete a chain from its end, up to a block that another continues. Returns how many."""
@@ -89,14 +92,17 @@ class DiskStore(BlockReader):
             index.bytes,
             self._max_bytes,
             self._evicted,
+            self._refused,
             self.damaged,
             self._error,
         )
 
-    def _write(self, block: Block) -> None:
-        path = self._path(block.key)
-        if os.path.exists(path) or (block.parent and not os.path.exists(self._path(block.parent))):
-            return
+    def _wants(self, block: Block) -> bool:
+        orphan = block.parent and not os.path.exists(self._path(block.parent))
+        return not (orphan or os.path.exists(self._path(block.key)))
+
+    def _write(self, block: Block) -> bool:
+        """False if the pins and the block's own chain fill the cache."""
         parts, now = blockfile.encode(block), time.time_ns()
         size = sum(map(len, parts))
         self._index.remove(block.key)
@@ -106,13 +112,15 @@ class DiskStore(BlockReader):
         self._index.put(block.key, Entry(block.parent, size, now))
         try:
             self._trim(limit)
-            if block.key in self._index.entries:  # or its own chain fills the cache
-                write_private(Path(path), parts)
-                self._touch(block.key, now)
-                self._written += size
+            if block.key not in self._index.entries:
+                return False
+            write_private(Path(self._path(block.key)), parts)
         except OSError:
             self._index.remove(block.key)
             raise
+        self._touch(block.key, now)
+        self._written += size
+        return True
 
     def _room_to_grow(self) -> int:
         folder = next(folder for folder in (self._root, *self._root.parents) if folder.exists())

@@ -22,9 +22,9 @@ class CacheService(Worker):
     def load(self, keys: Sequence[bytes]) -> list[Block]:
         return self._store.load(keys)
 
-    def save(self, blocks: Sequence[Block]) -> None:
+    def save(self, blocks: Sequence[Block]) -> list[bytes]:
         try:
-            self._store.save(blocks)
+            return self._store.save(blocks)
         finally:
             self._note_error()
 
@@ -38,6 +38,7 @@ class CacheService(Worker):
             "cache_blocks": stats.blocks,
             "cache_bytes": stats.bytes,
             "cache_evicted": stats.evicted,
+            "cache_refused": stats.refused,
             "cache_damaged": stats.damaged,
         }
 

@@ -6,8 +6,8 @@ from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
-from moeray.kernels.ops import PAGE_TOKENS
-from moeray.workers.models.spec import ModelSpec
+from moeray.workers.models.step import Model
+from moeray.workers.plan import page_bytes
 
 CALL_BYTES = 16 << 20
 
@@ -28,10 +28,9 @@ class BlockStore(Protocol):
     def load(self, keys: Sequence[bytes]) -> list[Block]:
         """The blocks in order, up to the first that is missing or damaged."""
 
-    def save(self, blocks: Sequence[Block]) -> None:
-        """Keep these. A parent comes before its children."""
+    def save(self, blocks: Sequence[Block]) -> list[bytes]:
+        """Keep these, parents first. Returns the keys of those for which there is no room."""
 
 
-def blocks_per_call(spec: ModelSpec) -> int:
-    block_bytes = spec.layers * PAGE_TOKENS * spec.attention.cached_dims * 2
-    return max(1, CALL_BYTES // block_bytes)
+def blocks_per_call(model: Model) -> int:
+    return max(1, CALL_BYTES // page_bytes(model.spec, model.capacity.kv_dtype))

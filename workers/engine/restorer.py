@@ -46,7 +46,7 @@ class Restorer:
         self.tokens = 0
         self._model, self._scheduler, self._saver = model, scheduler, saver
         self._store, self._seed = store, seed
-        self._per_call = blocks_per_call(model.spec)
+        self._per_call = blocks_per_call(model)
         self._threads = Background("cache-reader", LOADS_AT_ONCE)
         self._reads: dict[Job, Read] = {}
         self._overdue: Future[Any] | None = None  # done once the store answers again

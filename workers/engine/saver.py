@@ -36,11 +36,11 @@ class Saver:
     ) -> None:
         self.errors = 0
         self._model, self._pool, self._store, self._seed = model, pool, store, seed
-        self._per_call = blocks_per_call(model.spec)
+        self._per_call = blocks_per_call(model)
         self._most_in_flight = STEPS_IN_FLIGHT * pages_for(model.capacity.step_tokens)
         self._thread = Background("cache-writer")
         self._backlog: dict[int, Unsaved] = {}  # by page, parents first
-        self._calls: deque[tuple[Future[None], list[Unsaved]]] = deque()
+        self._calls: deque[tuple[Future[list[bytes]], list[Unsaved]]] = deque()
         self._in_flight = 0
         self._retry_at = 0.0
         self._retry_seconds = FIRST_RETRY_SECONDS
@@ -95,7 +95,9 @@ class Saver:
     def _settle(self) -> None:
         error = self._calls[0][0].exception()
         if error is None:
-            self._in_flight -= len(self._calls.popleft()[1])
+            call, batch = self._calls.popleft()
+            self._in_flight -= len(batch)
+            self._drop_descendants(batch, call.result())
             self._retry_seconds = FIRST_RETRY_SECONDS
             return
         # Later calls may hold this one's children, so they all go again.
@@ -109,3 +111,15 @@ class Saver:
         self.errors += 1
         self._retry_at = time.monotonic() + self._retry_seconds
         self._retry_seconds = min(2 * self._retry_seconds, LAST_RETRY_SECONDS)
+
+    def _drop_descendants(self, batch: list[Unsaved], refused: list[bytes]) -> None:
+        """The store keeps no orphans, so copying the rest of a chain would be wasted."""
+        if not refused:
+            return
+        seed = self._seed.result()
+        lost = {u.key for u in batch if stored_key(seed, u.key) in refused}
+        sent = [u for _, later in self._calls for u in later]
+        for unsaved in (*batch, *sent, *self._backlog.values()):
+            if unsaved.parent in lost:
+                lost.add(unsaved.key)
+        self._backlog = {page: u for page, u in self._backlog.items() if u.key not in lost}

@@ -31,7 +31,7 @@ class FaultyStore(DiskStore):
     def save(self, blocks):
         if blocks:
             self.faults.get("save", list)()
-        super().save(blocks)
+        return super().save(blocks)
 
 
 def refuse():
@@ -147,6 +147,18 @@ def test_a_stuck_writer_holds_at_most_four_steps_of_copies(tmp_path, hang):
     assert len(copied) == 16
     assert driver.stepper.stats().unsaved_pages <= model.capacity.pages + 16
     driver.stepper.close(deadline=0)
+
+
+def test_the_rest_of_a_prefix_that_does_not_fit_is_not_copied(tmp_path):
+    model, copied, store = FakeModel(), [], DiskStore(tmp_path, 2000)
+    model.read_page = lambda page: copied.append(page) or FakeModel.read_page(model, page)
+    driver = Driver(model, store, seed := Future())
+    driver.answer(request := request_of("a", prompt_of(4000)))
+    seed.set_result(b"model")
+    flush(driver)
+    assert (store.stats().blocks, store.stats().refused) == (5, 1)
+    assert len(copied) < 4000 // 64 // 2
+    assert answer_once(store, request) == 5 * 64
 
 
 def test_pages_are_saved_once_the_disk_has_room_again(tmp_path):
