@@ -2,13 +2,14 @@
 
 restore   a server saves a prefix of DeepSeek-V3's size; the next restores it from a cold page
           cache, beside a plain read of the same files
-saving    two servers, with and without a cache, take turns to prefill with --model
+saving    two servers, with and without a cache, take turns to prefill with --model. Beside
+          the time, it compares the CPU time of all their processes per second of the expert
+          worker's, which saves nothing and so takes the machine's changing speed out
 index     fills the store with tiny blocks, then times its start, a look-up and the scan
 """
 
 import argparse
 import os
-import statistics
 import tempfile
 import time
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.overhead import cpu_seconds
 from moeray.cluster.cache.store import DiskStore
 from moeray.kernels.ops import PAGE_TOKENS
 from moeray.workers.engine.blocks import Block
@@ -28,6 +30,7 @@ from tests.support.text import save_tokenizer
 UNLIMITED = 1 << 60
 CHAIN = 1563  # blocks in 100,000 tokens
 SAVED_TOKENS = 3072
+LAST_SAVE_SECONDS = 1.0
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -98,23 +101,37 @@ def restore(folder: Path, tokens: int, rounds: int) -> None:
         report("from the pool", partial(prefill, server, prompts[turn % 2], cached=tokens))
 
 
+def prefill_costs(server: Server, prompt: list[int]) -> tuple[float, float]:
+    """Seconds, and the whole server's CPU time until all is saved as a multiple of the experts'."""
+    experts = [worker["pid"] for worker in server.workers().values() if worker["role"] == "expert"]
+    groups = [process.pid for process in server.processes()], experts
+
+    def used() -> np.ndarray:
+        return np.array([sum(map(cpu_seconds, pids)) for pids in groups])
+
+    before, taken = used(), seconds(partial(prefill, server, prompt))
+    time.sleep(LAST_SAVE_SECONDS)
+    whole, yardstick = used() - before
+    if server.metric("cache_unsaved_blocks"):
+        raise SystemExit("The last blocks were not saved in time. Is the machine busy?")
+    return taken, whole / yardstick
+
+
 def saving(folder: Path, model: str, rounds: int) -> None:
     """The last chunk is saved after the reply, so a prompt has several."""
     (other := folder / "other").mkdir()
     with Server(model, folder) as saver, Server(model, other, "--cache-size", 0) as plain:
-        times: dict[Server, list[float]] = {saver.ready(): [], plain.ready(): []}
+        turns: dict[Server, list[tuple[float, float]]] = {saver.ready(): [], plain.ready(): []}
         for turn in range(1 + rounds):
             prompt = np.random.default_rng(turn).integers(0, 256, SAVED_TOKENS).tolist()
             for server in (saver, plain) if turn % 2 else (plain, saver):
-                times[server].append(seconds(partial(prefill, server, prompt)))
-                wait_until_saved(server)
+                turns[server].append(prefill_costs(server, prompt))
         blocks = saver.metric("cache_blocks")
-    costs = [100 * (a / b - 1) for a, b in zip(times[saver][1:], times[plain][1:], strict=True)]
-    print(
-        f"{SAVED_TOKENS / statistics.median(times[plain]):.0f} tokens/s without a cache; saving "
-        f"{blocks:.0f} blocks cost {statistics.mean(costs):.1f}% "
-        f"± {statistics.stdev(costs) / rounds**0.5:.1f}"
-    )
+    saving, without = np.array(turns[saver][1:]), np.array(turns[plain][1:])
+    rate = SAVED_TOKENS / np.median(without[:, 0])
+    print(f"{rate:.0f} tokens/s without a cache. Saving {blocks:.0f} blocks cost:")
+    for name, costs in zip(("time", "CPU time"), 100 * (saving / without - 1).T, strict=True):
+        print(f"{name}: {costs.mean():.1f}% ± {costs.std(ddof=1) / rounds**0.5:.1f}")
 
 
 def index(folder: Path, blocks: int) -> None:

@@ -1,0 +1,81 @@
+"""Seconds from a server's command to its first token, with the model on disk and not in memory.
+
+python -m benchmarks.loading MODEL.gguf --peer "llama-server -rtr -c 8192"
+
+The peer gets `-m`, `--host` and `--port`. A tiny random model shows how much of our time is the
+start of Ray and Python, which does not grow with the model.
+"""
+
+import argparse
+import shlex
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+
+from benchmarks.cache import drop_from_page_cache
+from tests.e2e.server import COMMAND, free_port
+from tests.support.models import Models
+
+READ_BYTES = 16 << 20
+
+
+def answers(port: int) -> bool:
+    url, body = f"http://127.0.0.1:{port}/v1/completions", {"prompt": [5, 6], "max_tokens": 1}
+    with suppress(httpx.TransportError):
+        return httpx.post(url, json=body, timeout=None, trust_env=False, verify=False).is_success
+    return False
+
+
+def first_token(command: list[str]) -> float:
+    port, started = free_port(), time.perf_counter()
+    with tempfile.TemporaryFile("w+") as log:
+        address = ["--host", "127.0.0.1", "--port", str(port)]
+        with subprocess.Popen([*command, *address], stdout=log, stderr=log) as server:
+            try:
+                while not answers(port):
+                    if server.poll() is not None:
+                        log.seek(0)
+                        sys.exit(log.read())
+                    time.sleep(0.2)
+                return time.perf_counter() - started
+            finally:
+                server.terminate()
+
+
+def read(path: Path) -> float:
+    started, buffer = time.perf_counter(), bytearray(READ_BYTES)
+    with path.open("rb", buffering=0) as file:
+        while file.readinto(buffer):
+            pass
+    return time.perf_counter() - started
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("model", type=Path)
+    parser.add_argument("--peer", type=shlex.split, help="a llama.cpp server's command")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        ours = [*COMMAND, "serve", "--cache-dir", folder]
+        tiny = Models(Path(folder)).gguf("v3", type="Q4_K")
+        print(f"moeray, tiny model: {first_token([*ours, str(tiny)]):.1f} s", flush=True)
+        drop_from_page_cache([args.model])
+        print(f"a plain read, cold: {read(args.model):.1f} s", flush=True)
+        ours.append(str(args.model))
+        runs = {"moeray, first start": ours, "moeray": ours}  # the first hashes the weights too
+        if args.peer:
+            runs["peer"] = [*args.peer, "-m", str(args.model)]
+        for name, command in runs.items():
+            drop_from_page_cache([args.model])
+            print(f"{name}, cold: {first_token(command):.1f} s", flush=True)
+
+
+if __name__ == "__main__":
+    main()
