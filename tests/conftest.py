@@ -32,6 +32,7 @@ def pytest_addoption(parser):
     parser.addoption("--llama-cpp", type=Path, help="a built llama.cpp checkout to compare with")
     parser.addoption("--long-context", type=int, default=16_384, help="the long test's tokens")
     parser.addoption("--kuberay-crd", type=Path, help="KubeRay's ray.io_rayservices.yaml")
+    parser.addoption("--nvcc", metavar="ARCH", help="compile FlashInfer's MLA module, as for 8.9")
     parser.addoption("--require-tools", action="store_true", help="fail without helm or Prometheus")
 
 

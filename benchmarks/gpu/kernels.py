@@ -96,7 +96,7 @@ def attention(length: int) -> list[float]:
     )  # fmt: skip
     batch, lengths = Batch(integers(length - 1), integers(0), pages[None]), [(1, length)]
     ours, fallback = (
-        AttentionMaker(pages.device, use).planned(HEADS, batch, lengths, replayed=True)
+        AttentionMaker(pages.device, use).planned(HEADS, layers[0], batch, lengths, replayed=True)
         for use in (True, False)
     )
     each_layer = (

@@ -29,18 +29,25 @@ class AttentionMaker:
 
     def __init__(self, device: torch.device, flashinfer: bool) -> None:
         self.kernels = None if flashinfer else "triton"
-        self._workspace = torch.zeros(ATTENTION_BYTES, dtype=torch.uint8, device=device)
+        self.workspace = torch.zeros(ATTENTION_BYTES, dtype=torch.uint8, device=device)
 
     def planned(
-        self, heads: Heads, batch: Batch, lengths: Sequence[tuple[int, int]], replayed: bool
+        self,
+        heads: Heads,
+        cache: Tensor,
+        batch: Batch,
+        lengths: Sequence[tuple[int, int]],
+        replayed: bool,
     ) -> Attention:
         if self.kernels == "triton":
-            return OwnAttention(heads, batch, self._workspace)
+            return OwnAttention(heads, batch, self.workspace)
         try:
+            if cache.dtype != torch.bfloat16:
+                raise ValueError("it cannot read a KV cache of --kv-dtype q8")
             from moeray.kernels.gpu.flashinfer_attention import Grouped, Latent
 
             kind = Latent if heads.rope_dims else Grouped
-            attention = kind(heads, batch, self._workspace, replayed)
+            attention = kind(heads, batch, self.workspace, replayed)
             attention.plan(lengths)
         except Exception as error:  # it is absent, refuses the shape, or cannot compile
             if self.kernels:
@@ -50,6 +57,6 @@ class AttentionMaker:
                 str(error).partition("\n")[0],
             )
             self.kernels = "triton"
-            return OwnAttention(heads, batch, self._workspace)
+            return OwnAttention(heads, batch, self.workspace)
         self.kernels = "flashinfer"
         return attention

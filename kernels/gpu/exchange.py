@@ -1,6 +1,7 @@
 """The GPU's side of the mailbox (csrc/mailbox.h). Both kernels can be part of a graph.
 
-`peers` has a row for each expert worker: its slot's address, and the last sequence number sent.
+`peers` holds each expert worker's slot's address. The sequence number is kept only in the slot,
+so the cards of one attention worker, and its successor, go on from each other.
 Once `failed` is set, nothing is sent or awaited, so a step waits out one deadline at most.
 """
 
@@ -17,7 +18,7 @@ LATE = tl.constexpr(-1)  # in `failed`, which otherwise takes the server's statu
 
 @triton.jit
 def _slot(peers, peer):
-    return tl.multiple_of(tl.load(peers + 2 * peer).to(tl.pointer_type(tl.int32)), 16)
+    return tl.multiple_of(tl.load(peers + peer).to(tl.pointer_type(tl.int32)), 16)
 
 
 @triton.jit
@@ -38,8 +39,8 @@ def post(
     """The grid is (peers,). The inputs are contiguous."""
     if tl.load(failed) != 0:
         return
-    peer = tl.program_id(0)
-    slot, sequence = _slot(peers, peer), tl.load(peers + 2 * peer + 1) + 1
+    slot = _slot(peers, tl.program_id(0))
+    sequence = tl.load(slot + SEQUENCE, volatile=True) + 1
     _copy(ids, slot + IDS_AT // 4, tokens * ACTIVE, 256)
     _copy(weights, slot + WEIGHTS_AT // 4, tokens * ACTIVE, 256)
     _copy(hidden, slot + HIDDEN_AT // 4, tokens * WIDTH, 8192)
@@ -48,8 +49,8 @@ def post(
     tl.store(slot + PLACEMENT, placement)
     fence()
     tl.debug_barrier()
-    tl.store(slot + SEQUENCE, sequence.to(tl.int32))
-    tl.store(peers + 2 * peer + 1, sequence)
+    tl.store(slot + SEQUENCE, sequence)
+    fence()
 
 
 @triton.jit(do_not_specialize=["count", "milliseconds"])
@@ -63,7 +64,8 @@ def collect(
     deadline = nanoseconds() + milliseconds.to(tl.int64) * 1_000_000
     total = tl.zeros((TILE,), tl.float32)
     for peer in range(count):
-        slot, sequence = _slot(peers, peer), tl.load(peers + 2 * peer + 1).to(tl.int32)
+        slot = _slot(peers, peer)
+        sequence = tl.load(slot + SEQUENCE, volatile=True)
         status = tl.load(failed, volatile=True)
         while (status == 0) & (tl.load(slot + ANSWERED, volatile=True) != sequence):
             status = tl.where(nanoseconds() > deadline, LATE, tl.load(failed, volatile=True))

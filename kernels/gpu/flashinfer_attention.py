@@ -1,5 +1,7 @@
 """FlashInfer's paged wrappers over our page table."""
 
+import os
+import sysconfig
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,6 +12,9 @@ from torch import Tensor
 
 from moeray.kernels.gpu.own_attention import Heads
 from moeray.kernels.ops import PAGE_TOKENS, Batch
+
+# It compiles with the `ninja` that pip installs, also where that environment was never activated.
+os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
 
 
 @dataclass(frozen=True)
@@ -71,7 +76,7 @@ class Latent:
         )
 
     def run(self, queries: Tensor, cache: Tensor, out: Tensor) -> None:
-        self._wrapper.run(query=queries, kv_cache=cache, out=out)
+        self._wrapper.run(query=queries, kv_cache=cache[:, :, : queries.shape[2]], out=out)
 
 
 class Grouped:

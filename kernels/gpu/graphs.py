@@ -1,5 +1,6 @@
 """Recording a decode step once and replaying it."""
 
+import gc
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
@@ -33,7 +34,16 @@ class Graphs:
             return
         # Recording executes nothing and may not compile, so the step itself comes first.
         work()
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        self._recorded[key] = record(work), step.attention
+
+
+def record(work: Callable[[], object]) -> torch.cuda.CUDAGraph:
+    graph = torch.cuda.CUDAGraph()
+    gc.disable()  # a finalizer that asks CUDA about an event, as FlashInfer's do, voids a recording
+    try:
+        # torch's own stream for this stays on the device of the first graph in the process.
+        with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
             work()
-        self._recorded[key] = graph, step.attention
+    finally:
+        gc.enable()
+    return graph

@@ -1,7 +1,7 @@
 """The `Ops` of a CUDA device. Under Triton's interpreter they also run on the CPU, for tests."""
 
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from math import gcd
 from typing import Any
 
@@ -12,21 +12,16 @@ from torch import Tensor
 from triton import cdiv
 from triton import next_power_of_2 as padded
 
-from moeray.kernels.gpu import products, tokenwise
+from moeray.kernels.gpu import cached, indexer, products, tokenwise
 from moeray.kernels.gpu.attention import AttentionMaker
+from moeray.kernels.gpu.expanded import attend_expanded
 from moeray.kernels.gpu.graphs import Graphs, Step
-from moeray.kernels.gpu.limits import GRAPH_TOKENS
-from moeray.kernels.gpu.own_attention import Heads
+from moeray.kernels.gpu.limits import EXPAND_TOKENS, GRAPH_TOKENS
+from moeray.kernels.gpu.own_attention import Heads, OwnAttention
 from moeray.kernels.gpu.scratch import Scratch
-from moeray.kernels.gpu.stack import VECTOR_TOKENS, Stack, multiply
+from moeray.kernels.gpu.stack import VECTOR_TOKENS, LatentStacks, Stack, multiply
 from moeray.kernels.matrix import Matrix
 from moeray.kernels.ops import PAGE_TOKENS, Batch, LatentMatrices, Router
-
-
-@dataclass(frozen=True)
-class LatentStacks:
-    absorb: Stack
-    value: Stack
 
 
 def operand_type(tokens: int) -> torch.dtype:
@@ -109,12 +104,21 @@ class CudaOps:
     def add(self, x: Tensor, scale: float, out: Tensor) -> None:
         out.add_(x, alpha=scale)
 
+    def add_bias(self, bias: Tensor, out: Tensor) -> None:
+        out.add_(bias)
+
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
-        tokens, dims = x.shape
-        tokenwise.rms_norm[(tokens,)](
-            x, x.stride(0), weight, eps, out, out.stride(0), dims, padded(dims),
-            num_warps=16 if dims > 2048 else 4,
+        dims = len(weight)
+        tokenwise.rms_norm[len(x), x.shape[1] // dims](
+            x, x.stride(0), weight, float(eps), out, out.stride(0), dims, padded(dims),
+            num_warps=16 if dims > 2048 else 4 if dims > 256 else 1,
         )  # fmt: skip
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float, out: Tensor) -> None:
+        tokens, dims = x.shape
+        tokenwise.layer_norm[(tokens,)](
+            x, x.stride(0), weight, bias, float(eps), out, out.stride(0), dims, padded(dims)
+        )
 
     def project(self, x: Tensor, *products: tuple[Stack, Tensor]) -> None:
         if len(x) > VECTOR_TOKENS and not any(matrix.layout.wide for matrix, _ in products):
@@ -153,9 +157,10 @@ class CudaOps:
 
     def store(self, x: Tensor, batch: Batch, cache: Tensor) -> None:
         tokens, dims = x.shape
-        tokenwise.store[(tokens,)](
+        cached.store[(tokens,)](
             x, x.stride(0), batch.positions, batch.owners,
-            batch.page_table, batch.page_table.stride(0), cache, dims, PAGE_TOKENS, padded(dims),
+            batch.page_table, batch.page_table.stride(0), cache,
+            dims, cache.stride(1), PAGE_TOKENS, cached.tile_of(dims),
         )  # fmt: skip
 
     def attend_grouped(
@@ -163,7 +168,7 @@ class CudaOps:
     ) -> None:
         count, dims = queries.shape[1:]
         rounded, attended = self.scratch.take(torch.bfloat16, queries.shape, queries.shape)
-        heads = Heads(count, cache.shape[2] // (2 * dims), dims, 0, float(scale))
+        heads = Heads(count, cached.row_values(cache) // (2 * dims), dims, 0, float(scale))
         self.attend(heads, rounded.copy_(queries), cache, batch, attended)
         out.copy_(attended)
 
@@ -176,22 +181,61 @@ class CudaOps:
         scale: float,
         out: Tensor,
     ) -> None:
-        tokens, count, _ = queries.shape
-        rank, nope, cached = up.absorb.rows, up.absorb.columns, cache.shape[2]
-        absorbed, attended = self.scratch.take(
-            torch.bfloat16, (tokens, count, cached), (tokens, count, rank)
-        )
-        multiply(up.absorb, queries[:, :, :nope], absorbed[:, :, :rank])
-        absorbed[:, :, rank:].copy_(queries[:, :, nope:])
-        heads = Heads(count, 1, rank, cached - rank, float(scale))
-        self.attend(heads, absorbed, cache, batch, attended)
-        multiply(up.value, attended, out)
+        lengths, stop = list(self._step.lengths), len(queries)
+        while lengths and lengths[-1][0] >= EXPAND_TOKENS:  # the scheduler puts long spans last
+            new, total = lengths.pop()
+            own, pages = slice(stop - new, stop), batch.page_table[len(lengths)]
+            attend_expanded(self.scratch, queries[own], up, cache, pages, total, scale, out[own])
+            stop -= new
+        if stop:
+            with self._absorbed(queries[:stop], up, scale, out[:stop]) as (heads, inner, result):
+                self.attend(heads, inner, cache, batch, result, lengths)
+
+    def choose(
+        self, queries: Tensor, weights: Tensor, cache: Tensor, batch: Batch, chosen: Tensor
+    ) -> None:
+        indexer.choose(self.scratch, queries, weights, cache, batch, chosen)
+
+    def attend_chosen(
+        self,
+        queries: Tensor,
+        up: LatentStacks,
+        cache: Tensor,
+        batch: Batch,
+        chosen: Tensor,
+        scale: float,
+        out: Tensor,
+    ) -> None:
+        with self._absorbed(queries, up, scale, out) as (heads, inner, result):
+            OwnAttention(heads, batch, self.attention.workspace).run(inner, cache, result, chosen)
 
     def attend(
-        self, heads: Heads, queries: Tensor, cache: Tensor, batch: Batch, out: Tensor
+        self,
+        heads: Heads,
+        queries: Tensor,
+        cache: Tensor,
+        batch: Batch,
+        out: Tensor,
+        lengths: Sequence[tuple[int, int]] = (),
     ) -> None:
-        """Attention itself, in bfloat16, inside `run`."""
+        """Attention itself, in bfloat16, inside `run`. `lengths` limits it to the first spans."""
         step = self._step
         if step.attention is None:
-            step.attention = self.attention.planned(heads, batch, step.lengths, step.replayed)
+            lengths = lengths or step.lengths
+            step.attention = self.attention.planned(heads, cache, batch, lengths, step.replayed)
         step.attention.run(queries, cache, out)
+
+    @contextmanager
+    def _absorbed(
+        self, queries: Tensor, up: LatentStacks, scale: float, out: Tensor
+    ) -> Iterator[tuple[Heads, Tensor, Tensor]]:
+        """The queries in the latent's space, and room for the result there, which ends in `out`."""
+        tokens, count, dims = queries.shape
+        rank, nope = up.absorb.rows, up.absorb.columns
+        inner, result = self.scratch.take(
+            torch.bfloat16, (tokens, count, rank + dims - nope), (tokens, count, rank)
+        )
+        multiply(up.absorb, queries[:, :, :nope], inner[:, :, :rank])
+        inner[:, :, rank:].copy_(queries[:, :, nope:])
+        yield Heads(count, 1, rank, dims - nope, float(scale)), inner, result
+        multiply(up.value, result, out)

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from moeray.kernels.gpu import cached
 from moeray.kernels.gpu.primitives import dot, narrow
 from moeray.kernels.ops import PAGE_TOKENS, Batch
 
@@ -17,8 +18,8 @@ PROGRAMS = 512  # keys are split until there are about this many
 
 @dataclass(frozen=True)
 class Heads:
-    """Attention over cached rows. With `rope_dims` it is absorbed MLA: a row is one value, and
-    the whole row is its key. Otherwise a row is every key head, then every value head."""
+    """Attention over cached rows. With `rope_dims` it is absorbed MLA: a row begins with one value,
+    which with the rope part is its key. Otherwise it is every key head, then every value head."""
 
     count: int
     kv_count: int
@@ -28,19 +29,29 @@ class Heads:
 
 
 @triton.jit
+def accumulate(scores, values, peak, mass, total):
+    """One more tile of keys for a softmax, whose `mass` and `total` are scaled by exp(-peak)."""
+    higher = tl.maximum(peak, tl.max(scores, 1))
+    shares, decay = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
+    total = dot(narrow(shares, tl.bfloat16), values, total * decay[:, None])
+    return higher, mass * decay + tl.sum(shares, 1), total
+
+
+@triton.jit
 def _attend(
-    queries, cache, positions, owners, page_table, table_row, partials, out, scale,
+    queries, cache, positions, owners, page_table, table_row, chosen, chosen_token, top,
+    partials, out, scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIMS: tl.constexpr, ROPE: tl.constexpr,
-    PAGE: tl.constexpr, TILE_HEADS: tl.constexpr, TILE_KEYS: tl.constexpr,
+    ROW: tl.constexpr, PAGE: tl.constexpr, TILE_HEADS: tl.constexpr, TILE_KEYS: tl.constexpr,
     TILE_DIMS: tl.constexpr, TILE_ROPE: tl.constexpr,
 ):  # fmt: skip
     """The grid is (tokens, KV heads * head tiles, splits).
 
+    With `chosen`, [tokens, top], a token sees only those positions.
     With `partials`, [tokens, HEADS, splits, DIMS + 1], each split leaves its own result there,
     followed by the logarithm of its softmax's denominator.
     """
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    ROW: tl.constexpr = DIMS + ROPE if ROPE else 2 * KV_HEADS * DIMS
     token, split, splits = tl.program_id(0), tl.program_id(2), tl.num_programs(2)
     kv_head = tl.program_id(1) % KV_HEADS
     member = tl.program_id(1) // KV_HEADS * TILE_HEADS + tl.arange(0, TILE_HEADS)
@@ -52,29 +63,28 @@ def _attend(
         rotated = tl.load(queries + DIMS + turn, turn < ROPE, 0.0)
 
     length = tl.load(positions + token) + 1
+    if chosen is not None:
+        length = tl.minimum(length, top)
     share = tl.cdiv(length, splits * TILE_KEYS) * TILE_KEYS
     page_table += tl.load(owners + token) * table_row
     peak = tl.full((TILE_HEADS,), float("-inf"), tl.float32)
     mass = tl.zeros((TILE_HEADS,), tl.float32)
     total = tl.zeros((TILE_HEADS, TILE_DIMS), tl.float32)
     for first in range(split * share, tl.minimum(length, (split + 1) * share), TILE_KEYS):
-        place = tl.load(page_table + first // PAGE).to(tl.int64) * PAGE + first % PAGE
-        rows = cache + (place + tl.arange(0, TILE_KEYS)[:, None]) * ROW + kv_head * DIMS
-        seen = first + tl.arange(0, TILE_KEYS) < length
-        keys = tl.load(rows + dim, seen[:, None] & (dim < DIMS), 0.0)
+        key = first + tl.arange(0, TILE_KEYS)
+        seen = key < length
+        if chosen is not None:
+            key = tl.load(chosen + token * chosen_token + key, seen, 0)
+        rows = cached.find(cache, page_table, key, seen, ROW, PAGE)
+        keys = cached.read(rows, seen, kv_head * DIMS, DIMS, TILE_DIMS)
         scores = dot(query, tl.trans(keys), tl.zeros((TILE_HEADS, TILE_KEYS), tl.float32))
         if ROPE:
-            turned = tl.load(rows + DIMS + turn, seen[:, None] & (turn < ROPE), 0.0)
-            scores = dot(rotated, tl.trans(turned), scores)
+            scores = dot(rotated, tl.trans(cached.read(rows, seen, DIMS, ROPE, TILE_ROPE)), scores)
             values = keys
         else:
-            values = tl.load(rows + KV_HEADS * DIMS + dim, seen[:, None] & (dim < DIMS), 0.0)
+            values = cached.read(rows, seen, (KV_HEADS + kv_head) * DIMS, DIMS, TILE_DIMS)
         scores = tl.where(seen[None, :], scores * scale, float("-inf"))
-        higher = tl.maximum(peak, tl.max(scores, 1))
-        shares, decay = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
-        mass = mass * decay + tl.sum(shares, 1)
-        total = dot(narrow(shares, tl.bfloat16), values, total * decay[:, None])
-        peak = higher
+        peak, mass, total = accumulate(scores, values, peak, mass, total)
 
     mass = tl.maximum(mass, 1.0)  # less only in a split without keys
     total /= mass[:, None]
@@ -113,22 +123,26 @@ class OwnAttention:
     def plan(self, lengths: Sequence[tuple[int, int]]) -> None:
         """The kernel reads the lengths on the device."""
 
-    def run(self, queries: Tensor, cache: Tensor, out: Tensor) -> None:
+    def run(
+        self, queries: Tensor, cache: Tensor, out: Tensor, chosen: Tensor | None = None
+    ) -> None:
         heads, batch, tokens = self._heads, self._batch, len(queries)
         tiles = heads.kv_count * triton.cdiv(heads.count // heads.kv_count, TILE_HEADS)
+        chosen_token, top = (0, 0) if chosen is None else (chosen.stride(0), chosen.shape[1])
         splits = min(
             PROGRAMS // (tokens * tiles),
             len(self._partials) // (tokens * heads.count * (heads.value_dims + 1)),
-            batch.page_table.shape[1],
+            batch.page_table.shape[1] if chosen is None else triton.cdiv(top, PAGE_TOKENS),
         )
         partials = self._partials if splits > 1 else None
-        tile_dims = triton.next_power_of_2(max(heads.value_dims, 16))
+        tile_dims = cached.tile_of(heads.value_dims)
         _attend[tokens, tiles, max(splits, 1)](
             queries, cache, batch.positions, batch.owners,
-            batch.page_table, batch.page_table.stride(0), partials, out, heads.scale,
+            batch.page_table, batch.page_table.stride(0), chosen, chosen_token, top,
+            partials, out, heads.scale,
             heads.count, heads.kv_count, heads.value_dims, heads.rope_dims,
-            PAGE_TOKENS, TILE_HEADS, 32 if tile_dims > 128 else 64,
-            tile_dims, triton.next_power_of_2(max(heads.rope_dims, 16)),
+            cache.stride(1), PAGE_TOKENS, TILE_HEADS, 32 if tile_dims > 128 else 64,
+            tile_dims, cached.tile_of(heads.rope_dims),
             num_stages=2,
         )  # fmt: skip
         if partials is not None:

@@ -10,6 +10,7 @@ ALIGNMENT = 256
 
 class Scratch:
     def __init__(self, nbytes: int, device: torch.device) -> None:
+        self.nbytes = nbytes
         self._bytes = torch.empty(nbytes, dtype=torch.uint8, device=device)
 
     def take(self, dtype: torch.dtype, *shapes: tuple[int, ...]) -> list[Tensor]:
@@ -17,8 +18,8 @@ class Scratch:
         tensors, start = [], 0
         for shape in shapes:
             end = start + math.prod(shape) * dtype.itemsize
-            if end > len(self._bytes):
-                raise ValueError(f"{shapes} of {dtype} exceed {len(self._bytes)} bytes of scratch")
+            if end > self.nbytes:
+                raise ValueError(f"{shapes} of {dtype} exceed {self.nbytes} bytes of scratch")
             tensors.append(self._bytes[start:end].view(dtype).view(shape))
             start = -(-end // ALIGNMENT) * ALIGNMENT
         return tensors

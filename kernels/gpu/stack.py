@@ -37,6 +37,14 @@ class Stack:
         return _codebook(self.layout.name, self.data.device) if self.layout.index_bits else None
 
 
+@dataclass(frozen=True)
+class LatentStacks:
+    """A matrix for each head, as in `LatentMatrices`."""
+
+    absorb: Stack
+    value: Stack
+
+
 @cache
 def _codebook(format: str, device: torch.device) -> Tensor:
     return torch.from_numpy(codebook(format).view("int32")).to(device, copy=True)

@@ -3,16 +3,28 @@
 import triton
 import triton.language as tl
 
-from moeray.kernels.gpu.primitives import narrow
-
 
 @triton.jit
 def rms_norm(x, x_token, weight, eps, out, out_token, DIMS: tl.constexpr, TILE: tl.constexpr):
-    token, dim = tl.program_id(0), tl.arange(0, TILE)
-    values = tl.load(x + token * x_token + dim, dim < DIMS, 0.0)
+    """The grid is (tokens, runs of DIMS values)."""
+    token, first, dim = tl.program_id(0), tl.program_id(1) * DIMS, tl.arange(0, TILE)
+    values = tl.load(x + token * x_token + first + dim, dim < DIMS, 0.0)
     gains = tl.load(weight + dim, dim < DIMS)
     scale = tl.rsqrt(tl.sum(values * values) / DIMS + eps)
-    tl.store(out + token * out_token + dim, values * scale * gains, dim < DIMS)
+    tl.debug_barrier()  # in a small tile, several threads read what one of them overwrites
+    tl.store(out + token * out_token + first + dim, values * scale * gains, dim < DIMS)
+
+
+@triton.jit
+def layer_norm(
+    x, x_token, weight, bias, eps, out, out_token, DIMS: tl.constexpr, TILE: tl.constexpr
+):
+    token, dim = tl.program_id(0), tl.arange(0, TILE)
+    values = tl.load(x + token * x_token + dim, dim < DIMS, 0.0)
+    values = tl.where(dim < DIMS, values - tl.sum(values) / DIMS, 0.0)
+    values *= tl.rsqrt(tl.sum(values * values) / DIMS + eps) * tl.load(weight + dim, dim < DIMS)
+    tl.debug_barrier()  # in a small tile, several threads read what one of them overwrites
+    tl.store(out + token * out_token + dim, values + tl.load(bias + dim, dim < DIMS), dim < DIMS)
 
 
 @triton.jit
@@ -33,19 +45,6 @@ def rotate(
     tl.debug_barrier()  # in a small tile, several threads read what one of them overwrites
     tl.store(first, a * cos - b * sin, inside)
     tl.store(second, b * cos + a * sin, inside)
-
-
-@triton.jit
-def store(
-    x, x_token, positions, owners, page_table, table_row, cache,
-    DIMS: tl.constexpr, PAGE: tl.constexpr, TILE: tl.constexpr,
-):  # fmt: skip
-    token, dim = tl.program_id(0), tl.arange(0, TILE)
-    position = tl.load(positions + token)
-    page = tl.load(page_table + tl.load(owners + token) * table_row + position // PAGE)
-    values = tl.load(x + token * x_token + dim, dim < DIMS)
-    place = cache + (page.to(tl.int64) * PAGE + position % PAGE) * DIMS
-    tl.store(place + dim, narrow(values, tl.bfloat16), dim < DIMS)
 
 
 @triton.jit

@@ -1,7 +1,9 @@
 """Plain torch, in float64, for the kernels to be compared with."""
 
+import numpy as np
 import torch
 
+from moeray.kernels import kv
 from moeray.kernels.ops import PAGE_TOKENS, Batch
 
 EXACT = 1e-5
@@ -17,6 +19,16 @@ def assert_near(actual, expected, limit):
 
 def unwritten(device, *shape, dtype=torch.float32):
     return torch.full(shape, torch.nan, dtype=dtype, device=device)
+
+
+def as_cache(values, kv_dtype):
+    """Rows as the CPU stores them, and the values that they then hold."""
+    if kv_dtype == "bf16":
+        return values.bfloat16(), values.bfloat16()
+    rows = np.empty((*values.shape[:-1], kv.row_bytes(values.shape[-1], "q8")), np.uint8)
+    kv.write_values(values.cpu().numpy(), rows)
+    held = torch.from_numpy(kv.read_values(rows)).bfloat16()
+    return torch.from_numpy(rows).to(values.device), held.to(values.device)
 
 
 def paged_batch(lengths, device, pages):

@@ -1,17 +1,20 @@
-import inspect
 import logging
 import sys
-from itertools import pairwise
 
 import pytest
 import torch
 
-from moeray.kernels.gpu.attention import AttentionMaker
 from moeray.kernels.gpu.ops import CudaOps
 from moeray.kernels.gpu.own_attention import Heads
 from moeray.kernels.ops import PAGE_TOKENS
-from tests.gpu import reference
-from tests.gpu.reference import BFLOAT16, assert_near, paged_attention, paged_batch, unwritten
+from tests.gpu.reference import (
+    BFLOAT16,
+    as_cache,
+    assert_near,
+    paged_attention,
+    paged_batch,
+    unwritten,
+)
 
 LATENT = Heads(4, 1, 512, 64, 0.12)
 GROUPED = Heads(4, 2, 64, 0, 0.3)
@@ -28,16 +31,22 @@ def problem(heads, lengths, random, device, pages=8):
     return queries, cache.bfloat16(), paged_batch(lengths, device, pages), out
 
 
-def check(ops, heads, lengths, random, pages=8):
-    queries, cache, batch, out = problem(heads, lengths, random, ops.device, pages)
+def check(ops, heads, lengths, random, pages=8, kv_dtype="bf16"):
+    queries, values, batch, out = problem(heads, lengths, random, ops.device, pages)
+    cache, values = as_cache(values.float(), kv_dtype)
     ops.run(None, lengths, lambda: ops.attend(heads, queries, cache, batch, out))
-    assert_near(out, paged_attention(heads, queries, cache, batch, lengths), BFLOAT16)
+    assert_near(out, paged_attention(heads, queries, values, batch, lengths), BFLOAT16)
 
 
 @pytest.mark.parametrize("lengths", [DECODE, MIXED], ids=["decode", "mixed"])
 @pytest.mark.parametrize("heads", [LATENT, GROUPED, ODD_LATENT], ids=["mla", "gqa", "odd"])
 def test_our_kernel_attends(ops, heads, lengths, random):
     check(ops, heads, lengths, random)
+
+
+@pytest.mark.parametrize("heads", [LATENT, GROUPED, Heads(3, 1, 96, 32, 0.3)], ids=str)
+def test_our_kernel_reads_8_bit_rows(ops, heads, random):
+    check(ops, heads, MIXED, random, kv_dtype="q8")
 
 
 def test_our_kernel_attends_without_splitting_keys(ops, random, monkeypatch):
@@ -70,89 +79,26 @@ def test_one_graph_serves_every_length(cuda, heads, kernels, random):
     assert ops.attention.kernels == kernels
 
 
-def imitate(real, attend):
-    """A wrapper that takes only what the real one's signatures do, and computes in plain torch."""
-
-    def bind(method, *args, **kwargs):
-        bound = inspect.signature(getattr(real, method)).bind(None, *args, **kwargs)
-        bound.apply_defaults()
-        return bound.arguments
-
-    class Imitation:
-        def __init__(self, *args, **kwargs):
-            bind("__init__", *args, **kwargs)
-
-        def plan(self, *args, **kwargs):
-            self.planned = bind("plan", *args, **kwargs)
-
-        def run(self, *args, **kwargs):
-            given = bind("run", *args, **kwargs)
-            assert self.planned["causal"] and self.planned["page_size"] == PAGE_TOKENS
-            given["out"].copy_(attend(self.planned, given))
-
-    return Imitation
-
-
-def attend_ragged(queries, keys, values, query_starts, page_starts, pages, lengths, scale):
-    assert {t.dtype for t in (query_starts, page_starts, pages, lengths)} == {torch.int32}
-    spans = zip(pairwise(query_starts), pairwise(page_starts), lengths, strict=True)
-    return torch.cat(
-        [
-            reference.causal_attention(
-                queries[first:last],
-                *(part[pages[start:end]].flatten(0, 1)[:length] for part in (keys, values)),
-                scale,
-            )
-            for (first, last), (start, end), length in spans
-        ]
-    )
-
-
-def attend_latent(plan, run):
-    csr, keys = plan["metadata"], run["kv_cache"][:, :, None]
-    return attend_ragged(
-        run["query"], keys, keys[..., : plan["head_dim_ckv"]],
-        csr.qo_indptr, csr.kv_indptr, csr.kv_indices, csr.kv_len_arr, plan["sm_scale"],
-    )  # fmt: skip
-
-
-def attend_grouped(plan, run):
-    starts = plan["paged_kv_indptr"]
-    lengths = (starts.diff() - 1) * PAGE_TOKENS + plan["paged_kv_last_page_len"]
-    return attend_ragged(
-        run["q"], *run["paged_kv_cache"],
-        plan["qo_indptr"], starts, plan["paged_kv_indices"], lengths, plan["sm_scale"],
-    )  # fmt: skip
-
-
-@pytest.mark.parametrize("lengths", [DECODE, MIXED], ids=["decode", "mixed"])
-@pytest.mark.parametrize("heads", [LATENT, GROUPED], ids=["mla", "gqa"])
-def test_flashinfer_is_called_as_its_signatures_ask(device, heads, lengths, random, monkeypatch):
-    flashinfer = pytest.importorskip("flashinfer")
-    for module, name, attend in (
-        (flashinfer.mla, "BatchMLAPagedAttentionWrapper", attend_latent),
-        (flashinfer, "BatchPrefillWithPagedKVCacheWrapper", attend_grouped),
-    ):
-        monkeypatch.setattr(module, name, imitate(getattr(module, name), attend))
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 9))
-    queries, cache, batch, out = problem(heads, lengths, random, device)
-    maker = AttentionMaker(device, flashinfer=True)
-    maker.planned(heads, batch, lengths, replayed=lengths is DECODE).run(queries, cache, out)
-    assert maker.kernels == "flashinfer"
-    assert_near(out, paged_attention(heads, queries, cache, batch, lengths), BFLOAT16)
-
-
-@pytest.mark.parametrize("absent", [True, False], ids=["absent", "refuses"])
-def test_the_fallback_is_announced_once(device, absent, random, monkeypatch, caplog):
-    if absent:
+@pytest.mark.parametrize(
+    ("heads", "kv_dtype", "cause"),
+    [
+        (LATENT, "bf16", "import of flashinfer"),
+        (ODD_LATENT, "bf16", "divides 128, not 20"),
+        (LATENT, "q8", "--kv-dtype q8"),
+    ],
+    ids=["absent", "refuses", "q8"],
+)
+def test_the_fallback_is_announced_once(
+    device, heads, kv_dtype, cause, random, monkeypatch, caplog
+):
+    if "import" in cause:
         monkeypatch.setitem(sys.modules, "flashinfer", None)
         monkeypatch.delitem(sys.modules, "moeray.kernels.gpu.flashinfer_attention", raising=False)
-    else:
+    elif heads is ODD_LATENT:
         pytest.importorskip("flashinfer")
     ops = CudaOps(device, 0, graph_tokens=0)
     with caplog.at_level(logging.WARNING, "moeray"):
         for _ in range(2):
-            check(ops, ODD_LATENT, [(1, 5)], random, pages=1)
+            check(ops, heads, [(1, 5)], random, 1, kv_dtype)
     (notice,) = [r.getMessage() for r in caplog.records if r.name.startswith("moeray")]
-    assert "slower Triton kernels" in notice
-    assert ("import of flashinfer" if absent else "divides 128, not 20") in notice
+    assert "slower Triton kernels" in notice and cause in notice

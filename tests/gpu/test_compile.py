@@ -10,10 +10,11 @@ import pytest
 from moeray.workers.errors import UserError
 from moeray.workers.gpu.cards import Card
 
-SHARED_MEMORY = 99 * 1024  # the least that a program may have on any of them
+SHARED_KIB = {"80": 163, "86": 99, "89": 99, "90": 227, "120": 99}  # that a program may have
 KERNELS = {
     *("vector_product", "matrix_product", "embed", "rms_norm", "rotate", "store", "route"),
-    *("divide", "combine", "_attend", "_merge", "post", "collect"),
+    *("divide", "combine", "_attend", "_merge", "post", "collect", "layer_norm"),
+    *("_unpack", "_gather", "_attend_chunk", "_score", "_count", "_pick"),
 }
 
 
@@ -33,7 +34,7 @@ def test_every_kernel_compiles(architecture, format):
     assert done.returncode == 0, done.stderr
     shared = json.loads(done.stdout)
     assert shared.keys() == KERNELS
-    assert max(shared.values()) <= SHARED_MEMORY
+    assert max(shared.values()) <= SHARED_KIB[architecture] << 10
 
 
 def test_an_older_card_is_refused_by_name():

@@ -1,9 +1,11 @@
+import numpy as np
 import pytest
 import torch
 
+from moeray.kernels import kv
 from moeray.kernels.ops import PAGE_TOKENS
 from moeray.workers.models.spec import Routing
-from tests.gpu.reference import EXACT, assert_near, paged_batch, unwritten
+from tests.gpu.reference import EXACT, as_cache, assert_near, paged_batch, unwritten
 
 
 @pytest.mark.parametrize("dims", [96, 7168])
@@ -13,6 +15,22 @@ def test_norm_works_in_place_on_part_of_a_row(ops, dims, random):
     ops.rms_norm(x, gains, 1e-6, x)
     assert_near(x, torch.rms_norm(before[:, :dims].double(), (dims,), gains.double(), 1e-6), EXACT)
     assert torch.equal(rows[:, dims:], before[:, dims:])
+
+
+def test_norm_takes_each_head_alone(ops, random):
+    x, gains = random(3, 320)[:, 64:256], random(64)
+    expected = torch.rms_norm(x.unflatten(1, (3, 64)).double(), (64,), gains.double(), 1e-6)
+    ops.rms_norm(x, gains, 1e-6, x)
+    assert_near(x, expected.flatten(1), EXACT)
+
+
+def test_layer_norm_and_bias_work_in_place_on_part_of_a_row(ops, random):
+    rows, gains, bias = random(3, 160) + 5, random(96), random(96)
+    before, x = rows.clone(), rows[:, 64:]
+    ops.layer_norm(x, gains, bias, 1e-6, x)
+    ops.add_bias(bias, x)
+    assert_near(x, torch.layer_norm(before[:, 64:], (96,), gains, 2 * bias, 1e-6), EXACT)
+    assert torch.equal(rows[:, :64], before[:, :64])
 
 
 @pytest.mark.parametrize("adjacent", [True, False])
@@ -28,14 +46,25 @@ def test_rope_is_a_complex_product(ops, heads, adjacent, random):
     torch.testing.assert_close(as_complex(x), expected)
 
 
-def test_rows_are_stored_on_their_pages_and_nowhere_else(ops, random):
+@pytest.mark.parametrize("kv_dtype", ["bf16", "q8"])
+def test_rows_are_stored_as_on_the_cpu_and_nowhere_else(ops, kv_dtype, random):
     batch, x = paged_batch([(3, 66), (1, 130)], ops.device, 5), random(4, 576)
-    cache = ops.zeros((5, PAGE_TOKENS, 576), "bfloat16")
+    x[0, :32], x[1, :32] = 0, torch.arange(96, 128) - 0.5
+    x[1, 0] = 127  # the scale is one, so the others are ties
+    cache, _ = as_cache(random(5, PAGE_TOKENS, 576), kv_dtype)
     expected = cache.clone()
     pages = batch.page_table[batch.owners, batch.positions // PAGE_TOKENS]
-    expected[pages, batch.positions % PAGE_TOKENS] = x.bfloat16()
+    expected[pages, batch.positions % PAGE_TOKENS] = as_cache(x, kv_dtype)[0]
     ops.store(x, batch, cache)
     assert torch.equal(cache, expected)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_value_that_is_no_number_stays_so_in_8_bits(ops, random):
+    x, cache = random(1, 64), ops.zeros((1, PAGE_TOKENS, kv.row_bytes(64, "q8")), "uint8")
+    x[0, 40] = torch.nan
+    ops.store(x, paged_batch([(1, 1)], ops.device, 1), cache)
+    assert np.isnan(kv.read_values(ops.read(cache))[0, 0]).tolist() == [False] * 32 + [True] * 32
 
 
 ROUTINGS = {

@@ -39,8 +39,12 @@ def find_card(index: int) -> Card:
             "CUDA_VISIBLE_DEVICES, or use --device cpu."
         )
     found = torch.cuda.get_device_properties(index)
-    pynvml.nvmlInit()
-    memory = pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{found.uuid}"))
-    card = Card(found.name, (found.major, found.minor), memory.free)
+    try:
+        pynvml.nvmlInit()
+        handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{found.uuid}")
+        free = pynvml.nvmlDeviceGetMemoryInfo(handle).free
+    except pynvml.NVMLError:  # as for a MIG slice. Asking CUDA leaves a context on the card.
+        free, _ = torch.cuda.mem_get_info(index)
+    card = Card(found.name, (found.major, found.minor), free)
     card.require_supported()
     return card

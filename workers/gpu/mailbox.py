@@ -1,6 +1,5 @@
 """Reaching the expert workers from the GPU itself, so that a decode step is one graph."""
 
-import fcntl
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -30,7 +29,7 @@ class GpuMailbox:
     def __init__(self, hosts: ExpertHosts, device: torch.device) -> None:
         self._hosts, self._device = hosts, device
         self._milliseconds = round(DEADLINE_SECONDS * 1000)
-        self._peers = torch.zeros((len(hosts.addresses), 2), dtype=torch.int64, device=device)
+        self._peers = torch.zeros(len(hosts.addresses), dtype=torch.int64, device=device)
         self._failed = torch.zeros(1, dtype=torch.int32, device=device)
         self._attach()
 
@@ -39,7 +38,7 @@ class GpuMailbox:
         """One step, which must have finished by the end. Raises if any of its sums is void."""
         if self._hosts.addresses != self._addresses:
             self._attach()
-        if not all(map(_has_server, self._boxes)):
+        if not all(box.is_served() for box in self._boxes):
             raise ExpertsUnavailable("An expert worker has stopped.")
         for slot in self._slots:
             slot.set_polled(True)
@@ -76,16 +75,5 @@ class GpuMailbox:
         boxes = [Mailbox(address) for address in addresses]
         self._pinned = [Pinned(box.memory(client, LANE), self._device) for box in boxes]
         self._slots = [box.slot(client, LANE) for box in boxes]
-        # A slot may have served this worker's predecessor, so its numbering goes on.
-        rows = [(slot.address, int(slot.bytes[:4].view(torch.int32))) for slot in self._pinned]
-        self._peers.copy_(torch.tensor(rows))
+        self._peers.copy_(torch.tensor([slot.address for slot in self._pinned]))
         self._addresses, self._boxes = addresses, boxes
-
-
-def _has_server(box: Mailbox) -> bool:
-    """It holds a lock for as long as it lives."""
-    try:
-        fcntl.flock(box.file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    return False

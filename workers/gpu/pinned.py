@@ -1,5 +1,6 @@
 """Letting a GPU reach shared memory."""
 
+import ctypes
 import weakref
 
 import numpy as np
@@ -12,11 +13,21 @@ class Pinned:
 
     def __init__(self, memory: NDArray[np.uint8], device: torch.device) -> None:
         self.bytes = torch.from_numpy(memory)
-        self.address = memory.ctypes.data
+        self.address = memory.ctypes.data  # as the device sees it
         if device.type == "cuda":
             cudart = torch.cuda.cudart()
             torch.cuda.check_error(cudart.cudaHostRegister(self.address, memory.nbytes, 0))
             weakref.finalize(self, _release, memory).atexit = False
+            self.address = _on_device(self.address)
+
+
+def _on_device(address: int) -> int:
+    """Not every driver maps registered memory at the host's address, and torch does not ask."""
+    found = ctypes.c_uint64()
+    ask = ctypes.CDLL("libcuda.so.1").cuMemHostGetDevicePointer_v2
+    if status := ask(ctypes.byref(found), ctypes.c_void_p(address), 0):
+        raise RuntimeError(f"The GPU cannot reach shared memory: CUDA driver error {status}.")
+    return found.value
 
 
 def _release(memory: NDArray[np.uint8]) -> None:
