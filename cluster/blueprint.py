@@ -20,6 +20,7 @@ from moeray.workers.checkpoints.hub import resolve
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.engine.window import Window
 from moeray.workers.errors import UserError
+from moeray.workers.expert_shard import require_experts
 from moeray.workers.gpu.cards import find_card
 from moeray.workers.gpu.plan import GpuPlan, plan_gpu
 from moeray.workers.host_memory import node_memory
@@ -71,11 +72,15 @@ def prepare(settings: Settings, memory: int | None = None, find_gpus: bool = Tru
         notices.append(f"Anyone who reaches {settings.host} can use the model. Set --api-key.")
     if settings.cache_size and not _can_write_in(settings.cache_dir):
         notices.append(f"No prefix can be saved in {settings.cache_dir}. Check --cache-dir.")
+    if settings.hosted:
+        require_experts(checkpoint)
+    if (dense := not checkpoint.spec.expert_layers) and settings.expert_workers:
+        notices.append("This model has no routed experts, so no expert worker starts.")
     placement = place(
         topology,
         threads=threads,
         attention_workers=len(settings.gpus) or settings.attention_workers,
-        expert_workers=0 if settings.hosted else settings.expert_workers,
+        expert_workers=0 if settings.hosted or dense else settings.expert_workers,
         cache=settings.cache_size > 0,
         gpu=bool(settings.gpus),
     )

@@ -28,9 +28,10 @@ def summarize(blueprint: Blueprint) -> str:
     if placement.of("cache"):
         folder = str(settings.cache_dir).encode(errors="replace").decode()
         rows["cache"] = f"up to {settings.cache_size / GB:.1f} GB in {folder}"
+    kind = f"{spec.routing.active} of {spec.routing.experts} experts"
     title = (
-        f"{blueprint.card.name}: {spec.layers} layers, {spec.routing.active} of "
-        f"{spec.routing.experts} experts, context {blueprint.card.context:,}"
+        f"{blueprint.card.name}: {spec.layers} layers, {kind if spec.expert_layers else 'dense'}, "
+        f"context {blueprint.card.context:,}"
     )
     return "\n".join([title, *(f"  {name:<13}{row}" for name, row in rows.items())])
 

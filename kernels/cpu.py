@@ -43,6 +43,7 @@ class CpuOps:
         self.embed = functools.partial(_native.embed, pool)
         self.gather = functools.partial(_native.gather, pool)
         self.add = functools.partial(_native.add, pool)
+        self.add_bias = functools.partial(_native.add_bias, pool)
         self.rms_norm = functools.partial(_native.rms_norm, pool)
         self.project = functools.partial(_native.project, pool)
         self.mlp = functools.partial(_native.mlp, pool)

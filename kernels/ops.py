@@ -85,8 +85,11 @@ class Ops(Protocol):
     def add(self, x: Tensor, scale: float, out: Tensor) -> None:
         """out += scale * x"""
 
+    def add_bias(self, bias: Tensor, out: Tensor) -> None:
+        """Add `bias`, [dims], to every row."""
+
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
-        """`out` may be `x`."""
+        """A row may be several runs as long as `weight`, each normed alone. `out` may be `x`."""
 
     def project(self, x: Tensor, *products: tuple[Weights, Tensor]) -> None:
         """out = x @ matrix.T for each (matrix, out)."""

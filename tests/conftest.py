@@ -28,6 +28,15 @@ def granite() -> Path:
     return resolve(GRANITE)
 
 
+@pytest.fixture(scope="session")
+def smollm() -> Path:
+    """A real dense model's folder."""
+    from moeray.workers.checkpoints.hub import resolve
+    from tests.support.models import SMOLLM
+
+    return resolve(SMOLLM)
+
+
 def pytest_addoption(parser):
     parser.addoption("--llama-cpp", type=Path, help="a built llama.cpp checkout to compare with")
     parser.addoption("--long-context", type=int, default=16_384, help="the long test's tokens")

@@ -14,7 +14,7 @@ from moeray.kernels.cpu import Pool
 from moeray.kernels.matrix import FORMATS, Matrix, allocate, pack, packed_bytes
 from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.stored import StoredTensor
-from moeray.workers.errors import ExpertsUnavailable
+from moeray.workers.errors import ExpertsUnavailable, UserError
 from moeray.workers.models.weights import Progress, Quantize, packed_format
 
 READ_AHEAD = 8  # matrices that the disk fetches while earlier ones are packed
@@ -84,10 +84,19 @@ def shard_bytes(
     )
 
 
+def require_experts(checkpoint: Checkpoint) -> None:
+    if not checkpoint.spec.expert_layers:
+        raise UserError(
+            f"{checkpoint.files[0]} has no routed experts for an expert host to hold. "
+            "Serve it without expert hosts."
+        )
+
+
 def expert_bytes(
     checkpoint: Checkpoint, quantize: Quantize, layers: Iterable[int] | None = None
 ) -> int:
     """The RAM that one expert id takes on a host, in all its layers and slices."""
+    require_experts(checkpoint)
     return shard_bytes(checkpoint, 0, 1, quantize, layers, experts=[0])
 
 

@@ -43,7 +43,7 @@ class Rates:
     ) -> None:
         self._plan, self._speeds = plan, speeds
         self._spec = spec = checkpoint.spec
-        self._used = spec.routing.active / spec.routing.experts
+        self._used = spec.routing.active / max(spec.routing.experts, 1)
         self._dense_bytes = self._expert_bytes = 0
         self._dense_operations = self._expert_operations = 0.0
         for name, tensor in checkpoint.tensors.items():

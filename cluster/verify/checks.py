@@ -95,7 +95,8 @@ def verify(
             raise PathFailed("its kernels failed their check at start-up")
         return paths.plain(load(other), script)
 
-    yield judge("split experts", expected, split_experts)
+    if checkpoint.spec.expert_layers:
+        yield judge("split experts", expected, split_experts)
     for isa in ISAS:
         if isa != pool.isa:
             yield judge(isa, expected, partial(on, isa))

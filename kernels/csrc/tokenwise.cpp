@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <numeric>
 
 #include "pack.h"
@@ -85,13 +86,24 @@ void add(Cpu& cpu, Rows<float> x, float scale, Rows<float> out) {
   });
 }
 
+void add_bias(Cpu& cpu, std::span<const float> bias, Rows<float> out) {
+  require(bias.size() == size_t(out.dims), "there must be a bias for each value");
+  cpu.pool.run_light(out.count, out.dims, [&](int t) {
+    std::transform(bias.begin(), bias.end(), out[t], out[t], std::plus());
+  });
+}
+
 void rms_norm(Cpu& cpu, Rows<float> x, std::span<const float> weight, float eps, Rows<float> out) {
   require_same_shape(x, out);
-  require(weight.size() == size_t(x.dims), "the norm needs a weight for each value");
+  const int run = weight.size();
+  require(run > 0 && x.dims % run == 0, "a row must be whole runs as long as the norm's weights");
   cpu.pool.run_light(x.count, x.dims, [&](int t) {
-    const float inverse = 1 / std::sqrt(sum_of_squares(x[t], x.dims) / x.dims + eps);
-    std::transform(x[t], x[t] + x.dims, weight.data(), out[t],
-                   [inverse](float value, float w) { return value * inverse * w; });
+    for (int at = 0; at < x.dims; at += run) {
+      const float* values = x[t] + at;
+      const float inverse = 1 / std::sqrt(sum_of_squares(values, run) / run + eps);
+      std::transform(values, values + run, weight.data(), out[t] + at,
+                     [inverse](float value, float w) { return value * inverse * w; });
+    }
   });
 }
 

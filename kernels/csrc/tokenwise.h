@@ -18,6 +18,7 @@ void embed(Cpu& cpu, const Matrix& table, std::span<const int32_t> tokens, float
            Rows<float> out);
 void gather(Cpu& cpu, Rows<float> x, std::span<const int32_t> rows, Rows<float> out);
 void add(Cpu& cpu, Rows<float> x, float scale, Rows<float> out);
+void add_bias(Cpu& cpu, std::span<const float> bias, Rows<float> out);
 void rms_norm(Cpu& cpu, Rows<float> x, std::span<const float> weight, float eps, Rows<float> out);
 void rotate(Cpu& cpu, Heads x, Rows<float> turns, bool adjacent_pairs);
 void route(Cpu& cpu, Rows<float> logits, std::span<const float> bias, const Router& router,

@@ -1,10 +1,12 @@
 """Every family, with float weights, against transformers in float32."""
 
+import copy
 from dataclasses import replace
 from functools import cache
 
 import numpy as np
 import pytest
+from torch.nn.functional import rms_norm
 
 from moeray.kernels.cpu import ISAS
 from moeray.kernels.ops import PAGE_TOKENS
@@ -79,6 +81,19 @@ MISTAKES = {
     "V3's group score in V2": ("v2-grouped", "routing", lambda _: {"group_best": 2}),
     "normalized weights in V2": ("v2", "routing", lambda _: {"normalize": True}),
     "softmax in V3": ("v3", "routing", lambda _: {"scoring": "softmax"}),
+    "Llama's rows taken as reordered": ("llama", "rope", other_pairs),
+    "no Llama 3 scaling": ("llama", "rope", lambda _: {"stretches": ()}),
+    "no biases": ("qwen2", "attention", lambda _: {"bias": False}),
+    "YaRN without its amplitude": (
+        "qwen3",
+        "rope",
+        lambda r: {"yarn": replace(r.yarn, amplitude=1)},
+    ),
+    "no norm of queries and keys": ("qwen3-moe", "attention", lambda _: {"norm": None}),
+    "unnormalized weights in Qwen3": ("qwen3-moe", "routing", lambda _: {"normalize": False}),
+    "rope on all of GLM's head": ("glm", "rope", lambda _: {"dims": 128}),
+    "rope on all of MiniMax's head": ("minimax", "rope", lambda _: {"dims": 128}),
+    "softmax in MiniMax": ("minimax", "routing", lambda _: {"scoring": "softmax"}),
 }
 
 
@@ -91,3 +106,15 @@ def test_the_limits_catch(models, pool, expected, mistake):
     found = logits(load(replace(checkpoint, spec=spec), pool), TOKENS)
     with pytest.raises(AssertionError, match="percentile"):
         assert_right(expected(family), found)
+
+
+def test_the_limits_catch_a_norm_of_each_head_in_minimax(models, decoder):
+    def by_head(norm, inputs, _):
+        return rms_norm(inputs[0].unflatten(-1, (-1, 128)), [128]).flatten(-2) * norm.weight
+
+    wrong = copy.deepcopy(models.reference("minimax"))
+    for name, module in wrong.named_modules():
+        if name.endswith(("q_norm", "k_norm")):
+            module.register_forward_hook(by_head)
+    with pytest.raises(AssertionError, match="percentile"):
+        assert_right(logprobs(wrong, TOKENS), logits(decoder(models.folder("minimax")), TOKENS))

@@ -1,7 +1,10 @@
 import pytest
 
 from moeray.cluster.blueprint import prepare
-from moeray.cluster.settings import Settings
+from moeray.cluster.settings import DeploySettings, Settings
+from moeray.cluster.summary import summarize, summarize_rates
+from moeray.workers.errors import UserError
+from moeray.workers.rates import Speeds
 
 
 def prepared(model, **flags):
@@ -22,3 +25,17 @@ def test_an_unusable_cache_folder_is_pointed_out(models, tmp_path, cache_dir, no
     (tmp_path / "file").touch()
     notices = prepared(models.folder("v2"), cache_dir=tmp_path / cache_dir).notices
     assert any("--cache-dir" in notice for notice in notices) == noticed
+
+
+def test_a_dense_model_gets_no_expert_workers(models):
+    blueprint = prepared(models.folder("llama"), expert_workers=2)
+    assert not blueprint.placement.of("expert") and not any(blueprint.plan.expert_bytes)
+    assert any("no routed experts" in notice for notice in blueprint.notices)
+    assert "3 layers, dense, " in summarize(blueprint)
+    assert "bound by RAM bandwidth" in summarize_rates(blueprint, Speeds(*[1e10] * 5))
+
+
+def test_a_dense_model_is_refused_expert_hosts(models):
+    settings = DeploySettings(model=str(models.folder("llama")), expert_hosts=True)
+    with pytest.raises(UserError, match="no routed experts"):
+        prepare(settings, memory=10**10)

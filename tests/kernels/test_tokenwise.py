@@ -20,6 +20,21 @@ def test_norm_add_and_gather(ops, rng):
         ops.gather(out, np.array([300, 3], np.int32), picked)
 
 
+def test_a_bias_and_a_norm_of_each_head_in_part_of_a_row(ops, rng):
+    rows = rng.standard_normal((300, 100), np.float32)
+    bias, weight = rng.standard_normal(60, np.float32), rng.standard_normal(20, np.float32)
+    expected, heads = rows.copy(), (rows[:, :60] + bias).reshape(300, 3, 20)
+    heads *= weight / np.sqrt((heads**2).mean(axis=2, keepdims=True) + 0.01)
+    expected[:, :60] = heads.reshape(300, 60)
+    ops.add_bias(bias, rows[:, :60])
+    ops.rms_norm(rows[:, :60], weight, 0.01, rows[:, :60])
+    np.testing.assert_allclose(rows, expected, atol=1e-5)
+    with pytest.raises(ValueError, match="whole runs"):
+        ops.rms_norm(rows[:, :50], weight, 0.01, rows[:, :50])
+    with pytest.raises(ValueError, match="a bias for each"):
+        ops.add_bias(bias, rows)
+
+
 def test_embed(ops, rng):
     table, values = weights("Q6_K", 70, 256, rng)
     out = np.empty((3, 256), np.float32)

@@ -32,11 +32,11 @@ _COMMON = {
     "num_hidden_layers": 3,
     "max_position_embeddings": 4096,
     "num_attention_heads": 4,
-    "num_experts_per_tok": 4,
     "bos_token_id": 0,
     "eos_token_id": 1,
 }
 _LATENT = {
+    "num_experts_per_tok": 4,
     "num_key_value_heads": 4,
     "kv_lora_rank": 512,
     "qk_nope_head_dim": 128,
@@ -46,6 +46,20 @@ _LATENT = {
     "intermediate_size": 512,
     "n_routed_experts": 16,
     "n_shared_experts": 1,
+}
+_GROUPED = {"num_key_value_heads": 2, "intermediate_size": 256, "rope_theta": 1e6}
+_GLM = _GROUPED | {
+    "model_type": "glm4_moe",
+    "num_attention_heads": 12,
+    "num_key_value_heads": 1,
+    "head_dim": 128,
+    "attention_bias": True,
+    "use_qk_norm": True,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 64,
+    "n_routed_experts": 16,
+    "num_experts_per_tok": 4,
+    "routed_scaling_factor": 2.5,
 }
 FAMILIES = {
     "v2": _LATENT
@@ -104,6 +118,7 @@ FAMILIES = {
         "model_type": "granitemoe",
         "num_key_value_heads": 2,
         "num_local_experts": 8,
+        "num_experts_per_tok": 4,
         "intermediate_size": 256,
         "tie_word_embeddings": True,
         "attention_multiplier": 1 / 64,
@@ -111,6 +126,49 @@ FAMILIES = {
         "residual_multiplier": 0.6,
         "logits_scaling": 2.5,
         "rope_parameters": {"rope_type": "default", "rope_theta": 10_000.0},
+    },
+    "glm": _GLM,
+    "glm-air": _GLM | {"num_attention_heads": 4, "use_qk_norm": False},
+    "minimax": _GROUPED
+    | {
+        "model_type": "minimax_m2",
+        "num_attention_heads": 6,
+        "rotary_dim": 64,
+        "intermediate_size": 64,
+        "num_local_experts": 16,
+        "num_experts_per_tok": 4,
+        "scoring_func": "sigmoid",
+    },
+    "qwen3-moe": _GROUPED
+    | {
+        "model_type": "qwen3_moe",
+        "head_dim": 128,
+        "moe_intermediate_size": 96,
+        "num_experts": 16,
+        "num_experts_per_tok": 4,
+        "norm_topk_prob": True,
+    },
+    "qwen3": _GROUPED
+    | {
+        "model_type": "qwen3",
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "factor": 4.0,
+            "original_max_position_embeddings": YARN_CONTEXT,
+        },
+        "max_position_embeddings": 4 * YARN_CONTEXT,
+    },
+    "qwen2": _GROUPED | {"model_type": "qwen2", "tie_word_embeddings": True},
+    "llama": _GROUPED
+    | {
+        "model_type": "llama",
+        "rope_parameters": {
+            "rope_type": "llama3",
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": YARN_CONTEXT,
+        },
     },
 }
 
@@ -126,25 +184,32 @@ def random_model(family: str, **changes) -> transformers.PreTrainedModel:
     attention = model.model.layers[0].self_attn
     dims = getattr(attention, "qk_head_dim", None) or attention.head_dim
     query_gain = SCORE_SPREAD / (attention.scaling * dims**0.5)
+    query_parts = "q_proj.weight", "q_proj.bias", "q_b_proj.weight"
+    if hasattr(attention, "q_norm"):
+        query_parts = ("q_norm.weight",)
 
     generator = torch.Generator().manual_seed(0)
     for name, weight in sorted(model.state_dict().items()):
         noise = torch.randn(weight.shape, generator=generator)
         if name.endswith("norm.weight"):
             values = 1 + 0.2 * noise
+        elif name.endswith("proj.bias"):
+            values = 0.5 * noise
         elif name.endswith("bias"):
             values = 0.1 * noise
         elif name.endswith("embed_tokens.weight"):
             values = noise / getattr(config, "embedding_multiplier", 1)
         else:
             values = noise * weight.shape[-1] ** -0.5
-        if name.endswith(("q_proj.weight", "q_b_proj.weight")):
+        if name.endswith(query_parts):
             values *= query_gain
         elif "o_proj" in name or "down_proj" in name:
             values *= UPDATE_GAIN / getattr(config, "residual_multiplier", 1)
         elif name == "lm_head.weight":
             values *= LOGIT_SPREAD
         elif name == "model.norm.weight":
+            if config.tie_word_embeddings and not hasattr(config, "logits_scaling"):
+                values *= LOGIT_SPREAD * config.hidden_size**-0.5
             # Mixed signs keep a tied head from always predicting its own input.
             values *= torch.randn(weight.shape, generator=generator).sign()
         weight.copy_(values.bfloat16())

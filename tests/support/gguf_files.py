@@ -5,13 +5,24 @@ from pathlib import Path
 
 import gguf
 import numpy as np
+import transformers
+from gguf import MODEL_ARCH as Arch
 from gguf import GGMLQuantizationType as Type
 
 from tests.support.quants import Encoded, encode
 from tests.support.text import MARKERS, TEMPLATE, make_tokenizer
 
 LAYOUTS = ("mainline", "legacy", "ik")
-_ARCHITECTURES = {"deepseek2": gguf.MODEL_ARCH.DEEPSEEK2, "granitemoe": gguf.MODEL_ARCH.GRANITE_MOE}
+_ARCHITECTURES = {  # by model_type; all others are DEEPSEEK2
+    "granitemoe": Arch.GRANITE_MOE,
+    "glm4_moe": Arch.GLM4_MOE,
+    "llama": Arch.LLAMA,
+    "minimax_m2": Arch.MINIMAXM2,
+    "qwen2": Arch.QWEN2,
+    "qwen3": Arch.QWEN3,
+    "qwen3_moe": Arch.QWEN3MOE,
+}
+_PAIRED = "granitemoe", "llama"  # whose queries and keys are reordered
 
 
 def encode_weights(model, type_name: str) -> dict[str, Encoded]:
@@ -41,22 +52,33 @@ def write_gguf(
     edit=lambda writer, tensors: None,
 ) -> Path:
     """Returns the first shard. `edit` may change the keys and tensors before they are written."""
-    architecture = "granitemoe" if config.model_type == "granitemoe" else "deepseek2"
+    architecture = _ARCHITECTURES.get(config.model_type, Arch.DEEPSEEK2)
     writer = gguf.GGUFWriter(
-        path, architecture, split_max_tensors=shard_tensors, small_first_shard=shard_tensors > 0
+        path,
+        gguf.MODEL_ARCH_NAMES[architecture],
+        split_max_tensors=shard_tensors,
+        small_first_shard=shard_tensors > 0,
     )
     _add_common_keys(writer, config)
-    if architecture == "deepseek2":
-        _add_deepseek_keys(writer, config, layout)
+    if hasattr(config, "kv_lora_rank"):
+        _add_latent_keys(writer, config, layout)
     else:
+        _add_grouped_keys(writer, config)
+    if hasattr(config, "n_routed_experts"):
+        _add_shared_and_routed_keys(writer, config)
+    elif hasattr(config, "num_local_experts"):
+        _add_routed_keys(writer, config)
+    if architecture == Arch.GRANITE_MOE:
         _add_granite_keys(writer, config)
     _add_tokenizer(writer)
 
-    names = gguf.get_tensor_name_map(_ARCHITECTURES[architecture], config.num_hidden_layers)
+    names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
     tensors = {}
     for name, weight in weights.items():
         for part, tensor in _converted(name, weight, config, layout, fused_experts):
             tensors[names.get_name(part, (".weight", ".bias")) or part] = tensor
+    if config.rope_parameters["rope_type"] == "llama3":
+        tensors["rope_freqs.weight"] = encode(_llama3_factors(config), Type.F32, None)
     edit(writer, tensors)
     for name, (raw, type) in tensors.items():
         writer.add_tensor(name, np.ascontiguousarray(raw), raw_dtype=type)
@@ -86,7 +108,9 @@ def _converted(name, weight, config, layout, fused_experts):
             yield name, weight
         if layout != "legacy":
             yield from _split_latent(block, weight, config, flat=layout == "ik")
-    elif config.model_type == "granitemoe" and name.endswith(("q_proj.weight", "k_proj.weight")):
+    elif config.model_type == "glm4_moe" and "post_attention_layernorm" in name:
+        yield f"{block}.post_attention_norm.weight", weight
+    elif config.model_type in _PAIRED and name.endswith(("q_proj.weight", "k_proj.weight")):
         half = config.hidden_size // config.num_attention_heads // 2
         paired = raw.reshape(-1, 2, half, raw.shape[-1]).swapaxes(1, 2)
         yield name, Encoded(paired.reshape(raw.shape), type)
@@ -104,6 +128,12 @@ def _split_latent(block, weight, config, flat):
         yield f"{block}.attn_{part}_b.weight", Encoded(shaped, type)
 
 
+def _llama3_factors(config):
+    scaled, _ = transformers.ROPE_INIT_FUNCTIONS["llama3"](config)
+    plain = config.rope_parameters["rope_theta"] ** -(np.arange(len(scaled)) / len(scaled))
+    return np.float32(plain / scaled.numpy())
+
+
 def _add_common_keys(writer, config):
     writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(config.max_position_embeddings)
@@ -112,20 +142,20 @@ def _add_common_keys(writer, config):
     writer.add_vocab_size(config.vocab_size)
     writer.add_head_count(config.num_attention_heads)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_expert_used_count(config.num_experts_per_tok)
     rope = config.rope_parameters
     writer.add_rope_freq_base(rope["rope_theta"])
     if rope["rope_type"] == "yarn":
         writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
         writer.add_rope_scaling_factor(rope["factor"])
         writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
+    if "mscale_all_dim" in rope:
         writer.add_rope_scaling_yarn_log_mul(0.1 * rope["mscale_all_dim"])
     if "beta_fast" in rope:
         writer.add_rope_scaling_yarn_beta_fast(rope["beta_fast"])
         writer.add_rope_scaling_yarn_beta_slow(rope["beta_slow"])
 
 
-def _add_deepseek_keys(writer, config, layout):
+def _add_latent_keys(writer, config, layout):
     key_dims = config.qk_nope_head_dim + config.qk_rope_head_dim
     if layout == "mainline":
         writer.add_head_count_kv(1)
@@ -140,6 +170,28 @@ def _add_deepseek_keys(writer, config, layout):
     writer.add_q_lora_rank(config.q_lora_rank or 0)
     writer.add_kv_lora_rank(config.kv_lora_rank)
     writer.add_rope_dimension_count(config.qk_rope_head_dim)
+
+
+def _add_grouped_keys(writer, config):
+    writer.add_head_count_kv(config.num_key_value_heads)
+    if dims := getattr(config, "head_dim", None):
+        writer.add_key_length(dims)
+        writer.add_value_length(dims)
+    if share := config.rope_parameters.get("partial_rotary_factor"):
+        writer.add_rope_dimension_count(int(dims * share))
+
+
+def _add_routed_keys(writer, config):
+    writer.add_expert_count(config.num_local_experts)
+    writer.add_expert_used_count(config.num_experts_per_tok)
+    width = getattr(config, "moe_intermediate_size", config.intermediate_size)
+    writer.add_expert_feed_forward_length(width)
+    if config.model_type == "minimax_m2":
+        writer.add_expert_gating_func(gguf.ExpertGatingFuncType.SIGMOID)
+
+
+def _add_shared_and_routed_keys(writer, config):
+    writer.add_expert_used_count(config.num_experts_per_tok)
     writer.add_leading_dense_block_count(config.first_k_dense_replace)
     writer.add_expert_feed_forward_length(config.moe_intermediate_size)
     writer.add_expert_count(config.n_routed_experts)
@@ -154,9 +206,7 @@ def _add_deepseek_keys(writer, config, layout):
 
 
 def _add_granite_keys(writer, config):
-    writer.add_head_count_kv(config.num_key_value_heads)
     writer.add_rope_dimension_count(config.hidden_size // config.num_attention_heads)
-    writer.add_expert_count(config.num_local_experts)
     writer.add_attention_scale(config.attention_multiplier)
     writer.add_embedding_scale(config.embedding_multiplier)
     writer.add_residual_scale(config.residual_multiplier)

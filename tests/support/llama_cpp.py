@@ -28,8 +28,9 @@ class LlamaCpp:
     def __init__(self, checkout: Path) -> None:
         self.checkout = checkout.absolute()
 
-    def convert(self, folder: Path, out: Path) -> Path:
-        self._run(sys.executable, "-c", _CONVERT, folder, "--outtype", "bf16", "--outfile", out)
+    def convert(self, folder: Path, out: Path, *flags: str) -> Path:
+        flags += "--outtype", "bf16", "--outfile", out
+        self._run(sys.executable, "-c", _CONVERT, folder, *flags)
         return out
 
     def quantize(self, source: Path, out: Path, mixture: str) -> Path:

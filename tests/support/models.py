@@ -13,6 +13,7 @@ from tests.support.gguf_files import encode_weights, write_gguf
 from tests.support.text import save_tokenizer
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 class Models:

@@ -9,8 +9,8 @@ from moeray.workers.models.spec import GroupedAttention
 
 
 def assert_same_spec(found, expected) -> None:
-    assert _settings(found) == {
-        key: pytest.approx(value) if isinstance(value, float) else value  # GGUF holds float32
+    assert _settings(found) == {  # GGUF holds float32
+        key: pytest.approx(value) if isinstance(value, float | tuple) else value
         for key, value in _settings(expected).items()
     }
 

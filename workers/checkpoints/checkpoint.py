@@ -17,7 +17,8 @@ class Checkpoint:
 
         token_embd, output_norm, output (equal to token_embd when tied)
         blk.L.  attn_norm, attn_output, ffn_norm
-          grouped attention:  attn_q, attn_k, attn_v
+          grouped attention:  attn_q, attn_k, attn_v; as the spec says, their `.bias`
+                              and attn_q_norm, attn_k_norm
           latent attention:   attn_q, or attn_q_a, attn_q_a_norm and attn_q_b;
                               attn_kv_a_mqa, attn_kv_a_norm;
                               attn_kv_b [heads * (nope + value), rank], or both

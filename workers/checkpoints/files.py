@@ -75,6 +75,10 @@ class Fields:
     def section(self, key: str) -> "Fields":
         return Fields(self.path, self.get(key, dict))
 
+    def with_defaults(self, **defaults: Any) -> "Fields":
+        absent = {self._prefix + key: value for key, value in defaults.items() if key not in self}
+        return Fields(self.path, self.values | absent, self._prefix)
+
     def __contains__(self, key: str) -> bool:
         return self.values.get(self._prefix + key) is not None
 

@@ -8,6 +8,7 @@ from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.families import family_of_gguf
 from moeray.workers.checkpoints.files import Fields
 from moeray.workers.checkpoints.gguf_header import read_header
+from moeray.workers.checkpoints.names import usual_name
 from moeray.workers.checkpoints.shapes import checked_tensors, require_whole_files
 from moeray.workers.checkpoints.vocabulary import Vocabulary, gguf_vocabulary
 from moeray.workers.errors import UserError
@@ -45,16 +46,12 @@ def open_gguf(path: Path) -> tuple[Checkpoint, Vocabulary]:
                 f"parts in one folder, with names like NAME-{number + 1:05}-of-{count:05}.gguf."
             )
     metadata = headers[0][0]
-    # `.weight` goes, and so does the `.bias` of the one bias that the decoder has.
-    found = {
-        re.sub(r"\.weight$|(?<=exp_probs_b)\.bias$", "", name): tensor
-        for _, tensors in headers
-        for name, tensor in tensors.items()
-    }
-    require_whole_files(found.values())
+    saved = {name: tensor for _, tensors in headers for name, tensor in tensors.items()}
+    require_whole_files(saved.values())
 
     architecture = metadata.get("general.architecture", str)
     family = family_of_gguf(architecture, metadata.path)
+    found = {usual_name(name, family.tensor_names): tensor for name, tensor in saved.items()}
     keys = metadata.under(architecture)
     tokens = metadata.get("tokenizer.ggml.tokens", list)
     config = {

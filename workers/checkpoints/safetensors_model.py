@@ -10,6 +10,7 @@ from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.families import family_of_config
 from moeray.workers.checkpoints.families.family import Family
 from moeray.workers.checkpoints.files import Fields, damaged, mapped
+from moeray.workers.checkpoints.names import usual_name
 from moeray.workers.checkpoints.scaled import SCHEMES, join_scales, require_readable
 from moeray.workers.checkpoints.shapes import checked_tensors, require_whole_files
 from moeray.workers.checkpoints.stored import StoredTensor
@@ -21,21 +22,6 @@ _TYPES = ("BF16", "F16", "F32", *SCHEMES)
 _WITH_VISION = ("kimi_k25",)  # of these, only the language model runs
 _UNUSED = re.compile(r"vision_tower\.|mm_projector\.|\.inv_freq$|\.weight_shape$|^__metadata__$")
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-_OUTER_NAMES = {
-    "model.embed_tokens": "token_embd",
-    "model.norm": "output_norm",
-    "lm_head": "output",
-}
-_LAYER_NAMES = {
-    "input_layernorm": "attn_norm",
-    "post_attention_layernorm": "ffn_norm",
-    "self_attn.q_proj": "attn_q",
-    "self_attn.k_proj": "attn_k",
-    "self_attn.v_proj": "attn_v",
-    "self_attn.o_proj": "attn_output",
-}
-_IN_LAYER = re.compile(r"model\.(?:layers|blocks)\.(\d+)\.(.*)")
-_ONE_EXPERT = re.compile(r".*\.experts\.(\d+)\.(gate|up|down)_proj")
 
 
 def read_config(folder: Path) -> tuple[Fields, Family]:
@@ -61,25 +47,13 @@ def open_safetensors(folder: Path) -> tuple[Checkpoint, Vocabulary]:
     config, family = read_config(folder)
     design = family.design(config)
     files = weight_files(folder)
-    layer_names = {**_LAYER_NAMES, **family.tensor_names}
     saved = {name: tensor for file in files for name, tensor in _read_header(file).items()}
     require_whole_files(saved.values())
-    found = {_gguf_name(name, layer_names): tensor for name, tensor in join_scales(saved).items()}
+    found = {usual_name(name, family.tensor_names): t for name, t in join_scales(saved).items()}
     tensors = checked_tensors(folder, design, found)
     return Checkpoint(files, design.spec, tensors), folder_vocabulary(
         config, design.spec.vocab_size
     )
-
-
-def _gguf_name(name: str, layer_names: dict[str, str]) -> str:
-    """A name that has no counterpart is kept, and refused later."""
-    name = name.removeprefix("language_model.").removesuffix(".weight")
-    if not (match := _IN_LAYER.fullmatch(name)):
-        return _OUTER_NAMES.get(name, name)
-    layer, part = match.groups()
-    if expert := _ONE_EXPERT.fullmatch(part):
-        return f"blk.{layer}.ffn_{expert[2]}_exps.{expert[1]}"
-    return f"blk.{layer}.{layer_names.get(part, part)}"
 
 
 def _read_header(path: Path) -> dict[str, StoredTensor]:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from pathlib import Path
 
 from moeray.kernels.matrix import FORMATS
@@ -9,7 +10,7 @@ from moeray.workers.checkpoints.families.family import Design
 from moeray.workers.checkpoints.files import damaged, unsupported
 from moeray.workers.checkpoints.stored import StoredTensor
 from moeray.workers.errors import UserError
-from moeray.workers.models.spec import LatentAttention, ModelSpec
+from moeray.workers.models.spec import GroupedAttention, LatentAttention, ModelSpec
 
 Shape = tuple[str, int, int]  # name, rows, columns
 _HEAD_STEP = 32
@@ -21,7 +22,7 @@ def checked_tensors(
     source: Path, design: Design, found: dict[str, StoredTensor]
 ) -> dict[str, StoredTensor]:
     """Turn a file's tensors, already under GGUF's names, into those that `Checkpoint` lists."""
-    spec = design.spec
+    spec, width = design.spec, design.feed_forward.expert_width
     _require_runnable(source, spec)
     left = {name: tensor for name, tensor in found.items() if not _is_draft(name, spec)}
 
@@ -42,12 +43,11 @@ def checked_tensors(
     def take_experts(layer: str) -> Iterator[tuple[str, StoredTensor]]:
         count = spec.routing.experts
         if f"{layer}ffn_gate_up_exps" in left:
-            width = design.expert_width
             fused = take(f"{layer}ffn_gate_up_exps", count * 2 * width, spec.hidden)
             for i in range(2 * count):
                 name = f"{layer}ffn_{('gate', 'up')[i % 2]}_exps.{i // 2}"
                 left[name] = fused.row_range(i * width, (i + 1) * width)
-        for part, rows, columns in _mlp(spec, design.expert_width, "_exps"):
+        for part, rows, columns in _mlp(spec, width, "_exps"):
             name = layer + part
             if name in left:
                 stack = take(name, count * rows, columns)
@@ -56,10 +56,21 @@ def checked_tensors(
             for i in range(count):
                 yield f"{name}.{i}", take(f"{name}.{i}", rows, columns)
 
+    def take_fused_attention(layer: str, a: GroupedAttention) -> Iterator[tuple[str, StoredTensor]]:
+        cuts = [a.query_dims * (a.heads + parts * a.kv_heads) for parts in range(3)]
+        matrix = take(f"{layer}attn_qkv", cuts[-1], spec.hidden)
+        bias = take(f"{layer}attn_qkv.bias", 1, cuts[-1]) if a.bias else None
+        for part, (start, stop) in zip("qkv", pairwise([0, *cuts]), strict=True):
+            yield f"{layer}attn_{part}", matrix.row_range(start, stop)
+            if bias:
+                yield f"{layer}attn_{part}.bias", bias.value_range(start, stop)
+
     tensors = {
         "token_embd": take("token_embd", spec.vocab_size, spec.hidden),
         "output_norm": take("output_norm", 1, spec.hidden),
     }
+    if spec.rope.stretches:
+        left.pop("rope_freqs", None)
     if design.tied_head:
         left.pop("output", None)
     tensors["output"] = (
@@ -69,8 +80,10 @@ def checked_tensors(
         layer = f"blk.{index}."
         if split := f"{layer}attn_k_b" in left:
             left.pop(f"{layer}attn_kv_b", None)  # ik_llama.cpp's converter writes both forms
+        if isinstance(a := spec.attention, GroupedAttention) and f"{layer}attn_qkv" in left:
+            left.update(take_fused_attention(layer, a))
         shapes = [*_attention(spec, split), *_feed_forward(design, index)]
-        if f"{layer}exp_probs_b" in left:
+        if f"{layer}exp_probs_b" in left and index in spec.expert_layers:
             shapes.append(("exp_probs_b", 1, spec.routing.experts))
         for name, rows, columns in shapes:
             tensors[layer + name.removesuffix("_shexp")] = take(layer + name, rows, columns)
@@ -113,9 +126,12 @@ def _attention(spec: ModelSpec, split: bool) -> Iterator[Shape]:
     yield "attn_norm", 1, hidden
     yield "attn_output", hidden, a.heads * a.value_dims
     if not isinstance(a, LatentAttention):
-        yield "attn_q", a.heads * a.query_dims, hidden
-        yield "attn_k", a.kv_heads * a.query_dims, hidden
-        yield "attn_v", a.kv_heads * a.value_dims, hidden
+        for part, heads in (("q", a.heads), ("k", a.kv_heads), ("v", a.kv_heads)):
+            yield f"attn_{part}", heads * a.query_dims, hidden
+            if a.bias:
+                yield f"attn_{part}.bias", 1, heads * a.query_dims
+            if a.norm and part != "v":
+                yield f"attn_{part}_norm", 1, (heads if a.norm == "all" else 1) * a.query_dims
         return
     if a.query_rank:
         yield "attn_q_a", a.query_rank, hidden
@@ -134,14 +150,14 @@ def _attention(spec: ModelSpec, split: bool) -> Iterator[Shape]:
 
 def _feed_forward(design: Design, layer: int) -> Iterator[Shape]:
     """All but the routed experts."""
-    spec = design.spec
+    spec, widths = design.spec, design.feed_forward
     yield "ffn_norm", 1, spec.hidden
     if layer < spec.dense_layers:
-        yield from _mlp(spec, design.dense_width, "")
+        yield from _mlp(spec, widths.dense_width, "")
         return
     yield "ffn_gate_inp", spec.routing.experts, spec.hidden
-    if design.shared_width:
-        yield from _mlp(spec, design.shared_width, "_shexp")
+    if widths.shared_width:
+        yield from _mlp(spec, widths.shared_width, "_shexp")
 
 
 def _mlp(spec: ModelSpec, width: int, suffix: str) -> Iterator[Shape]:

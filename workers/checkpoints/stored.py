@@ -53,6 +53,11 @@ class StoredTensor:
         offset = self.offset + start * self.row_bytes
         return replace(self, offset=offset, rows=stop - start, first_row=self.first_row + start)
 
+    def value_range(self, start: int, stop: int) -> "StoredTensor":
+        """Of a vector of floats."""
+        before = replace(self, columns=start)
+        return replace(self, offset=self.offset + before.nbytes, columns=stop - start)
+
     def raw(self) -> NDArray[np.uint8]:
         """Each row as a run of blocks. A separate scale is copied to the front of its block."""
         if self.scales is None:

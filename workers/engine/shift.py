@@ -28,16 +28,17 @@ def shift_full_contexts(model: Model, scheduler: Scheduler) -> int:
 
 def turn_back(spec: ModelSpec, rows: NDArray[Any], tokens: int) -> None:
     """Rotate the keys in cached rows, in place, to `tokens` positions earlier."""
-    attention, pairs = spec.attention, spec.rope.dims // 2
+    attention, dims = spec.attention, spec.rope.dims
     if isinstance(attention, LatentAttention):
-        stored = kv.columns(rows, attention.kv_rank, attention.cached_dims)
+        stored, head = kv.columns(rows, attention.kv_rank, attention.cached_dims), dims
     else:
-        stored = kv.columns(rows, 0, attention.cached_dims // 2)
+        stored, head = kv.columns(rows, 0, attention.cached_dims // 2), attention.query_dims
     keys = kv.read_values(stored)
+    heads = keys.reshape(-1, head)
     if spec.rope.adjacent_pairs:
-        first, second = np.moveaxis(keys.reshape(-1, pairs, 2), 2, 0)
+        first, second = heads[:, 0:dims:2], heads[:, 1:dims:2]
     else:
-        first, second = np.moveaxis(keys.reshape(-1, 2, pairs), 1, 0)
+        first, second = heads[:, : dims // 2], heads[:, dims // 2 : dims]
     # Without YaRN's amplitude, which the keys have already.
     angles = -tokens * frequencies(spec.rope).astype(np.float64)
     cosines, sines = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)

@@ -12,18 +12,23 @@ def by_head(x: Tensor, heads: int) -> Tensor:
 
 class Grouped:
     def __init__(self, spec: GroupedAttention, rope: Rope, weights: WeightLoader) -> None:
-        self._spec = spec
-        self._adjacent = rope.adjacent_pairs
-        self._query, self._key, self._value = (weights.matrix(f"attn_{part}") for part in "qkv")
+        self._spec, self._rope = spec, rope
+        self._matrices = [weights.matrix(f"attn_{part}") for part in "qkv"]
+        self._biases = [weights.vector(f"attn_{part}.bias") for part in "qkv" if spec.bias]
+        self._norms = [weights.vector(f"attn_{part}_norm") for part in "qk" if spec.norm]
 
     def __call__(self, ops: Ops, b: Buffers, cache: Tensor) -> None:
-        spec = self._spec
+        spec, rope = self._spec, self._rope
         half = spec.cached_dims // 2
-        keys, values = b.cached[:, :half], b.cached[:, half:]
-        queries = by_head(b.queries, spec.heads)
-        ops.project(b.hidden, (self._query, b.queries), (self._key, keys), (self._value, values))
-        ops.rotate(queries, b.turns, self._adjacent)
-        ops.rotate(by_head(keys, spec.kv_heads), b.turns, self._adjacent)
+        parts = b.queries, b.cached[:, :half], b.cached[:, half:]
+        ops.project(b.hidden, *zip(self._matrices, parts, strict=True))
+        for bias, part in zip(self._biases, parts, strict=False):
+            ops.add_bias(bias, part)
+        for norm, part in zip(self._norms, parts, strict=False):
+            ops.rms_norm(part, norm, spec.norm_eps, part)
+        queries, keys = by_head(parts[0], spec.heads), by_head(parts[1], spec.kv_heads)
+        for heads in (queries, keys):
+            ops.rotate(heads[:, :, : rope.dims], b.turns, rope.adjacent_pairs)
         ops.store(b.cached, b.batch, cache)
         ops.attend_grouped(queries, cache, b.batch, spec.scale, by_head(b.attended, spec.heads))
 

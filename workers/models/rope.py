@@ -1,4 +1,4 @@
-"""Rotary position angles, with YaRN."""
+"""Rotary position angles, with YaRN's or Llama 3's scaling."""
 
 import math
 
@@ -10,7 +10,7 @@ from moeray.workers.models.spec import Rope
 
 def frequencies(rope: Rope) -> NDArray[np.float32]:
     pairs = np.arange(rope.dims // 2)
-    plain = rope.theta ** (-2 * pairs / rope.dims)
+    plain = rope.theta ** (-2 * pairs / rope.dims) / np.array(rope.stretches or 1)
     if (yarn := rope.yarn) is None:
         return plain.astype(np.float32)
 

@@ -1,7 +1,11 @@
 """Everything that tells one model from another, as data."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeAlias
+
+HeadNorm: TypeAlias = (
+    Literal["each", "all"] | None
+)  # an RMS norm over each head, or over all as one
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,7 @@ class Rope:
     theta: float
     adjacent_pairs: bool  # rotate (0, 1), (2, 3)...; otherwise (0, dims / 2), (1, dims / 2 + 1)...
     yarn: Yarn | None = None
+    stretches: tuple[float, ...] = ()  # if any, each pair turns this many times more slowly
 
 
 @dataclass(frozen=True)
@@ -46,10 +51,15 @@ class LatentAttention:
 
 @dataclass(frozen=True)
 class GroupedAttention:
+    """Rope turns the first values of a head, which may be all."""
+
     heads: int
     kv_heads: int
     query_dims: int
     scale: float
+    bias: bool = False  # of queries, keys and values
+    norm: HeadNorm = None  # of queries and keys, before rope
+    norm_eps: float = 1e-6
 
     @property
     def value_dims(self) -> int:
@@ -71,6 +81,9 @@ class Routing:
     groups: int = 1
     kept_groups: int = 1
     group_best: int = 1  # a group scores the sum of this many of its best experts
+
+
+NO_ROUTING = Routing(0, 0, "softmax", normalize=False)  # where every layer is dense
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,9 @@ void bind_operations(nb::module_& m) {
   m.def("add", [](Device& d, Object x, float scale, Object out) {
     d.perform(add, rows_of<const float>(x), scale, rows_of(out));
   });
+  m.def("add_bias", [](Device& d, Object bias, Object out) {
+    d.perform(add_bias, list_of<float>(bias), rows_of(out));
+  });
   m.def("rms_norm", [](Device& d, Object x, Object weight, float eps, Object out) {
     d.perform(rms_norm, rows_of<const float>(x), list_of<float>(weight), eps, rows_of(out));
   });

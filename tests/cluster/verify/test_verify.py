@@ -24,6 +24,11 @@ def test_a_sound_model_passes_on_every_path(models):
     assert verify(models.folder("v3"), "--quantize", "q8") == (PATHS, None)
 
 
+def test_a_dense_model_has_no_experts_to_split(models, monkeypatch):
+    monkeypatch.setattr(checks, "ISAS", ())
+    assert verify(models.folder("qwen2")) == (PATHS[:5], None)
+
+
 def test_with_deterministic_one_bit_fails(models, monkeypatch):
     monkeypatch.setattr(checks, "ISAS", ())
     flags = "--deterministic", "--kv-dtype", "q8"

@@ -105,6 +105,13 @@ def test_what_its_converter_and_splitter_write(llama_cpp, models, tmp_path, fami
     assert vocabulary.stop_ids == published.stop_ids
 
 
+def test_what_its_converter_fuses(llama_cpp, models, tmp_path):
+    folder, flags = models.folder("glm"), ("--fuse-qkv", "--fuse-gate-up-exps")
+    path = llama_cpp.convert(folder, tmp_path / "fused.gguf", *flags)
+    assert {"blk.1.attn_qkv.bias", "blk.1.ffn_gate_up_exps.weight"} <= read_header(path)[1].keys()
+    assert_same_weights(open_checkpoint(path)[0], open_checkpoint(folder)[0])
+
+
 # Not grouped V2: llama.cpp scores a group by its best two experts, as only V3 does.
 @pytest.mark.parametrize(
     ("family", "layout"),

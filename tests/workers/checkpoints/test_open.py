@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from itertools import product
 
 import gguf
 import numpy as np
@@ -61,7 +62,7 @@ def test_sharded_safetensors(models):
     assert_same_model(sharded, opened(models.folder("v2")))
 
 
-@pytest.mark.parametrize("family", ["v2", "granite"])
+@pytest.mark.parametrize("family", ["v2", "granite", "minimax", "qwen3-moe"])
 def test_experts_as_transformers_holds_them_in_memory(models, tmp_path, family):
     def unconverted(tensors):
         tensors.clear()
@@ -75,6 +76,17 @@ def test_experts_as_transformers_holds_them_in_memory(models, tmp_path, family):
 def test_fused_gguf_experts(models, tmp_path):
     path = edited_gguf(models.reference("v2"), tmp_path, fused_experts=True)
     assert_same_model(opened(path), opened(models.folder("v2")))
+
+
+def test_fused_queries_keys_and_values(models, tmp_path):
+    def fuse(tensors):
+        for layer, kind in product(range(3), ("weight", "bias")):
+            parts = [tensors.pop(f"blk.{layer}.attn_{part}.{kind}") for part in "qkv"]
+            raw = np.concatenate([part.raw for part in parts])
+            tensors[f"blk.{layer}.attn_qkv.{kind}"] = raw, parts[0].type
+
+    path = edited_gguf(models.reference("glm"), tmp_path, tensors=fuse)
+    assert_same_model(opened(path), opened(models.folder("glm")))
 
 
 def test_a_split_gguf_opens_from_any_shard_or_from_a_folder_of_links(models, tmp_path):
@@ -138,6 +150,31 @@ def test_the_old_and_new_spellings_of_rope(models, tmp_path):
     assert new.rope.theta == 1234 and new.rope.yarn.factor == 32
 
 
+@pytest.mark.parametrize(
+    ("family", "published"),
+    [
+        (
+            "glm",
+            {"partial_rotary_factor": 0.5, "rope_scaling": None, "num_nextn_predict_layers": 1},
+        ),
+        ("minimax", {"partial_rotary_factor": ABSENT, "rotary_dim": 64, "use_mtp": True}),
+        ("qwen2", {"sliding_window": 32768, "use_sliding_window": False, "layer_types": ABSENT}),
+        ("qwen3-moe", {"num_experts": 16, "num_local_experts": ABSENT, "mlp_only_layers": []}),
+    ],
+)
+def test_the_spellings_of_published_settings(models, tmp_path, family, published):
+    folder = copy_folder(models.folder(family), tmp_path)
+    edit_json(folder / "config.json", rope_parameters=ABSENT, rope_theta=1_000_000, **published)
+    assert opened(folder).spec == opened(models.folder(family)).spec
+
+
+def test_yarn_that_a_user_adds_lengthens_qwens_context(models, tmp_path):
+    folder = copy_folder(models.folder("qwen2"), tmp_path)
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
+    edit_json(folder / "config.json", rope_parameters=ABSENT, rope_theta=1e6, rope_scaling=yarn)
+    assert opened(folder).spec.max_context == 16_384
+
+
 def older_gguf_spec(models, tmp_path, **changes):
     """That of a file without the keys that converters added later."""
     later = ("expert_group", "rope.scaling.yarn_beta")
@@ -146,7 +183,7 @@ def older_gguf_spec(models, tmp_path, **changes):
         for key, value in read_header(models.gguf("v3"))[0].values.items()
     }
     values = {key: value for key, value in values.items() if not key.startswith(later)} | changes
-    config = DEEPSEEK.config_from_gguf(Fields(tmp_path, values), ())
+    config = DEEPSEEK.config_from_gguf(Fields(tmp_path, values), {})
     config |= {"model_type": "deepseek2", "vocab_size": 1000}
     return DEEPSEEK.design(Fields(tmp_path, config)).spec
 

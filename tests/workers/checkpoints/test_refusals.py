@@ -8,6 +8,8 @@ import shutil
 import struct
 from contextlib import suppress
 
+import gguf
+import numpy as np
 import pytest
 import torch
 
@@ -15,6 +17,7 @@ from moeray.cluster.text import ChatTemplate, Tokenizer
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.errors import UserError
 from tests.support.edits import ABSENT, copy_folder, edit_json, edit_tensors, edited_gguf
+from tests.support.families import FAMILIES
 
 REMEDY = re.compile(r"\. (Check|Choose|Download|Give|Keep|Restore|Run|Use) .*\.$")
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
@@ -165,6 +168,41 @@ def test_gguf_keys_that_cannot_run(models, tmp_path, keys, cause):
     assert_refused(path, path, cause)
 
 
+_LLAMA3 = FAMILIES["llama"]["rope_parameters"]
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "cause"),
+    [
+        ("qwen2", {"use_sliding_window": True}, "use_sliding_window"),
+        ("qwen2", {"partial_rotary_factor": 0.5}, "partial_rotary_factor = 0.5"),
+        ("qwen3-moe", {"decoder_sparse_step": 2}, "decoder_sparse_step"),
+        ("llama", {"attention_bias": True}, "attention_bias"),
+        ("llama", {"head_dim": 10**12}, "heads of more than"),
+        ("llama", {"rope_scaling": _LLAMA3 | {"high_freq_factor": 1}}, "above low_freq_factor"),
+        ("glm", {"use_qk_norm": False}, "_norm"),
+        ("glm", {"rope_scaling": {"partial_rotary_factor": 2}}, "at most 1"),
+        ("minimax", {"scoring_func": "softmax"}, "scoring_func"),
+    ],
+)
+def test_settings_of_grouped_families_that_cannot_run(models, tmp_path, family, changes, cause):
+    folder = copy_folder(models.folder(family), tmp_path)
+    edit_json(folder / "config.json", **changes)
+    assert_refused(folder, folder, cause)
+
+
+def test_llama_ggufs_that_cannot_run(models, tmp_path):
+    def refused(cause, **edits):
+        assert_refused(edited_gguf(models.reference("llama"), tmp_path, **edits), cause)
+
+    def rope_freqs(values):
+        return lambda t: t.update({"rope_freqs.weight": (values, gguf.GGMLQuantizationType.F32)})
+
+    refused("expert_count = 8", keys={"llama.expert_count": 8})
+    refused("does not hold 32 values", tensors=rope_freqs(np.ones(16, np.float32)))
+    refused("a positive factor", tensors=rope_freqs(np.zeros(32, np.float32)))
+
+
 def test_a_missing_tensor(folder):
     edit_tensors(folder, lambda t: t.pop("model.layers.2.mlp.experts.7.up_proj.weight"))
     assert_refused(folder, "lacks the tensor blk.2.ffn_up_exps.7")
@@ -213,8 +251,13 @@ def test_a_damaged_header_never_gives_a_traceback(folder, file):
         assert False in outcomes and opens(source)
 
 
-@pytest.mark.parametrize("name", ["config", "tokenizer_config", "generation_config"])
-def test_a_wrong_setting_never_gives_a_traceback(folder, name):
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [("v2-grouped", name) for name in ("config", "tokenizer_config", "generation_config")]
+    + [(family, "config") for family in ("llama", "minimax")],
+)
+def test_a_wrong_setting_never_gives_a_traceback(models, tmp_path, family, name):
+    folder = copy_folder(models.folder(family), tmp_path)
     path = folder / f"{name}.json"
     values = json.loads(path.read_text())
     outcomes = set()

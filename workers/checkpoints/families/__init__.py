@@ -4,10 +4,14 @@ from pathlib import Path
 
 from moeray.workers.checkpoints.families.deepseek import DEEPSEEK
 from moeray.workers.checkpoints.families.family import Family
+from moeray.workers.checkpoints.families.glm import GLM
 from moeray.workers.checkpoints.families.granite import GRANITE
+from moeray.workers.checkpoints.families.llama import LLAMA
+from moeray.workers.checkpoints.families.minimax import MINIMAX
+from moeray.workers.checkpoints.families.qwen import QWEN2, QWEN3, QWEN3_MOE
 from moeray.workers.errors import UserError
 
-FAMILIES = (DEEPSEEK, GRANITE)
+FAMILIES = (DEEPSEEK, GLM, GRANITE, LLAMA, MINIMAX, QWEN2, QWEN3, QWEN3_MOE)
 
 
 def family_of_config(model_type: str, source: Path) -> Family:

@@ -1,12 +1,16 @@
 """What a family defines, and the settings that all of them spell alike."""
 
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
 
+from moeray.workers.checkpoints.families.feed_forward import FeedForward
 from moeray.workers.checkpoints.families.rope import rope_from_gguf
 from moeray.workers.checkpoints.files import Fields
-from moeray.workers.models.spec import ModelSpec
+from moeray.workers.checkpoints.stored import StoredTensor
+from moeray.workers.models.spec import GroupedAttention, LatentAttention, ModelSpec, Rope
+
+Tensors: TypeAlias = Mapping[str, StoredTensor]
 
 
 @dataclass(frozen=True)
@@ -15,9 +19,7 @@ class Design:
 
     spec: ModelSpec
     tied_head: bool
-    expert_width: int
-    shared_width: int = 0
-    dense_width: int = 0
+    feed_forward: FeedForward
 
 
 @dataclass(frozen=True)
@@ -27,32 +29,50 @@ class Family:
     model_types: tuple[str, ...]
     gguf_architecture: str
     design: Callable[[Fields], Design]
-    config_from_gguf: Callable[[Fields, Collection[str]], dict[str, Any]]  # keys, tensor names
-    tensor_names: Mapping[str, str]  # within a layer: transformers' name to GGUF's
+    config_from_gguf: Callable[[Fields, Tensors], dict[str, Any]]
+    # Within a layer, in either format: its own names for tensors that `Checkpoint` lists.
+    tensor_names: Mapping[str, str] = field(default_factory=dict)
 
 
-def common_spec(config: Fields, **particular: Any) -> ModelSpec:
+def assemble(
+    config: Fields,
+    attention: LatentAttention | GroupedAttention,
+    rope: Rope,
+    feed_forward: FeedForward,
+    **scales: float,
+) -> Design:
     config.require("hidden_act", "silu")
-    config.require("attention_bias", False)
     config.require("mlp_bias", False)
-    config.require("sliding_window")
+    if not (isinstance(attention, GroupedAttention) and attention.bias):
+        config.require("attention_bias", False)
+    if config.get("use_sliding_window", bool, True):
+        config.require("sliding_window")
     spec = ModelSpec(
         architecture=config.get("model_type", str),
         vocab_size=config.positive("vocab_size"),
         hidden=config.positive("hidden_size"),
         layers=config.positive("num_hidden_layers"),
+        dense_layers=feed_forward.dense_layers,
         max_context=config.positive("max_position_embeddings"),
-        norm_eps=config.get("rms_norm_eps", float, 1e-6),
-        **particular,
+        norm_eps=norm_eps(config),
+        attention=attention,
+        rope=rope,
+        routing=feed_forward.routing,
+        **scales,
     )
-    if spec.norm_eps < 0:
-        raise config.invalid("rms_norm_eps", "zero or more")
     if spec.routing.active > spec.routing.experts:
         raise config.invalid("num_experts_per_tok", f"at most {spec.routing.experts}")
-    return spec
+    return Design(spec, config.get("tie_word_embeddings", bool, False), feed_forward)
+
+
+def norm_eps(config: Fields) -> float:
+    if (eps := config.get("rms_norm_eps", float, 1e-6)) < 0:
+        raise config.invalid("rms_norm_eps", "zero or more")
+    return eps
 
 
 def common_config(keys: Fields) -> dict[str, Any]:
+    keys.require("attention.causal", True)
     keys.require("attention.sliding_window", 0)
     keys.require("attention.temperature_scale", 0)
     drafts = keys.count("nextn_predict_layers")
@@ -63,6 +83,5 @@ def common_config(keys: Fields) -> dict[str, Any]:
         "max_position_embeddings": keys.positive("context_length"),
         "rms_norm_eps": keys.get("attention.layer_norm_rms_epsilon", float),
         "num_attention_heads": keys.positive("attention.head_count"),
-        "num_experts_per_tok": keys.positive("expert_used_count"),
         "rope_parameters": rope_from_gguf(keys.under("rope")),
     }

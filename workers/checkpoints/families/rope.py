@@ -1,28 +1,73 @@
 """Rope settings, in the spellings of transformers 4, transformers 5 and GGUF."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
-from moeray.workers.checkpoints.files import Fields
+import numpy as np
+
+from moeray.workers.checkpoints.files import Fields, unsupported
+from moeray.workers.models.rope import frequencies
 from moeray.workers.models.spec import Rope, Yarn
 
+_MOST_DIMS = 4096  # a header can claim any size
 
-def read_rope(config: Fields, dims: int, adjacent_pairs: bool) -> tuple[Rope, float]:
-    """The rope, and the factor by which YaRN multiplies MLA's scores."""
+
+def read_rope(
+    config: Fields, dims: int, adjacent_pairs: bool, partial: bool = False
+) -> tuple[Rope, float]:
+    """The rope, and the factor by which YaRN multiplies MLA's scores.
+
+    If `partial`, the settings may turn fewer than `dims` values.
+    """
     values = config.get("rope_scaling", dict, {}) or config.get("rope_parameters", dict, {})
-    rope = Fields(config.path, {"rope_type": values.get("type"), **values})
-    rope.require("rope_type", "default", "yarn")
-    rope.require("truncate", True)
-    for fields in (rope, config):
-        fields.require("partial_rotary_factor", 1)
-    theta = rope.get("rope_theta", float, config.get("rope_theta", float, 10_000.0))
-    if theta <= 1:
-        raise (rope if "rope_theta" in rope else config).invalid("rope_theta", "above 1")
-    if rope.get("rope_type", str, "default") == "default":
-        return Rope(dims, theta, adjacent_pairs), 1.0
+    rope = Fields(config.path, values).with_defaults(
+        rope_type=values.get("type") or "default",
+        rope_theta=config.get("rope_theta", float, 10_000.0),
+        partial_rotary_factor=config.get("partial_rotary_factor", float, 1.0),
+    )
+    rope.require("rope_type", "default", "yarn", "llama3")
+    if not partial:
+        rope.require("partial_rotary_factor", 1)
+    if not 1 / dims <= (share := rope.get("partial_rotary_factor", float)) <= 1:
+        raise rope.invalid("partial_rotary_factor", "above 0 and at most 1")
+    if (theta := rope.get("rope_theta", float)) <= 1:
+        raise rope.invalid("rope_theta", "above 1")
+    plain = Rope(round(dims * share), theta, adjacent_pairs)
+    plain = replace(plain, stretches=_stretches(rope, plain))
+    if rope.get("rope_type", str) != "yarn":
+        return plain, 1.0
+    yarn, gain = _yarn(rope, config.positive("max_position_embeddings"))
+    return replace(plain, yarn=yarn), gain
 
+
+def _stretches(rope: Fields, plain: Rope) -> tuple[float, ...]:
+    """Llama 3 slows the pairs that turn rarely in its original context. GGUF lists by how much."""
+    if rope.get("rope_type", str) != "llama3":
+        listed = rope.get("rope_freqs", list, [])
+        sound = all(isinstance(value, float) and 0 < value < math.inf for value in listed)
+        if not sound or len(listed) not in (0, plain.dims // 2):
+            raise rope.invalid("rope_freqs", "a positive factor for each pair")
+        return tuple(listed)
+    if plain.dims > _MOST_DIMS:
+        raise unsupported(rope.path, f"heads of more than {_MOST_DIMS} values")
+    few, many = rope.get("low_freq_factor", float), rope.get("high_freq_factor", float)
+    if many <= few:
+        raise rope.invalid("high_freq_factor", "above low_freq_factor")
+    turns = rope.positive("original_max_position_embeddings") * frequencies(plain) / (2 * math.pi)
+    kept = np.clip((turns - few) / (many - few), 0, 1)
+    return tuple((1 / (kept + (1 - kept) / _factor(rope))).tolist())
+
+
+def _factor(rope: Fields) -> float:
     if (factor := rope.get("factor", float)) < 1:
         raise rope.invalid("factor", "at least 1")
+    return factor
+
+
+def _yarn(rope: Fields, context: int) -> tuple[Yarn, float]:
+    rope.require("truncate", True)
+    factor = _factor(rope)
 
     def gain(mscale: float) -> float:
         return 1 + 0.1 * mscale * math.log(factor)
@@ -34,14 +79,12 @@ def read_rope(config: Fields, dims: int, adjacent_pairs: bool) -> tuple[Rope, fl
     amplitude = gain(mscale) / gain(all_dims) if mscale and all_dims else gain(1)
     yarn = Yarn(
         factor,
-        rope.positive(
-            "original_max_position_embeddings", config.positive("max_position_embeddings")
-        ),
+        rope.positive("original_max_position_embeddings", context),
         rope.get("beta_fast", float, 0.0) or Yarn.beta_fast,
         rope.get("beta_slow", float, 0.0) or Yarn.beta_slow,
         rope.get("attention_factor", float, amplitude),
     )
-    return Rope(dims, theta, adjacent_pairs, yarn), gain(all_dims) ** 2
+    return yarn, gain(all_dims) ** 2
 
 
 def rope_from_gguf(rope: Fields) -> dict[str, Any]:
