@@ -42,7 +42,7 @@ def test_sharded_float16_safetensors(models, decoder):
     assert_runs_as(models.reference("v2"), decoder(folder), "F16")
 
 
-@pytest.mark.parametrize("format", ["FP8", "INT4"])
+@pytest.mark.parametrize("format", ["FP8", "INT4", "MXFP4"])
 def test_quantized_safetensors(models, decoder, format):
     folder, reference = models.scaled("v3", format)
     assert_runs_as(reference, decoder(folder), format)

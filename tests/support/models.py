@@ -46,7 +46,7 @@ class Models:
         return folder
 
     def _scaled(self, family: str, format: str):
-        """A folder in FP8 or INT4, and the float32 model that holds exactly its weights."""
+        """A quantized folder, and the float32 model that holds exactly its weights."""
         from tests.support.scaled import quantize_folder
 
         folder = Path(shutil.copytree(self.folder(family), self._root / f"{family}-{format}"))

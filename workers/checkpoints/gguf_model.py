@@ -13,6 +13,7 @@ from moeray.workers.checkpoints.shapes import checked_tensors, require_whole_fil
 from moeray.workers.checkpoints.vocabulary import Vocabulary, gguf_vocabulary
 from moeray.workers.errors import UserError
 
+_SIDE_FILES = "mmproj", "mtp-"
 _SHARD = re.compile(r"(.*)-\d{5}-of-(?!00000)(\d{5})\.gguf", re.DOTALL)
 
 
@@ -31,8 +32,8 @@ def model_name(path: Path) -> str:
 
 
 def first_shards(files: Iterable[Path]) -> list[Path]:
-    """One file for each model. An mmproj file holds only a vision tower."""
-    return sorted({shards(file)[0] for file in files if not file.name.startswith("mmproj")})
+    """One file for each model. Others hold only a vision tower, or multi-token prediction."""
+    return sorted({shards(file)[0] for file in files if not file.name.startswith(_SIDE_FILES)})
 
 
 def open_gguf(path: Path) -> tuple[Checkpoint, Vocabulary]:

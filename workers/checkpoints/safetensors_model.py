@@ -18,9 +18,13 @@ from moeray.workers.checkpoints.vocabulary import Vocabulary, folder_vocabulary
 from moeray.workers.errors import UserError
 
 INDEX = "model.safetensors.index.json"
-_TYPES = ("BF16", "F16", "F32", *SCHEMES)
+_TYPES = ("BF16", "F16", "F32", "F8_E8M0", *SCHEMES)
 _WITH_VISION = ("kimi_k25",)  # of these, only the language model runs
-_UNUSED = re.compile(r"vision_tower\.|mm_projector\.|\.inv_freq$|\.weight_shape$|^__metadata__$")
+# The scales here are for activations and cached values, which the kernels round in their own way.
+_UNUSED = re.compile(
+    r"vision_tower\.|mm_projector\.|^__metadata__$"
+    r"|\.(inv_freq|weight_shape|(input|activation|k|v)_scale)$"
+)
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 

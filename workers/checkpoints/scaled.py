@@ -1,10 +1,10 @@
-"""Quantized safetensors: DeepSeek's FP8 and compressed-tensors' INT4. Both keep scales apart."""
+"""Quantized safetensors: FP8, INT4 and MXFP4. All keep their scales in tensors of their own."""
 
-import math
 from dataclasses import dataclass, replace
 
+from moeray.kernels.matrix import FORMATS
 from moeray.workers.checkpoints.files import Fields, damaged, unsupported
-from moeray.workers.checkpoints.stored import SCALE_TILES, StoredTensor
+from moeray.workers.checkpoints.stored import EXPONENT_TYPES, Scales, StoredTensor
 from moeray.workers.errors import UserError
 
 
@@ -12,29 +12,45 @@ from moeray.workers.errors import UserError
 class _Scheme:
     format: str
     columns_per_item: int
-    scale_type: str
-    scale_suffix: str
+    scale_types: tuple[str, ...]
+    tiles: tuple[tuple[int, int], ...]  # the rows and columns that may share a scale; 0 is all
 
 
+_FP8 = _Scheme("FP8", 1, ("F32", "BF16", "F16", *EXPONENT_TYPES), ((128, 128), (1, 0), (0, 0)))
+_INT4 = _Scheme("INT4", 8, ("BF16",), ((1, 32), (1, 64), (1, 128), (1, 0)))
+_MXFP4 = _Scheme("MXFP4", 2, EXPONENT_TYPES, ((1, 32),))
 # By the type of the tensor that holds the codes.
-SCHEMES = {
-    "F8_E4M3": _Scheme("FP8", 1, "F32", "_scale_inv"),
-    "I32": _Scheme("INT4", 8, "BF16", "_scale"),
+SCHEMES = {"F8_E4M3": _FP8, "I32": _INT4, "U8": _MXFP4, "I8": _MXFP4}
+
+_FP8_WEIGHTS: dict[str, list[object]] = {
+    "type": ["float"],
+    "num_bits": [8],
+    "strategy": ["block", "channel", "tensor"],
+    "block_structure": [[128, 128]],
 }
-_INT4 = {"type": "int", "num_bits": 4, "symmetric": True, "group_size": SCALE_TILES["INT4"][1]}
+# By compressed-tensors' name for a format: what its weights' settings may be.
+_COMPRESSED: dict[str, dict[str, list[object]]] = {
+    "pack-quantized": {"type": ["int"], "num_bits": [4], "group_size": [32, 64, 128, -1]},
+    "mxfp4-pack-quantized": {"type": ["float"], "num_bits": [4], "group_size": [32]},
+    "float-quantized": _FP8_WEIGHTS,
+    "naive-quantized": _FP8_WEIGHTS,
+}
 
 
 def require_readable(quantization: Fields) -> None:
     method = quantization.get("quant_method", str, "an unnamed method")
     if method == "fp8":
-        quantization.require("weight_block_size", list(SCALE_TILES["FP8"]))
+        quantization.require("weight_block_size", [128, 128])
     elif method == "compressed-tensors":
-        quantization.require("format", "pack-quantized")
         quantization.require("transform_config", {})
         groups = quantization.section("config_groups")
         for group in map(groups.section, groups.values):
-            for key, value in _INT4.items():
-                group.section("weights").require(key, value)
+            settings = group if "format" in group else quantization
+            settings.require("format", *_COMPRESSED)
+            weights = group.section("weights")
+            weights.require("symmetric", True)
+            for key, allowed in _COMPRESSED[settings.get("format", str)].items():
+                weights.require(key, *allowed)
     else:
         raise UserError(
             f"{quantization.path} describes weights quantized with {method}, which moeray cannot "
@@ -44,20 +60,46 @@ def require_readable(quantization: Fields) -> None:
 
 def join_scales(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
     """Each tensor of codes, and that of its scales, become one under the weight's usual name."""
-    joined = dict(tensors)
-    for saved, codes in tensors.items():
-        if (scheme := SCHEMES.get(codes.format)) is None:
+    scales = {
+        name.removesuffix("_inv").removesuffix("_scale"): tensor
+        for name, tensor in tensors.items()
+        if name.endswith(("_scale", "_scale_inv"))
+    }
+    joined = {}
+    for saved, tensor in tensors.items():
+        if saved.endswith(("_scale", "_scale_inv")):
             continue
-        del joined[saved]
         name = saved.removesuffix("_packed")
-        if (scales := joined.pop(name + scheme.scale_suffix, None)) is None:
-            raise damaged(codes.path, f"{name} has no scales")
-        if scales.format != scheme.scale_type:
-            raise unsupported(codes.path, f"{scales.format} scales for {scheme.format} in {name}")
-        columns = codes.columns * scheme.columns_per_item
-        height, width = SCALE_TILES[scheme.format]
-        tiles = math.ceil(codes.rows / height), math.ceil(columns / width)
-        if (scales.rows, scales.columns) != tiles:
-            raise damaged(codes.path, f"the scales of {name} do not match its shape")
-        joined[name] = replace(codes, format=scheme.format, columns=columns, scales=scales)
+        if tensor.format in SCHEMES:
+            joined[name] = _scaled(name, tensor, scales.pop(name, None))
+        elif tensor.format in FORMATS:
+            joined[name] = tensor
+        else:
+            raise unsupported(tensor.path, f"{tensor.format} values in {name}")
+    if scales:
+        name, tensor = scales.popitem()
+        raise unsupported(tensor.path, f"scales for {name}, which is not quantized")
     return joined
+
+
+def _scaled(name: str, codes: StoredTensor, scales: StoredTensor | None) -> StoredTensor:
+    scheme = SCHEMES[codes.format]
+    if scales is None:
+        raise damaged(codes.path, f"{name} has no scales")
+    if scales.format not in scheme.scale_types:
+        raise unsupported(codes.path, f"{scales.format} scales for {scheme.format} in {name}")
+    rows, columns = codes.rows, codes.columns * scheme.columns_per_item
+    for tile in scheme.tiles:
+        height, width = tile[0] or max(rows, 1), tile[1] or max(columns, 1)
+        if (scales.rows, scales.columns) == (-(-rows // height), -(-columns // width)):
+            break
+    else:
+        raise damaged(codes.path, f"the scales of {name} do not match its shape")
+    # GLM-4.5-Air's one dense layer is no whole number of blocks wide. Float32 holds it exactly.
+    widens = scheme is _FP8 and columns % FORMATS["FP8"].block and ".experts." not in name
+    return replace(
+        codes,
+        format="F32" if widens else scheme.format,
+        columns=columns,
+        scales=Scales(scales, scheme.format, height, width),
+    )

@@ -2,29 +2,46 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-# Formats whose scales are a tensor of their own: the rows and columns that share one.
-SCALE_TILES = {"INT4": (1, 32), "FP8": (128, 128)}
+_T = TypeVar("_T", bound=np.generic)
+EXPONENT_TYPES = "F8_E8M0", "U8"  # as scales, a byte e stands for 2 ** (e - 127)
 # By format: the columns in a block, and its bytes in the file.
 _BLOCKS = {kind.name: sizes for kind, sizes in gguf.GGML_QUANT_SIZES.items()}
-_BLOCKS |= {"INT4": (32, 16), "FP8": (128, 128), "F8_E4M3": (1, 1)}
+_BLOCKS |= dict.fromkeys(("F8_E4M3", *EXPONENT_TYPES), (1, 1))
+# The same for codes whose scales are kept apart.
+_CODE_BLOCKS = {"FP8": (128, 128), "INT4": (32, 16), "MXFP4": (32, 16)}
 
 
 def _byte_values() -> dict[str, NDArray[np.float32]]:
-    """The values that each byte holds, before scaling."""
+    """The values that each byte of codes holds, before scaling."""
     byte = np.arange(256)[:, None]
     exponent, fraction = byte >> 3 & 15, byte & 7
     size = np.ldexp(fraction + 8.0 * (exponent > 0), np.maximum(exponent, 1) - 10)
-    e4m3 = np.where(byte & 127 == 127, np.nan, np.where(byte < 128, size, -size))
-    nibbles = np.hstack([byte & 15, byte >> 4]) - 8
-    return {"FP8": e4m3.astype(np.float32), "INT4": nibbles.astype(np.float32)}
+    nibbles, e2m1 = np.hstack([byte & 15, byte >> 4]), np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    values = {
+        "FP8": np.where(byte & 127 == 127, np.nan, np.where(byte < 128, size, -size)),
+        "INT4": nibbles - 8,
+        "MXFP4": np.hstack([e2m1, -e2m1])[nibbles],
+    }
+    return {format: table.astype(np.float32) for format, table in values.items()}
 
 
 _BYTE_VALUES = _byte_values()
+
+
+@dataclass(frozen=True, slots=True)
+class Scales:
+    """One for each tile of a whole matrix. The last tiles may be cut short."""
+
+    values: "StoredTensor"
+    codes: str  # the format of what they scale
+    height: int
+    width: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,15 +50,18 @@ class StoredTensor:
 
     path: Path
     offset: int
-    format: str  # GGUF's name for the type (BF16, Q4_K...), INT4 or FP8
+    format: str  # of `raw`: GGUF's name for the type (BF16, Q4_K...), INT4 or FP8
     rows: int
     columns: int
-    scales: "StoredTensor | None" = None  # of the whole matrix, for the formats in SCALE_TILES
+    scales: Scales | None = None
     first_row: int = 0  # within the whole matrix
 
     @property
     def row_bytes(self) -> int:
-        """Without separate scales."""
+        """In the file, without separate scales."""
+        if self.scales:
+            width, size = _CODE_BLOCKS[self.scales.codes]
+            return self.columns * size // width
         width, size = _BLOCKS[self.format]
         return self.columns // width * size
 
@@ -62,20 +82,40 @@ class StoredTensor:
         """Each row as a run of blocks. A separate scale is copied to the front of its block."""
         if self.scales is None:
             return self._mapped()
-        blocks = self.rows, self.scales.columns, -1
-        parts = self.scales.raw()[self._scale_rows()], self._mapped()
-        return np.concatenate([part.reshape(blocks) for part in parts], 2).reshape(self.rows, -1)
+        if self.format == "F32":
+            return self.floats().view(np.uint8)
+        width, size = _CODE_BLOCKS[self.format]
+        codes, tiles = self._mapped().reshape(self.rows, -1, size), self.scales.values
+        scales = tiles.floats().view(np.uint8) if self.format == "FP8" else tiles.raw()
+        heads = self._spread(scales.reshape(tiles.rows, tiles.columns, -1), width)
+        codes = _in_gguf_order(codes) if self.format == "MXFP4" else codes
+        return np.concatenate([heads, codes], 2).reshape(self.rows, -1)
 
     def floats(self) -> NDArray[np.float32]:
-        if self.scales is None:
-            return np.array(gguf.dequantize(self.raw(), gguf.GGMLQuantizationType[self.format]))
-        values = _BYTE_VALUES[self.format][self._mapped()]
-        blocks = values.reshape(self.rows, self.scales.columns, -1)
-        return (blocks * self.scales.floats()[self._scale_rows(), :, None]).reshape(self.rows, -1)
+        if self.scales:
+            values = _BYTE_VALUES[self.scales.codes][self._mapped()].reshape(self.rows, -1)
+            return values * self._spread(self.scales.values.floats(), 1)
+        if self.format in EXPONENT_TYPES:
+            return np.ldexp(np.float32(1), np.array(self._mapped(), np.int32) - 127)
+        return np.array(gguf.dequantize(self.raw(), gguf.GGMLQuantizationType[self.format]))
 
     def _mapped(self) -> NDArray[np.uint8]:
         """Mapped for as long as the array lives."""
         return np.memmap(self.path, np.uint8, "r", self.offset, (self.rows, self.row_bytes))
 
-    def _scale_rows(self) -> NDArray[np.intp]:
-        return (self.first_row + np.arange(self.rows)) // SCALE_TILES[self.format][0]
+    def _spread(self, by_tile: NDArray[_T], step: int) -> NDArray[_T]:
+        """From one for each tile, to one for each `step` columns of these rows."""
+        assert self.scales
+        if self.scales.width > step:
+            by_tile = by_tile.repeat(self.scales.width // step, axis=1)[:, : self.columns // step]
+        return by_tile[(self.first_row + np.arange(self.rows)) // self.scales.height]
+
+
+def _in_gguf_order(blocks: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """A byte of safetensors holds neighbours. One of GGUF holds values that are 16 apart."""
+    first, second = np.moveaxis(blocks.view(np.uint64), 2, 0)[..., None]
+    low = np.uint64(0x0F0F0F0F0F0F0F0F)
+    out = np.empty_like(blocks, subok=False)
+    out[..., 0::2] = (first & low | (second & low) << 4).view(np.uint8)
+    out[..., 1::2] = (first >> 4 & low | second & ~low).view(np.uint8)
+    return out

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import shutil
 from itertools import product
 
 import gguf
@@ -16,6 +17,7 @@ from moeray.workers.checkpoints.open import open_checkpoint
 from tests.support.edits import ABSENT, copy_folder, edit_json, edit_tensors, edited_gguf
 from tests.support.families import FAMILIES
 from tests.support.gguf_files import LAYOUTS
+from tests.support.running import load, make_pool
 from tests.support.specs import assert_same_spec, assert_same_weights
 
 
@@ -97,6 +99,7 @@ def test_a_split_gguf_opens_from_any_shard_or_from_a_folder_of_links(models, tmp
     for file in first.files:
         (tmp_path / file.name).symlink_to(file)
     (tmp_path / "mmproj-F16.gguf").touch()
+    (tmp_path / "mtp-model-Q8_0.gguf").touch()
     assert_same_model(opened(tmp_path), first)
 
 
@@ -127,6 +130,23 @@ def test_draft_layers_are_skipped(models, tmp_path):
     edit_tensors(folder, lambda t: t.update({"model.layers.3.enorm.weight": torch.ones(256)}))
     for source in (path, folder):
         assert_same_model(opened(source), opened(models.folder("v2")))
+
+
+@pytest.mark.parametrize("kind", ["folder", "gguf"])
+def test_a_checkpoint_is_only_read_and_its_code_never_runs(models, tmp_path, kind):
+    """So a read-only mount works. Permissions would not show it, since they do not bind root."""
+
+    def files():
+        return {path: path.stat().st_ctime_ns for path in (folder, *folder.rglob("*"))}
+
+    folder = copy_folder(models.folder("llama"), tmp_path)
+    (folder / "custom.py").write_text(f"open({str(folder / 'ran')!r}, 'w')")
+    edit_json(folder / "config.json", auto_map={"AutoConfig": "custom.Config"})
+    edit_json(folder / "tokenizer_config.json", auto_map={"AutoTokenizer": ["custom.T", None]})
+    file = shutil.copy(models.gguf("v2"), folder)
+    before = files()
+    load(opened(folder if kind == "folder" else file), make_pool())
+    assert files() == before
 
 
 def test_files_saved_on_windows(models, tmp_path):

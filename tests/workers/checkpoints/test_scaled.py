@@ -1,14 +1,20 @@
+import copy
 import json
 import os
 
 import numpy as np
 import pytest
+import torch
 import transformers
 
 from moeray.kernels.matrix import pack, unpack
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.errors import UserError
 from tests.support.edits import copy_folder, edit_json, edit_tensors
+from tests.support.families import random_model
+from tests.support.oracle import assert_right, logprobs, random_tokens
+from tests.support.running import load, logits, make_pool
+from tests.support.scaled import SCHEMES, quantize_folder
 from tests.support.specs import assert_same_spec, assert_same_weights
 from tests.support.text import save_tokenizer
 
@@ -20,17 +26,58 @@ def folder(models, tmp_path):
     return copy_folder(models.scaled("k2", "INT4")[0], tmp_path)
 
 
-@pytest.mark.parametrize("format", ["FP8", "INT4"])
-def test_a_weight_is_what_its_library_reads_back(models, format):
-    folder, model = models.scaled("v3", format)
+@pytest.fixture(scope="module")
+def quantized(tmp_path_factory):
+    """A small model of a family in a scheme, and the float32 one that holds exactly its weights."""
+
+    def make(family, scheme, **changes):
+        model = random_model(family, **{"num_hidden_layers": 2} | changes)
+        copy.deepcopy(model).bfloat16().save_pretrained(folder := tmp_path_factory.mktemp("m"))
+        save_tokenizer(folder)
+        return folder, quantize_folder(folder, scheme, model)
+
+    return make
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_weight_is_what_its_library_reads_back(quantized, scheme):
+    folder, model = quantized("qwen3-moe", scheme, moe_intermediate_size=256, num_experts=4)
     tensor = open_checkpoint(folder)[0].tensors["blk.1.ffn_down_exps.3"]
     expected = model.state_dict()["model.layers.1.mlp.experts.down_proj"][3]
-    assert tensor.format == format
+    assert tensor.format == scheme.split()[0]
     assert np.array_equal(tensor.floats(), expected)
 
     part = tensor.row_range(32, 256).row_range(64, 160)  # across two of FP8's tiles
     assert np.array_equal(part.floats(), expected[96:192])
-    assert np.array_equal(unpack(pack(format, part.raw(), part.columns)), expected[96:192])
+    assert np.array_equal(unpack(pack(part.format, part.raw(), part.columns)), expected[96:192])
+
+
+@pytest.mark.parametrize(
+    ("family", "scheme", "sizes"),
+    [
+        ("qwen3-moe", "FP8 with BF16 scales", {"moe_intermediate_size": 128}),
+        ("minimax", "FP8", {"intermediate_size": 128}),
+        # As in GLM-4.5-Air, the dense layer is no whole number of FP8's blocks wide.
+        ("glm-air", "FP8 by row", {"moe_intermediate_size": 128, "intermediate_size": 192}),
+    ],
+)
+def test_each_family_runs_in_its_published_fp8(quantized, family, scheme, sizes):
+    folder, model = quantized(family, scheme, **sizes)
+    tokens = random_tokens(100, 256)
+    found = logits(load(open_checkpoint(folder)[0], make_pool()), tokens, 90)
+    assert_right(logprobs(model, tokens), found)
+
+
+def test_fp8_experts_that_the_kernels_cannot_take_are_refused(quantized):
+    with pytest.raises(UserError, match=r"a width of 96 in .*_exps"):
+        open_checkpoint(quantized("qwen3-moe", "FP8 by row")[0])
+
+
+def test_scales_of_activations_are_skipped(folder):
+    before = open_checkpoint(folder)[0].tensors.keys()
+    extra = ("self_attn.o_proj.input_scale", "self_attn.k_scale")
+    edit_tensors(folder, lambda t: t.update({f"model.layers.0.{n}": torch.ones(1) for n in extra}))
+    assert open_checkpoint(folder)[0].tensors.keys() == before
 
 
 def test_fp8_tiles_cut_short_at_the_last_rows(models):
@@ -50,7 +97,7 @@ def test_other_fp8_tiles_are_refused(folder):
 
 @pytest.mark.parametrize(
     ("key", "value"),
-    [("num_bits", 8), ("group_size", 128), ("symmetric", False), ("type", "float")],
+    [("num_bits", 8), ("group_size", 16), ("symmetric", False), ("type", "float")],
 )
 def test_other_int4_schemes_are_refused(folder, key, value):
     quantization = json.loads((folder / "config.json").read_text())["quantization_config"]
@@ -66,11 +113,22 @@ def test_other_int4_schemes_are_refused(folder, key, value):
         (lambda t: t.pop(SCALES), "has no scales"),
         (lambda t: t.update({SCALES: t[SCALES].half()}), "F16 scales"),
         (lambda t: t.update({SCALES: t[SCALES][1:].clone()}), "do not match"),
+        (lambda t: t.update({"lm_head.weight_scale": torch.ones(1)}), "which is not quantized"),
     ],
 )
 def test_wrong_scales_are_refused(folder, edit, cause):
     edit_tensors(folder, edit)
     with pytest.raises(UserError, match=cause):
+        open_checkpoint(folder)
+
+
+def test_nvfp4_is_refused(folder):
+    quantization = json.loads((folder / "config.json").read_text())["quantization_config"]
+    edit_json(
+        folder / "config.json",
+        quantization_config=quantization | {"format": "nvfp4-pack-quantized"},
+    )
+    with pytest.raises(UserError, match="nvfp4"):
         open_checkpoint(folder)
 
 
@@ -97,4 +155,19 @@ def test_kimi_k25_opens_as_its_language_model(models, tmp_path):
     save_tokenizer(tmp_path)
     found, expected = open_checkpoint(tmp_path)[0], open_checkpoint(models.folder("k2"))[0]
     assert_same_spec(found.spec, expected.spec)
+    assert_same_weights(found, expected)
+
+
+def test_kimi_k26_as_published_with_int4_under_its_vision_model(models, folder):
+    def nest(tensors):
+        nested = {f"language_model.{name}": tensor for name, tensor in tensors.items()}
+        tensors.clear()
+        tensors |= nested | {"vision_tower.encoder.norm.weight": torch.ones(4).double()}
+
+    expected = open_checkpoint(models.scaled("k2", "INT4")[0])[0]
+    edit_tensors(folder, nest)
+    text = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({"model_type": "kimi_k25", "text_config": text}))
+    found = open_checkpoint(folder)[0]
+    assert found.spec == expected.spec
     assert_same_weights(found, expected)
