@@ -2,9 +2,12 @@
 
 import json
 import random
+from itertools import pairwise
 from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from moeray.workers.checkpoints.bpe import BYTE_CHARACTERS
 
 BOS, EOS, TURN = MARKERS = ("<|bos|>", "<|eos|>", "<|turn|>")
 TEMPLATE = (
@@ -78,6 +81,19 @@ def awkward_texts(count: int, seed: int = 0) -> list[str]:
     """Mixtures of scripts, digits and white space, on which tokenizers tend to differ."""
     rng = random.Random(seed)
     return ["".join(rng.choices(_PIECES, k=rng.randrange(1, 30))) for _ in range(count)]
+
+
+def byte_pair_keys(texts):
+    """GGUF's keys for a vocabulary of each pair of bytes in the texts, so nearly any cut shows."""
+    spellings = [text.encode().decode("latin-1").translate(BYTE_CHARACTERS) for text in texts]
+    pairs = sorted({pair for spelling in spellings for pair in pairwise(spelling)})
+    random.Random(0).shuffle(pairs)
+    tokens = [*MARKERS, *BYTE_CHARACTERS.values(), *map("".join, pairs)]
+    return {
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.token_type": [3 if token in MARKERS else 1 for token in tokens],
+        "tokenizer.ggml.merges": list(map(" ".join, pairs)),
+    }
 
 
 CONVERSATIONS = [

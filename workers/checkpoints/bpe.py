@@ -1,8 +1,9 @@
 """Byte-level BPE tokenizers, for checkpoints that have no tokenizer.json."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _HIDDEN = [byte for byte in range(256) if byte not in _VISIBLE]
@@ -10,15 +11,49 @@ _HIDDEN = [byte for byte in range(256) if byte not in _VISIBLE]
 BYTE_CHARACTERS = {b: chr(b) for b in _VISIBLE} | {b: chr(256 + i) for i, b in enumerate(_HIDDEN)}
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_KIMI_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
-_KIMI_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
-_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 
-# By `tokenizer.ggml.pre`: the patterns that cut text into words, applied one after another.
-SPLITS = {
-    "gpt-2": [_GPT2],
-    "refact": [r"\p{N}", _GPT2],
-    "deepseek-llm": [
+
+def _by_words(digits: str) -> str:
+    return rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+
+
+def _by_cases(less: str, after_signs: str) -> str:
+    """`less` narrows the letters."""
+    upper = rf"[\p{{Lu}}\p{{Lt}}\p{{Lm}}\p{{Lo}}\p{{M}}{less}]"
+    lower = rf"[\p{{Ll}}\p{{Lm}}\p{{Lo}}\p{{M}}{less}]"
+    return (
+        rf"{_LEAD}{upper}*{lower}+{_CONTRACTION}?|{_LEAD}{upper}+{lower}*{_CONTRACTION}?"
+        rf"|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+{after_signs}*|{_SPACES}"
+    )
+
+
+@dataclass(frozen=True)
+class Split:
+    """What a published tokenizer does, of which a GGUF file holds only a name."""
+
+    patterns: tuple[str, ...]  # which cut text into words, one after another
+    whole_words: bool = False  # a word that is a token stays whole, whatever the merges make
+    composes: bool = False  # text is first put in Unicode's form C
+    adds_bos: bool = False  # unless the file says otherwise
+    stops: tuple[str, ...] = ()  # those of generation_config.json, which files may not name
+
+
+_LLAMA = Split(
+    (_by_words(r"\p{N}{1,3}"),),
+    whole_words=True,
+    adds_bos=True,
+    stops=("<|end_of_text|>", "<|eom_id|>", "<|eot_id|>"),
+)
+_GLM = Split(
+    _LLAMA.patterns, whole_words=True, stops=("<|endoftext|>", "<|user|>", "<|observation|>")
+)
+_QWEN = Split((_by_words(r"\p{N}"),), composes=True, stops=("<|endoftext|>",))
+_DIGITS_APART = Split((r"\p{N}", _GPT2))
+SPLITS = {  # by `tokenizer.ggml.pre`
+    "deepseek-llm": Split((
         r"[\r\n]",
         # Cased letters, less the ranges that DeepSeek's own list leaves out.
         r"\s?[\p{Lu}\p{Ll}\p{Lt}&&[^\u0560-\u0588\u10c7-\u10ff\u1c80-\u1c8f\u2d00-\u2d2d"
@@ -27,25 +62,26 @@ SPLITS = {
         r"(?<!\s)\s+$",  # looking behind keeps a long run of spaces from taking quadratic time
         r"[\u0800-\u9fa5\uac00-\ud7ff]+",
         r"\p{N}",
-    ],
-    "deepseek-v3": [
+    )),
+    "deepseek-r1-qwen": _QWEN,
+    "deepseek-v3": Split((
         r"\p{N}{1,3}",
         r"[\u4e00-\u9fa5\u3040-\u30ff]+",
         r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"
-        r"| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
-    ],
-    "glm4": [
-        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
-        r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-    ],
-    "kimi-k2": [
-        r"\p{Han}+"
-        rf"|[^\r\n\p{{L}}\p{{N}}]?{_KIMI_UPPER}*{_KIMI_LOWER}+{_CONTRACTION}"
-        rf"|[^\r\n\p{{L}}\p{{N}}]?{_KIMI_UPPER}+{_KIMI_LOWER}*{_CONTRACTION}"
-        r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-    ],
-}
-_WHOLE_WORDS = ("glm4", "kimi-k2")  # a word that is a token stays whole, whatever the merges make
+        r"| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES,
+    )),
+    "glm4": _GLM,
+    "glm5": _GLM,
+    "gpt-2": Split((_GPT2,)),
+    "kimi-k2": Split((r"\p{Han}+|" + _by_cases(r"&&[^\p{Han}]", r"[\r\n]"),), whole_words=True),
+    "llama-bpe": _LLAMA,
+    "llama-v3": _LLAMA,
+    "llama3": _LLAMA,
+    "minimax-m2": Split((_by_cases("", r"[\r\n/]"),), composes=True, stops=("[e~[",)),
+    "qwen2": _QWEN,
+    "refact": _DIGITS_APART,
+    "smollm": _DIGITS_APART,
+}  # fmt: skip
 _CHARACTER_BYTES = {character: byte for byte, character in BYTE_CHARACTERS.items()}
 
 
@@ -67,10 +103,13 @@ def build_tokenizer(
     """
     if merges is None:
         merges = list(_merges_by_rank({t: rank for t, rank in ids.items() if t not in added}))
-    tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=split in _WHOLE_WORDS))
+    rules = SPLITS[split]
+    tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=rules.whole_words))
+    if rules.composes:
+        tokenizer.normalizer = normalizers.NFC()
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
         [
-            *(pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in SPLITS[split]),
+            *(pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rules.patterns),
             pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
         ]
     )

@@ -66,7 +66,7 @@ def gguf_vocabulary(metadata: Fields) -> Vocabulary:
         if 0 <= (index := keys.get(f"{role}_token_id", int, -1)) < len(tokens)
     }
     sampling = metadata.under("general.sampling")
-    add_bos = keys.get("add_bos_token", bool, False) and "bos" in roles
+    add_bos = keys.get("add_bos_token", bool, SPLITS[split].adds_bos) and "bos" in roles
     return Vocabulary(
         tokenizer_json,
         chat_template=metadata.get("tokenizer.chat_template", str, "") or None,
@@ -74,7 +74,7 @@ def gguf_vocabulary(metadata: Fields) -> Vocabulary:
         prefix_ids=(roles["bos"],) if add_bos else (),
         stop_ids=frozenset(
             [roles[role] for role in ("eos", "eot", "eom") if role in roles]
-            + [ids[marker] for marker in _TURN_ENDS if marker in added]
+            + [ids[marker] for marker in _TURN_ENDS + SPLITS[split].stops if marker in added]
         ),
         # Rounding undoes float32 storage, so that a top_p of 0.95 is that again.
         sampling={
@@ -168,7 +168,8 @@ def _folder_tokenizer(folder: Path, settings: Fields) -> Tokenizer:
         raise damaged(path, error) from None
     if type(tokenizer.decoder).__name__ != "ByteLevel":
         raise UserError(
-            f"{path} is not a byte-level BPE tokenizer. Restore the model's published tokenizer."
+            f"{path} is not a byte-level BPE tokenizer, the only kind that moeray reads. "
+            "Choose a model from docs/models.md."
         )
     return tokenizer
 

@@ -1,13 +1,13 @@
 """Our readers and our test files against llama.cpp's. These run with `--llama-cpp=CHECKOUT`."""
 
-import random
-from itertools import pairwise, product
+import re
+import unicodedata
+from itertools import product
 
 import pytest
 import transformers
 
 from moeray.cluster.text import ChatTemplate, Tokenizer
-from moeray.workers.checkpoints.bpe import BYTE_CHARACTERS
 from moeray.workers.checkpoints.gguf_header import read_header
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.checkpoints.vocabulary import gguf_vocabulary
@@ -16,7 +16,7 @@ from tests.support.families import FAMILIES, random_model
 from tests.support.oracle import INT8_LIMITS, assert_right, logprobs, random_tokens
 from tests.support.quants import GGUF_TYPES
 from tests.support.specs import assert_same_spec, assert_same_weights
-from tests.support.text import CONVERSATIONS, MARKERS, TOOLS, awkward_texts
+from tests.support.text import CONVERSATIONS, TOOLS, awkward_texts, byte_pair_keys
 
 SEPARATOR = "\n__ggml_vocab_test__\n"
 
@@ -26,9 +26,11 @@ SEPARATOR = "\n__ggml_vocab_test__\n"
     [
         ("deepseek-llm", "deepseek-llm"),
         ("gpt-2", "gpt-2"),
-        ("llama-bpe", "glm4"),  # Llama 3 cuts and merges as GLM does
+        ("llama-bpe", "llama-bpe"),
+        ("llama-bpe", "glm4"),  # GLM cuts and merges as Llama 3 does
+        ("qwen2", "qwen2"),
         ("refact", "refact"),
-        ("starcoder", "refact"),
+        ("starcoder", "smollm"),
     ],
 )
 def test_its_vocabulary_test_files(llama_cpp, name, split):
@@ -43,10 +45,11 @@ def test_its_vocabulary_test_files(llama_cpp, name, split):
 
 
 # Not Kimi's: llama.cpp does not cut between cases, as Kimi's own pattern does.
-@pytest.mark.parametrize("split", ["deepseek-v3", "glm4"])
+@pytest.mark.parametrize("split", ["deepseek-v3", "glm4", "minimax-m2", "smollm"])
 def test_splits_without_a_test_file_cut_as_its_server_does(llama_cpp, models, tmp_path, split):
-    # Each pair of bytes in the texts is a token, so that nearly every cut shows.
-    texts = awkward_texts(200)
+    texts = [unicodedata.normalize("NFC", text) for text in awkward_texts(200)]  # it does not
+    if split == "minimax-m2":  # it tells only ASCII's cases apart
+        texts = [re.sub(r"[^\x00-\x7f]", lambda m: m[0] * (not _has_case(m[0])), t) for t in texts]
     keys = {"tokenizer.ggml.pre": split} | byte_pair_keys(texts)
     model = random_model("v3", vocab_size=len(keys["tokenizer.ggml.tokens"]))
     path = edited_gguf(model, tmp_path, keys)
@@ -57,16 +60,8 @@ def test_splits_without_a_test_file_cut_as_its_server_does(llama_cpp, models, tm
             assert tokenizer.encode(text) == expected, text
 
 
-def byte_pair_keys(texts):
-    spellings = [text.encode().decode("latin-1").translate(BYTE_CHARACTERS) for text in texts]
-    pairs = sorted({pair for spelling in spellings for pair in pairwise(spelling)})
-    random.Random(0).shuffle(pairs)
-    tokens = [*MARKERS, *BYTE_CHARACTERS.values(), *map("".join, pairs)]
-    return {
-        "tokenizer.ggml.tokens": tokens,
-        "tokenizer.ggml.token_type": [3 if token in MARKERS else 1 for token in tokens],
-        "tokenizer.ggml.merges": list(map(" ".join, pairs)),
-    }
+def _has_case(character):
+    return character.lower() != character.upper()
 
 
 @pytest.mark.parametrize(
@@ -75,7 +70,11 @@ def byte_pair_keys(texts):
         "deepseek-ai-DeepSeek-V3.1",
         "deepseek-ai-DeepSeek-R1-Distill-Llama-8B",
         "moonshotai-Kimi-K2",
+        "GLM-4.6",
         "GLM-4.7-Flash",
+        "MiniMax-M2",
+        "Qwen-Qwen3-0.6B",
+        "meta-llama-Llama-3.1-8B-Instruct",
         "ibm-granite-granite-3.3-2B-Instruct",
     ],
 )

@@ -13,7 +13,15 @@ from moeray.workers.checkpoints.files import Fields
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.checkpoints.vocabulary import folder_vocabulary, gguf_vocabulary
 from tests.support.edits import ABSENT, copy_folder, edit_json, edited_gguf
-from tests.support.text import BOS, EOS, TEMPLATE, TURN, awkward_texts, make_tokenizer
+from tests.support.text import (
+    BOS,
+    EOS,
+    TEMPLATE,
+    TURN,
+    awkward_texts,
+    byte_pair_keys,
+    make_tokenizer,
+)
 
 TEXTS = awkward_texts(300)
 KIMI_MARKERS = ("[BOS]", "[EOS]", "<|im_end|>", "<|im_user|>")
@@ -42,20 +50,24 @@ def test_both_formats_give_the_same_vocabulary(models):
         assert list(encoded) == [each.ids for each in make_tokenizer().encode_batch(TEXTS)]
 
 
-def test_granite_tokenizes_as_in_transformers_from_either_format(granite, tmp_path):
-    published = tokenizers.Tokenizer.from_file(str(granite / "tokenizer.json"))
+@pytest.mark.parametrize(("model", "split"), [("granite", "gpt-2"), ("smollm", "smollm")])
+def test_a_real_model_tokenizes_as_in_transformers_from_either_format(
+    request, tmp_path, model, split
+):
+    folder = request.getfixturevalue(model)
+    published = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     merges = json.loads(published.to_str())["model"]["merges"]
     ids, added = published.get_vocab(), published.get_added_tokens_decoder()
     from_gguf = from_gguf_keys(
         tmp_path,
-        pre="gpt-2",
+        pre=split,
         tokens=sorted(ids, key=ids.get),
         token_type=[3 if index in added else 1 for index in range(len(ids))],
         merges=[" ".join(pair) for pair in merges],
     )
-    texts = [*TEXTS, "a<|end_of_text|> <|start_of_role|>b"]
-    expected = transformers.PreTrainedTokenizerFast.from_pretrained(granite)(texts).input_ids
-    for tokenizer in (Tokenizer(vocabulary(granite)), Tokenizer(from_gguf)):
+    texts = [*TEXTS, "a<|end_of_text|> <|start_of_role|>b<|im_end|>"]
+    expected = transformers.PreTrainedTokenizerFast.from_pretrained(folder)(texts).input_ids
+    for tokenizer in (Tokenizer(vocabulary(folder)), Tokenizer(from_gguf)):
         assert [tokenizer.encode(text) for text in texts] == expected
 
 
@@ -67,7 +79,7 @@ def kimi():
     tokens = [bytes([byte]) for byte in range(256)] + [run for run, _ in runs.most_common(4000)]
     return tiktoken.Encoding(
         "kimi",
-        pat_str=SPLITS["kimi-k2"][0],
+        pat_str=SPLITS["kimi-k2"].patterns[0],
         mergeable_ranks={token: rank for rank, token in enumerate(tokens)},
         special_tokens={text: len(tokens) + i for i, text in enumerate(KIMI_MARKERS)},
     )
@@ -110,12 +122,41 @@ def test_kimi_from_gguf(kimi, tmp_path):
         ("deepseek-llm", ["We", "'", "ve", " ", "1", "2", "3", "4", "个", "okGo", "!", "\n", "\n"]),
         ("deepseek-v3", ["We", "'ve", " ", "123", "4", "个", "okGo", "!\n\n"]),
         ("kimi-k2", ["We've", " ", "123", "4", "个", "ok", "Go", "!\n\n"]),
+        ("llama-bpe", ["We", "'ve", " ", "123", "4", "个okGo", "!\n\n"]),
+        ("minimax-m2", ["We've", " ", "123", "4", "个ok", "Go", "Ωμέγα", "!\n/"]),
     ],
 )
 def test_where_each_split_cuts(split, words):
     text = "".join(words)
     tokenizer = tokenizers.Tokenizer.from_str(build_tokenizer({}, [], {}, split))
     assert [text[a:b] for _, (a, b) in tokenizer.pre_tokenizer.pre_tokenize_str(text)] == words
+
+
+def test_qwen_from_gguf_composes_and_cuts_as_transformers_does(tmp_path):
+    keys = {key.rpartition(".")[2]: value for key, value in byte_pair_keys(TEXTS).items()}
+    found = Tokenizer(from_gguf_keys(tmp_path, pre="qwen2", **keys))
+    reference = transformers.Qwen2Tokenizer(
+        vocab={token: index for index, token in enumerate(keys["tokens"])},
+        merges=[tuple(merge.split(" ")) for merge in keys["merges"]],
+    )
+    assert found.encode("e\u0301") == found.encode("\u00e9")
+    assert [found.encode(text) for text in TEXTS] == reference(TEXTS).input_ids
+
+
+@pytest.mark.parametrize(
+    ("split", "stops", "prefix"),
+    [
+        ("glm4", ["<|endoftext|>", "<|user|>", "<|observation|>"], ()),
+        ("llama-bpe", ["<|end_of_text|>", "<|eom_id|>", "<|eot_id|>"], (0,)),
+        ("minimax-m2", ["[e~["], ()),
+        ("qwen2", ["<|endoftext|>", "<|im_end|>"], ()),
+    ],
+)
+def test_what_a_gguf_need_not_say(tmp_path, split, stops, prefix):
+    tokens = [BOS, *stops, TURN]
+    keys = {"tokens": tokens, "token_type": [3] * len(tokens), "merges": [], "bos_token_id": 0}
+    found = from_gguf_keys(tmp_path, pre=split, **keys)
+    assert (sorted(tokens[i] for i in found.stop_ids), found.prefix_ids) == (sorted(stops), prefix)
 
 
 def test_generation_defaults_of_a_folder(folder):
