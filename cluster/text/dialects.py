@@ -93,6 +93,16 @@ DIALECTS = (  # the first that fits is taken
         body="functions.$name:$index<|tool_call_argument_begin|>$arguments",
         end="<|tool_call_end|>",
     ),
+    Dialect(
+        "minimax-m2",
+        signs=("<minimax:tool_call>", "<invoke name="),
+        section=("<minimax:tool_call>\n", "\n</minimax:tool_call>"),
+        start="<invoke",
+        body=' name="$name">\n$arguments',
+        parameter='<parameter name="$key">$value</parameter>\n',
+        end="</invoke>",
+        between="\n",
+    ),
     replace(
         _GLM,
         name="glm-4.5",

@@ -16,7 +16,7 @@ from moeray.workers.errors import UserError
 # DeepSeek does not flag its role markers as special, so their shape has to count too.
 _MARKER_SHAPE = re.compile(r"<[|\uff5c].+[|\uff5c]>")
 # Such as <tool_call>: no user's text may become one, but a model's are text to its reader.
-_TAG_SHAPE = re.compile(r"</?\w+>|\uff5c\w+\uff5c")
+_TAG_SHAPE = re.compile(r"</?[\w:]+>|\uff5c\w+\uff5c")
 
 _COUNTED_CHARACTERS = 1 << 16  # at a time
 _CHARACTERS_PER_TOKEN = (

@@ -31,7 +31,7 @@ MARKERS = """
 <|tool_calls_section_begin|> <|tool_calls_section_end|> <|tool_call_begin|> <|tool_call_end|>
 <|tool_call_argument_begin|> <|im_start|> <|im_end|> <|im_middle|> <|im_user|> <|im_system|>
 <|im_assistant|> <|user|> <|assistant|> <|system|> <|observation|> <|tool_call|> <|start_of_role|>
-<|end_of_role|> <|end_of_text|>
+<|end_of_role|> <|end_of_text|> <minimax:tool_call> </minimax:tool_call>
 """.split()  # noqa: SIM905
 
 PLACE = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}
@@ -62,6 +62,11 @@ REPLIES = {  # of CALLS
         "<|tool_calls_section_begin|><|tool_call_begin|>functions.weather:0"
         f"<|tool_call_argument_begin|>{ROME}<|tool_call_end|><|tool_call_begin|>functions.now:1"
         "<|tool_call_argument_begin|>{}<|tool_call_end|><|tool_calls_section_end|>"
+    ),
+    "minimax-m2": (
+        '<minimax:tool_call>\n<invoke name="weather">\n<parameter name="city">Rome</parameter>\n'
+        '<parameter name="days">2</parameter>\n</invoke>\n<invoke name="now">\n</invoke>\n'
+        "</minimax:tool_call>"
     ),
     "glm-4.5": (
         "<tool_call>weather\n<arg_key>city</arg_key>\n<arg_value>Rome</arg_value>\n"

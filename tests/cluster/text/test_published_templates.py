@@ -29,6 +29,8 @@ TEMPLATES = {
     "Kimi-K2-Thinking": ("kimi-k2", "<think>hm</think>So."),
     "GLM-4.6": ("glm-4.5", "\n<think>hm</think>\nSo.\n"),
     "GLM-4.7-Flash": ("glm-4.7", "hm</think>So."),
+    "MiniMax-M2": ("minimax-m2", "hm\n</think>\n\nSo.\n"),
+    "meta-llama-Llama-3.1-8B-Instruct": ("qwen3", "So."),  # which it is asked to use
     "Qwen-Qwen2.5-7B-Instruct": ("qwen3", "So.\n"),
     "Qwen-Qwen3-0.6B": ("qwen3", "<think>\nhm\n</think>\n\nSo.\n"),
     "Qwen3-Coder": ("qwen3.5", "So.\n\n"),
@@ -38,7 +40,7 @@ TEMPLATES = {
 }
 R1 = "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B"  # it writes no thought back, not even an empty one
 # These leave out the tools or how to call them, or change a list, which transformers forbids.
-UNLIKE_TRANSFORMERS = (R1, "deepseek-ai-DeepSeek-V3.1", "Kimi", "ibm-granite-granite-3.3")
+UNLIKE_TRANSFORMERS = R1, "deepseek-ai-DeepSeek-V3.1", "Kimi", "ibm-granite-granite-3.3", "meta"
 
 
 @pytest.fixture(params=TEMPLATES)

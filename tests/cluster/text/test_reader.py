@@ -148,7 +148,7 @@ def test_with_no_answer_only_the_calls_that_end_a_thought_count(name, close):
     assert read(format_of(name), thought + close, THINKING) == [Thought(thought), *CALLS]
 
 
-@pytest.mark.parametrize("name", ["glm-4.5", "glm-4.7", "qwen3.5", "deepseek-v3.2"])
+@pytest.mark.parametrize("name", ["glm-4.5", "glm-4.7", "qwen3.5", "deepseek-v3.2", "minimax-m2"])
 def test_a_missing_closing_tag_never_makes_a_wrong_call(name):
     closing = format_of(name).dialect.parameter.partition("$value")[2].strip()
     oslo, call = calling(name, city="Oslo")
@@ -164,7 +164,7 @@ def test_a_missing_closing_tag_never_makes_a_wrong_call(name):
     assert [type(part) for part in read(format_of(name), unended + oslo)] == [Answer]
 
 
-@pytest.mark.parametrize("name", ["glm-4.7", "qwen3.5", "deepseek-v3.2"])
+@pytest.mark.parametrize("name", ["glm-4.7", "qwen3.5", "deepseek-v3.2", "minimax-m2"])
 def test_a_value_may_quote_the_format_and_a_made_up_key_stays_apart(name):
     pair = Template(format_of(name).dialect.parameter)
     pairs = "".join(pair.substitute(key=key, value="1", string="false") for key in "ab")
