@@ -48,6 +48,23 @@ def attend_grouped(
 def attend_latent(
     d: Device, q: Array, up: LatentMatrices, cache: Array, batch: Batch, scale: float, out: Array, /
 ) -> None: ...
+def layer_norm(
+    d: Device, x: Array, weight: Array, bias: Array, eps: float, out: Array, /
+) -> None: ...
+def choose(
+    d: Device, queries: Array, weights: Array, cache: Array, batch: Batch, chosen: Array, /
+) -> None: ...
+def attend_chosen(
+    d: Device,
+    q: Array,
+    up: LatentMatrices,
+    cache: Array,
+    batch: Batch,
+    chosen: Array,
+    scale: float,
+    out: Array,
+    /,
+) -> None: ...
 
 class Shard:
     def __init__(self, width: int, layers: dict[int, Any], /) -> None: ...

@@ -52,6 +52,9 @@ class CpuOps:
         self.store = functools.partial(_native.store, pool)
         self.attend_grouped = functools.partial(_native.attend_grouped, pool)
         self.attend_latent = functools.partial(_native.attend_latent, pool)
+        self.layer_norm = functools.partial(_native.layer_norm, pool)
+        self.choose = functools.partial(_native.choose, pool)
+        self.attend_chosen = functools.partial(_native.attend_chosen, pool)
 
     def zeros(self, shape: tuple[int, ...], dtype: str = "float32") -> Tensor:
         kind = np.dtype(np.uint16 if dtype == "bfloat16" else dtype)

@@ -47,7 +47,7 @@ def differs(got: NDArray[np.float32], expected: NDArray[np.float32]) -> bool:
 
 
 def sample_results(isa: str) -> dict[str, NDArray[np.float32]]:
-    """Every format's product, an expert and both kinds of attention."""
+    """Every format's product, an expert, both kinds of attention and the indexer."""
     device = _native.Device([min(os.sched_getaffinity(0))], isa)
     random = np.random.default_rng(0)
     x = random.standard_normal((TOKENS, 512), np.float32)
@@ -77,7 +77,12 @@ def sample_results(isa: str) -> dict[str, NDArray[np.float32]]:
     for rows in PIECES:
         _native.attend_grouped(device, queries[rows], cache, batch(rows), 0.125, grouped[rows])
         _native.attend_latent(device, queries[rows], up, cache, batch(rows), 0.125, latent[rows])
-    return {**results, "attention": grouped, "latent attention": latent}
+
+    # As which positions are in, since a near tie may go either way.
+    chosen = np.zeros((TOKENS, 24), np.int32)
+    _native.choose(device, queries, x[:, 256:260], cache, batch(slice(None)), chosen)
+    picked = np.eye(TOKENS + 1, dtype=np.float32)[chosen].sum(axis=1).reshape(1, -1)
+    return {**results, "attention": grouped, "latent attention": latent, "the indexer": picked}
 
 
 def sample_matrix(format: str, rows: int, columns: int, random: np.random.Generator) -> Matrix:

@@ -116,4 +116,32 @@ class Ops(Protocol):
     def attend_latent(
         self, queries: Tensor, up: Weights, cache: Tensor, batch: Batch, scale: float, out: Tensor
     ) -> None:
-        """Causal MLA, from [tokens, heads, nope + rope] to [tokens, heads, value dims]."""
+        """Causal MLA, from [tokens, heads, nope + rope] to [tokens, heads, value dims].
+
+        A cached row starts with the latent and the rope key.
+        """
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float, out: Tensor) -> None:
+        """`out` may be `x`."""
+
+    def choose(
+        self, queries: Tensor, weights: Tensor, cache: Tensor, batch: Batch, chosen: Tensor
+    ) -> None:
+        """Fill `chosen`, [tokens, top] int32, with the best positions that each token can see.
+
+        A position's key ends its cached row, and scores the sum over heads of
+        weight * max(query . key, 0). Of equal scores the earlier wins. On the CPU the positions
+        ascend, and -1 follows them if there are fewer than `top`.
+        """
+
+    def attend_chosen(
+        self,
+        queries: Tensor,
+        up: Weights,
+        cache: Tensor,
+        batch: Batch,
+        chosen: Tensor,
+        scale: float,
+        out: Tensor,
+    ) -> None:
+        """`attend_latent` over the positions that `choose` gave, in this layer or an earlier."""

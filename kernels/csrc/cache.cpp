@@ -37,13 +37,13 @@ Keys Cache::read(const Kernels& kernels, const int32_t* sequence, int place, int
   const size_t next = sequence[place + more_follow] * page_values;
   const bool apart = c.values_at != c.keys_at;
   if (data) {
-    const bool whole_rows = c.key_dims + apart * c.value_dims == dims;
+    const bool whole_rows = c.key_dims + c.value_dims == dims;
     return {data + page + c.keys_at,
             data + page + c.values_at,
             dims,
             first,
             count,
-            more_follow && whole_rows ? data + next : nullptr};
+            more_follow && (whole_rows || !apart) ? data + next + c.keys_at : nullptr};
   }
   thread_local Scratch scratch;
   const int stride = c.key_dims + apart * c.value_dims;
@@ -59,6 +59,31 @@ Keys Cache::read(const Kernels& kernels, const int32_t* sequence, int place, int
     if (apart) widen(c.values_at, c.value_dims, c.key_dims);
   }
   return {out, out + apart * c.key_dims, stride, first, count, nullptr};
+}
+
+Keys Cache::gather(const Kernels& kernels, const int32_t* sequence,
+                   std::span<const int32_t> positions, int place, Columns c) const {
+  const int first = place * kPageTokens, last = positions.size() - 1;
+  const int count = std::min(kPageTokens, last + 1 - first);
+  const auto start_of = [&](int index) {
+    const size_t position = positions[std::min(index, last)];
+    const size_t page = sequence[position / kPageTokens];
+    return (page * kPageTokens + position % kPageTokens) * dims + c.keys_at;
+  };
+  thread_local Scratch scratch;
+  uint16_t* out = scratch.take<uint16_t>(kPageTokens * c.key_dims);
+  for (int row = 0; row < count; ++row) {
+    const size_t at = start_of(first + row), upcoming = start_of(first + row + kRowsAhead);
+    uint16_t* to = out + row * c.key_dims;
+    if (data) {
+      for (int i = 0; i < c.key_dims; i += 32) __builtin_prefetch(data + upcoming + i, 0, 2);
+      std::copy_n(data + at, c.key_dims, to);
+    } else {
+      kernels.widen_groups(groups + at / kValues, c.key_dims / kValues, groups + upcoming / kValues,
+                           to);
+    }
+  }
+  return {out, out, c.key_dims, first, count, nullptr};
 }
 
 }  // namespace moeray

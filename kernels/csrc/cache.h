@@ -1,6 +1,8 @@
 // The KV cache's pages, in either element type. kernels/kv.py describes both.
 #pragma once
 
+#include <span>
+
 #include "cpu.h"
 
 namespace moeray {
@@ -24,6 +26,10 @@ struct Cache {
   // tokens; `more_follow` if its next page will be read next.
   Keys read(const Kernels& kernels, const int32_t* sequence, int place, int length,
             bool more_follow, Columns columns) const;
+
+  // The same, for a sequence of just these positions. Values must be the keys' first part.
+  Keys gather(const Kernels& kernels, const int32_t* sequence, std::span<const int32_t> positions,
+              int place, Columns columns) const;
 };
 
 }  // namespace moeray

@@ -11,6 +11,7 @@ namespace moeray {
 constexpr int kGroupTokens = 96;  // the most that one pass over a panel serves
 constexpr int kPageTokens = 64;
 constexpr int kNarrowRows = 4;
+constexpr int kMostIndexDims = 256;
 
 using PanelRow = float[kPanelRows];
 
@@ -43,7 +44,8 @@ struct Keys {
   ptrdiff_t stride;
   int first_position;
   int count;
-  const uint16_t* upcoming;  // the next call's keys, worth prefetching; or null
+  const uint16_t* upcoming;        // the next call's keys, worth prefetching; or null
+  const uint64_t* seen = nullptr;  // by query row, a bit for each key; null if all are seen
 };
 
 // Adjacent values of a row in an 8-bit cache.
@@ -62,11 +64,37 @@ struct Attention {
   void (*finish)(const Queries& q, float* const* outs, float* log_sums);
 };
 
+// One token's, for sparse attention's indexer.
+struct IndexQuery {
+  int heads;
+  int dims;
+  const float* values;
+  ptrdiff_t stride;  // between heads
+  const float* weights;
+};
+
+struct RoundedQueries {
+  int tokens;
+  int heads;
+  int dims;
+  const std::byte* data;
+};
+
+// Index scores are given as ranks: integers in the same order. There is room for a whole page's.
+struct Scoring {
+  size_t (*query_bytes)(int heads, int dims);
+  void (*round)(const IndexQuery& q, std::byte* out);
+  // On 8-bit integers. Tokens' ranks lie `stride` apart.
+  void (*rough)(const RoundedQueries& q, const Keys& keys, int32_t* ranks, ptrdiff_t stride);
+  void (*exact)(const IndexQuery& q, const Keys& keys, int32_t* ranks);
+};
+
 struct Kernels {
   Product products[kFormatCount];
   Product expansion;  // of a BF16 matrix and cached latents, whose result is rounded to bfloat16
   Attention attention;
   Attention narrow_attention;  // for up to kNarrowRows
+  Scoring scoring;
   // To bfloat16. It prefetches as many groups at `upcoming`.
   void (*widen_groups)(const ByteGroup* groups, int count, const ByteGroup* upcoming,
                        uint16_t* out);

@@ -1,6 +1,7 @@
 // Attention straight from the KV cache's pages.
 #pragma once
 
+#include <algorithm>
 #include <span>
 #include <vector>
 
@@ -14,9 +15,34 @@ struct Piece {
   int tokens;
   int first_position;
   const int32_t* pages;
+  // If given, the piece is one token, and its sequence is taken to be just these positions.
+  const int32_t* chosen = nullptr;
 
   int length() const { return first_position + tokens; }
+  Piece part(int skipped, int count) const {
+    return {first_token + skipped, count, first_position + skipped, pages};
+  }
+  // It may have no tokens.
+  Piece from_position(int position) const {
+    const int skipped = std::clamp(position - first_position, 0, tokens);
+    return part(skipped, tokens - skipped);
+  }
 };
+
+// Calls use(some pieces) for each `size` tokens, cutting pieces where it must.
+template <class Use>
+void in_rounds(std::span<const Piece> pieces, int size, Use use) {
+  std::vector<Piece> round;
+  int room = size;
+  for (const Piece& piece : pieces) {
+    for (int done = 0, taken; done < piece.tokens; done += taken) {
+      taken = std::min(room, piece.tokens - done);
+      round.push_back(piece.part(done, taken));
+      if ((room -= taken) == 0) use(round), round.clear(), room = size;
+    }
+  }
+  if (!round.empty()) use(round);
+}
 
 struct Batch {
   std::span<const int32_t> positions;

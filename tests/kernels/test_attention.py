@@ -30,7 +30,8 @@ class Step:
         shape = self.table.size, PAGE_TOKENS, kv.row_bytes(dims, dtype)
         self.cache = np.full(shape, 0xFF, np.uint8).view(np.uint16 if dtype == "bf16" else np.uint8)
         rows = [rng.standard_normal((sum(pair), dims), np.float32) for pair in lengths]
-        ops.store(np.concatenate(rows), self._batch([(0, len(r)) for r in rows]), self.cache)
+        self.whole = self._batch([(0, len(r)) for r in rows])
+        ops.store(np.concatenate(rows), self.whole, self.cache)
         self.given = rows
         self.stored = [
             self.cache[pages].reshape(-1, self.cache.shape[2])[: len(r)]
@@ -47,13 +48,19 @@ class Step:
         owners = np.repeat(np.arange(len(lengths)), [new for _, new in lengths])
         return Batch(positions.astype(np.int32), owners.astype(np.int32), self.table)
 
-    def reference(self, queries, keys_and_values, scale):
+    def parts(self, size):
+        for rows in (slice(at, at + size) for at in range(0, self.tokens, size)):
+            yield rows, Batch(self.batch.positions[rows], self.batch.owners[rows], self.table)
+
+    def reference(self, queries, keys_and_values, scale, chosen=None):
         outs = []
         for owner, rows in enumerate(self.rows):
             mine = self.batch.owners == owner
             keys, values = keys_and_values(rows)
             scores = queries[mine].transpose(1, 0, 2) @ keys.transpose(1, 2, 0) * scale
             scores[:, np.arange(len(rows)) > self.batch.positions[mine, None]] = -np.inf
+            if chosen is not None:
+                scores[:, ~np.array([np.isin(range(len(rows)), c) for c in chosen[mine]])] = -np.inf
             shares = np.exp(scores - scores.max(axis=-1, keepdims=True))
             shares /= shares.sum(axis=-1, keepdims=True)
             outs.append((shares @ values.transpose(1, 0, 2)).transpose(1, 0, 2))
@@ -105,8 +112,10 @@ def test_equal_vectors_give_the_largest_sums_and_overflow_nothing(ops, size, spr
     assert error(out, queries) < limit(ops)
 
 
-def latent_case(ops, step, heads, rng, dtype="bf16", rank=128, nope=32, rope=32, value=64):
-    s = Step(ops, STEPS[step], rank + rope, rng, dtype)
+def latent_case(ops, step, heads, rng, dtype="bf16", top=None, size=None):
+    """With `top`, a token sees that many random positions. `size` tokens are done at a time."""
+    rank, nope, rope, value = 128, 32, 32, 64
+    s = Step(ops, STEPS[step], rank + rope + (64 if top else 0), rng, dtype)
     up = bf16(rng.standard_normal((heads, nope + value, rank)) / rank**0.5).astype(np.float32)
 
     def packed(values, to="F32"):
@@ -115,7 +124,7 @@ def latent_case(ops, step, heads, rng, dtype="bf16", rank=128, nope=32, rope=32,
 
     def expand(rows):
         both = (up @ rows[:, :rank].T).transpose(2, 0, 1)
-        turned = np.broadcast_to(rows[:, None, rank:], (len(rows), heads, rope))
+        turned = np.broadcast_to(rows[:, None, rank : rank + rope], (len(rows), heads, rope))
         return np.concatenate([both[..., :nope], turned], axis=-1), both[..., nope:]
 
     matrices = LatentMatrices(
@@ -123,8 +132,15 @@ def latent_case(ops, step, heads, rng, dtype="bf16", rank=128, nope=32, rope=32,
     )
     queries = rng.standard_normal((s.tokens, heads, nope + rope), np.float32)
     out = np.full((s.tokens, heads, value), np.nan, np.float32)
-    ops.attend_latent(queries, matrices, s.cache, s.batch, 0.25, out)
-    return out, s.reference(queries, expand, 0.25)
+    if not top:
+        ops.attend_latent(queries, matrices, s.cache, s.batch, 0.25, out)
+        return out, s.reference(queries, expand, 0.25)
+    chosen = np.full((s.tokens, top), -1, np.int32)
+    for row, position in zip(chosen, s.batch.positions, strict=True):
+        row[: position + 1] = np.sort(rng.permutation(position + 1)[:top])
+    for rows, batch in s.parts(size or s.tokens):
+        ops.attend_chosen(queries[rows], matrices, s.cache, batch, chosen[rows], 0.25, out[rows])
+    return out, s.reference(queries, expand, 0.25, chosen)
 
 
 @pytest.mark.parametrize("step", STEPS)
@@ -133,6 +149,27 @@ def latent_case(ops, step, heads, rng, dtype="bf16", rank=128, nope=32, rope=32,
 def test_latent(ops, step, heads, dtype, rng):
     absorbed = step in ("first token", "decode")  # expanded keys are rounded to bfloat16
     assert error(*latent_case(ops, step, heads, rng, dtype)) < (limit(ops) if absorbed else 3e-2)
+
+
+# Prefill gathers 3 or 70 keys, and masks all but 200.
+@pytest.mark.parametrize("top", [3, 70, 200])
+@pytest.mark.parametrize("step", ["decode", "short chunks", "prefill beside decode"])
+@pytest.mark.parametrize(("heads", "dtype"), [(1, "bf16"), (9, "q8")])
+def test_chosen(ops, step, top, heads, dtype, rng):
+    absorbed = step == "decode" or top == 3
+    found = error(*latent_case(ops, step, heads, rng, dtype, top))
+    assert found < (limit(ops) if absorbed else 3e-2)
+
+
+def test_an_invariant_pool_attends_to_chosen_positions_alike_in_any_step(ops):
+    if ops.pool.isa not in INVARIANT_ISAS:
+        pytest.skip("it rounds by the size of a step")
+    ops = CpuOps(Pool(ops.pool.cpus, ops.pool.isa, invariant=True))
+    whole, *others = (
+        latent_case(ops, "prefill beside decode", 2, np.random.default_rng(1), "bf16", 200, size)[0]
+        for size in (None, 1, 13)
+    )
+    np.testing.assert_array_equal(others, [whole, whole])
 
 
 def test_the_thread_count_changes_nothing(ops):
@@ -160,8 +197,7 @@ def test_an_invariant_pool_gives_a_token_the_same_bits_in_any_step(ops, depth, h
 
     def attend(size):
         out = np.full_like(queries, np.nan)
-        for rows in (slice(at, at + size) for at in range(0, s.tokens, size)):
-            batch = Batch(s.batch.positions[rows], s.batch.owners[rows], s.table)
+        for rows, batch in s.parts(size):
             ops.attend_grouped(queries[rows], s.cache, batch, 0.4, out[rows])
         return out
 

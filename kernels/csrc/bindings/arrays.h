@@ -7,7 +7,7 @@
 #include <climits>
 #include <span>
 
-#include "paged.h"
+#include "latent.h"
 #include "views.h"
 
 namespace moeray {
@@ -85,5 +85,11 @@ int format_of(nb::handle name);
 
 // From a kernels.matrix.Matrix.
 Held<Matrix> matrix_of(nb::object matrix);
+
+// From a kernels.ops.LatentMatrices.
+inline Held<LatentMatrices> up_projections_of(nb::object up) {
+  const auto part = [&](const char* name) { return matrix_of(up.attr(name)).view; };
+  return {{part("absorb"), part("value"), part("expand")}, up};
+}
 
 }  // namespace moeray

@@ -66,6 +66,7 @@ NB_MODULE(_native, m) {
       .def("multiply_registers", multiply_registers);
   bind_matrices(m);
   bind_operations(m);
+  bind_sparse(m);
   bind_experts(m);
 }
 

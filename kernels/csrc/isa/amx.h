@@ -100,3 +100,21 @@ MOERAY_INLINE void byte_product(const int8_t* a, ptrdiff_t stride, const I (&pla
   _tile_stored(3, &sums[1][0][1], 128);
   publish(sums);
 }
+
+// For 16 rows of signed bytes, in chunks of 64, times two vectors of unsigned ones.
+MOERAY_INLINE void chunk_product(const int8_t (*a)[16][64], const I (*b)[2], int depth,
+                                 I (&sums)[16][2]) {
+  publish(a), publish(b);
+  _tile_zero(0);
+  _tile_zero(1);
+  for (; depth > 0; depth -= 64, ++a, b += 16) {
+    _tile_loadd(4, *a, 64);
+    _tile_loadd(6, &b[0][0], 128);
+    _tile_dpbsud(0, 4, 6);
+    _tile_loadd(7, &b[0][1], 128);
+    _tile_dpbsud(1, 4, 7);
+  }
+  _tile_stored(0, &sums[0][0], 128);
+  _tile_stored(1, &sums[0][1], 128);
+  publish(sums);
+}

@@ -68,6 +68,20 @@ inline void start_bands(const Queries& q, const float* const* queries, float sca
   });
 }
 
+// Strikes out the keys that the rows from `first` on have not chosen.
+template <int Vectors>
+MOERAY_INLINE void hide_unseen(const Queries& q, const Keys& page, int first, F (*scores)[Vectors],
+                               int count) {
+  for (int v = 0; page.seen && v < Vectors; ++v) {
+    U bits = {};
+    for (int key = 0; key < count; ++key, bits >>= 1) {
+      for (int lane = 0; key % 32 == 0 && lane < kLanes; ++lane)
+        bits[lane] = page.seen[smaller(first + v * kLanes + lane, q.rows - 1)] >> key;
+      scores[key][v] = bits & 1 ? scores[key][v] : splat(-__builtin_inff());
+    }
+  }
+}
+
 // Turns scores into weights, and says how much of the earlier outputs to keep.
 template <int Vectors>
 MOERAY_INLINE void soften(Band<Vectors>& band, F (*scores)[Vectors], int first_position, int count,

@@ -21,6 +21,30 @@ MOERAY_INLINE void prefetch_heads(const Queries& q, const Keys& page) {
   }
 }
 
+// Prefetches a part of some of the upcoming page's rows, a few lines at a time.
+class RowsAhead {
+ public:
+  MOERAY_INLINE RowsAhead(const Keys& page, int first, int rows, int dims)
+      : row_(page.upcoming ? page.upcoming + first * page.stride : nullptr),
+        stride_(page.stride),
+        rows_(page.upcoming ? rows : 0),
+        dims_(dims) {}
+
+  MOERAY_INLINE void pull(int lines) {
+    for (; lines > 0 && rows_ > 0; --lines) {
+      __builtin_prefetch(row_ + dim_, 0, 2);
+      if ((dim_ += 32) < dims_) continue;
+      dim_ = 0;
+      if (--rows_) row_ += stride_;
+    }
+  }
+
+ private:
+  const uint16_t* row_;
+  ptrdiff_t stride_;
+  int rows_, dims_, dim_ = 0;
+};
+
 inline void widen_groups(const ByteGroup* groups, int count, const ByteGroup* upcoming,
                          uint16_t* out) {
   for (int g = 0; g < count; ++g) {

@@ -58,6 +58,7 @@ inline void transpose_values(const Keys& page, int dims, uint16_t* out) {
       pair_product<Vectors>(page.keys, page.stride, queries, q.key_dims, scores, count, false);
       pair_product<Vectors>(page.keys, page.stride, queries + q.key_dims / 2, q.key_dims, scores,
                             count, true);
+      hide_unseen(q, page, first, scores, count);
       soften(band, scores, page.first_position, count, keep);
 
       U weights[kPageTokens / 2][Vectors];

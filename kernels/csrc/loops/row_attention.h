@@ -71,6 +71,9 @@ MOERAY_INLINE void mix_values(const uint16_t* values, ptrdiff_t stride, const fl
     auto* scores = reinterpret_cast<float*>(lines);
     for (F& line : lines) line = splat(-__builtin_inff());
     score_keys(row.query(), q.key_dims, page, count, scores);
+    for (int key = 0; page.seen && key < count; ++key) {
+      if (!(page.seen[r] >> key & 1)) scores[key] = -__builtin_inff();
+    }
 
     for (F line : lines) largest = larger(largest, line);
     const float top = lane_max(largest), keep = power_of_two(splat(row.largest - top))[0];

@@ -99,6 +99,7 @@ inline void attend_shorts(const Queries& q, const Keys& page) {
       short_product(
           shorts.keys, Lines(band.queries()), q.key_dims / 2, count, ahead,
           [&](int key, int v, F sum) { scores[key][v] = sum * units[v] * shorts.key_units[key]; });
+      hide_unseen(q, page, first, scores, count);
       soften(band, scores, page.first_position, count, keep);
 
       I weights[kPageTokens / 2][Vectors];

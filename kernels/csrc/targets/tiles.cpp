@@ -24,6 +24,7 @@ namespace {
 #include "loops/elementwise.h"
 #include "loops/pages.h"
 #include "loops/row_attention.h"
+#include "loops/scoring.h"
 #include "loops/bands.h"
 #include "loops/ceilings.h"
 #include "loops/pairs.h"
@@ -91,6 +92,7 @@ constexpr Kernels table(std::integer_sequence<int, Format...>) {
       .attention = kShortAttention,
 #endif
       .narrow_attention = kRowAttention,
+      .scoring = kScoring,
       .widen_groups = widen_groups,
       .gate = gate_rows,
       .accumulate = accumulate_rows,

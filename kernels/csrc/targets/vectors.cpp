@@ -25,6 +25,7 @@ namespace {
 #include "loops/elementwise.h"
 #include "loops/pages.h"
 #include "loops/row_attention.h"
+#include "loops/scoring.h"
 #ifdef __AVX2__
 #include "loops/bands.h"
 #include "loops/shorts.h"
@@ -56,6 +57,7 @@ constexpr Kernels table(std::integer_sequence<int, Format...>) {
       .attention = kRowAttention,
 #endif
       .narrow_attention = kRowAttention,
+      .scoring = kScoring,
       .widen_groups = widen_groups,
       .gate = gate_rows,
       .accumulate = accumulate_rows,

@@ -90,6 +90,27 @@ void check_attention(Cpu& cpu) {
     require(std::fabs(out[i] - i / kWidth / 2.f) < 1e-3, "attention");
 }
 
+// Keys grow up to the middle and then shrink, so the best ones lie around it.
+void check_indexer(Cpu& cpu) {
+  constexpr int tokens = 150, middle = 70, top = 41;
+  std::vector<uint16_t> pages(3 * kPageTokens * kWidth);
+  std::vector<int32_t> positions(tokens), owners(tokens), table{2, 0, 1}, chosen(tokens * top);
+  std::vector<float> cached(tokens * kWidth), ones(tokens * kWidth, 1);
+  for (int t = 0; t < tokens; ++t) {
+    positions[t] = t;
+    std::fill_n(&cached[t * kWidth + kWidth / 2], kWidth / 2, float(100 - std::abs(t - middle)));
+  }
+  const Cache cache{pages.data(), 3, kWidth};
+  const Batch batch{positions, owners, {table.data(), 1, 3, 3}};
+  store(cpu, rows_of(cached), batch, cache);
+  choose(cpu, Heads::dense(ones.data(), tokens, 4, 64), {ones.data(), tokens, 4, 4}, cache, batch,
+         {chosen.data(), tokens, top, top});
+  for (int t = top; t < tokens; ++t) {
+    for (int i = 0; i < top; ++i)
+      require(chosen[t * top + i] == std::min(t, middle + top / 2) - top + 1 + i, "the indexer");
+  }
+}
+
 // Several clients and a direct caller share one pool, which rests and wakes all the while.
 void check_mailbox(Cpu& cpu, const std::vector<int>& cpus) {
   Shard::Layers layers;
@@ -204,6 +225,7 @@ int main() {
   Cpu cpu(cpus, "portable");
   check_products(cpu);
   check_attention(cpu);
+  check_indexer(cpu);
   check_pool(cpu.pool);
   check_mailbox(cpu, cpus);
   check_hosts(cpu);
