@@ -31,20 +31,22 @@ void Cache::write(size_t page, int row, const float* values) const {
 }
 
 Keys Cache::read(const Kernels& kernels, const int32_t* sequence, int place, int length,
-                 bool more_follow, Columns c) const {
+                 int next_place, Columns c) const {
   const int first = place * kPageTokens, count = std::min(kPageTokens, length - first);
   const size_t page_values = size_t(kPageTokens) * dims, page = sequence[place] * page_values;
-  const size_t next = sequence[place + more_follow] * page_values;
+  const bool more_follow = next_place * kPageTokens < length;
+  const size_t next = more_follow ? sequence[next_place] * page_values : page;
   const bool apart = c.values_at != c.keys_at;
-  if (data) {
-    const bool whole_rows = c.key_dims + c.value_dims == dims;
-    return {data + page + c.keys_at,
-            data + page + c.values_at,
-            dims,
-            first,
-            count,
-            more_follow && (whole_rows || !apart) ? data + next + c.keys_at : nullptr};
-  }
+  const auto bytes = [&](size_t values) {
+    return data ? 2 * values : values / kValues * sizeof(ByteGroup);
+  };
+  const auto* start =
+      data ? reinterpret_cast<std::byte*>(data) : reinterpret_cast<std::byte*>(groups);
+  const Upcoming following{more_follow ? start + bytes(next + c.keys_at) : nullptr,
+                           int(bytes(dims)), int(bytes(c.key_dims)),
+                           int(bytes(c.values_at - c.keys_at))};
+  if (data)
+    return {data + page + c.keys_at, data + page + c.values_at, dims, first, count, following};
   thread_local Scratch scratch;
   const int stride = c.key_dims + apart * c.value_dims;
   uint16_t* out = scratch.take<uint16_t>(kPageTokens * stride);
@@ -58,7 +60,7 @@ Keys Cache::read(const Kernels& kernels, const int32_t* sequence, int place, int
     widen(c.keys_at, c.key_dims, 0);
     if (apart) widen(c.values_at, c.value_dims, c.key_dims);
   }
-  return {out, out + apart * c.key_dims, stride, first, count, nullptr};
+  return {out, out + apart * c.key_dims, stride, first, count, following};
 }
 
 Keys Cache::gather(const Kernels& kernels, const int32_t* sequence,
@@ -83,7 +85,7 @@ Keys Cache::gather(const Kernels& kernels, const int32_t* sequence,
                            to);
     }
   }
-  return {out, out, c.key_dims, first, count, nullptr};
+  return {out, out, c.key_dims, first, count, {}};
 }
 
 }  // namespace moeray

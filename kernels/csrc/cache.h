@@ -23,9 +23,9 @@ struct Cache {
   void write(size_t page, int row, const float* values) const;
 
   // A sequence's page as bfloat16, until this thread's next read. The sequence has `length`
-  // tokens; `more_follow` if its next page will be read next.
-  Keys read(const Kernels& kernels, const int32_t* sequence, int place, int length,
-            bool more_follow, Columns columns) const;
+  // tokens, and the page at `next_place` is read next, if it has one there.
+  Keys read(const Kernels& kernels, const int32_t* sequence, int place, int length, int next_place,
+            Columns columns) const;
 
   // The same, for a sequence of just these positions. Values must be the keys' first part.
   Keys gather(const Kernels& kernels, const int32_t* sequence, std::span<const int32_t> positions,

@@ -141,8 +141,8 @@ class Indexer {
       const int index = std::ranges::upper_bound(first_tasks, task) - first_tasks.begin() - 1;
       const Piece& piece = pieces[index];
       const int place = task - first_tasks[index], first = first_choices[index];
-      const Keys page = cache_.read(cpu_.kernels, piece.pages, place, piece.length(),
-                                    task + 1 < first_tasks[index + 1], columns_);
+      const Keys page =
+          cache_.read(cpu_.kernels, piece.pages, place, piece.length(), place + 1, columns_);
       scoring_.rough({piece.tokens, queries_.heads, queries_.dims, rounded + first * bytes}, page,
                      choices[first].ranks + page.first_position, stride);
     });

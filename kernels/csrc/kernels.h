@@ -37,6 +37,14 @@ struct Queries {
   std::byte* state;
 };
 
+// The cached page that will be read next, which is worth prefetching. Sizes are in bytes.
+struct Upcoming {
+  const std::byte* keys = nullptr;  // null if there is none
+  int stride = 0;
+  int key_bytes = 0;
+  int values_at = 0;  // from the keys; 0 if they are the keys' first part
+};
+
 // A page of bfloat16 keys and values, of which `count` are written. `values` may be `keys`.
 struct Keys {
   const uint16_t* keys;
@@ -44,7 +52,7 @@ struct Keys {
   ptrdiff_t stride;
   int first_position;
   int count;
-  const uint16_t* upcoming;        // the next call's keys, worth prefetching; or null
+  Upcoming upcoming;
   const uint64_t* seen = nullptr;  // by query row, a bit for each key; null if all are seen
 };
 

@@ -146,8 +146,8 @@ class LatentAttention {
     uint16_t* keys = page.take<uint16_t>(kPageTokens * stride);
     kernel.start(q, queries.data(), scale_);
     for (int place = 0, pages = ceil_div(piece.length(), kPageTokens); place < pages; ++place) {
-      const Keys cached = cache_.read(cpu_.kernels, piece.pages, place, piece.length(),
-                                      place + 1 < pages, {0, rank_ + rope_, 0, rank_});
+      const Keys cached = cache_.read(cpu_.kernels, piece.pages, place, piece.length(), place + 1,
+                                      {0, rank_ + rope_, 0, rank_});
       expand(cached, head, {keys, cached.count, stride, stride});
       kernel.attend(q, {keys, keys + queries_.dims, stride, cached.first_position, cached.count,
                         cached.upcoming, seen.data ? seen[place] : nullptr});

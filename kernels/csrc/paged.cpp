@@ -106,16 +106,19 @@ class PagedAttention {
     kernel.start(q, queries, scale_);
     for (int first = split * stripe; first < pages; first += tile.splits * stripe) {
       for (int page = first, end = std::min(first + stripe, pages); page < end; ++page) {
-        kernel.attend(q, read(tile, page, page + 1 < end, columns));
+        // After its last page, this thread will most likely take the next split.
+        const int later = first + tile.splits * stripe;
+        const int next = page + 1 == end && later < pages ? later : page + 1;
+        kernel.attend(q, read(tile, page, next, columns));
       }
     }
     kernel.finish(q, outs, tile.splits > 1 ? log_sums(tile, split) : nullptr);
   }
 
-  Keys read(const Tile& tile, int page, bool more_follow, Columns columns) const {
+  Keys read(const Tile& tile, int page, int next, Columns columns) const {
     const Piece& piece = *tile.piece;
     if (!piece.chosen)
-      return cache_.read(cpu_.kernels, piece.pages, page, tile.length, more_follow, columns);
+      return cache_.read(cpu_.kernels, piece.pages, page, tile.length, next, columns);
     return cache_.gather(cpu_.kernels, piece.pages, {piece.chosen, size_t(tile.length)}, page,
                          columns);
   }

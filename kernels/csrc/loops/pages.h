@@ -21,29 +21,13 @@ MOERAY_INLINE void prefetch_heads(const Queries& q, const Keys& page) {
   }
 }
 
-// Prefetches a part of some of the upcoming page's rows, a few lines at a time.
-class RowsAhead {
- public:
-  MOERAY_INLINE RowsAhead(const Keys& page, int first, int rows, int dims)
-      : row_(page.upcoming ? page.upcoming + first * page.stride : nullptr),
-        stride_(page.stride),
-        rows_(page.upcoming ? rows : 0),
-        dims_(dims) {}
-
-  MOERAY_INLINE void pull(int lines) {
-    for (; lines > 0 && rows_ > 0; --lines) {
-      __builtin_prefetch(row_ + dim_, 0, 2);
-      if ((dim_ += 32) < dims_) continue;
-      dim_ = 0;
-      if (--rows_) row_ += stride_;
-    }
-  }
-
- private:
-  const uint16_t* row_;
-  ptrdiff_t stride_;
-  int rows_, dims_, dim_ = 0;
-};
+// An upcoming row's keys, or the values that lie `at` bytes after them.
+MOERAY_INLINE void prefetch_row(const Upcoming& next, int row, int at = 0) {
+  if (!next.keys) return;
+  const uintptr_t start = uintptr_t(next.keys + row * next.stride + at);
+  for (uintptr_t line = start / 64 * 64; line < start + next.key_bytes; line += 64)
+    __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);
+}
 
 inline void widen_groups(const ByteGroup* groups, int count, const ByteGroup* upcoming,
                          uint16_t* out) {

@@ -31,8 +31,10 @@ inline void start_rows(const Queries& q, const float* const* queries, float scal
 }
 
 MOERAY_INLINE void score_keys(const Pairs* query, int dims, const Keys& page, int count,
-                              float* scores) {
+                              float* scores, Upcoming next) {
   for (int key = 0; key < count; ++key) {
+    prefetch_row(next, key);
+    if (next.values_at) prefetch_row(next, key, next.values_at);
     F firsts = {}, seconds = {};
     for (int i = 0; i < dims / (2 * kLanes); ++i) {
       const auto [first, second] = load_pairs(page.keys + key * page.stride + 2 * kLanes * i);
@@ -62,7 +64,7 @@ MOERAY_INLINE void mix_values(const uint16_t* values, ptrdiff_t stride, const fl
 }
 
 [[gnu::flatten]] inline void attend_rows(const Queries& q, const Keys& page) {
-  if (page.values != page.keys) prefetch_heads(q, page);
+  if (page.first_position == 0) prefetch_heads(q, page);
   for (int r = 0; r < q.rows; ++r) {
     const int count = smaller(page.count, q.positions[r] + 1 - page.first_position);
     if (count <= 0) continue;
@@ -70,7 +72,7 @@ MOERAY_INLINE void mix_values(const uint16_t* values, ptrdiff_t stride, const fl
     F lines[kPageTokens / kLanes], largest = splat(row.largest), sum = {};
     auto* scores = reinterpret_cast<float*>(lines);
     for (F& line : lines) line = splat(-__builtin_inff());
-    score_keys(row.query(), q.key_dims, page, count, scores);
+    score_keys(row.query(), q.key_dims, page, count, scores, r ? Upcoming{} : page.upcoming);
     for (int key = 0; page.seen && key < count; ++key) {
       if (!(page.seen[r] >> key & 1)) scores[key] = -__builtin_inff();
     }

@@ -164,18 +164,19 @@ struct ByteStrip {
 inline void score_roughly(const RoundedQueries& q, const Keys& page, int32_t* ranks,
                           ptrdiff_t stride) {
   const int tiles = (q.heads + kTileHeads - 1) / kTileHeads;
-  const int lines = kStripKeys * q.dims / 32, pulls = tiles * q.tokens;
+  const int burst = (kStripKeys + tiles * q.tokens - 1) / (tiles * q.tokens);
 #ifdef MOERAY_AMX
   configure_tiles();
 #endif
   for (int first = 0; first < page.count; first += kStripKeys) {
     const ByteStrip strip(page, first, q.dims);
-    RowsAhead ahead(page, first, kStripKeys, q.dims);
+    int ahead = first;
     const std::byte* tile = q.data;
     for (int t = 0; t < q.tokens; ++t) {
       F totals[kKeyVectors] = {};
       for (int i = 0; i < tiles; ++i, tile += HeadTile::bytes(1, q.dims)) {
-        ahead.pull((lines + pulls - 1) / pulls);
+        for (int n = 0; n < burst && ahead < first + kStripKeys; ++n)
+          prefetch_row(page.upcoming, ahead++);
         strip.add_heads(*reinterpret_cast<const HeadTile*>(tile), q.dims, totals);
       }
       for (int v = 0; v < kKeyVectors; ++v)

@@ -26,7 +26,7 @@ struct ShortPage {
   ShortRows<1, 1> values;          // a row is a dimension, and a pair two keys
   float key_units[kPageTokens], value_units[kPageTokens];
 
-  MOERAY_INLINE ShortPage(const Queries& q, const Keys& page) {
+  MOERAY_INLINE ShortPage(const Queries& q, const Keys& page, Upcoming next) {
     constexpr int key_stride = kPageTokens + 1;  // odd, or they would share few sets of the cache
     const int value_stride = q.value_dims / kLanes + 1;
     I* key_vectors = reinterpret_cast<I*>(q.state);
@@ -36,6 +36,7 @@ struct ShortPage {
     values = {reinterpret_cast<int32_t*>(value_vectors), value_stride * kLanes};
 
     for (int key = 0; key < page.count; ++key) {
+      prefetch_row(next, key);
       const ptrdiff_t at = key * page.stride;
       key_units[key] = value_units[key] =
           shorten_row(page.keys + at, q.key_dims, key_vectors + key, key_stride);
@@ -48,6 +49,7 @@ struct ShortPage {
         continue;
       }
       for (int i = key; i < smaller(key + 2, page.count); ++i) {
+        prefetch_row(next, i, next.values_at);
         value_units[i] = shorten_row(page.values + i * page.stride, q.value_dims, spare + i % 2, 2);
       }
       zip(spare, 2, q.value_dims, out);
@@ -81,15 +83,18 @@ MOERAY_INLINE F shorten_weights(F (*weights)[Vectors], int v, const float* value
 }
 
 inline void attend_shorts(const Queries& q, const Keys& page) {
-  if (page.values != page.keys) prefetch_heads(q, page);
-  const ShortPage shorts(q, page);
+  if (page.first_position == 0) prefetch_heads(q, page);
+  // Latents fill their rows, so the products prefetch them as one range.
+  const Upcoming& next = page.upcoming;
+  const bool latents = next.keys && !next.values_at;
+  const ShortPage shorts(q, page, latents ? Upcoming{} : next);
   with_bands(q, [&]<int Vectors>() {
     using B = Band<Vectors>;
     using Lines = const I(*)[Vectors];
     const int vectors = (q.rows + B::kRows - 1) / B::kRows * Vectors;
-    Lookahead ahead(page.upcoming ? 2 * kPageTokens * page.stride : 1,
+    Lookahead ahead(latents ? kPageTokens * next.stride : 1,
                     vectors * kPageTokens / 2 * (q.key_dims + q.value_dims) / kShortSums);
-    ahead.aim(page.upcoming ? page.upcoming : page.keys, 0);
+    ahead.aim(latents ? static_cast<const void*>(next.keys) : page.keys, 0);
     for (int first = 0; first < q.rows; first += B::kRows) {
       B& band = B::holding(q, first);
       const int count = band.visible(page);
