@@ -44,7 +44,7 @@ def test_each_instruction_set(models, expected, family, isa):
         assert_right(expected(family), logits(model, TOKENS, chunk))
 
 
-@pytest.mark.parametrize("family", ["v3", "granite"])
+@pytest.mark.parametrize("family", ["v3", "glm-5", "granite"])
 def test_a_step_that_mixes_prefill_and_decode(models, decoder, expected, family):
     model = decoder(models.folder(family))
     other = TOKENS[::-1][: 3 * PAGE_TOKENS]
@@ -68,6 +68,10 @@ def other_pairs(rope):
     return {"adjacent_pairs": not rope.adjacent_pairs}
 
 
+def indexer_with(**changes):
+    return lambda attention: {"indexer": replace(attention.indexer, **changes)}
+
+
 # Mistakes that engines have made: the family, the part of its spec, and the wrong values.
 MISTAKES = {
     "rope layout": ("v3", "rope", other_pairs),
@@ -82,6 +86,11 @@ MISTAKES = {
     "normalized weights in V2": ("v2", "routing", lambda _: {"normalize": True}),
     "softmax in V3": ("v3", "routing", lambda _: {"scoring": "softmax"}),
     "Llama's rows taken as reordered": ("llama", "rope", other_pairs),
+    "dense attention in V3.2": ("v3.2", "attention", indexer_with(top=len(TOKENS))),
+    "dense attention in GLM-5": ("glm-5", "attention", indexer_with(top=len(TOKENS))),
+    "GLM-5's index rope in V3.2": ("v3.2", "attention", indexer_with(adjacent_pairs=True)),
+    "V3.2's index rope in GLM-5": ("glm-5", "attention", indexer_with(adjacent_pairs=False)),
+    "the first layer's choice in all": ("glm-5", "attention", indexer_with(layers=(0,))),
     "no Llama 3 scaling": ("llama", "rope", lambda _: {"stretches": ()}),
     "no biases": ("qwen2", "attention", lambda _: {"bias": False}),
     "YaRN without its amplitude": (

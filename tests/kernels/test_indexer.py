@@ -37,11 +37,10 @@ def test_layer_norm(ops, rng):
     np.testing.assert_allclose(x, expected, atol=2e-5)
 
 
-# With one head, half of the scores are ties at zero.
 @pytest.mark.parametrize("step", STEPS)
 @pytest.mark.parametrize(
     ("heads", "dims", "top", "dtype"),
-    [(1, 32, 64, "bf16"), (19, 96, 1, "bf16"), (19, 96, 75, "q8"), (32, 256, 130, "bf16")],
+    [(9, 32, 64, "bf16"), (19, 96, 1, "bf16"), (19, 96, 75, "q8"), (32, 256, 130, "bf16")],
 )
 def test_the_best_positions_are_chosen(ops, step, heads, dims, top, dtype, rng):
     s = Step(ops, STEPS[step], 64 + dims, rng, dtype)

@@ -47,6 +47,13 @@ _LATENT = {
     "n_routed_experts": 16,
     "n_shared_experts": 1,
 }
+_SPARSE = _LATENT | {
+    "q_lora_rank": 128,
+    "moe_intermediate_size": 64,
+    "index_n_heads": 16,
+    "index_head_dim": 128,
+    "index_topk": 100,
+}
 _GROUPED = {"num_key_value_heads": 2, "intermediate_size": 256, "rope_theta": 1e6}
 _GLM = _GROUPED | {
     "model_type": "glm4_moe",
@@ -112,6 +119,22 @@ FAMILIES = {
         "qk_nope_head_dim": 192,
         "v_head_dim": 256,
         "moe_intermediate_size": 64,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
+    },
+    "v3.2": _SPARSE
+    | {
+        "model_type": "deepseek_v32",
+        "n_group": 4,
+        "topk_group": 2,
+        "rope_parameters": _yarn(10_000.0, 1.0),
+    },
+    "glm-5": _SPARSE
+    | {
+        "model_type": "glm_moe_dsa",
+        "num_hidden_layers": 4,
+        "indexer_types": ["full", "shared", "full", "shared"],
+        "qk_nope_head_dim": 192,
+        "v_head_dim": 256,
         "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
     },
     "granite": {

@@ -14,6 +14,8 @@ from tests.support.text import MARKERS, TEMPLATE, make_tokenizer
 
 LAYOUTS = ("mainline", "legacy", "ik")
 _ARCHITECTURES = {  # by model_type; all others are DEEPSEEK2
+    "deepseek_v32": Arch.GLM_DSA,  # for its tensors' names; gguf 0.19 lacks V3.2
+    "glm_moe_dsa": Arch.GLM_DSA,
     "granitemoe": Arch.GRANITE_MOE,
     "glm4_moe": Arch.GLM4_MOE,
     "llama": Arch.LLAMA,
@@ -55,7 +57,9 @@ def write_gguf(
     architecture = _ARCHITECTURES.get(config.model_type, Arch.DEEPSEEK2)
     writer = gguf.GGUFWriter(
         path,
-        gguf.MODEL_ARCH_NAMES[architecture],
+        "deepseek32"
+        if config.model_type == "deepseek_v32"
+        else gguf.MODEL_ARCH_NAMES[architecture],
         split_max_tensors=shard_tensors,
         small_first_shard=shard_tensors > 0,
     )
@@ -170,6 +174,13 @@ def _add_latent_keys(writer, config, layout):
     writer.add_q_lora_rank(config.q_lora_rank or 0)
     writer.add_kv_lora_rank(config.kv_lora_rank)
     writer.add_rope_dimension_count(config.qk_rope_head_dim)
+    if hasattr(config, "index_topk"):
+        writer.add_indexer_head_count(config.index_n_heads)
+        writer.add_indexer_key_length(config.index_head_dim)
+        writer.add_indexer_top_k(config.index_topk)
+    if hasattr(config, "indexer_types"):
+        own = [kind == "full" for kind in config.indexer_types]
+        writer.add_array(f"{writer.arch}.attention.indexer.types", own)
 
 
 def _add_grouped_keys(writer, config):

@@ -16,8 +16,9 @@ import numpy as np
 _CONVERT = """
 import convert_hf_to_gguf
 from conversion.base import TextModel
+from conversion.deepseek import DeepseekV32Model
 TextModel.get_vocab_base_pre = lambda *_: "refact"
-TextModel._set_vocab_glm = TextModel._set_vocab_gpt2
+TextModel._set_vocab_glm = DeepseekV32Model.set_vocab = TextModel._set_vocab_gpt2
 convert_hf_to_gguf.main()
 """
 _CANDIDATES = 500

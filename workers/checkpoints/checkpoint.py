@@ -23,6 +23,7 @@ class Checkpoint:
                               attn_kv_a_mqa, attn_kv_a_norm;
                               attn_kv_b [heads * (nope + value), rank], or both
                               attn_k_b [heads * rank, nope] and attn_v_b [heads * value, rank]
+          indexer.            attn_q_b, attn_k, k_norm, k_norm.bias, proj
           dense layer or shared experts:  ffn_gate, ffn_up, ffn_down
           routed experts:     ffn_gate_inp, exp_probs_b (optional),
                               ffn_gate_exps.E, ffn_up_exps.E, ffn_down_exps.E

@@ -15,6 +15,7 @@ from moeray.workers.models.spec import GroupedAttention, LatentAttention, ModelS
 Shape = tuple[str, int, int]  # name, rows, columns
 _HEAD_STEP = 32
 _MOST_EXPERTS = 2048
+_MOST_INDEX_DIMS = 256
 _LAYER = re.compile(r"blk\.(\d+)\.")
 
 
@@ -83,6 +84,11 @@ def checked_tensors(
         if isinstance(a := spec.attention, GroupedAttention) and f"{layer}attn_qkv" in left:
             left.update(take_fused_attention(layer, a))
         shapes = [*_attention(spec, split), *_feed_forward(design, index)]
+        if spec.indexer and index in spec.indexer.layers:
+            shapes += _indexer(spec)
+        else:
+            for name, _, _ in _indexer(spec):
+                left.pop(layer + name, None)  # some files give sharing layers an unused copy
         if f"{layer}exp_probs_b" in left and index in spec.expert_layers:
             shapes.append(("exp_probs_b", 1, spec.routing.experts))
         for name, rows, columns in shapes:
@@ -111,6 +117,8 @@ def _require_runnable(source: Path, spec: ModelSpec) -> None:
             raise unsupported(
                 source, f"{size} values in part of a head, no multiple of {_HEAD_STEP}"
             )
+    if spec.indexer and (spec.indexer.dims % _HEAD_STEP or spec.indexer.dims > _MOST_INDEX_DIMS):
+        raise unsupported(source, f"index heads of {spec.indexer.dims} values")
     if spec.routing.experts > _MOST_EXPERTS:
         raise unsupported(source, f"more than {_MOST_EXPERTS} experts in a layer")
 
@@ -139,13 +147,22 @@ def _attention(spec: ModelSpec, split: bool) -> Iterator[Shape]:
         yield "attn_q_b", a.heads * a.query_dims, a.query_rank
     else:
         yield "attn_q", a.heads * a.query_dims, hidden
-    yield "attn_kv_a_mqa", a.cached_dims, hidden
+    yield "attn_kv_a_mqa", a.latent_dims, hidden
     yield "attn_kv_a_norm", 1, a.kv_rank
     if split:
         yield "attn_k_b", a.heads * a.kv_rank, a.nope_dims
         yield "attn_v_b", a.heads * a.value_dims, a.kv_rank
     else:
         yield "attn_kv_b", a.heads * (a.nope_dims + a.value_dims), a.kv_rank
+
+
+def _indexer(spec: ModelSpec) -> Iterator[Shape]:
+    if isinstance(a := spec.attention, LatentAttention) and (indexer := a.indexer):
+        yield "indexer.attn_q_b", indexer.heads * indexer.dims, a.query_rank
+        yield "indexer.attn_k", indexer.dims, spec.hidden
+        yield "indexer.k_norm", 1, indexer.dims
+        yield "indexer.k_norm.bias", 1, indexer.dims
+        yield "indexer.proj", indexer.heads, spec.hidden
 
 
 def _feed_forward(design: Design, layer: int) -> Iterator[Shape]:

@@ -1,5 +1,6 @@
 """Context shift: moving cached tokens to earlier positions."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from moeray.kernels import kv
 from moeray.kernels.ops import PAGE_TOKENS
 from moeray.workers.engine.scheduler import Scheduler
 from moeray.workers.models.rope import frequencies
-from moeray.workers.models.spec import LatentAttention, ModelSpec
+from moeray.workers.models.spec import LatentAttention, ModelSpec, Rope
 from moeray.workers.models.step import Model
 
 
@@ -28,19 +29,26 @@ def shift_full_contexts(model: Model, scheduler: Scheduler) -> int:
 
 def turn_back(spec: ModelSpec, rows: NDArray[Any], tokens: int) -> None:
     """Rotate the keys in cached rows, in place, to `tokens` positions earlier."""
-    attention, dims = spec.attention, spec.rope.dims
-    if isinstance(attention, LatentAttention):
-        stored, head = kv.columns(rows, attention.kv_rank, attention.cached_dims), dims
-    else:
-        stored, head = kv.columns(rows, 0, attention.cached_dims // 2), attention.query_dims
-    keys = kv.read_values(stored)
+    attention, rope = spec.attention, spec.rope
+    if not isinstance(attention, LatentAttention):
+        _turn(kv.columns(rows, 0, attention.cached_dims // 2), attention.query_dims, rope, tokens)
+        return
+    end = attention.latent_dims
+    _turn(kv.columns(rows, attention.kv_rank, end), rope.dims, rope, tokens)
+    if attention.indexer:
+        rope = replace(rope, adjacent_pairs=attention.indexer.adjacent_pairs)
+        _turn(kv.columns(rows, end, end + rope.dims), rope.dims, rope, tokens)
+
+
+def _turn(stored: NDArray[Any], head: int, rope: Rope, tokens: int) -> None:
+    keys, dims = kv.read_values(stored), rope.dims
     heads = keys.reshape(-1, head)
-    if spec.rope.adjacent_pairs:
+    if rope.adjacent_pairs:
         first, second = heads[:, 0:dims:2], heads[:, 1:dims:2]
     else:
         first, second = heads[:, : dims // 2], heads[:, dims // 2 : dims]
     # Without YaRN's amplitude, which the keys have already.
-    angles = -tokens * frequencies(spec.rope).astype(np.float64)
+    angles = -tokens * frequencies(rope).astype(np.float64)
     cosines, sines = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
     first[:], second[:] = first * cosines - second * sines, first * sines + second * cosines
     kv.write_values(keys, stored)

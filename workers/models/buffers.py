@@ -26,6 +26,9 @@ class Buffers:
     query_latent: Tensor
     queries: Tensor
     cached: Tensor  # what the KV cache takes
+    index_queries: Tensor
+    index_weights: Tensor
+    chosen: Tensor  # positions, which stay for the layers that have no indexer
     attended: Tensor
     expert_logits: Tensor
     expert_ids: Tensor
@@ -36,7 +39,7 @@ class Buffers:
 
 def token_shapes(spec: ModelSpec) -> dict[str, tuple[tuple[int, ...], str]]:
     """Each per-token buffer's row shape and type."""
-    attention = spec.attention
+    attention, indexer = spec.attention, spec.indexer
     widths = {
         "turns": spec.rope.dims,
         "residual": spec.hidden,
@@ -45,6 +48,8 @@ def token_shapes(spec: ModelSpec) -> dict[str, tuple[tuple[int, ...], str]]:
         "query_latent": attention.query_rank if isinstance(attention, LatentAttention) else 0,
         "queries": attention.heads * attention.query_dims,
         "cached": attention.cached_dims,
+        "index_queries": indexer.heads * indexer.dims if indexer else 0,
+        "index_weights": indexer.heads if indexer else 0,
         "attended": attention.heads * attention.value_dims,
         "expert_logits": spec.routing.experts,
         "expert_weights": spec.routing.active,
@@ -52,6 +57,7 @@ def token_shapes(spec: ModelSpec) -> dict[str, tuple[tuple[int, ...], str]]:
     return {
         **{name: ((width,), "float32") for name, width in widths.items()},
         **dict.fromkeys(("tokens", "positions", "owners"), ((), "int32")),
+        "chosen": ((indexer.top if indexer else 0,), "int32"),
         "expert_ids": ((spec.routing.active,), "int32"),
     }
 

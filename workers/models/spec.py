@@ -27,6 +27,21 @@ class Rope:
 
 
 @dataclass(frozen=True)
+class Indexer:
+    """Sparse attention: chooses the `top` positions that a token attends to.
+
+    Rope turns the first values of its heads and of its key.
+    """
+
+    heads: int
+    dims: int
+    top: int
+    adjacent_pairs: bool
+    layers: tuple[int, ...]  # those that have one; each other layer uses the latest choice
+    norm_eps: float = 1e-6
+
+
+@dataclass(frozen=True)
 class LatentAttention:
     """Multi-head latent attention. A query head is its nope part, then its rope part."""
 
@@ -38,15 +53,21 @@ class LatentAttention:
     value_dims: int
     scale: float  # of the scores, with YaRN's share
     norm_eps: float = 1e-6
+    indexer: Indexer | None = None
 
     @property
     def query_dims(self) -> int:
         return self.nope_dims + self.rope_dims
 
     @property
-    def cached_dims(self) -> int:
-        """Per token and layer: the latent, then the rotated key."""
+    def latent_dims(self) -> int:
+        """The latent, then the rotated key."""
         return self.kv_rank + self.rope_dims
+
+    @property
+    def cached_dims(self) -> int:
+        """Per token and layer: those, then the indexer's key."""
+        return self.latent_dims + (self.indexer.dims if self.indexer else 0)
 
 
 @dataclass(frozen=True)
@@ -105,3 +126,7 @@ class ModelSpec:
     @property
     def expert_layers(self) -> range:
         return range(self.dense_layers, self.layers)
+
+    @property
+    def indexer(self) -> Indexer | None:
+        return self.attention.indexer if isinstance(self.attention, LatentAttention) else None

@@ -21,7 +21,8 @@ Progress: TypeAlias = Callable[[int], None]  # told of each further count of che
 def packed_format(name: str, stored: str, quantize: Quantize) -> str:
     """Routers stay exact. Under q4, the few matrices that suffer most from it get 8 bits."""
     part = name.split(".")[2] if name.startswith("blk.") else name
-    if quantize is None or stored not in ("F32", "F16", "BF16") or part == "ffn_gate_inp":
+    exact = part == "ffn_gate_inp" or name.endswith("indexer.proj")
+    if quantize is None or stored not in ("F32", "F16", "BF16") or exact:
         return stored
     delicate = part in (
         "token_embd",
@@ -30,6 +31,7 @@ def packed_format(name: str, stored: str, quantize: Quantize) -> str:
         "attn_k_b",
         "attn_v_b",
         "attn_kv_b",
+        "indexer",
     )
     return "Q8_0" if quantize == "q8" or delicate else "Q4_0"
 
@@ -72,10 +74,14 @@ class WeightLoader:
     pool: Pool
     quantize: Quantize = None
     progress: Progress | None = None
-    prefix: str = ""
+    index: int | None = None  # of the layer whose tensors are meant
+
+    @property
+    def prefix(self) -> str:
+        return "" if self.index is None else f"blk.{self.index}."
 
     def layer(self, index: int) -> "WeightLoader":
-        return replace(self, prefix=f"blk.{index}.")
+        return replace(self, index=index)
 
     def __contains__(self, name: str) -> bool:
         return self.prefix + name in self.checkpoint.tensors

@@ -112,9 +112,10 @@ def test_what_its_converter_fuses(llama_cpp, models, tmp_path):
 
 
 # Not grouped V2: llama.cpp scores a group by its best two experts, as only V3 does.
+# Nor the sparse families, whose indexer its packaged builds do not run yet.
 @pytest.mark.parametrize(
     ("family", "layout"),
-    [(family, "mainline") for family in FAMILIES if family != "v2-grouped"]
+    [(family, "mainline") for family in FAMILIES if family not in ("v2-grouped", "v3.2", "glm-5")]
     + [("v2", "legacy"), ("v3", "legacy")],
 )
 def test_it_runs_our_test_files_as_transformers_would(llama_cpp, models, family, layout):

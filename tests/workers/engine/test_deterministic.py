@@ -22,7 +22,12 @@ def load(path, kv_dtype="bf16", isa=None, threads=2, invariant=True):
 
 @pytest.mark.parametrize(
     ("family", "type", "kv_dtype"),
-    [("v3", "Q4_K", "bf16"), ("v2", "BF16", "q8"), ("granite", "Q6_K", "q8")],
+    [
+        ("v3", "Q4_K", "bf16"),
+        ("v2", "BF16", "q8"),
+        ("granite", "Q6_K", "q8"),
+        ("glm-5", "Q8_0", "q8"),
+    ],
 )
 def test_every_path_and_thread_count_gives_the_same_bits(models, family, type, kv_dtype):
     file = models.gguf(family, type=type)

@@ -31,7 +31,7 @@ WINDOW = Window.of(CONTEXT, 10)
 def one_layer(tmp_path_factory):
     @cache
     def make(family):
-        changes = {"first_k_dense_replace": 0} if family == "v3" else {}
+        changes = {"first_k_dense_replace": 0} if family in ("v3", "v3.2") else {}
         reference = random_model(family, num_hidden_layers=1, **changes)
         copy.deepcopy(reference).bfloat16().save_pretrained(folder := tmp_path_factory.mktemp("m"))
         save_tokenizer(folder)
@@ -67,7 +67,7 @@ def is_right(reference, request, events):
 
 
 @pytest.mark.parametrize("kv_dtype", ["bf16", "q8"])
-@pytest.mark.parametrize("family", ["v3", "granite", "minimax", "llama"])
+@pytest.mark.parametrize("family", ["v3", "v3.2", "granite", "minimax", "llama"])
 def test_a_reply_goes_on_past_the_context(one_layer, family, kv_dtype):
     reference, model = one_layer(family, kv_dtype=kv_dtype)
     driver = Driver(model, window=WINDOW).run(asked := request("a", 390, 300))

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from moeray.kernels.cpu import Pool
+from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.errors import ExpertsUnavailable
 from moeray.workers.expert_shard import ExpertShard
 from moeray.workers.models.decoder import OVERLAP_TOKENS
@@ -52,6 +53,13 @@ def test_halves_give_the_bits_of_a_whole_step(
     plain, halved = (running.load(checkpoint, pool, experts=experts, overlap=o) for o in (0, 1))
     for spans in steps():
         np.testing.assert_array_equal(halved.forward(spans), plain.forward(spans))
+
+
+def test_each_half_keeps_its_own_choice_for_the_layers_that_share_it(models, pool):
+    checkpoint, _ = open_checkpoint(models.folder("glm-5"))
+    plain, halved = (running.load(checkpoint, pool, overlap=o) for o in (0, 1))
+    spans = [Span(oracle.random_tokens(300, 256), 0, range(5), 300)]
+    np.testing.assert_array_equal(halved.forward(spans), plain.forward(spans))
 
 
 @pytest.mark.parametrize("invariant", [False, True])

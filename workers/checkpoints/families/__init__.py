@@ -9,9 +9,10 @@ from moeray.workers.checkpoints.families.granite import GRANITE
 from moeray.workers.checkpoints.families.llama import LLAMA
 from moeray.workers.checkpoints.families.minimax import MINIMAX
 from moeray.workers.checkpoints.families.qwen import QWEN2, QWEN3, QWEN3_MOE
+from moeray.workers.checkpoints.families.sparse import DEEPSEEK_V32, GLM_5
 from moeray.workers.errors import UserError
 
-FAMILIES = (DEEPSEEK, GLM, GRANITE, LLAMA, MINIMAX, QWEN2, QWEN3, QWEN3_MOE)
+FAMILIES = (DEEPSEEK, DEEPSEEK_V32, GLM, GLM_5, GRANITE, LLAMA, MINIMAX, QWEN2, QWEN3, QWEN3_MOE)
 
 
 def family_of_config(model_type: str, source: Path) -> Family:

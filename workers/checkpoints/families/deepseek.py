@@ -15,7 +15,7 @@ from moeray.workers.checkpoints.families.feed_forward import (
 )
 from moeray.workers.checkpoints.families.rope import read_rope
 from moeray.workers.checkpoints.files import Fields
-from moeray.workers.models.spec import LatentAttention
+from moeray.workers.models.spec import Indexer, LatentAttention
 
 _V2_DEFAULTS = {"scoring_func": "softmax", "topk_method": "greedy", "norm_topk_prob": False}
 # What older GGUFs leave out, by the number of experts and of heads in the published models.
@@ -24,7 +24,7 @@ _OMITTED_BETA_FAST = {(384, 64): 1.0}  # K2
 _MSCALE_KEY = "rope.scaling.yarn_log_multiplier"
 
 
-def design(config: Fields) -> Design:
+def design(config: Fields, indexer: Indexer | None = None) -> Design:
     if config.get("model_type", str) == "deepseek_v2":
         config = config.with_defaults(**_V2_DEFAULTS)
     nope_dims, rope_dims = config.positive("qk_nope_head_dim"), config.positive("qk_rope_head_dim")
@@ -37,6 +37,7 @@ def design(config: Fields) -> Design:
         rope_dims=rope_dims,
         value_dims=config.positive("v_head_dim"),
         scale=gain / (nope_dims + rope_dims) ** 0.5,
+        indexer=indexer,
     )
     return assemble(config, attention, rope, shared_and_routed(config))
 
