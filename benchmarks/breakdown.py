@@ -66,7 +66,7 @@ def demands(checkpoint: Checkpoint, tokens: int, depth: int) -> dict[str, np.nda
     attention = spec.attention
     dims = attention.query_dims + attention.value_dims
     if isinstance(attention, LatentAttention) and tokens == 1:
-        dims = attention.cached_dims + attention.kv_rank
+        dims = attention.latent_dims + attention.kv_rank
     pairs = spec.layers * attention.heads * tokens * (depth + tokens / 2)
     # A 16-bit operation costs two of 8 bits.
     found["Attention"] += 2 * spec.layers * depth * attention.cached_dims, 4 * pairs * dims

@@ -37,9 +37,9 @@ def filled(path: Path, context: int, kv_dtype: kv.KvDtype, invariant: bool) -> D
     capacity = Capacity(pages_for(context), context, kv_dtype=kv_dtype)
     model = load_model(open_checkpoint(path)[0], capacity, Pool(make_pool().cpus, None, invariant))
     page = model.read_page(0)
-    shape = kv.read_values(page["kv"]).shape
-    kv.write_values(np.random.default_rng(0).standard_normal(shape, np.float32), page["kv"])
-    for index in range(capacity.pages):
+    shape, rng = kv.read_values(page["kv"]).shape, np.random.default_rng(0)
+    for index in range(capacity.pages):  # each its own, or an indexer would choose alike in all
+        kv.write_values(rng.standard_normal(shape, np.float32), page["kv"])
         model.write_page(index, page)
     return model
 
