@@ -1,10 +1,14 @@
 """One worker's slice of the routed experts that its host holds."""
 
+import mmap
 import os
 import threading
 import time
+from collections import deque
 from collections.abc import Collection, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 from numpy.typing import NDArray
@@ -183,12 +187,11 @@ class ExpertShard:
         free = {expert: allocate(size) for expert, size in sizes.items()}
 
         matrices: dict[tuple[int, int], list[Matrix]] = {}
-        for position, (layer, expert, part) in enumerate(parts):
-            if position + READ_AHEAD < len(parts):
-                _advise(parts[position + READ_AHEAD][2].stored, os.POSIX_FADV_WILLNEED)
+        raws = _read_ahead([part for _, _, part in parts])
+        for layer, expert, part in parts:
             memory, free[expert] = free[expert][: part.nbytes], free[expert][part.nbytes :]
-            matrices.setdefault((layer, expert), []).append(self._pack(part, memory))
-            # Cached file pages would crowd out the huge pages that the weights need.
+            matrices.setdefault((layer, expert), []).append(self._pack(part, next(raws), memory))
+            # Now that they are unmapped: cached pages would crowd out the weights' huge pages.
             _advise(part.stored, os.POSIX_FADV_DONTNEED)
             size = part.stored.nbytes * part.columns // part.stored.columns
             self._loaded_bytes += size
@@ -196,17 +199,31 @@ class ExpertShard:
                 self._progress(size)
         return matrices
 
-    def _pack(self, part: Part, memory: NDArray[np.uint8]) -> Matrix:
+    def _pack(self, part: Part, raw: NDArray[np.uint8], memory: NDArray[np.uint8]) -> Matrix:
         """While calls come in, packing takes at most half of the pool's time."""
-        raw, calls = part.raw(), self.native.counters()[0]
-        if self.held:
-            raw.max(initial=0)  # this thread waits for the disk, and not the pool
-        began = time.perf_counter()
+        calls, began = self.native.counters()[0], time.perf_counter()
         format = part.stored.format
         matrix = pack(format, raw, part.columns, self.pool, to=part.format, memory=memory)
         if self.native.counters()[0] != calls:
             time.sleep(time.perf_counter() - began)
         return matrix
+
+
+def _read_ahead(parts: list[Part]) -> Iterator[NDArray[np.uint8]]:
+    """Other threads wait for the disk and join scales to codes, so that the pool only packs."""
+
+    def read(part: Part) -> NDArray[np.uint8]:
+        _advise(part.stored, os.POSIX_FADV_WILLNEED)
+        raw = part.raw()
+        raw[:, :: mmap.PAGESIZE].max(initial=0)
+        return raw
+
+    with ThreadPoolExecutor(READ_AHEAD, "load") as threads:
+        later = (threads.submit(read, part) for part in parts)
+        started = deque(islice(later, READ_AHEAD))
+        while started:
+            started.extend(islice(later, 1))
+            yield started.popleft().result()
 
 
 def _advise(tensor: StoredTensor, advice: int) -> None:

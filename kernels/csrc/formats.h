@@ -164,7 +164,12 @@ inline void mxfp4(const uint8_t* s, Block& b) {
 // A bfloat16 scale, then the nibbles in column order.
 inline void int4(const uint8_t* s, Block& b) {
   b.d = read<uint16_t>(s);
-  for (int i = 0; i < 32; ++i) b.codes[i] = nibble(s + 2, i);
+  for (int i = 0; i < 4; ++i) {
+    uint64_t eight = read<uint32_t>(s + 2 + 4 * i);
+    eight = (eight | eight << 16) & 0x0000ffff0000ffff;
+    eight = (eight | eight << 8) & 0x00ff00ff00ff00ff;
+    write(b.codes + 8 * i, (eight | eight << 4) & kEachByte * 15);
+  }
 }
 
 // In the IQ1 types, the sign of the values' small offset becomes the index's twelfth bit.

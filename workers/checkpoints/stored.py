@@ -89,7 +89,7 @@ class StoredTensor:
         scales = tiles.floats().view(np.uint8) if self.format == "FP8" else tiles.raw()
         heads = self._spread(scales.reshape(tiles.rows, tiles.columns, -1), width)
         codes = _in_gguf_order(codes) if self.format == "MXFP4" else codes
-        return np.concatenate([heads, codes], 2).reshape(self.rows, -1)
+        return _joined(heads, codes).reshape(self.rows, -1)
 
     def floats(self) -> NDArray[np.float32]:
         if self.scales:
@@ -109,6 +109,11 @@ class StoredTensor:
         if self.scales.width > step:
             by_tile = by_tile.repeat(self.scales.width // step, axis=1)[:, : self.columns // step]
         return by_tile[(self.first_row + np.arange(self.rows)) // self.scales.height]
+
+
+def _joined(*parts: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """As `np.concatenate` on the last axis, which is slow when that is a few bytes long."""
+    return np.asarray(np.rec.fromarrays([p.view(f"V{p.shape[-1]}") for p in parts])).view(np.uint8)
 
 
 def _in_gguf_order(blocks: NDArray[np.uint8]) -> NDArray[np.uint8]:
