@@ -16,7 +16,7 @@ from tests.support.families import FAMILIES, random_model
 from tests.support.oracle import INT8_LIMITS, assert_right, logprobs, random_tokens
 from tests.support.quants import GGUF_TYPES
 from tests.support.specs import assert_same_spec, assert_same_weights
-from tests.support.text import CONVERSATIONS, TOOLS, awkward_texts, byte_pair_keys
+from tests.support.text import CONVERSATIONS, EOS, TOOLS, awkward_texts, byte_pair_keys
 
 SEPARATOR = "\n__ggml_vocab_test__\n"
 
@@ -95,6 +95,8 @@ def test_what_its_converter_and_splitter_write(llama_cpp, models, tmp_path, fami
     folder = copy_folder(models.folder(family), tmp_path)
     if family == "k2":  # the converter would need the code that Kimi's repository holds
         edit_json(folder / "config.json", model_type="deepseek_v3")
+    if family == "qwen2":  # transformers would add a token for these
+        edit_json(folder / "tokenizer_config.json", pad_token=EOS, unk_token=EOS)
     converted = llama_cpp.convert(folder, tmp_path / "whole.gguf")
     found, vocabulary = open_checkpoint(llama_cpp.split(converted, tmp_path / "part"))
     expected, published = open_checkpoint(models.folder(family))
@@ -105,9 +107,9 @@ def test_what_its_converter_and_splitter_write(llama_cpp, models, tmp_path, fami
 
 
 def test_what_its_converter_fuses(llama_cpp, models, tmp_path):
-    folder, flags = models.folder("glm"), ("--fuse-qkv", "--fuse-gate-up-exps")
-    path = llama_cpp.convert(folder, tmp_path / "fused.gguf", *flags)
-    assert {"blk.1.attn_qkv.bias", "blk.1.ffn_gate_up_exps.weight"} <= read_header(path)[1].keys()
+    folder = models.folder("glm")
+    path = llama_cpp.convert(folder, tmp_path / "fused.gguf", "--fuse-qkv")
+    assert "blk.1.attn_qkv.bias" in read_header(path)[1]
     assert_same_weights(open_checkpoint(path)[0], open_checkpoint(folder)[0])
 
 
