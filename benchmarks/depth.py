@@ -1,16 +1,17 @@
-"""Decode and prefill against depth, for models in turn, on a pool of random values.
+"""Decode and prefill against depth, on a pool of random values. Models and depths take turns.
 
 For sparse attention beside dense:
 
-    benchmarks/make_model.py v3.2-slice sparse.gguf --experts 16
-    benchmarks/make_model.py v3-slice dense.gguf --experts 16
+    benchmarks/make_model.py v3.2-slice sparse.gguf --experts 16 --layers 1
+    benchmarks/make_model.py v3-slice dense.gguf --experts 16 --layers 1
     python -m benchmarks.depth sparse.gguf dense.gguf
 """
 
 import argparse
-import statistics
+import time
 from pathlib import Path
 
+import numpy as np
 import psutil
 
 from benchmarks.modes import filled, rate
@@ -26,17 +27,22 @@ def main() -> None:
     parser.add_argument("--prefill", type=int, default=256, help="tokens in a step, or 0 for none")
     parser.add_argument("--kv-dtype", choices=["bf16", "q8"], default="bf16")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--cpu-time", action="store_true", help="for one core of a busy machine")
     args = parser.parse_args()
+    clock = time.process_time if args.cpu_time else time.perf_counter
     context = max(args.depths) + max(args.prefill, args.decode)
     models = [filled(path, context, args.kv_dtype, False) for path in args.models]
     loaded = psutil.Process().memory_info().rss
     print("ms for a token and a layer:", *(path.name for path in args.models))
     for work, step, steps in ("decode", 1, args.decode), ("prefill", args.prefill, 1):
-        for depth in args.depths if step * steps else ():
-            runs = [[rate(m, depth, step, steps) for m in models] for _ in range(args.rounds)]
-            rates = map(statistics.median, zip(*runs, strict=True))
-            times = (1000 / r / m.spec.layers for r, m in zip(rates, models, strict=True))
-            print(f"{work} at {depth:,}:", *(f"{time:.2f}" for time in times), flush=True)
+        if not step * steps:
+            continue
+        runs = [
+            [[rate(m, d, step, steps, clock) * m.spec.layers for m in models] for d in args.depths]
+            for _ in range(args.rounds)
+        ]
+        for depth, times in zip(args.depths, 1000 / np.median(runs, axis=0), strict=True):
+            print(f"{work} at {depth:,}:", *(f"{ms:.1f}" for ms in times), flush=True)
     print(f"working memory: {(psutil.Process().memory_info().rss - loaded) / 1e6:.0f} MB")
 
 

@@ -8,6 +8,7 @@ import argparse
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -44,11 +45,17 @@ def filled(path: Path, context: int, kv_dtype: kv.KvDtype, invariant: bool) -> D
     return model
 
 
-def rate(model: Decoder, depth: int, step: int, steps: int) -> float:
-    tokens, started = random_tokens(step * steps, 256), time.perf_counter()
+def rate(
+    model: Decoder,
+    depth: int,
+    step: int,
+    steps: int,
+    clock: Callable[[], float] = time.perf_counter,
+) -> float:
+    tokens, started = random_tokens(step * steps, 256), clock()
     for at in range(0, len(tokens), step):
         model.forward([Span(tokens[at : at + step], depth + at, range(model.capacity.pages))])
-    return len(tokens) / (time.perf_counter() - started)
+    return len(tokens) / (clock() - started)
 
 
 def speed(path: Path, depths: list[int], rounds: int) -> None:
