@@ -47,7 +47,7 @@ def differs(got: NDArray[np.float32], expected: NDArray[np.float32]) -> bool:
 
 
 def sample_results(isa: str) -> dict[str, NDArray[np.float32]]:
-    """Every format's product, an expert, both kinds of attention and the indexer."""
+    """Every format's product, an expert, each kind of attention and the indexer."""
     device = _native.Device([min(os.sched_getaffinity(0))], isa)
     random = np.random.default_rng(0)
     x = random.standard_normal((TOKENS, 512), np.float32)
@@ -77,6 +77,13 @@ def sample_results(isa: str) -> dict[str, NDArray[np.float32]]:
     for rows in PIECES:
         _native.attend_grouped(device, queries[rows], cache, batch(rows), 0.125, grouped[rows])
         _native.attend_latent(device, queries[rows], up, cache, batch(rows), 0.125, latent[rows])
+
+    results["sparse attention"] = out = np.zeros_like(latent)
+    recent = np.add.outer(np.arange(TOKENS), np.arange(-89, 1)).astype(np.int32)
+    for rows in PIECES:  # the first masks, and the others gather
+        _native.attend_chosen(
+            device, queries[rows], up, cache, batch(rows), recent[rows], 0.125, out[rows]
+        )
 
     # As which positions are in, since a near tie may go either way.
     chosen = np.zeros((TOKENS, 24), np.int32)

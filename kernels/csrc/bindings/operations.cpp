@@ -31,11 +31,6 @@ Held<std::vector<Projection>> projections_of(nb::args pairs) {
   return {projections, pairs};
 }
 
-Held<LatentMatrices> latent_of(Object up) {
-  const auto part = [&](const char* name) { return matrix_of(up.attr(name)).view; };
-  return {{part("absorb"), part("value"), part("expand")}, up};
-}
-
 }  // namespace
 
 void bind_operations(nb::module_& m) {
@@ -80,8 +75,8 @@ void bind_operations(nb::module_& m) {
         });
   m.def("attend_latent", [](Device& d, Object queries, Object up, Object cache, Object batch,
                             float scale, Object out) {
-    d.perform(attend_latent, heads_of(queries), latent_of(up), cache_of(cache), batch_of(batch),
-              scale, heads_of(out));
+    d.perform(attend_latent, heads_of(queries), up_projections_of(up), cache_of(cache),
+              batch_of(batch), scale, heads_of(out));
   });
 }
 

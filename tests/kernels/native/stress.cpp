@@ -7,6 +7,7 @@
 #include <deque>
 #include <random>
 
+#include "indexer.h"
 #include "pack.h"
 #include "paged.h"
 #include "pooled.h"
