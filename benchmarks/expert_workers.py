@@ -26,10 +26,12 @@ STEP_TOKENS = 1024
 class Served:
     """What runs in the worker's process."""
 
-    def __init__(self, checkpoint: Checkpoint, cpu: int, **share: Any) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, cpu: int, shares_cores: bool = True, **share: Any
+    ) -> None:
         self._shard = ExpertShard(checkpoint, Pool([cpu]), **share)
         self._mailbox = MailboxServer(self._shard, 1, 0, STEP_TOKENS)
-        self._host = HostServer(self._shard, LOOPBACK)
+        self._host = HostServer(self._shard, LOOPBACK, shares_cores)
         self.attach, self.hold = self._host.attach, self._shard.hold
 
     def addresses(self) -> tuple[Any, Any]:
@@ -67,7 +69,7 @@ def _serve(pipe: Connection, checkpoint: Checkpoint, cpu: int, share: dict[str, 
 
 
 class Worker:
-    """`share` is ExpertShard's arguments. It ends with this process."""
+    """`share` is ExpertShard's arguments, and `shares_cores`. It ends with this process."""
 
     def __init__(self, checkpoint: Checkpoint, cpu: int, **share: Any) -> None:
         context = multiprocessing.get_context("spawn")

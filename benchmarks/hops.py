@@ -118,7 +118,7 @@ def hop_seconds(
     checkpoint: Checkpoint, seconds: float, tokens: int = 1, active: int | None = None
 ) -> dict[str, float]:
     """The caller has one core, and the worker the other."""
-    worker, pool = start_worker(checkpoint, CPUS[0]), Pool(CPUS[1:])
+    worker, pool = start_worker(checkpoint, CPUS[0], shares_cores=False), Pool(CPUS[1:])
     calls = [make_call(checkpoint, tokens, active) for _ in range(max(1, 16 // tokens))]
     mailbox = MailboxExperts([worker.mailbox], 0, 0, pool, shares_cores=False)
     tcp = by_tcp(checkpoint, pool, {worker: range(HELD)})
@@ -181,7 +181,7 @@ def workers(checkpoint: Checkpoint, seconds: float) -> Iterator[str]:
 def overlap(checkpoint: Checkpoint, seconds: float) -> Iterator[str]:
     """Attention has one core, and a host of all the experts the other."""
     spec, pool = checkpoint.spec, Pool(CPUS[1:])
-    worker = Worker(checkpoint, CPUS[0])
+    worker = Worker(checkpoint, CPUS[0], shares_cores=False)
     experts = by_tcp(checkpoint, pool, {worker: range(spec.routing.experts)})
     model = load_model(checkpoint, Capacity(64, STEP_TOKENS), pool, experts=experts)
 

@@ -26,7 +26,8 @@ std::shared_ptr<Exchange> Connection::open(RequestShape shape, int layer, int to
   exchange->reply.reset();
   Header{Header::kRequest, sequence_, uint64_t(layer), uint64_t(tokens), apart}.write(
       exchange->message.data());
-  if (open_.empty()) heard_ = answered_ = Clock::now();
+  answered_ = Clock::now();  // an exchange that was dropped long ago may still be open
+  if (open_.empty()) heard_ = answered_;
   open_.push_back(exchange);
   unsent_.push_back(exchange);
   return exchange;
@@ -87,9 +88,9 @@ pollfd Connection::awaited() const {
   return {socket_.file(), short(unsent_.empty() ? POLLIN : POLLIN | POLLOUT), 0};
 }
 
-void Link::connect(int socket) {
+void Link::connect(int socket, bool shares_cores) {
   const std::lock_guard lock(mutex_);
-  connection_ = std::make_shared<Connection>(socket, silence_seconds_);
+  connection_ = std::make_shared<Connection>(socket, silence_seconds_, shares_cores);
   failing_ = false;
   tried_.notify_all();
 }

@@ -1,9 +1,6 @@
 // An attention worker's end of the TCP connection to one expert host. wire.h has the protocol.
 #pragma once
 
-#include <poll.h>
-
-#include <chrono>
 #include <condition_variable>
 #include <deque>
 
@@ -23,7 +20,10 @@ struct Exchange {
 // It never blocks, so the two ends cannot both be stuck sending. For one thread at a time.
 class Connection {
  public:
-  Connection(int socket, double silence_seconds) : socket_(socket), silence_(silence_seconds) {}
+  Connection(int socket, double silence_seconds, bool shares_cores)
+      : shares_cores(shares_cores), socket_(socket), silence_(silence_seconds) {}
+
+  const bool shares_cores;  // the host may need those on which its client waits
 
   // Queues a request, whose payload the caller then fills in. If the caller drops the exchange, it
   // still runs its course, and so its reply is never taken for another's.
@@ -60,7 +60,7 @@ class Link {
   Link(std::string name, double silence_seconds)
       : name_(std::move(name)), silence_seconds_(silence_seconds) {}
 
-  void connect(int socket);
+  void connect(int socket, bool shares_cores);
   void fail(const std::string& reason);
 
   bool failing() const { return failing_; }

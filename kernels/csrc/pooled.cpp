@@ -134,9 +134,12 @@ void PooledClient::wait(Pool* pool, Rows<float> out) {
           "out must have the shape of a submitted request");
   const Call call = std::move(open_.front());
   open_.pop_front();
-  if (pool) pool->rest();  // a host may have these cores too
+  const bool shared =
+      std::ranges::any_of(call.shares, [](const Share& s) { return s.connection->shares_cores; });
+  if (pool && shared) pool->rest();
   const auto done = [&](const Share& share) { return answered(share); };
   for (auto awaited = advance(); std::ranges::count_if(call.shares, done) < ssize(call.shares);) {
+    if (!shared) spin_until_ready(awaited, began + kPollFor);
     poll(awaited.data(), awaited.size(), kWaitMilliseconds);
     awaited = advance();
   }

@@ -30,6 +30,8 @@ void Session::serve() {
   try {
     const Pool::Seat seat(team_.pool());
     for (uint8_t frame[kHeaderBytes];; busy_ = false) {
+      pollfd next{socket_.file(), POLLIN, 0};
+      if (!shares_cores_) spin_until_ready({&next, 1}, std::chrono::steady_clock::now() + kPollFor);
       receive(frame, true);
       busy_ = true;
       answer(Header::read(frame));

@@ -9,7 +9,7 @@ namespace moeray {
 // Answers one attention worker on one thread, and shows on another that it is at work.
 class Session {
  public:
-  // The socket must have timeouts. If `shares_cores`, the pool sleeps after each reply.
+  // The socket must have timeouts. If `shares_cores`, its threads sleep after each reply.
   Session(int socket, Team& team, RequestShape shape, bool shares_cores, double heartbeat_seconds);
   ~Session() { close(); }
 

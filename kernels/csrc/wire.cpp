@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <system_error>
+#include <thread>
 
 namespace moeray {
 namespace {
@@ -94,6 +95,12 @@ Routed RequestShape::view(uint8_t* payload, int tokens) const {
   return {{floats + 2 * pairs, tokens, width, width},
           {reinterpret_cast<int32_t*>(payload), tokens, active, active},
           {floats + pairs, tokens, active, active}};
+}
+
+void spin_until_ready(std::span<pollfd> sockets, std::chrono::steady_clock::time_point deadline) {
+  while (!poll(sockets.data(), sockets.size(), 0) && std::chrono::steady_clock::now() < deadline) {
+    std::this_thread::yield();
+  }
 }
 
 Socket::~Socket() { close(file_); }

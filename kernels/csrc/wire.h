@@ -8,6 +8,9 @@
 // A host answers in the order it was asked, and sends heartbeats while it owes an answer.
 #pragma once
 
+#include <poll.h>
+
+#include <chrono>
 #include <cstdint>
 #include <span>
 #include <stdexcept>
@@ -19,6 +22,8 @@ namespace moeray {
 
 constexpr size_t kHeaderBytes = 256;
 constexpr int kMaxRequestTokens = 16384;
+// An end with cores of its own polls for this long: being woken costs more than a hop should.
+constexpr auto kPollFor = std::chrono::milliseconds(25);
 
 // The peer has gone, fallen silent or broken the protocol.
 struct Broken : std::runtime_error {
@@ -45,6 +50,9 @@ struct RequestShape {
   size_t reply_bytes(size_t rows) const { return 4 * rows * width; }
   Routed view(uint8_t* payload, int tokens) const;
 };
+
+// Without sleeping, but giving way to any other thread that wants the core.
+void spin_until_ready(std::span<pollfd> sockets, std::chrono::steady_clock::time_point deadline);
 
 // Owns a connected socket.
 class Socket {

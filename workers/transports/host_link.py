@@ -58,7 +58,7 @@ class HostLink:
                 if self.native.failing:
                     self._probe(peer, welcome.layer)
                     log.info("Expert host %s answers again.", self._name)
-                self.native.connect(wire.hand_over(peer))
+                self.native.connect(wire.hand_over(peer), welcome.shares_cores)
         except OSError as error:
             self.native.fail(str(error))
 

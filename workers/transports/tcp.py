@@ -16,7 +16,7 @@ UNREAD_SECONDS = 120.0  # a client may leave a reply unread while it attends
 class HostServer:
     """Runs in a host's first expert worker, and answers for all of them.
 
-    Unless it `shares_cores` with attention, its threads stay awake between a step's layers.
+    Unless it `shares_cores` with attention, both ends stay awake while they wait.
     """
 
     def __init__(self, shard: ExpertShard, host: str, shares_cores: bool = True) -> None:
@@ -43,7 +43,8 @@ class HostServer:
 
     def _admit(self, peer: socket.socket, proof: bytes) -> None:
         shape = self._shard.spec.hidden, self._shard.spec.routing.active
-        peer.sendall(wire.encode(wire.Welcome(proof, *shape, max(self._shard.layers, default=0))))
+        layer = max(self._shard.layers, default=0)
+        peer.sendall(wire.encode(wire.Welcome(proof, *shape, layer, self._shares_cores)))
         session = _native.Session(
             wire.hand_over(peer, UNREAD_SECONDS),
             self._team,

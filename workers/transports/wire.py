@@ -10,7 +10,7 @@ import msgpack
 
 from moeray.kernels._native import HEADER_BYTES
 
-VERSION = 1
+VERSION = 2
 REQUEST, REPLY, REFUSAL, HEARTBEAT = range(4)
 SILENCE_SECONDS = 5.0  # after which a peer that owes bytes is taken to be frozen or cut off
 HEARTBEATS = 5  # in that time
@@ -40,6 +40,7 @@ class Welcome:
     width: int
     active: int
     layer: int  # one that the host holds
+    shares_cores: bool  # with its clients, which must then sleep while they wait
 
 
 @dataclass(frozen=True)

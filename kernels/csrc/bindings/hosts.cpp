@@ -56,7 +56,8 @@ void bind_client(nb::module_& m) {
       .def(nb::new_([](const std::string& name, double silence_seconds) {
         return SharedLink{std::make_shared<Link>(name, silence_seconds)};
       }))
-      .def("connect", [](SharedLink& self, int socket) { self.link->connect(socket); })
+      .def("connect", [](SharedLink& self, int socket,
+                         bool shares_cores) { self.link->connect(socket, shares_cores); })
       .def("fail", [](SharedLink& self, const std::string& reason) { self.link->fail(reason); })
       .def_prop_ro("failing", [](SharedLink& self) { return self.link->failing(); })
       .def_prop_ro("failure", [](SharedLink& self) { return self.link->failure(); });

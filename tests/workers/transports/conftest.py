@@ -24,13 +24,13 @@ def whole(checkpoint):
 class Host:
     """All of a host's workers, in this process."""
 
-    def __init__(self, checkpoint, experts, workers, slot_tokens):
+    def __init__(self, checkpoint, experts, workers, slot_tokens, shares_cores):
         self.shards = [
             ExpertShard(checkpoint, Pool(CPUS[:1], invariant=True), i, workers, experts=experts)
             for i in range(workers)
         ]
         self.siblings = [MailboxServer(shard, 1, 0, slot_tokens) for shard in self.shards[1:]]
-        self.server = HostServer(self.shards[0], "127.0.0.1")
+        self.server = HostServer(self.shards[0], "127.0.0.1", shares_cores)
         self.address = self.server.address
         self.attach()
 
@@ -58,8 +58,8 @@ def closing():
 
 @pytest.fixture
 def start_host(checkpoint, closing):
-    return lambda experts=None, workers=1, slot_tokens=None: closing(
-        Host(checkpoint, experts, workers, slot_tokens)
+    return lambda experts=None, workers=1, slot_tokens=None, shares_cores=True: closing(
+        Host(checkpoint, experts, workers, slot_tokens, shares_cores)
     )
 
 

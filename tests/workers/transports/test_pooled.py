@@ -1,3 +1,6 @@
+import os
+import resource
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -8,6 +11,7 @@ from moeray.kernels._native import HEADER_BYTES
 from moeray.workers.errors import ExpertsUnavailable
 from moeray.workers.transports.mailbox import MailboxServer
 from tests.workers.transports.calls import (
+    CPUS,
     answer,
     assert_answers,
     assert_right,
@@ -66,6 +70,27 @@ def test_a_host_gets_only_the_tokens_it_needs(start_host, pooled, whole):
 
     ids[:] = -1
     assert not answer(experts, asked).any()
+
+
+@pytest.mark.parametrize("shares_cores", [False, True])
+def test_a_caller_sleeps_only_if_the_host_needs_its_cores(start_host, pooled, whole, shares_cores):
+    def sleeps():
+        return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+
+    experts, asked = pooled(start_host(shares_cores=shares_cores)), request(whole.spec, 8)
+    assert_right(answer(experts, asked), whole, asked)
+    own = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, CPUS[-1:])
+    before = sleeps()
+    for _ in range(100):
+        answer(experts, asked)
+    slept = sleeps() - before
+    os.sched_setaffinity(0, own)
+    assert (slept > 25) == shares_cores
+    time.sleep(0.1)
+    idle_since = time.process_time()
+    time.sleep(0.2)
+    assert time.process_time() - idle_since < 0.05  # an idle host stops polling
 
 
 def test_replicas_share_the_load(start_host, pooled, whole):

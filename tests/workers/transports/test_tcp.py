@@ -82,7 +82,7 @@ def fake_host(checkpoint, closing):
                 proof = response.proof  # without a secret, it sends the client's own back
                 if secret:
                     proof = handshake.prove(secret, b"server", b"n" * 32, response.nonce)
-                peer.sendall(wire.encode(wire.Welcome(proof, width, spec.routing.active, 1)))
+                peer.sendall(wire.encode(wire.Welcome(proof, width, spec.routing.active, 1, False)))
                 script(peer, heard(peer))
                 while peer.recv(1 << 16):
                     pass
