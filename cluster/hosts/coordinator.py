@@ -50,12 +50,16 @@ class Coordinator:
         self._experts, self._replicas = experts, replicas
         self._identity, self._arithmetic = identity, arithmetic
         self._desired: dict[str, frozenset[int]] = {}
+        self._assigned_to: dict[str, int] = {}  # the hosts' room when that was decided
         self._absent_since: dict[str, float] = {}
 
     def step(
         self, hosts: Mapping[str, Host], followed: Sequence[int], now: float
     ) -> dict[str, frozenset[int]]:
-        """What each ready host should hold. `followed` is each attention worker's version."""
+        """What each ready host should hold. `followed` is each attention worker's version.
+
+        A table's version is `now` in milliseconds, so no earlier router has used it for another.
+        """
         self.refusals = {name: why for name, host in hosts.items() if (why := self._refusal(host))}
         ready = {n: host for n, host in hosts.items() if host.shares and n not in self.refusals}
         absent = hosts.keys() - ready.keys() - self.refusals.keys()
@@ -64,30 +68,40 @@ class Coordinator:
         if all(now - since >= ABSENCE_SECONDS for since in self._absent_since.values()):
             self._assign({name: h.room for name, h in ready.items() if not h.leaving}, held)
 
-        desired = {name: self._desired.get(name, frozenset()) for name in ready}
+        desired = {
+            name: frozenset(sorted(self._desired.get(name, ()))[: host.room.experts])
+            for name, host in ready.items()
+        }
         loaded = all(share <= held.get(name, set()) for name, share in self._desired.items())
         serving = desired if loaded and self._desired and not self.error else held
-        self._publish(ready, serving, max(followed, default=0))
+        self._publish(ready, serving, max(followed, default=0), now)
         in_use = serving if set(followed) <= {self.table.version} else held
         return {name: desired[name] | in_use[name] for name in ready}
 
     def _assign(self, rooms: Mapping[str, Room], held: Mapping[str, frozenset[int]]) -> None:
         self.error = None
-        if rooms.keys() != self._desired.keys() or not rooms:
+        sizes = {name: room.experts for name, room in rooms.items()}
+        if sizes != self._assigned_to or not rooms:
             try:
                 self._desired = assign(self._experts, rooms, held, self._replicas)
+                self._assigned_to = sizes
             except UserError as error:
                 self.error = str(error)
 
     def _publish(
-        self, hosts: Mapping[str, Host], serving: Mapping[str, frozenset[int]], newest: int
+        self,
+        hosts: Mapping[str, Host],
+        serving: Mapping[str, frozenset[int]],
+        newest: int,
+        now: float,
     ) -> None:
         names = sorted(name for name in hosts if serving[name])
         addresses = {name: hosts[name].workers[0].address for name in names}
         holders = [tuple(n for n in names if e in serving[n]) for e in range(self._experts)]
         table = self.table
         if (addresses, holders) != (table.hosts, table.holders) or newest > table.version:
-            self.table = Table(max(table.version, newest) + 1, addresses, holders)
+            version = max(table.version + 1, newest + 1, int(1000 * now))
+            self.table = Table(version, addresses, holders)
 
     def _refusal(self, host: Host) -> str | None:
         if not host.shares:

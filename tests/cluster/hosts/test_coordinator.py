@@ -75,6 +75,28 @@ def test_hosts_come_and_go_with_no_gap_even_as_the_router_is_replaced(seed):
     assert (world.run(serving=True).held(), world.loads) == ({"a": 0, "b": 6, "c": 6}, 20)
 
 
+def test_a_new_routers_table_is_not_taken_for_the_one_that_attention_has():
+    def host(experts):
+        share = Share("moeray", "weights", EXPERTS, 1.0, frozenset(experts), frozenset(experts))
+        return Host([Status("ready", share=share)])
+
+    old, new = (Coordinator(EXPERTS, 1, "weights") for _ in range(2))
+    old.step({"a": host(range(EXPERTS))}, [], now=100)
+    hosts = {"a": host(range(EXPERTS)), "b": host(range(6, EXPERTS))}
+    new.step(hosts, [], now=101)  # it has yet to find the attention workers
+    assert new.table.holders != old.table.holders and new.table.version > old.table.version
+    assert len(new.step(hosts, [old.table.version], now=102)["a"]) == EXPERTS
+
+
+@pytest.mark.parametrize(("room", "held"), [(4, {"a": 4, "b": 8}), (2, {"a": 2, "b": 6})])
+def test_a_host_that_restarts_with_less_memory_is_given_only_what_fits(room, held):
+    world = World("a")
+    world.add("b", room=8)
+    world.run().add("a", room=room)
+    assert world.run().held() == held
+    assert world.serves == (world.coordinator.error is None) == (room == 4)
+
+
 def test_replicas_cover_for_a_host_at_once_and_a_short_absence_moves_nothing():
     world = World("abc", replicas=2).run()
     world.down.add("b")
