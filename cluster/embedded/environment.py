@@ -1,5 +1,6 @@
 """The environment that makes Ray private, silent and light."""
 
+import importlib.util
 import site
 from collections.abc import Mapping
 from pathlib import Path
@@ -78,4 +79,12 @@ def private_environment(folder: Path, inherited: Mapping[str, str]) -> dict[str,
     }
     moved = dict.fromkeys(["HOME", "TMPDIR", "RAY_TMPDIR"], str(folder))
     moved[PIPE_VARIABLE] = str(pipe_in(folder))
+    if not _ray_is_compiled():  # then compiling it is most of every worker's start, and restart
+        kept |= {"PYTHONDONTWRITEBYTECODE": ""}
+        kept.setdefault("PYTHONPYCACHEPREFIX", str(folder / "bytecode"))
     return kept_at_home | kept | moved | PRIVATE | UNDISTURBED | QUIET
+
+
+def _ray_is_compiled() -> bool:
+    spec = importlib.util.find_spec("ray")
+    return bool(spec and spec.cached and Path(spec.cached).exists())

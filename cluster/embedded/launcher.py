@@ -9,9 +9,9 @@ from typing import Any
 
 import httpx
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn
 
 from moeray.cluster.blueprint import Blueprint, prepare
+from moeray.cluster.embedded.loading import Loading
 from moeray.cluster.embedded.process import EmbeddedRay
 from moeray.cluster.embedded.terminal import show_log
 from moeray.cluster.listener import listen, port_in_use, url_of
@@ -89,21 +89,18 @@ def _show_loading(blueprint: Blueprint, url: str, ray: EmbeddedRay, stop: Stop) 
     """Until every worker is ready. False if the user gave up first."""
     key, sizes = blueprint.settings.api_key, blueprint.bytes_to_load()
     headers = {"x-api-key": key} if key else {}
-    columns = ("{task.description}", BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
     with (
-        Progress(*columns, console=Console(stderr=True), auto_refresh=False) as bar,
+        Loading(sum(sizes.values()), Console(stderr=True)) as bar,
         httpx.Client(base_url=url, headers=headers, trust_env=False, timeout=1) as client,
     ):
-        task = bar.add_task("Starting Ray", total=sum(sizes.values()))
         while not stop.within(LOADING_SECONDS):
             ray.check()
-            if workers := _workers(client):
-                _check(workers, ray, blueprint.settings)
-                loaded = sum(sizes.get(w["name"], 0) * w["progress"] for w in workers)
-                bar.update(task, description="Loading", completed=loaded)
-                if all(worker["state"] == "ready" for worker in workers):
-                    return True
-            bar.refresh()
+            workers = _workers(client)
+            _check(workers, ray, blueprint.settings)
+            loaded = sum(sizes.get(w["name"], 0) * w["progress"] for w in workers)
+            bar.show(loaded if workers else None)
+            if workers and all(worker["state"] == "ready" for worker in workers):
+                return True
     return False
 
 
