@@ -9,7 +9,7 @@ TOKENS = 300
 SAMPLED = {"temperature": 1, "seed": 5, "logprobs": 0}
 
 
-def reply(server, tokens=TOKENS, midway=lambda: None):
+def reply(server, tokens=TOKENS, midway=lambda: None, heard=lambda: None):
     """Each token of a seeded stream, with its logprob. `midway` is called after the first."""
     found = []
     for chunk in server.complete(PROMPT, tokens, stream=True, **SAMPLED):
@@ -17,6 +17,7 @@ def reply(server, tokens=TOKENS, midway=lambda: None):
             if choice.logprobs and choice.logprobs.tokens:
                 if not found:
                     midway()
+                heard()
                 found += zip(choice.logprobs.tokens, choice.logprobs.token_logprobs, strict=True)
     return found
 
