@@ -1,4 +1,4 @@
-"""Measure the router alone: the real HTTP application and link, in front of a scripted engine.
+"""Measure the router alone: HTTP, the dispatcher and the link, in front of a scripted engine.
 
     stream   tokens per second over 64 connections, each token in a write of its own
     delay    how much later than usual those streams' tokens come while a 1 MB prompt is taken in
@@ -23,10 +23,13 @@ import psutil
 import uvicorn
 
 from moeray.cluster.api.app import create_app
-from moeray.cluster.api.backend import Stream
+from moeray.cluster.api.drain import Door
 from moeray.cluster.api.model import ModelCard
-from moeray.cluster.link import LinkAddress, LinkClient, LinkServer
+from moeray.cluster.link import LinkAddress, LinkServer
 from moeray.cluster.listener import listen
+from moeray.cluster.placement import Seat
+from moeray.cluster.routing.dispatcher import Dispatcher
+from moeray.cluster.status import Report, Status
 from moeray.cluster.text import Tokenizer
 from moeray.workers.checkpoints.hub import resolve
 from moeray.workers.checkpoints.open import open_checkpoint
@@ -49,21 +52,13 @@ BODIES = {  # with a tool, so that every token passes through the parser of call
 }
 
 
-class Linked:
-    """As much of a `Backend` as generating needs."""
-
-    def __init__(self, address: LinkAddress) -> None:
-        self._address = address
-        self._link: asyncio.Task[LinkClient] | None = None
-
-    async def open(self, request: Request, live: bool) -> Stream:
-        self._link = self._link or asyncio.create_task(LinkClient.connect(self._address))
-        return await (await self._link).open(request, live)
-
-
 def route(card: ModelCard, address: LinkAddress, listener: socket.socket, cpu: int) -> None:
     os.sched_setaffinity(0, [cpu])
-    app = create_app(card, Linked(address))
+    # With a second seat, though it stays empty, each prompt is hashed and its place remembered.
+    statuses = Status("ready", address=address), Status()
+    reports = [Report(Seat(role="attention", index=i), s) for i, s in enumerate(statuses)]
+    dispatcher = Dispatcher(lambda: reports, recovery=0)  # as much of a `Backend` as this needs
+    app = create_app(card, dispatcher, door=Door())
     # Both as under `moeray serve`.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     gc.freeze()

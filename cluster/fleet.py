@@ -21,7 +21,7 @@ CALL_SECONDS = 60
 
 class Fleet:
     def __init__(self, own: Status, recovery: float, coordinator: Coordinator | None) -> None:
-        self._own = own
+        self.own = own
         self._version = 0
         self._peers: dict[Seat, Peer] = {}
         self._dispatcher = Dispatcher(self.reports, recovery)
@@ -31,17 +31,15 @@ class Fleet:
     def placement_version(self) -> int:
         return self._hosts.coordinator.table.version if self._hosts else self._version
 
-    @property
-    def open_requests(self) -> int:
-        return self._dispatcher.open_requests
-
     def follow(self, placement: Placement) -> None:
         self._version = placement.version
+        self.own = replace(self.own, build=placement.seat("router").build)
         seats = [seat for seat in placement.seats if seat.role != "router"]
         self._peers = {seat: self._peers.get(seat) or Peer(seat) for seat in seats}
 
     def drain(self) -> None:
-        self._own = replace(self._own, state="draining")
+        self.own = replace(self.own, state="draining")
+        self._dispatcher.draining = True
 
     def reports(self) -> list[Report]:
         return [self._own_report(), *map(self._report, self._all())]
@@ -52,8 +50,6 @@ class Fleet:
         return [replace(self._own_report(), counters=counters), *await asyncio.gather(*asked)]
 
     async def open(self, request: Request, live: bool, session: str = "") -> Stream:
-        if not self._own.ready:
-            raise Unavailable("The server is shutting down.")
         return await self._dispatcher.open(request, live, session)
 
     async def call(self, role: str, method: str, *args: Any) -> Any:
@@ -73,7 +69,7 @@ class Fleet:
 
     def _own_report(self) -> Report:
         error = self._hosts.coordinator.error if self._hosts else None
-        status = replace(self._own, error=error, resident_bytes=resident_bytes())
+        status = replace(self.own, error=error, resident_bytes=resident_bytes())
         return Report(Seat(role="router"), status)
 
     def _report(self, peer: Peer) -> Report:

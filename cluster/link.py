@@ -165,6 +165,7 @@ class LinkClient(asyncio.Protocol):
     def __init__(self, address: LinkAddress) -> None:
         self.address = address
         self.closed = False
+        self.stopped = False  # the worker still answers, but its engine has stopped for good
         self.streams: dict[str, Stream] = {}
         self._verdicts: dict[str, asyncio.Future[None]] = {}
         self._messages = msgpack.Unpacker()
@@ -208,7 +209,9 @@ class LinkClient(asyncio.Protocol):
         self._messages.feed(data)
         for verb, body, *refusal in self._messages:
             if verb == "events":
-                self._deliver([Event(*fields) for fields in body])
+                events = [Event(*fields) for fields in body]
+                self.stopped |= events[-1].resumable
+                self._deliver(events)
             else:
                 self._settle(body, REFUSALS[refusal[0]](refusal[1]) if refusal else None)
 
@@ -217,7 +220,9 @@ class LinkClient(asyncio.Protocol):
         why = "The attention worker stopped during this request. Try again once it has restarted."
         for request_id in self._verdicts:
             self._settle(request_id, Unavailable(why))
-        self._deliver([Event(id, finish="unavailable", error=why) for id in self.streams])
+        self._deliver(
+            [Event(id, finish="unavailable", error=why, resumable=True) for id in self.streams]
+        )
 
     def _settle(self, request_id: str, error: Exception | None) -> None:
         verdict = self._verdicts.get(request_id)

@@ -50,7 +50,7 @@ class Status:
 class Report:
     seat: Seat
     status: Status
-    counters: Mapping[str, float] = field(default_factory=dict)
+    counters: Mapping[str, Any] = field(default_factory=dict)
 
 
 def can_serve(reports: Sequence[Report]) -> bool:

@@ -10,6 +10,7 @@ from moeray.cluster.api.anthropic.routes import anthropic_routes
 from moeray.cluster.api.api_key import RequireApiKey
 from moeray.cluster.api.backend import Backend
 from moeray.cluster.api.cache import cache_routes
+from moeray.cluster.api.drain import Door
 from moeray.cluster.api.endpoints import Endpoints
 from moeray.cluster.api.errors import EXPECTED
 from moeray.cluster.api.generation import Generator
@@ -31,6 +32,7 @@ def create_app(
     api_key: str | None = None,
     seed: int | None = None,
     heartbeat: float = HEARTBEAT_SECONDS,
+    door: Door | None = None,
 ) -> FastAPI:
     metrics = Metrics(card.name)
     generator = Generator(ServedModel(card), backend, seed, metrics.record)
@@ -44,6 +46,8 @@ def create_app(
     gather_schemas(app)
     for kind in (*EXPECTED, Exception):  # Starlette also logs the last
         app.add_exception_handler(kind, _answer)
+    if door:
+        app.add_middleware(door.guard)
     if api_key:
         app.add_middleware(RequireApiKey, key=api_key)
     app.add_middleware(LogRequests)

@@ -8,6 +8,8 @@ from typing import Any, Protocol
 from moeray.cluster.status import Report
 from moeray.workers.engine.messages import Event, Request
 
+SHUTTING_DOWN = "The server is shutting down."
+
 
 class Unavailable(Exception):
     """The workers cannot take a request now. It may succeed later."""

@@ -1,7 +1,9 @@
 """The whole cluster's metrics. Those that vLLM also has bear its names."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate
+from typing import Any
 
 from prometheus_client import (
     CollectorRegistry,
@@ -11,10 +13,11 @@ from prometheus_client import (
     disable_created_metrics,
     generate_latest,
 )
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
 from moeray.cluster.api.choice import FAILURES, Tally
 from moeray.cluster.status import Report, can_serve
+from moeray.workers.engine.messages import TOKEN_GAPS
 
 SECONDS = [step * 10.0**power for power in range(-3, 4) for step in (1, 2.5, 5)]
 TOKENS = [4**power for power in range(11)]
@@ -131,6 +134,19 @@ class Metrics:
                 if counter in counters:
                     family.add_metric([self._model_name, worker], counters[counter])
             yield family
+        yield self._token_gaps(workers)
+
+    def _token_gaps(self, workers: Mapping[str, Mapping[str, Any]]) -> Metric:
+        name, help = "moeray_inter_token_latency_seconds", "Time between a request's tokens"
+        family = HistogramMetricFamily(name, help, labels=["model_name", "worker"])
+        bounds = [*map(str, TOKEN_GAPS), "+Inf"]
+        for worker, counters in workers.items():
+            if counts := counters.get("token_gaps"):
+                buckets = list(zip(bounds, accumulate(counts), strict=True))
+                family.add_metric(
+                    [self._model_name, worker], buckets, counters["token_gap_seconds"]
+                )
+        return family
 
     def _gauge(self, name: str, help: str, value: float) -> Metric:
         family = GaugeMetricFamily(f"moeray_{name}", help, labels=["model_name"])
@@ -138,7 +154,7 @@ class Metrics:
         return family
 
 
-def _counters(report: Report) -> dict[str, float]:
+def _counters(report: Report) -> dict[str, Any]:
     """With what the router knows even of a worker that does not answer."""
     status = report.status
     known = {"up": status.ready, "progress": status.progress, "restarts": status.restarts}

@@ -24,6 +24,7 @@ from moeray.cluster.direct import Unreachable, call_replica
 from moeray.cluster.preflight import OBJECT_STORE_BYTES
 
 APPLICATION = "moeray"
+REFUSE_SECONDS = 2
 CLOSE_SECONDS = 6
 WATCH_SECONDS = 2
 FAREWELL_SECONDS = 0.2  # for the router to tell clients why their replies end
@@ -76,6 +77,8 @@ def main(folder: Path) -> None:
 
     while _next_line(cluster):
         threading.Thread(target=drain, daemon=True).start()
+    with contextlib.suppress(Unreachable):  # or it would move the streams that are ended next
+        call_replica(APPLICATION, "router", "refuse", timeout=REFUSE_SECONDS)
     for name in attention_workers:
         with contextlib.suppress(Unreachable):
             call_replica(APPLICATION, name, "close", timeout=CLOSE_SECONDS)

@@ -25,6 +25,7 @@ from moeray.workers.gpu.plan import GpuPlan
 from moeray.workers.models.decoder import Decoder
 from moeray.workers.models.load import load_model
 from moeray.workers.plan import Plan
+from moeray.workers.transports.local import LocalExperts
 from moeray.workers.transports.pooled import Table
 
 SEED_SECONDS = 30
@@ -70,6 +71,7 @@ class AttentionWorker(Worker):
         self._any_page = model.read_page(0)
         link = LinkServer(self.host, self.seat.name)
         self._remote = remote
+        self._experts = model.experts if isinstance(model.experts, LocalExperts) else remote
         self._engine = Engine(
             model,
             link.emit,
@@ -157,7 +159,7 @@ class AttentionWorker(Worker):
         stats["kv_usage"] = stats["used_pages"] / stats["pages"]
         stats |= {"cache_damaged": self._store.damaged} if self._store else {}
         stats |= self._gpu_counters()
-        return super().counters() | stats | (self._remote.counters() if self._remote else {})
+        return super().counters() | stats | (self._experts.counters() if self._experts else {})
 
     def close(self) -> None:
         """End open requests, and send finished blocks to the cache."""
@@ -165,7 +167,8 @@ class AttentionWorker(Worker):
             self._engine.close(FLUSH_SECONDS)
 
     async def __del__(self) -> None:
-        """Serve calls this before it stops a replica."""
         if engine := self._engine:
-            await until(lambda: not engine.busy, self._settings.drain_timeout)
+            seconds = self._settings.drain_timeout
+            finished = until(lambda: not engine.busy, seconds)
+            await asyncio.gather(self.outlast("router", seconds), finished)
         await asyncio.to_thread(self.close)

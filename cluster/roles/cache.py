@@ -44,8 +44,3 @@ class CacheService(Worker):
 
     def _note_error(self) -> None:
         self.update(error=self._store.stats().error)
-
-    async def __del__(self) -> None:
-        """Serve calls this before it stops a replica."""
-        if self.status().ready:
-            await self.outlast_attention(self._settings.drain_timeout)

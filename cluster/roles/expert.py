@@ -1,5 +1,6 @@
 """An expert worker: one slice of every routed expert."""
 
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -43,16 +44,13 @@ class ExpertWorker(Worker):
         self._mailbox = MailboxServer(shard, clients, self.placement.version)
         self.update(address=self._mailbox.address)
 
-    def compute(self, layer: int, batch: tuple[Any, Any, Any]) -> Any:
-        return self._mailbox.compute(layer, *batch)
+    def compute(self, layer: int, batch: tuple[Any, Any, Any]) -> tuple[Any, float]:
+        """This slice's sums, and the seconds that they took."""
+        began = time.monotonic()
+        return self._mailbox.compute(layer, *batch), time.monotonic() - began
 
     def counters(self) -> dict[str, float]:
         return super().counters() | self._shard.counters()
 
     def stage(self, order: Order) -> None:
         self._stager.stage(order)
-
-    async def __del__(self) -> None:
-        """Serve calls this before it stops a replica."""
-        if self.status().ready:
-            await self.outlast_attention(self._settings.drain_timeout)

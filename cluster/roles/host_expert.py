@@ -76,7 +76,7 @@ class HostExpertWorker(Worker):
                 self._attached = addresses
 
     async def __del__(self) -> None:
-        """Serve calls this before it stops a replica. Serve on until the experts have moved."""
+        """Serve on until the experts have moved."""
         self._told_at = time.monotonic()
         while self._wanted and time.monotonic() - self._told_at < UNNEEDED_SECONDS:
             await asyncio.sleep(IDLE_SECONDS)

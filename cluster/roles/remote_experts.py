@@ -52,7 +52,8 @@ class RemoteExperts:
 
     def counters(self) -> dict[str, float]:
         mailbox = self._mailbox.counters() if self._mailbox else {"mailbox_calls": 0.0}
-        return mailbox | {"object_ref_calls": self._object_refs.calls}
+        by_ref = self._object_refs.counters()
+        return mailbox | {name: mailbox.get(name, 0) + value for name, value in by_ref.items()}
 
     def refresh(self) -> None:
         """Between steps: follow any expert worker that has restarted."""

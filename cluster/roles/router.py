@@ -12,6 +12,7 @@ import uvicorn
 from fastapi import FastAPI
 
 from moeray.cluster.api.app import create_app
+from moeray.cluster.api.drain import Door, has_unsent_bytes
 from moeray.cluster.api.model import ModelCard
 from moeray.cluster.api.request_log import log_requests_to
 from moeray.cluster.embedded.terminal import log_handler
@@ -24,7 +25,7 @@ from moeray.cluster.settings import Settings
 from moeray.cluster.status import Status
 
 KEEP_ALIVE_SECONDS = 90  # longer than clients keep an idle connection
-LAST_BYTES_SECONDS = 0.2
+LAST_BYTES_SECONDS = 0.2  # for Serve's proxy to pass them on
 
 
 class Router:
@@ -44,7 +45,8 @@ class Router:
         self._settings = settings
         own = Status("ready", os.getpid(), host, progress=1.0, notices=notices)
         self._fleet = Fleet(own, settings.recovery_timeout, coordinator)
-        self._app = create_app(card, self._fleet, settings.api_key, settings.seed)
+        self._door = Door()
+        self._app = create_app(card, self._fleet, settings.api_key, settings.seed, door=self._door)
         self._serving: asyncio.Task[None] | None = None
         gc.freeze()  # or each full collection stalls every stream while it walks the imports
 
@@ -52,6 +54,7 @@ class Router:
         return self._app
 
     async def reconfigure(self, table: dict[str, Any]) -> None:
+        self._loop = asyncio.get_running_loop()
         self._fleet.follow(Placement.model_validate(table))
         if self._settings.port is not None and self._serving is None:
             config = uvicorn.Config(
@@ -69,8 +72,16 @@ class Router:
         if self._serving and self._serving.done():
             raise RuntimeError("The HTTP server has stopped") from self._serving.exception()
 
+    def status(self) -> Status:
+        return self._fleet.own
+
+    def refuse(self) -> None:
+        """Admit no more requests, and wait for no worker's replacement."""
+        self._door.closed = True
+        self._fleet.drain()
+
     def drain(self) -> None:
-        asyncio.run(self._drain())
+        asyncio.run_coroutine_threadsafe(self._drain(), self._loop).result()
 
     async def __del__(self) -> None:
         """Serve calls this before it stops a replica, whose replacement needs the port."""
@@ -80,9 +91,12 @@ class Router:
 
     async def _drain(self) -> None:
         """Refuse new requests, until the open ones have ended or had their time."""
-        self._fleet.drain()
-        await until(lambda: not self._fleet.open_requests, self._settings.drain_timeout)
+        self.refuse()
+        await until(self._owes_nothing, self._settings.drain_timeout)
         await asyncio.sleep(LAST_BYTES_SECONDS)
+
+    def _owes_nothing(self) -> bool:
+        return not (self._door.inside or (self._serving and has_unsent_bytes(self._server)))
 
 
 class _GuestServer(uvicorn.Server):

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import logging
+import math
 import os
 import threading
 import time
@@ -14,13 +15,14 @@ from ray import serve
 from ray.serve._private import replica
 
 from moeray.cluster.direct import Peer
-from moeray.cluster.placement import Placement, Seat
+from moeray.cluster.placement import Placement, Role, Seat
 from moeray.cluster.status import Status
 from moeray.workers.errors import UserError
 from moeray.workers.host_memory import resident_bytes
 from moeray.workers.topology import bind, discover
 
 FLUSH_SECONDS = 5  # for an attention worker's last blocks
+FIND_SECONDS = 2  # after which a worker that has not answered is taken to be gone
 
 logger = logging.getLogger("ray.serve")
 
@@ -67,11 +69,16 @@ class Worker:
     def keep_up(self) -> None:
         """What that thread goes on to do once the worker is ready."""
 
-    async def outlast_attention(self, seconds: float) -> None:
-        """So that attention workers which are being stopped too can finish their requests."""
-        peers = [Peer(seat) for seat in self.placement.of("attention")]
-        await until(lambda: any(peer.status.ready for peer in peers), 1)
-        await until(lambda: not any(peer.status.pid for peer in peers), seconds + FLUSH_SECONDS)
+    async def __del__(self) -> None:
+        """Serve calls this before it stops a replica, and limits its time."""
+        await self.outlast("attention", math.inf)
+
+    async def outlast(self, role: Role, seconds: float) -> None:
+        """Serve stops all roles at once, and those that call this one have requests to finish."""
+        if self.status().ready:
+            peers = [Peer(seat) for seat in self.placement.of(role)]
+            await until(lambda: all(peer.status.pid for peer in peers), FIND_SECONDS)
+            await until(lambda: not any(peer.status.pid for peer in peers), seconds)
 
     def update(self, **changes: Any) -> None:
         with self._updating:

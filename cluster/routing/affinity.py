@@ -20,6 +20,15 @@ class Seen:
     ends_a_prompt: bool
 
 
+@dataclass(frozen=True, slots=True)
+class Trace:
+    """What a request is known by, however often it is placed."""
+
+    session: int | None
+    pages: list[int]
+    ends_anew: bool  # an end that others have reached already may be a part of a system prompt
+
+
 class Affinity:
     """Remembers where requests went. A wrong guess costs a restore from the shared cache."""
 
@@ -27,31 +36,30 @@ class Affinity:
         self._sessions: OrderedDict[int, str] = OrderedDict()
         self._pages: OrderedDict[int, Seen] = OrderedDict()
 
-    def rank(self, request: Request, session: str, loads: Mapping[str, int]) -> list[str]:
+    def trace(self, request: Request, session: str) -> Trace:
+        key, pages = hash((request.cache_salt, session)) if session else None, _chain(request)
+        return Trace(key, pages, bool(pages) and pages[-1] not in self._pages)
+
+    def rank(self, trace: Trace, loads: Mapping[str, int]) -> list[str]:
         """The workers of `loads`, best first."""
         by_load = sorted(loads, key=lambda worker: loads[worker])
-        best = self._sessions.get(_session_key(request, session)) if session else None
+        best = None if trace.session is None else self._sessions.get(trace.session)
         if best not in loads:
-            pages = map(self._pages.get, reversed(_chain(request)))
+            pages = map(self._pages.get, reversed(trace.pages))
             seen = next((seen for seen in pages if seen and seen.worker in loads), None)
             # Conversations that share only a system prompt must not all gather on one worker.
             follows = seen and (seen.ends_a_prompt or loads[seen.worker] == loads[by_load[0]])
             best = seen.worker if seen and follows else None
         return sorted(by_load, key=lambda worker: worker != best)
 
-    def note(self, request: Request, session: str, worker: str) -> None:
-        if session:
-            _remember(self._sessions, _session_key(request, session), worker)
-        chain, within = _chain(request), Seen(worker, False)
-        for page in chain[:-1]:
+    def note(self, trace: Trace, worker: str) -> None:
+        if trace.session is not None:
+            _remember(self._sessions, trace.session, worker)
+        within = Seen(worker, False)
+        for page in trace.pages[:-1]:
             _remember(self._pages, page, within)
-        if chain:
-            # An end that others have reached already may be a part of that system prompt.
-            _remember(self._pages, chain[-1], Seen(worker, chain[-1] not in self._pages))
-
-
-def _session_key(request: Request, session: str) -> int:
-    return hash((request.cache_salt, session))
+        if trace.pages:
+            _remember(self._pages, trace.pages[-1], Seen(worker, trace.ends_anew))
 
 
 def _chain(request: Request) -> list[int]:

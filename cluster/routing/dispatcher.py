@@ -4,11 +4,12 @@ import asyncio
 import contextlib
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 
-from moeray.cluster.api.backend import Stream, Unavailable
+from moeray.cluster.api.backend import SHUTTING_DOWN, Stream, Unavailable
 from moeray.cluster.link import LinkClient
-from moeray.cluster.routing.affinity import Affinity
+from moeray.cluster.routing.affinity import Affinity, Trace
 from moeray.cluster.routing.journal import Journal
 from moeray.cluster.status import Report, can_serve
 from moeray.workers.engine.messages import Event, Finish, QueueFull, Request
@@ -20,62 +21,70 @@ MOST_WAITING = 256  # requests that have no worker
 MOST_LOSSES = 3  # with no progress in between, after which the request is taken to be the cause
 
 Opened = tuple[LinkClient, Stream]
+Place = Callable[[Request], Awaitable[Opened | None]]
 
 
 class Dispatcher:
     def __init__(self, reports: Callable[[], Sequence[Report]], recovery: float) -> None:
         self.counters: Counter[str] = Counter(resumed_requests=0)
+        self.draining = False  # the workers are about to be stopped, and none will be replaced
         self._reports, self._recovery = reports, recovery
         self._affinity = Affinity()
         self._links: dict[str, LinkClient] = {}
         self._linking = asyncio.Lock()
-        self._carried: set[asyncio.Task[None]] = set()
+        self._carried: set[asyncio.Task[None]] = set()  # the loop holds tasks only weakly
         self._waiting = 0
         self._watching: asyncio.Task[None] | None = None  # from when the model has first served
-
-    @property
-    def open_requests(self) -> int:
-        return len(self._carried)
 
     async def open(self, request: Request, live: bool, session: str) -> Stream:
         """Before the first load has ended a request is refused. Later it waits out a restart."""
         if not self._watching:
             _require_loaded(self._reports())
             self._watching = asyncio.create_task(self._watch())
-        opened = await self._place(request, live, session)
+        choice = len(self._attention()) > 1
+        place = partial(
+            self._place, live, self._affinity.trace(request, session) if choice else None
+        )
+        opened = await place(request)
         if not opened and self._waiting >= MOST_WAITING:
             raise QueueFull(f"{self._waiting} requests wait for a worker. Try again shortly.")
         stream = Stream(lambda: _cancel(task, opened), opened[1].worker if opened else "")
-        task = asyncio.create_task(self._carry(Journal(request), live, session, opened, stream))
+        task = asyncio.create_task(self._carry(Journal(request), place, opened, stream))
         self._carried.add(task)
         task.add_done_callback(self._carried.discard)
         return stream
 
     async def _carry(
-        self, journal: Journal, live: bool, session: str, opened: Opened | None, out: Stream
+        self, journal: Journal, place: Place, opened: Opened | None, out: Stream
     ) -> None:
         try:
             while True:
-                link, stream = opened or await self._await_worker(journal.resumed(), live, session)
+                link, stream = opened or await self._await_worker(journal.resumed(), place)
                 out.worker, opened = stream.worker, None
                 with contextlib.closing(stream):
-                    if await _forward(link, stream, journal, out):
-                        return
+                    last = await _forward(stream, journal, out)
+                if not last.resumable or (self.draining and link.stopped):
+                    return out.put(journal.record(last))
+                journal.losses += 1
                 if journal.losses >= MOST_LOSSES:
-                    raise Unavailable(f"{MOST_LOSSES} attention workers in a row died on it.")
+                    raise Unavailable(
+                        f"{MOST_LOSSES} attention workers in a row died on it. {last.error}"
+                    )
                 self.counters["resumed_requests"] += 1
         except (Unavailable, UserError) as error:
             finish: Finish = "error" if isinstance(error, UserError) else "unavailable"
             out.put(Event(journal.request.id, finish=finish, error=str(error)))
 
-    async def _await_worker(self, request: Request, live: bool, session: str) -> Opened:
+    async def _await_worker(self, request: Request, place: Place) -> Opened:
         deadline = time.monotonic() + self._recovery
         self._waiting += 1
         try:
             while True:
                 with contextlib.suppress(QueueFull):
-                    if opened := await self._place(request, live, session):
+                    if opened := await place(request):
                         return opened
+                if self.draining:
+                    raise Unavailable(SHUTTING_DOWN)
                 if time.monotonic() >= deadline:
                     raise Unavailable(
                         f"No attention worker has answered for {self._recovery:g} seconds. "
@@ -85,14 +94,13 @@ class Dispatcher:
         finally:
             self._waiting -= 1
 
-    async def _place(self, request: Request, live: bool, session: str) -> Opened | None:
+    async def _place(self, live: bool, trace: Trace | None, request: Request) -> Opened | None:
         """None if no worker answers."""
         links, full = await self._live_links(), None
         loads = {name: len(link.streams) for name, link in links.items()}
-        choice = len(links) > 1
-        for name in self._affinity.rank(request, session, loads) if choice else links:
-            if choice:
-                self._affinity.note(request, session, name)
+        for name in self._affinity.rank(trace, loads) if trace else links:
+            if trace:
+                self._affinity.note(trace, name)
             try:
                 return links[name], await links[name].open(request, live)
             except QueueFull as error:
@@ -109,7 +117,7 @@ class Dispatcher:
             for name in ready.keys() - self._links.keys():
                 with contextlib.suppress(Unavailable):
                     self._links[name] = await LinkClient.connect(ready[name].status.address)
-            links = dict(sorted(self._links.items()))
+            links = {n: link for n, link in sorted(self._links.items()) if not link.stopped}
             flowing = {
                 n: link for n, link in links.items() if n in ready and not ready[n].status.stalled
             }
@@ -117,12 +125,14 @@ class Dispatcher:
 
     def _drop_stale_links(self) -> dict[str, Report]:
         """A frozen worker, or one cut off, never closes its end. Returns the ready workers."""
-        attention = (report for report in self._reports() if report.seat.role == "attention")
-        ready = {report.seat.name: report for report in attention if report.status.ready}
+        ready = {report.seat.name: report for report in self._attention() if report.status.ready}
         for name, link in list(self._links.items()):
             if link.closed or name not in ready or link.address != ready[name].status.address:
                 self._links.pop(name).abort()
         return ready
+
+    def _attention(self) -> list[Report]:
+        return [report for report in self._reports() if report.seat.role == "attention"]
 
     async def _watch(self) -> None:
         while True:
@@ -130,16 +140,13 @@ class Dispatcher:
             self._drop_stale_links()
 
 
-async def _forward(link: LinkClient, stream: Stream, journal: Journal, out: Stream) -> bool:
-    """False if the worker was lost before the request's end."""
+async def _forward(stream: Stream, journal: Journal, out: Stream) -> Event:
+    """All but the last event, which it returns."""
     while True:
         for event in await stream.take():
-            if event.finish == "unavailable" and link.closed:
-                journal.losses += 1
-                return False
-            out.put(journal.record(event))
             if event.finish:
-                return True
+                return event
+            out.put(journal.record(event))
 
 
 def _cancel(task: asyncio.Task[None], opened: Opened | None) -> None:

@@ -2,12 +2,15 @@
 
 import os
 import signal
+import time
 from pathlib import Path
 
 import httpx
+import psutil
 import pytest
 import yaml
 
+from moeray.cluster.roles.worker import FIND_SECONDS
 from moeray.kernels.cpu import INVARIANT_ISAS
 from tests.cluster.scripted import eventually
 from tests.e2e.checks import assert_serves_right
@@ -66,10 +69,27 @@ def cluster(models):
 
 
 def test_one_machine(cluster, models):
-    cluster.deploy("serve.yaml")
+    cluster.deploy("serve.yaml", drain_timeout=PATIENCE)
     cluster.settle()
     assert set(cluster.workers()) == {"router", "attention-0", "expert-0", "cache"}
     assert_serves_right(cluster, models.reference("v3"))
+
+
+def test_deleting_the_application_lets_a_cache_transfer_finish(cluster):
+    prompt = {"prompt": [5] * 200}
+    cluster.http.post("/cache/warm?name=a", json=prompt, timeout=PATIENCE).raise_for_status()
+    exported, before = cluster.http.get("/cache/export?name=a").content, cluster.pids()
+
+    def slowly():
+        yield exported[:10]
+        cluster.network.deploy({"proxy_location": "Disabled", "applications": []})
+        eventually(lambda: cluster.health() != "ok", PATIENCE)
+        time.sleep(2 * FIND_SECONDS)  # in which idle workers would have stopped
+        yield exported[10:]
+
+    cluster.http.put("/cache/import?name=b", content=slowly(), timeout=60).raise_for_status()
+    # Well within the drain's time.
+    eventually(lambda: not any(map(psutil.pid_exists, before.values())), 60)
 
 
 class TestHosts:

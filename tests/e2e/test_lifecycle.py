@@ -7,11 +7,13 @@ import sys
 import tempfile
 from pathlib import Path
 
+import openai
 import pytest
 
 from moeray.cluster.embedded.environment import private_environment
 from tests.cluster.scripted import eventually
 from tests.e2e.checks import assert_serves_right
+from tests.e2e.disturbance import reply
 from tests.e2e.server import NAME, PATIENCE, Server, free_port
 
 
@@ -22,9 +24,10 @@ def test_experts_in_process_and_a_killed_launcher(models, tmp_path):
         assert set(server.ready().workers()) == {"router", "attention-0"}
         assert server.workers()["attention-0"]["isa"] == "portable"
         assert_serves_right(server, models.reference("v3"))
+        assert server.metric("expert_bytes_total") > server.metric("expert_seconds_total") > 0
         messages = [{"role": "user", "content": "hello"}]
-        reply = server.client.chat.completions.create(model=NAME, messages=messages, max_tokens=1)
-        assert reply.usage.prompt_tokens == 1
+        said = server.client.chat.completions.create(model=NAME, messages=messages, max_tokens=1)
+        assert said.usage.prompt_tokens == 1
         server.stop(signal.SIGKILL)
 
 
@@ -32,6 +35,8 @@ def test_object_refs_alone_and_a_dead_raylet(models, tmp_path):
     with Server(models.folder("v2"), tmp_path, "--transport", "object-ref") as server:
         assert_serves_right(server.ready(), models.reference("v2"))
         assert server.metric("object_ref_calls_total") > server.metric("mailbox_calls_total") == 0
+        waited, steps = map(server.metric, ["expert_wait_seconds_total", "step_seconds_total"])
+        assert 0 < server.metric("transport_seconds_total") < waited < steps
         next(process for process in server.processes() if process.name() == "raylet").kill()
         assert server.stop(0) == 1
         assert server.output.splitlines()[-1].startswith("moeray: Ray has stopped")
@@ -49,6 +54,8 @@ def test_two_attention_workers_share_the_experts(models, tmp_path):
             if line.startswith("moeray_generation_tokens_total")
         ]
         assert [float(line.split()[-1]) for line in counts] == [1000, 500]
+        with pytest.raises(openai.APIError, match="shutting down"):  # and not moved to the other
+            reply(server, 4000, lambda: server.process.send_signal(signal.SIGINT))
 
 
 @pytest.mark.parametrize(("number", "moment"), [(signal.SIGINT, "ray"), (signal.SIGTERM, "load")])

@@ -93,6 +93,7 @@ def test_the_dashboard_sees_where_time_and_tokens_went(pair):
     for legend in ("experts", "transport", "idle", "KV pool", "computed"):
         [share] = prometheus.values(legends[legend])
         assert 0 < share < 1, legend
+    assert prometheus.values("moeray_inter_token_latency_seconds_count") == [2 * 15]
 
 
 def test_the_rules_run_and_find_nothing_wrong(pair):

@@ -13,6 +13,7 @@ from moeray.kernels.ops import PAGE_TOKENS
 from moeray.workers.engine.blocks import BlockStore
 from moeray.workers.engine.job import Job
 from moeray.workers.engine.messages import Event, Finish, QueueFull, Request, Stats
+from moeray.workers.engine.pace import Pace
 from moeray.workers.engine.sampling import Sampler
 from moeray.workers.engine.stepper import RECOVERY_SECONDS, Stepper, call_hook
 from moeray.workers.engine.window import Window, longest_request
@@ -57,6 +58,7 @@ class Engine:
         self._lock = threading.RLock()  # orders events, and guards the next two
         self._open: dict[str, Job] = {}
         self._stopped: str | None = None
+        self._pace = Pace()
         self._flush_deadline = 0.0
         self._refresh_at = time.monotonic() + IDLE_SECONDS
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
@@ -91,6 +93,7 @@ class Engine:
         stats = self._stepper.stats()
         stats.waiting = max(0, len(self._open) - stats.running)
         stats.failure = self._stopped
+        stats.token_gaps, stats.token_gap_seconds = tuple(self._pace.counts), self._pace.seconds
         return stats
 
     def close(self, timeout: float = 30) -> None:
@@ -148,11 +151,13 @@ class Engine:
     def _stop(self, finish: Finish, reason: str) -> None:
         with self._lock:
             self._stopped = self._stopped or reason
-            self._send([Event(id, finish=finish, error=reason) for id in self._open])
+            ends = [Event(id, finish=finish, error=reason, resumable=True) for id in self._open]
+            self._send(ends)
 
     def _send(self, events: list[Event] | None) -> None:
         with self._lock:
             events = [event for event in events or () if event.request_id in self._open]
+            self._pace.observe(events, time.monotonic())
             for event in events:
                 if event.finish:
                     del self._open[event.request_id]

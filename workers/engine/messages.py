@@ -8,6 +8,8 @@ Finish = Literal["stop", "length", "cancelled", "unavailable", "error"]
 Score = tuple[float, Sequence[tuple[int, float]]]  # a token's logprob, and the likeliest tokens
 # Where a prompt leaves the model: in a thought, free to begin one, or past any.
 Opening = Literal["thinking", "free", "answering"]
+# Seconds between a request's tokens: the upper bounds of all buckets but the last.
+TOKEN_GAPS = [float(f"{step}e{power}") for power in range(-3, 2) for step in (1, 1.5, 2, 3, 5, 7.5)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +71,7 @@ class Event:
     computed: int = 0  # with progress: the leading tokens that are done, cached ones included
     # With `scores_prompt`: those of the prompt's next tokens. The first token has none.
     prompt_scores: Sequence[Score] = ()
+    resumable: bool = False  # with a failure: the engine is gone, and another could go on
 
 
 @dataclass(slots=True)
@@ -91,6 +94,8 @@ class Stats:
     shifted_tokens: int = 0  # dropped from full contexts
     voided_steps: int = 0
     store_errors: int = 0
+    token_gaps: Sequence[int] = ()  # how many fell in each bucket of TOKEN_GAPS
+    token_gap_seconds: float = 0.0
 
 
 class QueueFull(Exception):

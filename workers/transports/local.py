@@ -12,6 +12,7 @@ class LocalExperts:
 
     def __init__(self, shard: ExpertShard) -> None:
         self._shard = shard
+        self.counters = shard.counters
 
     def submit(self, layer: int, hidden: Tensor, ids: Tensor, weights: Tensor) -> None:
         self._open = layer, hidden, ids, weights

@@ -10,9 +10,9 @@ A_IS_BUSY = {"a": 5, "b": 0}
 
 
 def send(router, prompt, loads, session="", **fields):
-    request = request_of("", prompt, **fields)
-    worker = router.rank(request, session, loads)[0]
-    router.note(request, session, worker)
+    trace = router.trace(request_of("", prompt, **fields), session)
+    worker = router.rank(trace, loads)[0]
+    router.note(trace, worker)
     return worker
 
 

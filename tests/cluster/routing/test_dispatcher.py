@@ -3,12 +3,13 @@
 import asyncio
 import contextlib
 import socket
+import threading
 import time
 from dataclasses import replace
 
 import pytest
 
-from moeray.cluster.api.backend import Unavailable
+from moeray.cluster.api.backend import Stream, Unavailable
 from moeray.cluster.link import LinkAddress, LinkServer
 from moeray.cluster.placement import Seat
 from moeray.cluster.routing import dispatcher
@@ -16,6 +17,7 @@ from moeray.cluster.routing.dispatcher import MOST_LOSSES, Dispatcher
 from moeray.cluster.status import Report, Status
 from moeray.workers.engine.engine import Engine
 from moeray.workers.engine.messages import QueueFull, Sampling
+from moeray.workers.errors import ExpertsUnavailable
 from tests.cluster.scripted import eventually
 from tests.e2e.server import free_port
 from tests.workers.engine.fakes import FakeModel, expected, prompt_of, request_of
@@ -31,16 +33,21 @@ class Workers:
     def reports(self):
         return [Report(Seat(role="attention", index=i), s) for i, s in enumerate(self.statuses)]
 
-    def start(self, index, dies_at=None, freezes=False, **options):
+    def start(self, index, dies_at=None, how="killed", **options):
         link, model = LinkServer("127.0.0.1", f"attention-{index}", coalesce=0), FakeModel()
 
         def fail(*_):
             if len(model.steps) != dies_at:
                 return
-            eventually(lambda: self.dispatcher.open_requests)  # or it would only be passed over
+            eventually(lambda: self.dispatcher._carried)  # or it would only be passed over
+            if how == "closed":  # its status lags, and still says that it is ready
+                threading.Thread(target=engine.close, args=[0]).start()
+                return time.sleep(60)
+            if how == "crashed":
+                raise SystemExit("a bug")
             peer = next(iter(link._outboxes.values())).connection._peer
             self.statuses[index] = Status("silent")
-            if not freezes:
+            if how != "frozen":
                 with contextlib.suppress(OSError):  # the router may have hung up first
                     peer.shutdown(socket.SHUT_RDWR)
             time.sleep(60)
@@ -51,8 +58,9 @@ class Workers:
         self.statuses[index] = Status("ready", address=link.address)
         return self
 
-    async def ask(self, request=REQUEST):
-        stream, events = await self.dispatcher.open(request, True, ""), []
+    async def ask(self, request=REQUEST, session=""):
+        stream, events = await self.dispatcher.open(request, True, session), []
+        self.latest = stream
         while not (events and events[-1].finish):
             events += await asyncio.wait_for(stream.take(), 30)
         return events
@@ -60,7 +68,7 @@ class Workers:
     async def restart_each_time(self, **options):
         while True:
             await asyncio.sleep(0.05)
-            if not self.statuses[0].ready:
+            if not self.statuses[0].ready or self.engines[-1].stats().failure:
                 self.start(0, **options)
 
 
@@ -68,10 +76,10 @@ def tokens(events):
     return [event.token for event in events if event.token is not None]
 
 
-@pytest.mark.parametrize("freezes", [False, True])
+@pytest.mark.parametrize("how", ["killed", "frozen", "closed", "crashed"])
 @pytest.mark.parametrize("dies_at", [1, 20])
-def test_a_stream_moves_with_no_token_lost_or_repeated(dies_at, freezes):
-    workers = Workers(2).start(0, dies_at, freezes).start(1)
+def test_a_stream_moves_with_no_token_lost_or_repeated(dies_at, how):
+    workers = Workers(2).start(0, dies_at, how).start(1)
     events = asyncio.run(workers.ask())
     assert (tokens(events), events[-1].finish) == (expected(REQUEST), "length")
     assert workers.dispatcher.counters["resumed_requests"] == 1
@@ -86,20 +94,57 @@ def test_a_prompts_scores_arrive_once_each():
     assert scores[0] == scores[1] and len(scores[0]) == 299
 
 
+@pytest.mark.parametrize(("how", "cause"), [("killed", "stopped during"), ("crashed", "a bug")])
 @pytest.mark.parametrize("dies_at", [9, 1])
-def test_a_stream_outlasts_many_restarts_unless_it_never_gets_further(dies_at):
+def test_a_stream_outlasts_many_restarts_unless_it_never_gets_further(dies_at, how, cause):
     async def run():
-        restarting = asyncio.create_task(workers.restart_each_time(dies_at=dies_at))
+        restarting = asyncio.create_task(workers.restart_each_time(dies_at=dies_at, how=how))
         events = await workers.ask()
         restarting.cancel()
         return events
 
-    workers = Workers(1).start(0, dies_at)
+    workers = Workers(1).start(0, dies_at, how)
     events = asyncio.run(run())
     if dies_at == 1:
         assert f"{MOST_LOSSES} attention workers in a row" in events[-1].error
+        assert cause in events[-1].error and len(workers.engines) >= MOST_LOSSES
     else:
         assert tokens(events) == expected(REQUEST) and len(workers.engines) > MOST_LOSSES
+
+
+@pytest.mark.parametrize(
+    ("how", "others", "finish"),
+    [("killed", 1, "length"), ("killed", 0, "unavailable"), ("closed", 1, "unavailable")],
+)
+def test_a_draining_server_moves_a_stream_only_from_a_death_and_only_at_once(how, others, finish):
+    workers = Workers(2, recovery=3600).start(0, 5, how)
+    if others:
+        workers.start(1)
+    workers.dispatcher.draining = True
+    last = asyncio.run(workers.ask())[-1]
+    assert last.finish == finish and (finish == "length" or "shutting down" in last.error)
+
+
+def test_a_request_that_fails_on_a_sound_engine_is_not_moved():
+    def lose_the_experts(*_):
+        raise ExpertsUnavailable("gone")
+
+    workers = Workers(2).start(0, recovery=0).start(1)
+    workers.engines[0]._stepper._model.after_step = lose_the_experts
+    assert "gone" in asyncio.run(workers.ask())[-1].error
+
+
+@pytest.mark.parametrize("session", ["key", ""])
+def test_a_conversation_stays_with_the_only_survivor_once_the_other_is_back(session):
+    async def run():
+        reply = tokens(await workers.ask(REQUEST, session))
+        workers.start(0)
+        workers.dispatcher._links["attention-1"].streams["another"] = Stream(None, "")
+        await workers.ask(replace(REQUEST, id="e", prompt=REQUEST.prompt + reply), session)
+
+    workers = Workers(2).start(0, dies_at=5).start(1)
+    asyncio.run(run())
+    assert workers.latest.worker == "attention-1"
 
 
 def test_requests_are_refused_during_the_load_and_later_wait_for_a_stated_time(monkeypatch):
@@ -131,7 +176,7 @@ def test_closing_a_stream_at_once_cancels_it():
     async def run():
         stream = await workers.dispatcher.open(replace(REQUEST, max_tokens=3000), True, "")
         stream.close()
-        while workers.engines[0].busy or workers.dispatcher.open_requests:
+        while workers.engines[0].busy or workers.dispatcher._carried:
             await asyncio.sleep(0.01)
 
     workers = Workers(1).start(0)

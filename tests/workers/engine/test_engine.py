@@ -1,11 +1,12 @@
 import threading
+import time
 from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
 
 from moeray.cluster.cache.store import DiskStore
-from moeray.workers.engine.messages import QueueFull, Sampling
+from moeray.workers.engine.messages import TOKEN_GAPS, QueueFull, Sampling
 from moeray.workers.engine.stepper import FAULTS_IN_A_ROW
 from moeray.workers.errors import UserError
 from tests.workers.engine.fakes import (
@@ -36,6 +37,18 @@ def test_a_request_streams_its_tokens_and_is_counted(served):
     stats = served.engine.stats()
     assert (stats.prompt_tokens, stats.cached_tokens, stats.generated_tokens) == (200, 64, 10)
     assert (stats.running, stats.waiting, stats.used_pages) == (0, 0, 0)
+
+
+def test_the_time_between_tokens_is_counted_for_each_request(served):
+    served.model.after_step = lambda *_: time.sleep(0.021)
+    for id in "ab":
+        served.engine.submit(request_of(id, [1], 4))
+    for _ in "ab":
+        served.until_finish()
+    served.ask(request_of("a", [1], 1))  # a first token follows none
+    stats = served.engine.stats()
+    assert sum(stats.token_gaps) == sum(stats.token_gaps[TOKEN_GAPS.index(0.03) :]) == 6
+    assert stats.token_gap_seconds > 6 * 0.021
 
 
 def test_the_pool_bounds_the_context(served):

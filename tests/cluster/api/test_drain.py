@@ -1,0 +1,46 @@
+import socket
+
+import pytest
+
+from moeray.cluster.api.drain import Door, has_unsent_bytes
+from tests.cluster.scripted import ScriptedServer, eventually
+
+
+@pytest.fixture
+def served():
+    with ScriptedServer(door=(door := Door())) as server, socket.socket() as client:
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1)
+        client.connect(("127.0.0.1", server.http.base_url.port))
+        client.settimeout(30)
+        yield server, door, client
+
+
+def head(path, body):
+    return f"POST {path} HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}\r\n\r\n".encode()
+
+
+def test_a_request_that_is_still_being_sent_is_served_and_a_new_one_refused(served):
+    server, door, client = served
+    client.sendall(head("/v1/completions", body := b'{"prompt": "a"}'))
+    eventually(lambda: door.inside == 1)
+    door.closed = True
+    for path in "/v1/completions", "/cache/warm", "/v1/messages":
+        refusal = server.http.post(path, json={})
+        assert refusal.status_code == 503 and "shutting down" in refusal.json()["error"]["message"]
+    assert server.http.get("/metrics").status_code == 200
+    client.sendall(body)
+    assert client.recv(12, socket.MSG_WAITALL) == b"HTTP/1.1 200"
+    eventually(lambda: door.inside == 0)
+
+
+def test_a_reply_is_owed_until_a_slow_reader_has_it(served):
+    server, door, client = served
+    server.engine.say("hello world " * 20)
+    body = b'{"prompt": "a", "max_tokens": 40, "logprobs": 5, "n": 4}'
+    client.sendall(head("/v1/completions", body) + body)
+    received = client.recv(1)
+    eventually(lambda: door.inside == 0)
+    assert has_unsent_bytes(server._server)
+    while b'"usage"' not in received:
+        received += client.recv(1 << 16)
+    eventually(lambda: not has_unsent_bytes(server._server))
