@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,16 +17,17 @@ from moeray.cluster.text import ChatTemplate, Tokenizer
 from moeray.kernels.cpu import INVARIANT_ISAS, ISAS
 from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.gguf_model import model_name
-from moeray.workers.checkpoints.hub import resolve
+from moeray.workers.checkpoints.hub import Fetch, fetch_whole, resolve
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.engine.window import Window
 from moeray.workers.errors import UserError
 from moeray.workers.expert_shard import require_experts
 from moeray.workers.gpu.cards import find_card
-from moeray.workers.gpu.plan import GpuPlan, plan_gpu
-from moeray.workers.host_memory import node_memory
+from moeray.workers.gpu.plan import GpuPlan
+from moeray.workers.gpu.planner import plan_gpu
+from moeray.workers.host_memory import NodeMemory, node_memory
 from moeray.workers.plan import Plan, plan_memory
-from moeray.workers.topology import discover
+from moeray.workers.topology import Topology, discover
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,13 @@ class Blueprint:
             return self.plan.host_layers
         return self.checkpoint.spec.expert_layers
 
+    def ram_bytes(self) -> dict[str, int]:
+        """Each worker's, with its KV pool full."""
+        plan, placement = self.plan, self.placement
+        experts = {seat.name: plan.expert_bytes[seat.index] for seat in placement.of("expert")}
+        own = plan.attention_bytes + plan.kv_bytes + (0 if experts else sum(plan.expert_bytes[:1]))
+        return experts | {seat.name: own for seat in placement.of("attention")}
+
     def bytes_to_load(self) -> dict[str, int]:
         """How much of the checkpoint each worker packs, for showing progress."""
         tensors = self.checkpoint.tensors
@@ -55,15 +64,22 @@ class Blueprint:
         return experts | {seat.name: own for seat in self.placement.of("attention")}
 
 
-def prepare(settings: Settings, memory: int | None = None, find_gpus: bool = True) -> Blueprint:
-    """`memory` and `find_gpus` are for planning another machine."""
+def prepare(
+    settings: Settings,
+    memory: int | None = None,
+    *,
+    topology: Topology | None = None,
+    find_gpus: bool = True,
+    fetch: Fetch = fetch_whole,
+) -> Blueprint:
+    """All but `settings` are for planning another machine, or a model that is not here."""
     _check_flags(settings)
     gpu_bytes = _gpu_bytes(settings, find_gpus)
     chat_template = _read_template(settings.chat_template)
-    checkpoint, vocabulary = open_checkpoint(resolve(settings.model).absolute())
+    checkpoint, vocabulary = open_checkpoint(resolve(settings.model, fetch).absolute())
     ChatTemplate(Tokenizer(vocabulary), chat_template)  # the router must be able to build these
 
-    topology = discover()
+    topology = topology or discover()
     threads = settings.threads or topology.default_threads
     notices = []
     if threads > len(topology.cpus):
@@ -86,13 +102,14 @@ def prepare(settings: Settings, memory: int | None = None, find_gpus: bool = Tru
     )
     plan = _plan(settings, checkpoint, placement, gpu_bytes, memory)
     if memory is None:
-        require_room_on_nodes(placement, _needs(placement, plan), node_memory())
         notices += advice(placement)
     name = settings.served_model_name or _default_name(settings.model)
     context, vocab_size = plan.capacity.context, checkpoint.spec.vocab_size
     shifts = Window.of(context, settings.context_shift) is not None
     card = ModelCard(name, context, vocab_size, vocabulary, chat_template, shifts=shifts)
-    return Blueprint(settings, card, checkpoint, placement, plan, tuple(notices))
+    blueprint = Blueprint(settings, card, checkpoint, placement, plan, tuple(notices))
+    require_room_on_nodes(placement, blueprint.ram_bytes(), _nodes(topology, memory))
+    return blueprint
 
 
 def require_isa(isa: str | None) -> None:
@@ -106,10 +123,6 @@ def _check_flags(settings: Settings) -> None:
         raise UserError("Expert hosts are reached only by TCP. Drop hot_experts and transport.")
     if settings.transport == "object-ref" and settings.expert_workers == 0:
         raise UserError("--transport object-ref needs expert workers. Drop --expert-workers 0.")
-    if settings.gpus and settings.kv_dtype != "bf16":
-        raise UserError("A GPU keeps its KV cache only as bf16. Drop --kv-dtype.")
-    if settings.gpus and settings.kv_tokens:
-        raise UserError("A GPU's KV pool follows from --gpu-memory. Drop --kv-tokens.")
     if not settings.deterministic:
         return
     if settings.gpus:
@@ -126,8 +139,8 @@ def _check_flags(settings: Settings) -> None:
         )
 
 
-def _gpu_bytes(settings: Settings, find_gpus: bool) -> int | None:
-    """What each attention worker may use of its GPU, if it has one."""
+def _gpu_bytes(settings: Settings, find_gpus: bool) -> list[int] | None:
+    """What every attention worker may use of its first GPU, its second..., if it has any."""
     gpus = settings.gpus
     if not gpus:
         if settings.gpu_memory or settings.gpu_layers or settings.hot_experts:
@@ -135,39 +148,48 @@ def _gpu_bytes(settings: Settings, find_gpus: bool) -> int | None:
         return None
     if settings.attention_workers not in (1, len(gpus)):
         raise UserError("Name a GPU for each attention worker, as in --device cuda:0,cuda:1.")
-    limit = settings.gpu_memory or sys.maxsize
-    return min(
-        min(limit, find_card(gpu).free_bytes if find_gpus else limit) // gpus.count(gpu)
-        for gpu in set(gpus)
-    )
+    limits, count = settings.gpu_memory or (sys.maxsize,), len(gpus[0])
+    if len(limits) not in (1, count):
+        raise UserError(
+            f"--gpu-memory has {len(limits)} sizes, but --device gives a worker {count} GPUs. "
+            "Give one size, or one for each."
+        )
+    uses = Counter(gpu for worker in gpus for gpu in worker)
+    free = {gpu: find_card(gpu).free_bytes if find_gpus else sys.maxsize for gpu in uses}
+    return [
+        min(min(limits[at % len(limits)], free[own[at]]) // uses[own[at]] for own in gpus)
+        for at in range(count)
+    ]
 
 
 def _plan(
     settings: Settings,
     checkpoint: Checkpoint,
     placement: Placement,
-    gpu_bytes: int | None,
+    gpu_bytes: list[int] | None,
     memory: int | None,
 ) -> Plan:
     common: dict[str, Any] = {
         "quantize": settings.quantize,
+        "kv_dtype": settings.kv_dtype,
+        "kv_tokens": settings.kv_tokens,
         "max_context": settings.max_context,
         "expert_workers": None if settings.hosted else len(placement.of("expert")),
         "attention_workers": len(placement.of("attention")),
         "available": memory,
     }
     if gpu_bytes is None:
-        dtype, tokens = settings.kv_dtype, settings.kv_tokens
-        return plan_memory(checkpoint, kv_dtype=dtype, kv_tokens=tokens, **common)
+        return plan_memory(checkpoint, **common)
     layers, hot = settings.gpu_layers, 0 if settings.hosted else settings.hot_experts
     return plan_gpu(checkpoint, gpu_bytes, gpu_layers=layers, hot_experts=hot, **common)
 
 
-def _needs(placement: Placement, plan: Plan) -> dict[str, int]:
-    """Each worker's bytes of RAM."""
-    experts = {seat.name: plan.expert_bytes[seat.index] for seat in placement.of("expert")}
-    own = plan.attention_bytes + plan.kv_bytes + (0 if experts else sum(plan.expert_bytes[:1]))
-    return experts | {seat.name: own for seat in placement.of("attention")}
+def _nodes(topology: Topology, memory: int | None) -> dict[int, NodeMemory]:
+    """Another machine's memory is taken to be spread evenly."""
+    if memory is None:
+        return node_memory()
+    each = memory // max(len(topology.memory_nodes), 1)
+    return dict.fromkeys(topology.memory_nodes, NodeMemory(each, each))
 
 
 def _read_template(path: Path | None) -> str | None:

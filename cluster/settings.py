@@ -75,10 +75,11 @@ class Settings(BaseModel):
     isa: str | None = flag(None, "The kernels' instruction set. Default: this CPU's best.")
     device: str | None = flag(
         None,
-        "Where attention runs: cpu (the default), cuda, or cuda:0,cuda:1 for a worker on each.",
+        "Where attention runs: cpu (the default), cuda, cuda:0,cuda:1 for a worker on each, or "
+        "cuda:0+cuda:1 to split one worker's layers.",
     )
-    gpu_memory: ByteSize | None = flag(
-        None, "The most to use of each GPU, such as 24GB. Default: what is free.", gt=0
+    gpu_memory: tuple[ByteSize, ...] | None = flag(
+        None, "The most to use of each GPU, such as 24GB or 24GB+16GB. Default: what is free."
     )
     gpu_layers: int = flag(0, "Keep this many layers' experts on the GPU, and not in RAM.", ge=0)
     hot_experts: int | None = flag(
@@ -90,19 +91,38 @@ class Settings(BaseModel):
         return isinstance(self, DeploySettings) and self.expert_hosts
 
     @property
-    def gpus(self) -> tuple[int, ...]:
-        """Each attention worker's. A setting that only a GPU has implies the first one."""
+    def gpus(self) -> tuple[tuple[int, ...], ...]:
+        """Each attention worker's. A setting that only a GPU has implies the first ones."""
         if self.device is None:
-            return (0,) if self.gpu_memory or self.gpu_layers or self.hot_experts else ()
-        names = [] if self.device == "cpu" else self.device.split(",")
-        return tuple(int(name.partition(":")[2] or 0) for name in names)
+            implied = len(self.gpu_memory or ()) or int(bool(self.gpu_layers or self.hot_experts))
+            return (tuple(range(implied)),) if implied else ()
+        workers = [] if self.device == "cpu" else self.device.split(",")
+        return tuple(tuple(int(name[5:] or 0) for name in each.split("+")) for each in workers)
 
     @field_validator("device")
     @classmethod
     def _names_devices(cls, device: str | None) -> str | None:
-        if device is None or re.fullmatch(r"cpu|cuda|cuda:\d{1,3}(,cuda:\d{1,3}){0,15}", device):
-            return device
-        raise ValueError("Use cpu, cuda, cuda:1 or a list such as cuda:0,cuda:1")
+        if device is None:
+            return None
+        if not re.fullmatch(r"cpu|cuda|cuda:\d{1,3}([,+]cuda:\d{1,3}){0,15}", device):
+            raise ValueError("Use cpu, cuda, cuda:1, or several as cuda:0,cuda:1 or cuda:0+cuda:1")
+        if len({worker.count("+") for worker in device.split(",")}) > 1:
+            raise ValueError("Give every attention worker as many GPUs")
+        return device
+
+    @field_validator("gpu_memory", mode="before")
+    @classmethod
+    def _one_for_each_card(cls, sizes: Any) -> Any:
+        if isinstance(sizes, str):
+            return sizes.split("+")
+        return [sizes] if isinstance(sizes, int | float) else sizes
+
+    @field_validator("gpu_memory")
+    @classmethod
+    def _leaves_room(cls, sizes: tuple[ByteSize, ...] | None) -> tuple[ByteSize, ...] | None:
+        if sizes is not None and not (0 < len(sizes) <= 16 and min(sizes) > 0):
+            raise ValueError("Give from 1 to 16 sizes, each above 0")
+        return sizes
 
     @field_validator("cache_size")
     @classmethod

@@ -1,30 +1,31 @@
 """A blueprint in a few lines."""
 
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from moeray.cluster.blueprint import Blueprint
 from moeray.cluster.placement import Seat
+from moeray.cluster.sketch import Share
 from moeray.kernels.ops import PAGE_TOKENS
-from moeray.workers.gpu.plan import GpuPlan
+from moeray.workers.gpu.plan import CardPlan, GpuPlan
 from moeray.workers.plan import GB
 from moeray.workers.rates import Rates, Speeds
 
 
-def summarize(blueprint: Blueprint) -> str:
+def summarize(blueprint: Blueprint, numbered_cpus: bool = True) -> str:
     settings, plan, placement = blueprint.settings, blueprint.plan, blueprint.placement
-    spec, experts = blueprint.checkpoint.spec, placement.of("expert")
-    own_bytes = plan.attention_bytes + (0 if experts else plan.expert_bytes[0])
+    spec, ram, rows = blueprint.checkpoint.spec, blueprint.ram_bytes(), {}
     pool = f"{plan.kv_bytes / GB:.1f} GB of KV for {plan.capacity.pages * PAGE_TOKENS:,} tokens"
-    rows = {
-        seat.name: f"{_where(seat)}: {own_bytes / GB:.1f} GB, and up to {pool}"
-        for seat in placement.of("attention")
-    }
-    if isinstance(plan, GpuPlan):
-        for seat, gpu in zip(placement.of("attention"), settings.gpus, strict=True):
-            lines = [f"{_where(seat)}: {own_bytes / GB:.1f} GB", *_on_gpu(plan, gpu)]
-            rows[seat.name] = f"\n{'':15}".join(lines)
-    for seat in experts:
-        rows[seat.name] = f"{_where(seat)}: {plan.expert_bytes[seat.index] / GB:.1f} GB"
+    for seat in placement.of("attention"):
+        lines = [f"{_where(seat, numbered_cpus)}: {(ram[seat.name] - plan.kv_bytes) / GB:.1f} GB"]
+        if isinstance(plan, GpuPlan):
+            for card, gpu in zip(plan.cards, settings.gpus[seat.index], strict=True):
+                lines += _on_gpu(plan, card, gpu)
+        else:
+            lines[0] += f", and up to {pool}"
+        rows[seat.name] = f"\n{'':15}".join(lines)
+    for seat in placement.of("expert"):
+        rows[seat.name] = f"{_where(seat, numbered_cpus)}: {ram[seat.name] / GB:.1f} GB"
     if placement.of("cache"):
         folder = str(settings.cache_dir).encode(errors="replace").decode()
         rows["cache"] = f"up to {settings.cache_size / GB:.1f} GB in {folder}"
@@ -36,6 +37,18 @@ def summarize(blueprint: Blueprint) -> str:
     return "\n".join([title, *(f"  {name:<13}{row}" for name, row in rows.items())])
 
 
+def summarize_hosts(shares: Sequence[Share]) -> Iterator[str]:
+    for index, share in enumerate(shares):
+        yield (
+            f"  {f'host-{index}':<13}{share.experts} experts of each layer: "
+            f"{sum(share.node_bytes) / GB:.1f} of {share.host.memory / GB:.1f} GB, "
+            f"at {share.host.bandwidth:g} GB/s"
+        )
+        if len(share.node_bytes) > 1:
+            for node, size in enumerate(share.node_bytes):
+                yield f"{'':15}{size / GB:6.1f}  NUMA node {node}"
+
+
 def summarize_rates(blueprint: Blueprint, speeds: Speeds) -> str:
     plan = blueprint.plan
     rates = Rates(blueprint.checkpoint, blueprint.settings.quantize, plan, speeds)
@@ -45,6 +58,8 @@ def summarize_rates(blueprint: Blueprint, speeds: Speeds) -> str:
             f", GPU {speeds.gpu_memory / GB:g} GB/s and {speeds.gpu / 1e12:g} TFLOPS, "
             f"PCIe {speeds.pcie / GB:g} GB/s"
         )
+    if speeds.hosts:
+        machine += f", network {speeds.hosts.network / GB:g} GB/s"
     lines = [f"Ceilings for one stream, assuming {machine}:"]
     for name, rate_at in (("prefill", rates.prefill), ("decode", rates.decode)):
         for depth in (0, plan.capacity.context):
@@ -56,26 +71,29 @@ def summarize_rates(blueprint: Blueprint, speeds: Speeds) -> str:
     return "\n".join(lines)
 
 
-def _on_gpu(plan: GpuPlan, gpu: int) -> list[str]:
-    used, capacity = plan.gpu_bytes - plan.spare_bytes, plan.capacity
-    hot = plan.places.get(plan.host_layers[0], 0) if plan.host_layers else 0
-    pinned = len(plan.packed) - len(plan.host_layers)
+def _on_gpu(plan: GpuPlan, card: CardPlan, gpu: int) -> list[str]:
+    capacity, remote = plan.capacity, [layer for layer in card.packed if layer in plan.host_layers]
+    hot = card.places.get(remote[0], 0) if remote else 0
+    pinned, working = len(card.packed) - len(remote), card.buffer_bytes + card.scratch_bytes
+    experts = f"routed experts: all of {pinned} layers, {hot} hot in each other"
     parts = {
-        "weights, without the routed experts": plan.weight_bytes,
-        f"KV for {capacity.pages * PAGE_TOKENS:,} tokens": plan.pool_bytes,
-        f"routed experts: all of {pinned} layers, {hot} hot in each other": plan.shelf_bytes,
-        f"buffers for steps of {capacity.step_tokens:,} tokens": plan.buffer_bytes
-        + plan.scratch_bytes,
+        "weights, without the routed experts": card.weight_bytes,
+        f"{capacity.kv_dtype} KV for {capacity.pages * PAGE_TOKENS:,} tokens": card.pool_bytes,
+        **({experts: card.shelf_bytes} if card.packed else {}),
+        f"buffers for steps of {capacity.step_tokens:,} tokens": working,
     }
-    parts["the streaming ring, attention's workspace and CUDA"] = used - sum(parts.values())
+    rest = card.used_bytes - sum(parts.values())
+    parts["the streaming ring, attention's workspace and CUDA"] = rest
+    layers = f", layers {card.layers[0]} to {card.layers[-1]}" if len(plan.cards) > 1 else ""
     return [
-        f"cuda:{gpu}: {used / GB:.1f} of {plan.gpu_bytes / GB:.1f} GB",
+        f"cuda:{gpu}{layers}: {card.used_bytes / GB:.1f} of {card.gpu_bytes / GB:.1f} GB",
         *(f"{size / GB:6.1f}  {part}" for part, size in parts.items()),
     ]
 
 
-def _where(seat: Seat) -> str:
+def _where(seat: Seat, numbered_cpus: bool) -> str:
     runs = groupby(enumerate(sorted(seat.cpus)), key=lambda pair: pair[1] - pair[0])
     spans = [[cpu for _, cpu in run] for _, run in runs]
     cpus = ",".join(f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans)
-    return f"CPU {cpus}" + ("" if seat.numa_node is None else f", NUMA node {seat.numa_node}")
+    cores = f"CPU {cpus}" if numbered_cpus else f"{len(seat.cpus)} cores"
+    return cores + ("" if seat.numa_node is None else f", NUMA node {seat.numa_node}")

@@ -132,6 +132,9 @@ def _remedies(
         for choice in choices
         if _least_plan(checkpoint, choice, capacity, experts, attention).total_bytes <= available
     ]
+    narrow = capacity.pages * page_bytes(checkpoint.spec, "q8")
+    if replace(plan, kv_bytes=narrow).total_bytes <= available:
+        found.insert(0, "--kv-dtype q8")
     if (shorter := _comfortable_context(room)) > 0:
         found.insert(0, f"--max-context {shorter}")
     experts_once = plan.expert_bytes if experts else plan.expert_bytes[:1]

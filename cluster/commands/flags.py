@@ -32,7 +32,7 @@ def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
     kind, default = field.annotation, None if field.default_factory else field.default
     if isinstance(default, ByteSize):
         kind, default = str, default.human_readable()
-    elif kind == ByteSize | None:
+    elif kind == tuple[ByteSize, ...] | None:
         kind = str
     if field.is_required():
         option = typer.Argument(help=field.description)

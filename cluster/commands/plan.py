@@ -1,14 +1,19 @@
 """`moeray plan`."""
 
+import tempfile
+from functools import partial
+from pathlib import Path
 from typing import Annotated
 
 import typer
-from pydantic import ByteSize, TypeAdapter
+from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from moeray.cluster.commands.flags import takes_settings
-from moeray.cluster.settings import Settings
+from moeray.cluster.settings import DeploySettings, Settings
+from moeray.workers.errors import UserError
 
-# A server of a few years ago, for each of its cores.
+# A server of a few years ago.
+CORES = 32
 CORE_GB_PER_SECOND = 7.0
 CORE_TOPS = 0.2
 
@@ -25,30 +30,69 @@ def _rate(help: str) -> typer.models.OptionInfo:
 def plan(
     settings: Settings,
     memory: Annotated[
-        int | None,
-        typer.Option(parser=_size, metavar="SIZE", help="The host's RAM. Default: what is free."),
+        int | None, typer.Option(parser=_size, metavar="SIZE", help="Plan a host with this RAM.")
+    ] = None,
+    cores: Annotated[
+        int | None, typer.Option(min=1, max=4096, help=f"That host's. Default: {CORES}.")
+    ] = None,
+    numa_nodes: Annotated[
+        int | None, typer.Option(min=1, max=64, help="That host's. Default: 1.")
+    ] = None,
+    expert_host: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="RAM[:NODES[:GB/s]]",
+            help="A further host for the experts, such as 256GB:2:200. Repeat it for each.",
+        ),
     ] = None,
     memory_bandwidth: Annotated[float | None, _rate("GB/s. Default: 7 for each thread.")] = None,
     cpu_tops: Annotated[float | None, _rate("8-bit. Default: 0.2 for each thread.")] = None,
     gpu_bandwidth: Annotated[float, _rate("GB/s.")] = 900,
     gpu_tflops: Annotated[float, _rate("In bfloat16.")] = 150,
     pcie_bandwidth: Annotated[float, _rate("GB/s.")] = 25,
+    network_bandwidth: Annotated[float, _rate("GB/s, to the expert hosts.")] = 3,
 ) -> None:
     """Show what `serve` would put where, and how fast it could be, from the model's header.
 
-    With --gpu-memory, no GPU needs to be there.
+    With --gpu-memory, no GPU needs to be there. With --memory, this host is not looked at.
     """
     from moeray.cluster.blueprint import prepare  # other commands need no kernels
-    from moeray.cluster.summary import summarize, summarize_rates
-    from moeray.workers.rates import Speeds
+    from moeray.cluster.sketch import ExpertHost, shares_of, topology_of
+    from moeray.cluster.summary import summarize, summarize_hosts, summarize_rates
+    from moeray.workers.checkpoints.hollow import fetch_headers
+    from moeray.workers.rates import Hosts, Speeds
 
-    blueprint = prepare(settings, memory=memory, find_gpus=settings.gpu_memory is None)
+    if memory is None and (cores or numa_nodes):
+        raise UserError("--cores and --numa-nodes describe another host. Give its --memory too.")
+    cores, numa_nodes = cores or settings.threads or CORES, numa_nodes or 1
+    if cores < numa_nodes:
+        raise UserError(f"{cores} cores are too few for {numa_nodes} NUMA nodes. Raise --cores.")
+    try:
+        hosts = [ExpertHost.parse(text) for text in expert_host or ()]
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise UserError(f"--expert-host, its {first['loc'][0]}: {first['msg']}.") from None
+    if hosts:
+        settings = DeploySettings(**settings.model_dump(), expert_hosts=True)
+
+    with tempfile.TemporaryDirectory() as folder:
+        blueprint = prepare(
+            settings,
+            memory,
+            topology=None if memory is None else topology_of(cores, numa_nodes),
+            find_gpus=settings.gpu_memory is None,
+            fetch=partial(fetch_headers, Path(folder)),
+        )
     threads = settings.threads or len({c for seat in blueprint.placement.seats for c in seat.cpus})
+    shares = shares_of(blueprint, hosts) if hosts else []
+    held = tuple((share.experts, 1e9 * share.host.bandwidth) for share in shares)
     speeds = Speeds(
         memory=1e9 * (memory_bandwidth or CORE_GB_PER_SECOND * threads),
         cpu=1e12 * (cpu_tops or CORE_TOPS * threads),
         gpu_memory=1e9 * gpu_bandwidth,
         gpu=1e12 * gpu_tflops,
         pcie=1e9 * pcie_bandwidth,
+        hosts=Hosts(held, 1e9 * network_bandwidth) if held else None,
     )
-    print(summarize(blueprint), summarize_rates(blueprint, speeds), *blueprint.notices, sep="\n")
+    print(summarize(blueprint, numbered_cpus=memory is None), *summarize_hosts(shares), sep="\n")
+    print(summarize_rates(blueprint, speeds), *blueprint.notices, sep="\n")

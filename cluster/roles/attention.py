@@ -22,8 +22,8 @@ from moeray.workers.engine.engine import Engine
 from moeray.workers.engine.fingerprint import start_key_seed
 from moeray.workers.engine.guidance import samplers_for
 from moeray.workers.gpu.plan import GpuPlan
-from moeray.workers.models.decoder import Decoder
 from moeray.workers.models.load import load_model
+from moeray.workers.models.step import Model
 from moeray.workers.plan import Plan
 from moeray.workers.transports.local import LocalExperts
 from moeray.workers.transports.pooled import Table
@@ -102,7 +102,7 @@ class AttentionWorker(Worker):
             **unusual,
         )
 
-    def _load_model(self, pool: Pool, remote: Remote | None) -> Decoder:
+    def _load_model(self, pool: Pool, remote: Remote | None) -> Model:
         if isinstance(self._plan, GpuPlan):
             return self._load_on_gpu(self._plan, pool, remote)
         capacity, quantize = self._plan.capacity, self._settings.quantize
@@ -117,18 +117,18 @@ class AttentionWorker(Worker):
             overlap=self._settings.hosted,
         )
 
-    def _load_on_gpu(self, plan: GpuPlan, pool: Pool, remote: Remote | None) -> Decoder:
-        from moeray.workers.gpu.model import load_gpu_model  # the CPU path never imports torch
+    def _load_on_gpu(self, plan: GpuPlan, pool: Pool, remote: Remote | None) -> Model:
+        from moeray.workers.gpu.load import load_gpu_model  # the CPU path never imports torch
 
-        device, quantize = f"cuda:{self._settings.gpus[self.seat.index]}", self._settings.quantize
+        devices = [f"cuda:{gpu}" for gpu in self._settings.gpus[self.seat.index]]
         hosted = isinstance(remote, HostedExperts)
         model = load_gpu_model(
             self._checkpoint,
             plan,
-            device,
+            devices,
             pool,
             remote,
-            quantize,
+            self._settings.quantize,
             self.count_loaded,
             stream_from=plan.capacity.step_tokens + 1 if hosted else None,
         )

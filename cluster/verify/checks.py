@@ -107,9 +107,9 @@ def verify(
 
 
 def _load_on_gpu(blueprint: Blueprint, pool: Pool) -> Model:
-    from moeray.workers.gpu.model import load_gpu_model  # the CPU's paths never import torch
+    from moeray.workers.gpu.load import load_gpu_model  # the CPU's paths never import torch
 
     settings, plan = blueprint.settings, blueprint.plan
     assert isinstance(plan, GpuPlan)
-    device = f"cuda:{settings.gpus[0]}"
-    return load_gpu_model(blueprint.checkpoint, plan, device, pool, quantize=settings.quantize)
+    devices = [f"cuda:{gpu}" for gpu in settings.gpus[0]]
+    return load_gpu_model(blueprint.checkpoint, plan, devices, pool, quantize=settings.quantize)

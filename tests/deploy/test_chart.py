@@ -166,7 +166,7 @@ def test_prometheus_scrapes_the_router_with_the_key(helm):
 def test_values_reach_the_settings(helm):
     release = render(helm, VALUES["unusual"])
     main, [host] = release.main, release.hosts
-    assert (main.gpus, main.kv_tokens, main.cache_size) == ((0, 1), 4_000_000, 0)
+    assert (main.gpus, main.kv_tokens, main.cache_size) == (((0,), (1,)), 4_000_000, 0)
     assert release.containers["main"]["resources"]["limits"]["nvidia.com/gpu"] == "2"
     assert main.model == host.model == "/models/a: folder/#1"
     assert (host.node, host.quantize) == ("experts-7", "q4")

@@ -1,6 +1,5 @@
 """These tests run on a GPU if there is one, and otherwise in Triton's interpreter."""
 
-import copy
 from importlib.util import find_spec
 
 import pytest
@@ -14,7 +13,9 @@ if not find_spec("triton"):  # it has no wheels for macOS
 def device():
     if torch.cuda.is_available():
         return torch.device("cuda", 0)
-    _hasten_interpreter()
+    from tests.gpu.interpreter import hasten_interpreter
+
+    hasten_interpreter()
     return torch.device("cpu")
 
 
@@ -50,32 +51,6 @@ def random(device):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """A V3 that is small enough for the interpreter: its folder, and the model itself."""
-    from tests.support.families import random_model
-    from tests.support.text import save_tokenizer
+    from tests.gpu.rig import save_tiny
 
-    sizes = {"hidden_size": 64, "intermediate_size": 32, "moe_intermediate_size": 96}
-    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "q_lora_rank": 32}
-    dims = {"kv_lora_rank": 32, "qk_nope_head_dim": 32, "qk_rope_head_dim": 32, "v_head_dim": 32}
-    counts = {"num_hidden_layers": 2, "n_routed_experts": 8, "num_experts_per_tok": 2}
-    model, folder = (
-        random_model("v3", **sizes | heads | dims | counts),
-        tmp_path_factory.mktemp("v3"),
-    )
-    copy.deepcopy(model).bfloat16().save_pretrained(folder)
-    save_tokenizer(folder)
-    return folder, model
-
-
-def _hasten_interpreter():
-    """It patches Triton's language again on every nested call, which takes most of its time."""
-    from triton.runtime import interpreter
-
-    patching_call, seen = interpreter.InterpretedFunction.__call__, set()
-
-    def call(self, *args, **kwargs):
-        if self.fn in seen:
-            return self.rewrite()(*args, **kwargs)
-        seen.add(self.fn)
-        return patching_call(self, *args, **kwargs)
-
-    interpreter.InterpretedFunction.__call__ = call
+    return save_tiny("v3", tmp_path_factory.mktemp("v3"))

@@ -1,22 +1,42 @@
 """A model on the device, with expert workers that are in this process and can fail."""
 
+import copy
 import os
+from dataclasses import replace
 
 import numpy as np
+import torch
 
 from moeray.kernels.cpu import Pool
 from moeray.kernels.ops import PAGE_TOKENS
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.errors import ExpertsUnavailable
 from moeray.workers.expert_shard import ExpertShard
-from moeray.workers.gpu.model import load_gpu_model
-from moeray.workers.gpu.plan import plan_gpu
+from moeray.workers.gpu.load import load_gpu_model
+from moeray.workers.gpu.planner import plan_gpu
 from moeray.workers.gpu.staging import Stager
 from moeray.workers.models.step import Span
 from moeray.workers.transports.mailbox import MailboxExperts, MailboxServer
+from tests.support.families import FAMILIES, random_model
+from tests.support.text import save_tokenizer
 
 NEVER = 10**9
 CPUS = sorted(os.sched_getaffinity(0))
+TINY = {"hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 2}
+WHERE_SET = {
+    **{"intermediate_size": 32, "moe_intermediate_size": 96, "num_key_value_heads": 2},
+    **{"q_lora_rank": 32, "kv_lora_rank": 32, "qk_nope_head_dim": 32, "qk_rope_head_dim": 32},
+    **{"v_head_dim": 32, "n_routed_experts": 8, "num_experts_per_tok": 2},
+}
+
+
+def save_tiny(family, folder, **changes):
+    """A model that is small enough for the interpreter: its folder, and the model itself."""
+    own = {name: size for name, size in WHERE_SET.items() if name in FAMILIES[family]}
+    model = random_model(family, **TINY | own | changes)
+    copy.deepcopy(model).bfloat16().save_pretrained(folder)
+    save_tokenizer(folder)
+    return folder, model
 
 
 class Hosts:
@@ -46,13 +66,19 @@ class Hosts:
             stager.stage(order)
 
 
-def load(path, device, *, gpu_bytes=2 << 30, stream_from=NEVER, edit=lambda plan: plan, **settings):
+def load(
+    path, device, *, gpu_bytes=(2 << 30,), stream_from=NEVER, edit=lambda card: card, **settings
+):
+    """Every card is `device`, unless there are more GPUs."""
     checkpoint, _ = open_checkpoint(path)
     settings = {"max_context": 512, "hot_experts": 0} | settings
-    plan = edit(plan_gpu(checkpoint, gpu_bytes, available=1 << 40, **settings))
-    hosts = Hosts(checkpoint, plan.host_layers, 2)
+    plan = plan_gpu(checkpoint, gpu_bytes, available=1 << 40, **settings)
+    plan = replace(plan, cards=tuple(map(edit, plan.cards)))
+    hosts, devices = Hosts(checkpoint, plan.host_layers, 2), [device] * len(gpu_bytes)
+    if device.type == "cuda":
+        devices = [f"cuda:{at % torch.cuda.device_count()}" for at in range(len(gpu_bytes))]
     model = load_gpu_model(
-        checkpoint, plan, device, Pool(CPUS[:1]), hosts,
+        checkpoint, plan, devices, Pool(CPUS[:1]), hosts,
         stream_from=stream_from, flashinfer=device.type == "cuda",
     )  # fmt: skip
     return model, hosts

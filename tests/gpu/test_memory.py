@@ -23,21 +23,23 @@ def storages():
     [
         ("v3", "Q4_K", {"hot_experts": 3, "gpu_layers": 1}),
         ("v2", "BF16", {}),
-        ("granite", "Q8_0", {"hot_experts": 2}),
+        ("granite", "Q8_0", {"hot_experts": 2, "kv_dtype": "q8", "gpu_bytes": [2 << 30] * 2}),
     ],
 )
 def test_the_plan_counts_every_tensor(models, family, type, settings, monkeypatch):
     monkeypatch.setattr(KernelInterface, "__getitem__", lambda *_: lambda *_, **__: None)
-    path, plans = models.gguf(family, type=type), []
+    path, cards = models.gguf(family, type=type), []
+    gc.collect()
     before = storages()
     model, hosts = load(
-        path, torch.device("cpu"), stream_from=17, edit=lambda p: plans.append(p) or p, **settings
+        path, torch.device("cpu"), stream_from=17, edit=lambda c: cards.append(c) or c, **settings
     )
     taken = sum(s.nbytes() for at, s in storages().items() if at not in before)
-    [plan] = plans
-    on_host = RING_SLOTS * plan.slot_bytes + sum(Mailbox(a).shape.bytes for a in hosts.addresses)
+    mailboxes = sum(Mailbox(address).shape.bytes for address in hosts.addresses)
     flashinfer = (GRAPH_TOKENS + 1) * WRAPPER_BYTES
-    assert taken - on_host == pytest.approx(plan.tensor_bytes - flashinfer, abs=32 << 10)
+    # The host's halves of the rings and its mailboxes are tensors too.
+    planned = (c.tensor_bytes - flashinfer + RING_SLOTS * c.slot_bytes + mailboxes for c in cards)
+    assert taken == pytest.approx(sum(planned), abs=32 << 10)
 
-    count = plan.capacity.step_tokens  # `Scratch` raises if it is too small
+    count = model.capacity.step_tokens  # `Scratch` raises if it is too small
     assert len(model.forward([Span([0] * count, 0, range(count // 64))])) == 1

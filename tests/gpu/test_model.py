@@ -7,12 +7,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from moeray.workers.errors import ExpertsUnavailable
 from moeray.workers.models.step import Span
-from tests.gpu.rig import load, logits_in_chunks
+from tests.gpu.rig import load, logits_in_chunks, save_tiny
 from tests.support.families import FAMILIES, random_model
 from tests.support.oracle import assert_right, logprobs, random_tokens
 from tests.support.text import save_tokenizer
 
 CHUNKS = [64, 3, 24, 12, 17, *[1] * 24]  # every kernel, and a graph that crosses a page
+TWO_CARDS = [2 << 30, 2 << 30]
 
 
 def oracle(reference, count, seed=0):
@@ -27,8 +28,9 @@ def test_every_family_is_right(cuda, models, family):
     logits = logits_in_chunks(model, tokens, CHUNKS)
     assert_right(expected, logits)
     assert_right(expected[-24:], logits[-24:])
-    assert model.ops.attention.kernels == "flashinfer"
-    assert len(model.ops.graphs) == 1
+    kernels = {"glm-flash": "triton", "v3.2": None, "glm-5": None}  # five heads, and indexers
+    assert model.parts[0].ops.attention.kernels == kernels.get(family, "flashinfer")
+    assert model.counters()["gpu_graphs"] == 1
 
 
 @pytest.mark.parametrize(
@@ -38,8 +40,9 @@ def test_every_family_is_right(cuda, models, family):
         {"stream_from": None, "hot_experts": 5, "gpu_layers": 1},
         {"gpu_layers": 2},
         {"hot_experts": 16},
+        {"gpu_bytes": TWO_CARDS, "stream_from": 20, "hot_experts": 5},
     ],
-    ids=["streamed", "mixed", "pinned", "all-hot"],
+    ids=["streamed", "mixed", "pinned", "all-hot", "split"],
 )
 def test_quantized_experts_are_right_wherever_they_are(cuda, models, placement):
     tokens, expected = oracle(models.reference("v3", "Q4_K"), sum(CHUNKS))
@@ -60,7 +63,7 @@ def test_it_is_right_at_the_end_of_a_long_context(cuda, tmp_path):
     reference.cpu().bfloat16().save_pretrained(tmp_path)
     save_tokenizer(tmp_path)
 
-    model, _ = load(tmp_path, cuda, gpu_bytes=3 << 30, max_context=length, stream_from=100)
+    model, _ = load(tmp_path, cuda, gpu_bytes=[3 << 30], max_context=length, stream_from=100)
     pages = range(length // 64)
     for start in range(0, length - tail, step):
         span = Span(tokens[start : min(start + step, length - tail)], start, pages, logits=tail)
@@ -83,7 +86,7 @@ def test_batches_of_every_size_keep_their_sequences_apart(cuda, models):
             expected.append(sequences[i][1][done[i]])
             done[i] += 1
     assert_right(np.array(expected), np.concatenate(logits))
-    assert len(model.ops.graphs) == 4
+    assert model.counters()["gpu_graphs"] == 4
 
 
 def test_a_graph_outlives_its_expert_workers(cuda, models, monkeypatch):
@@ -96,7 +99,7 @@ def test_a_graph_outlives_its_expert_workers(cuda, models, monkeypatch):
         model.forward(step)
     hosts.restart()
     assert np.array_equal(model.forward(step), before)
-    assert len(model.ops.graphs) == 1
+    assert model.counters()["gpu_graphs"] == 1
 
 
 def test_a_page_survives_a_trip_to_the_host(cuda, models):
@@ -114,3 +117,33 @@ def test_a_tiny_model_is_right_also_without_a_gpu(device, tiny, few_programs):
     logits = logits_in_chunks(model, tokens, [18, 1])
     assert_right(expected, logits)
     assert_right(expected[-1:], logits[-1:])
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("glm", {"num_key_value_heads": 1, "head_dim": 64}),
+        ("qwen2", {"num_hidden_layers": 1}),
+        ("glm-5", {"indexer_types": ["full", "shared"], "index_n_heads": 8, "index_topk": 4}),
+    ],
+    ids=["norms-and-biases", "dense", "sparse"],
+)
+def test_other_kinds_of_model_also_without_a_gpu(device, family, changes, tmp_path, few_programs):
+    folder, reference = save_tiny(family, tmp_path, **changes)
+    tokens, expected = oracle(reference, 7)
+    logits = logits_in_chunks(load(folder, device)[0], tokens, [6, 1])
+    assert_right(expected, logits)
+    assert_right(expected[-1:], logits[-1:])
+
+
+def test_two_cards_share_the_expert_workers(device, tmp_path, few_programs, monkeypatch):
+    """Each streams, then writes to the same mailbox. The rows are q8, and the prompt expanded."""
+    monkeypatch.setattr("moeray.kernels.gpu.ops.EXPAND_TOKENS", 18)
+    folder, reference = save_tiny("v3", tmp_path, first_k_dense_replace=0)
+    tokens, expected = oracle(reference, 20)
+    model, hosts = load(folder, device, gpu_bytes=TWO_CARDS, stream_from=17, kv_dtype="q8")
+    assert [part.held for part in model.parts] == [range(1), range(1, 2)]
+    logits = logits_in_chunks(model, tokens, [18, 1, 1])
+    assert_right(expected, logits)
+    assert_right(expected[-2:], logits[-2:])
+    assert ({order.layer for order in hosts.orders}, hosts.experts.calls) == ({0, 1}, 0)

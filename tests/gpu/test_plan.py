@@ -11,9 +11,10 @@ from benchmarks import make_model
 from moeray.kernels.ops import PAGE_TOKENS
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.errors import UserError
-from moeray.workers.gpu.plan import RING_SLOTS, plan_gpu
+from moeray.workers.gpu.plan import RING_SLOTS
+from moeray.workers.gpu.planner import plan_gpu
 from moeray.workers.plan import GB
-from moeray.workers.rates import Rates, Speeds
+from moeray.workers.rates import Hosts, Rates, Speeds
 
 CONTEXT = 131_072
 RAM = 512 * GB
@@ -49,48 +50,79 @@ def v3(v3_file):
     return open_checkpoint(v3_file)[0]
 
 
+def fits(plan):
+    return all(card.spare_bytes >= 0 for card in plan.cards)
+
+
 def test_v3_plans_into_24_gb_at_full_context(v3):
-    plan = plan_gpu(v3, 24 * GB, max_context=CONTEXT, available=RAM)
-    assert plan.spare_bytes >= 0
+    plan = plan_gpu(v3, [24 * GB], max_context=CONTEXT, available=RAM)
+    [card] = plan.cards
+    assert fits(plan)
     assert plan.capacity.pages * PAGE_TOKENS >= CONTEXT
-    assert plan.pool_bytes >= CONTEXT * 61 * 576 * 2
-    assert 10 * GB < plan.weight_bytes < 11.5 * GB
+    assert card.pool_bytes >= CONTEXT * 61 * 576 * 2
+    assert 10 * GB < card.weight_bytes < 11.5 * GB
     assert plan.capacity.step_tokens >= 2048
-    assert RING_SLOTS * plan.slot_bytes <= GB
+    assert RING_SLOTS * card.slot_bytes <= GB
+
+
+def test_the_pool_has_the_tokens_and_type_that_are_asked_for(v3):
+    plan = plan_gpu(v3, [24 * GB], kv_dtype="q8", kv_tokens=250_000, available=RAM)
+    assert (plan.capacity.pages, plan.capacity.context) == (3907, v3.spec.max_context)
+    assert fits(plan) and plan.cards[0].pool_bytes == 3907 * 64 * 61 * 18 * 34
+
+
+def test_unequal_cards_take_layers_by_their_size(v3):
+    settings = {"max_context": CONTEXT, "kv_tokens": CONTEXT, "available": RAM}
+    [whole] = plan_gpu(v3, [24 * GB], **settings).cards
+    plan = plan_gpu(v3, [12 * GB, 8 * GB, 16 * GB], **settings)
+    assert fits(plan) and [layer for card in plan.cards for layer in card.layers] == [*range(61)]
+    assert len(plan.cards[1].layers) < len(plan.cards[0].layers) < len(plan.cards[2].layers)
+    assert sum(card.weight_bytes for card in plan.cards) == whole.weight_bytes
+    assert sum(card.pool_bytes for card in plan.cards) == whole.pool_bytes
+
+
+def test_a_card_with_pinned_experts_takes_fewer_layers(v3):
+    plan = plan_gpu(v3, [24 * GB] * 2, max_context=CONTEXT, gpu_layers=2, available=RAM)
+    assert fits(plan) and len(plan.cards[1].layers) < 12
+    assert [plan.cards[1].places[layer] for layer in (59, 60)] == [256, 256]
 
 
 @pytest.mark.parametrize(
     ("settings", "remedy"),
     [
-        ({"gpu_bytes": 16 * GB}, "max_context"),
-        ({"gpu_bytes": 32 * GB, "gpu_layers": 4}, "gpu_layers"),
-        ({"gpu_bytes": 24 * GB, "hot_experts": 20}, "hot_experts"),
-        ({"gpu_bytes": 80 * GB, "available": 380 * GB}, "gpu_layers"),
+        ({"gpu_bytes": [16 * GB]}, "max_context"),
+        ({"gpu_bytes": [8 * GB, 10 * GB]}, "max_context"),
+        ({"gpu_bytes": [20 * GB]}, "kv_dtype"),
+        ({"gpu_bytes": [24 * GB], "kv_tokens": 300_000}, "kv_tokens"),
+        ({"gpu_bytes": [32 * GB], "gpu_layers": 4}, "gpu_layers"),
+        ({"gpu_bytes": [24 * GB], "hot_experts": 20}, "hot_experts"),
+        ({"gpu_bytes": [80 * GB], "available": 380 * GB}, "gpu_layers"),
     ],
 )
 def test_a_refusal_names_a_setting_that_fits(v3, settings, remedy):
     settings = {"max_context": CONTEXT, "available": RAM} | settings
     with pytest.raises(UserError) as refusal:
         plan_gpu(v3, **settings)
-    value = re.search(rf"--{remedy.replace('_', '-')} (\d+)", str(refusal.value))[1]
-    plan = plan_gpu(v3, **settings | {remedy: int(value)})
-    assert plan.spare_bytes >= 0 and plan.total_bytes <= settings["available"]
+    value = re.search(rf"--{remedy.replace('_', '-')} (\w+)", str(refusal.value))[1]
+    plan = plan_gpu(v3, **settings | {remedy: int(value) if value.isdigit() else value})
+    assert fits(plan) and plan.total_bytes <= settings["available"]
 
 
 def test_ram_and_gpu_memory_add_up(v3):
-    none, some = (plan_gpu(v3, 80 * GB, gpu_layers=n, hot_experts=0, available=RAM) for n in (0, 3))
+    settings = {"hot_experts": 0, "available": RAM}
+    none, some = (plan_gpu(v3, [80 * GB], gpu_layers=n, **settings) for n in (0, 3))
     assert sum(none.expert_bytes) - sum(some.expert_bytes) == some.shelf_bytes > 18 * GB
 
 
 def test_spare_memory_becomes_context_and_then_hot_experts(v3):
-    small, large = (plan_gpu(v3, size * GB, available=RAM) for size in (20, 48))
+    small, large = (plan_gpu(v3, [size * GB], available=RAM) for size in (20, 48))
     assert 32_768 < small.capacity.context < large.capacity.context == v3.spec.max_context
-    assert min(large.places.values()) >= 5
-    assert small.spare_bytes >= 0 and 0 <= large.spare_bytes < 2 * GB
+    assert min(large.cards[0].places.values()) >= 5
+    assert fits(small) and 0 <= large.cards[0].spare_bytes < 2 * GB
 
 
 def test_rates_follow_from_the_published_sizes(v3):
-    plan = plan_gpu(v3, 24 * GB, max_context=CONTEXT, hot_experts=0, available=RAM)
+    plan = plan_gpu(v3, [24 * GB], max_context=CONTEXT, hot_experts=0, available=RAM)
     rates = Rates(v3, None, plan, Speeds(200e9, 1e12, 1e20, 1e20, 25e9))
     experts = 400 * GB  # 654B weights at 4.9 bits
     decode, prefill = rates.decode(0), rates.prefill(0)
@@ -98,6 +130,13 @@ def test_rates_follow_from_the_published_sizes(v3):
     assert decode.tokens_per_second == pytest.approx(200e9 / (experts / 32), rel=0.02)
     streamed = plan.capacity.step_tokens * 25e9 / experts
     assert prefill.tokens_per_second == pytest.approx(streamed, rel=0.02)
+
+    hosts = Hosts(((128, 200e9), (128, 100e9)), 1e9)
+    rates = Rates(v3, None, plan, Speeds(1, 1e20, 1e20, 1e20, 1e20, hosts))
+    network = 58 * 2 * 2 * 4 * 7168 / 1e9  # nearly every token goes to both
+    assert 1 / rates.prefill(0).tokens_per_second == pytest.approx(network, rel=0.01)
+    reading = experts / 32 / 2 / 100e9
+    assert 1 / rates.decode(0).tokens_per_second == pytest.approx(reading + network, rel=0.02)
 
 
 @pytest.fixture
@@ -112,10 +151,29 @@ def moeray():
 
 def test_the_command_plans_for_another_machine(moeray, v3_file):
     flags = "--gpu-memory 24GB --memory 512GB --max-context 131072 --device cuda:0,cuda:3"
-    shown = moeray("plan", v3_file, *flags.split(), "--memory-bandwidth", 300).output
+    shown = moeray(
+        "plan", v3_file, *flags.split(), "--memory-bandwidth", 300, "--cpu-tops", 10
+    ).output
     assert len(re.findall(r"cuda:[03]: 2\d\.\d of 24\.0 GB", shown)) == 2
     assert re.search(r"decode .* at token +0, bound by RAM bandwidth", shown)
     assert re.search(r"prefill .* at token 131,072, bound by attention", shown)
+    assert "expert-0     28 cores: 402.6 GB" in shown and "CPU 0" not in shown
+
+
+def test_the_plan_shows_each_card_and_numa_node(moeray, v3_file):
+    flags = ["--gpu-memory", "16GB+12GB", "--cores", 64, "--numa-nodes", 2, "--memory"]
+    shown = moeray("plan", v3_file, *flags, "512GB").output
+    assert re.search(r"cuda:0, layers 0 to .* of 16.0 GB(.|\n)*cuda:1, .* to 60: .* of 12.0", shown)
+    assert re.findall(r"31 cores, NUMA node (\d): 201.3 GB", shown) == ["0", "1"]
+
+
+def test_the_plan_shows_each_expert_host(moeray, v3_file):
+    flags = ["--gpu-memory", "24GB", "--memory", "32GB", "--expert-host", "512GB:2:100"]
+    shown = moeray("plan", v3_file, *flags, "--expert-host", "128GB").output
+    assert "expert-0" not in shown and shown.count("NUMA node") == 2
+    assert re.findall(r"host-\d +(\d+) experts", shown) == ["187", "69"]  # 85% of 128 GB is full
+    with pytest.raises(UserError, match=r"memory for \d+ of the 256 experts"):
+        moeray("plan", v3_file, *flags[:-1], "256GB")
 
 
 def test_the_command_plans_for_the_cpu(moeray, tiny):
@@ -132,6 +190,14 @@ def test_the_command_plans_for_the_cpu(moeray, tiny):
         ("--gpu-memory 8GB --gpu-layers 2", "--gpu-layers is 2, but this model allows at most 1"),
         ("--gpu-memory 8GB --hot-experts 9", "allows at most 8"),
         ("--gpu-memory 8GB --attention-workers 2", "a GPU for each"),
+        ("--device cuda:0+cuda:1,cuda:2", "as many GPUs"),
+        ("--device cuda:0 --gpu-memory 8GB+8GB", "2 sizes, but --device gives a worker 1"),
+        ("--gpu-memory 8GB+0", "each above 0"),
+        ("--gpu-memory 8GB+8GB+8GB", "GPUs is 3, but this model allows at most 2"),
+        ("--gpu-memory 8GB --max-context 200 --kv-tokens 100", "must hold a context of 200"),
+        ("--numa-nodes 2", "Give its --memory"),
+        ("--memory 8GB --cores 1 --numa-nodes 2", "Raise --cores"),
+        ("--expert-host 8GB:0", "--expert-host, its nodes"),
         ("--gpu-memory 100MB", "on the GPU, but 0.1 GB is available"),
         ("--device cuda:99", "no cuda:99" if torch.version.cuda else "built without CUDA"),
     ],

@@ -3,7 +3,7 @@
 import pytest
 
 from moeray.cluster.verify import checks, paths
-from moeray.workers.gpu import model as gpu_model
+from moeray.workers.gpu import load as gpu_load
 from tests.cluster.verify.test_verify import verify
 from tests.gpu.rig import NEVER
 
@@ -16,15 +16,17 @@ def test_every_path_passes(cuda, models):
 
 @pytest.mark.parametrize("faulty", [False, True])
 def test_the_plain_path_also_without_a_gpu(device, tiny, few_programs, monkeypatch, faulty):
-    load = gpu_model.load_gpu_model
+    load = gpu_load.load_gpu_model
 
     def load_here(checkpoint, plan, _, pool, **options):
-        model = load(checkpoint, plan, device, pool, stream_from=NEVER, flashinfer=False, **options)
+        model = load(
+            checkpoint, plan, [device], pool, stream_from=NEVER, flashinfer=False, **options
+        )
         if faulty:
-            model.ops.rotate = lambda *_: None
+            model.parts[0].ops.rotate = lambda *_: None
         return model
 
-    monkeypatch.setattr(gpu_model, "load_gpu_model", load_here)
+    monkeypatch.setattr(gpu_load, "load_gpu_model", load_here)
     monkeypatch.setattr("moeray.cluster.blueprint._gpu_bytes", lambda s, _: s.gpu_memory)
     monkeypatch.setattr(paths, "script_at", lambda tokens, _: paths.Script.of(tokens, 16, 18))
     monkeypatch.setattr(paths, "ENGINE_PATHS", ())

@@ -2,9 +2,10 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from glob import escape
 from pathlib import Path
+from typing import TypeAlias
 
 from huggingface_hub import list_repo_files, snapshot_download
 from huggingface_hub.constants import HF_HUB_CACHE
@@ -27,7 +28,14 @@ _SETTINGS_FILES = (
 )
 
 
-def resolve(model: str) -> Path:
+Fetch: TypeAlias = Callable[[str, Iterable[str]], Path]  # a repository's files, to a folder
+
+
+def fetch_whole(repo: str, names: Iterable[str]) -> Path:
+    return Path(snapshot_download(repo, allow_patterns=[escape(name) for name in names]))
+
+
+def resolve(model: str, fetch: Fetch = fetch_whole) -> Path:
     """The path of `model`: a path, `owner/name`, or `owner/name:Q4_K_M` for one of its GGUFs.
 
     A model that is whole in the cache is used without any request.
@@ -46,7 +54,7 @@ def resolve(model: str) -> Path:
         )
     repo, quant = match.groups()
     try:
-        return _cached(repo, quant) or _download(repo, quant)
+        return _cached(repo, quant) or _download(repo, quant, fetch)
     except UserError:
         raise
     except Exception as error:  # the hub's client lets those of its HTTP library through
@@ -74,17 +82,14 @@ def _cached(repo: str, quant: str | None) -> Path | None:
     return None
 
 
-def _download(repo: str, quant: str | None) -> Path:
-    def fetch(names: Iterable[object]) -> Path:
-        return Path(snapshot_download(repo, allow_patterns=[escape(str(name)) for name in names]))
-
+def _download(repo: str, quant: str | None, fetch: Fetch) -> Path:
     names = list_repo_files(repo)
     if not quant and (INDEX in names or "model.safetensors" in names):
         # The weights come last: a model may be refused first, and with them the cache is whole.
-        folder = fetch(_SETTINGS_FILES)
+        folder = fetch(repo, [name for name in _SETTINGS_FILES if name in names])
         config, family = read_config(folder)
         family.design(config)
-        return fetch(file.relative_to(folder) for file in weight_files(folder))
+        return fetch(repo, [str(file.relative_to(folder)) for file in weight_files(folder)])
 
     files = [Path(name) for name in names if name.endswith(".gguf")]
     if not files:
@@ -96,7 +101,7 @@ def _download(repo: str, quant: str | None) -> Path:
         raise UserError(
             f"Choose one of the files in {repo}, as in {repo}:Q4_K_M. It has {choices}."
         )
-    return fetch(shards(models[0])) / models[0]
+    return fetch(repo, map(str, shards(models[0]))) / models[0]
 
 
 def _gguf_models(files: Iterable[Path], quant: str | None) -> list[Path]:

@@ -16,7 +16,7 @@ from moeray.kernels.gpu.ops import sleeping_event
 from moeray.workers.gpu.packed import PackedExpert
 from moeray.workers.gpu.pinned import Pinned
 from moeray.workers.gpu.plan import RING_HEADER_BYTES, RING_SLOTS
-from moeray.workers.gpu.staging import Order
+from moeray.workers.gpu.staging import Order, Owner
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,11 @@ class Ring:
     """While the GPU computes with one slot, the next crosses the bus and a third is staged."""
 
     def __init__(
-        self, device: torch.device, slot_bytes: int, client: int, stage: Callable[[Order], None]
+        self, device: torch.device, slot_bytes: int, owner: Owner, stage: Callable[[Order], None]
     ) -> None:
         self._streams = torch.get_device_module(device)
         self.copy_stream = self._streams.Stream()
-        self._slot_bytes, self._client, self._stage = slot_bytes, client, stage
+        self._slot_bytes, self._owner, self._stage = slot_bytes, owner, stage
         file = os.memfd_create("moeray-ring")
         weakref.finalize(self, os.close, file)
         os.ftruncate(file, RING_SLOTS * slot_bytes)
@@ -55,6 +55,8 @@ class Ring:
                 for index, host in enumerate(self._pinned.bytes.split(slot_bytes))
             ]
         )
+        # The slots' memory may be that of tensors with work still queued on this stream.
+        self.copy_stream.wait_stream(self._streams.current_stream())
 
     def carry(
         self, layer: int, packed: PackedExpert, experts: Sequence[int]
@@ -86,5 +88,5 @@ class Ring:
         slot.host.numpy()[: 4 * len(group)].view(np.int32)[:] = group
         start = slot.start + RING_HEADER_BYTES
         self._stage(
-            Order(self._client, self._path, next(self._numbers), start, layer, group, packed)
+            Order(self._owner, self._path, next(self._numbers), start, layer, group, packed)
         )

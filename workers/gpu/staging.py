@@ -5,6 +5,7 @@ import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,14 +14,16 @@ from moeray.kernels.matrix import PANEL_ROWS, packed_bytes
 from moeray.workers.expert_shard import ExpertShard
 from moeray.workers.gpu.packed import PackedExpert
 
+Owner: TypeAlias = tuple[int, int]  # of a ring: an attention worker, and its card's first layer
+
 
 @dataclass(frozen=True)
 class Order:
     """Write these experts, one after another, from byte `start` of the ring."""
 
-    client: int
+    owner: Owner
     path: str
-    number: int  # grows with each of the client's orders, also across its restarts
+    number: int  # grows with each of the owner's orders, also across its restarts
     start: int
     layer: int
     experts: Sequence[int]
@@ -34,15 +37,15 @@ class Stager:
         self._shard, cpus = shard, shard.pool.cpus
         self._threads = ThreadPoolExecutor(len(cpus), "stage", os.sched_setaffinity, (0, cpus))
         self._lock = threading.Lock()
-        self._rings: dict[int, tuple[int, NDArray[np.uint8]]] = {}
-        self._last: dict[int, int] = {}
+        self._rings: dict[Owner, tuple[int, NDArray[np.uint8]]] = {}
+        self._last: dict[Owner, int] = {}
 
     def stage(self, order: Order) -> None:
         with self._lock:
-            # An order that its client gave up on would overwrite a slot that is in use again.
-            if order.number <= self._last.get(order.client, 0):
+            # An order that its owner gave up on would overwrite a slot that is in use again.
+            if order.number <= self._last.get(order.owner, 0):
                 raise ValueError("A later order has overtaken this one.")
-            self._last[order.client] = order.number
+            self._last[order.owner] = order.number
             ring, size = self._ring(order)[order.start :], order.packed.nbytes
             copies = [
                 self._threads.submit(np.copyto, *pair)
@@ -54,9 +57,9 @@ class Stager:
 
     def _ring(self, order: Order) -> NDArray[np.uint8]:
         inode = os.stat(order.path).st_ino
-        if order.client not in self._rings or self._rings[order.client][0] != inode:
-            self._rings[order.client] = inode, np.asarray(np.memmap(order.path, np.uint8, "r+"))
-        return self._rings[order.client][1]
+        if order.owner not in self._rings or self._rings[order.owner][0] != inode:
+            self._rings[order.owner] = inode, np.asarray(np.memmap(order.path, np.uint8, "r+"))
+        return self._rings[order.owner][1]
 
     def _pairs(
         self, order: Order, expert: int, target: NDArray[np.uint8]

@@ -117,6 +117,10 @@ class Workspace:
             for tokens, logits in zip(pairwise(cuts), pairwise(logit_cuts), strict=True)
         ]
 
+    def residual(self, tokens: int) -> Tensor:
+        """That of all the parts."""
+        return self._per_token["residual"][:tokens]
+
     def logits(self, rows: int) -> Tensor:
         """Those of all the parts."""
         return self._logits[:rows]

@@ -50,30 +50,42 @@ class Decoder:
     """A `Model`: everything but the routed experts.
 
     With `overlap`, which is for the CPU, a large step runs as two halves in turn: one attends while
-    the other is at the experts.
+    the other is at the experts. With `held`, it has only those layers, as a part of a `SplitModel`.
     """
 
     def __init__(
-        self, weights: WeightLoader, experts: Experts, capacity: Capacity, overlap: bool = False
+        self,
+        weights: WeightLoader,
+        experts: Experts,
+        capacity: Capacity,
+        overlap: bool = False,
+        held: range | None = None,
     ) -> None:
         self.spec = spec = weights.checkpoint.spec
         self.capacity = capacity
         self.ops: Ops = weights.ops
         self.experts = experts
         self.overlap_from = OVERLAP_TOKENS if overlap else capacity.step_tokens + 1
-        self._embedding, self._head = weights.vocabulary_matrices()
-        self._layers = [Layer.load(spec, weights.layer(index)) for index in range(spec.layers)]
-        self._norm = weights.vector("output_norm")
+        self.held = held = held or range(spec.layers)
+        self._begins, self._ends = held.start == 0, held.stop == spec.layers
+        self._embedding, self._head = weights.vocabulary_matrices(self._begins, self._ends)
+        self._layers = [Layer.load(spec, weights.layer(index)) for index in held]
+        self._norm = weights.vector("output_norm") if self._ends else None
         self._workspace = Workspace(self.ops, spec, capacity)
-        rows, dims = (spec.layers, capacity.pages, PAGE_TOKENS), spec.attention.cached_dims
+        rows, dims = (len(held), capacity.pages, PAGE_TOKENS), spec.attention.cached_dims
         if capacity.kv_dtype == "bf16":
             self._cache = self.ops.zeros((*rows, dims), "bfloat16")
         else:
             self._cache = self.ops.zeros((*rows, row_bytes(dims, capacity.kv_dtype)), "uint8")
 
-    def forward(self, spans: Sequence[Span]) -> NDArray[np.float32]:
+    def forward(
+        self, spans: Sequence[Span], residual: NDArray[np.float32] | None = None
+    ) -> NDArray[np.float32]:
+        """A later part takes the `residual`, which an earlier one returns in place of logits."""
         tokens = sum(len(span.tokens) for span in spans)
         parts = self._workspace.load(spans, 2 if tokens >= self.overlap_from else 1)
+        if residual is not None:
+            self.ops.write(residual, self._workspace.residual(tokens))
 
         def work() -> None:
             experts = OneStep(self.experts) if len(parts) > 1 else self.experts
@@ -84,6 +96,8 @@ class Decoder:
         lengths = [(len(span.tokens), span.start + len(span.tokens)) for span in spans]
         rows = [len(part.logits) for part in parts]
         self.ops.run((len(spans), tokens, *rows), lengths, work)
+        if not self._ends:
+            return self.ops.read(self._workspace.residual(tokens))
         logits = self.ops.read(self._workspace.logits(sum(rows)))
         if self.spec.logit_scale != 1:
             logits *= self.spec.logit_scale
@@ -92,10 +106,11 @@ class Decoder:
     def layers(self, b: Buffers, experts: Experts) -> Iterator[None]:
         """The forward pass. It pauses wherever the routed experts are at work."""
         ops, spec = self.ops, self.spec
-        ops.embed(self._embedding, b.tokens, spec.embedding_scale, b.residual)
-        for index, layer in enumerate(self._layers):
+        if self._begins:
+            ops.embed(self._embedding, b.tokens, spec.embedding_scale, b.residual)
+        for index, layer, cache in zip(self.held, self._layers, self._cache, strict=True):
             ops.rms_norm(b.residual, layer.attention_norm, spec.norm_eps, b.hidden)
-            layer.attention(ops, b, self._cache[index])
+            layer.attention(ops, b, cache)
             ops.project(b.attended, (layer.attention_output, b.update))
             ops.add(b.update, spec.residual_scale, b.residual)
 
@@ -114,7 +129,7 @@ class Decoder:
                 experts.wait(b.update)
                 ops.add(b.update, spec.residual_scale, b.residual)
 
-        if len(b.logits):
+        if self._ends and len(b.logits):
             last = b.hidden[: len(b.logits)]
             ops.gather(b.residual, b.logit_rows, last)
             ops.rms_norm(last, self._norm, spec.norm_eps, last)

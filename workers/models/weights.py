@@ -36,24 +36,28 @@ def packed_format(name: str, stored: str, quantize: Quantize) -> str:
     return "Q8_0" if quantize == "q8" or delicate else "Q4_0"
 
 
-def resident_bytes(checkpoint: Checkpoint, quantize: Quantize) -> int:
-    """What a `Decoder`'s weights take: all but the routed experts."""
+def resident_sizes(checkpoint: Checkpoint, quantize: Quantize) -> dict[str, int]:
+    """The bytes that each tensor takes on any device, but for routed experts and a tied head."""
     tensors, attention = checkpoint.tensors, checkpoint.spec.attention
-    total = 0
+    sizes = {}
     for name, tensor in tensors.items():
         if "_exps." in name or (name == "output" and tensor == tensors["token_embd"]):
             continue
         format = packed_format(name, tensor.format, quantize)
         if tensor.rows == 1:
-            total += 4 * tensor.columns
+            sizes[name] = 4 * tensor.columns
         elif name.endswith("attn_kv_b") and isinstance(attention, LatentAttention):
             heads, rank = attention.heads, attention.kv_rank
-            total += packed_bytes(
-                _absorb_format(tensor, quantize), heads * rank, attention.nope_dims
-            )
-            total += packed_bytes(format, heads * attention.value_dims, rank)
+            keys = packed_bytes(_absorb_format(tensor, quantize), heads * rank, attention.nope_dims)
+            sizes[name] = keys + packed_bytes(format, heads * attention.value_dims, rank)
         else:
-            total += packed_bytes(format, tensor.rows, tensor.columns)
+            sizes[name] = packed_bytes(format, tensor.rows, tensor.columns)
+    return sizes
+
+
+def resident_bytes(checkpoint: Checkpoint, quantize: Quantize) -> int:
+    """What a `Decoder`'s weights take on the CPU, which keeps MLA's expanding form too."""
+    total, attention = sum(resident_sizes(checkpoint, quantize).values()), checkpoint.spec.attention
     if isinstance(attention, LatentAttention):
         rows = attention.heads * (attention.nope_dims + attention.value_dims)
         total += checkpoint.spec.layers * packed_bytes("BF16", rows, attention.kv_rank)
@@ -98,12 +102,13 @@ class WeightLoader:
     def mlp(self) -> tuple[Weights, Weights, Weights]:
         return self.matrix("ffn_gate"), self.matrix("ffn_up"), self.matrix("ffn_down")
 
-    def vocabulary_matrices(self) -> tuple[Weights, Weights]:
-        """The embedding and the output head, which are one if the checkpoint ties them."""
+    def vocabulary_matrices(self, embedding: bool, head: bool) -> tuple[Weights, Weights]:
+        """Those that are asked for, or None. They are one if the checkpoint ties them."""
         tensors = self.checkpoint.tensors
-        embedding = self.matrix("token_embd")
-        tied = tensors["output"] == tensors["token_embd"]
-        return embedding, embedding if tied else self.matrix("output")
+        first = self.matrix("token_embd") if embedding else None
+        if embedding and head and tensors["output"] == tensors["token_embd"]:
+            return first, first
+        return first, self.matrix("output") if head else None
 
     def latent(self, spec: LatentAttention) -> Weights:
         heads, rank, nope = spec.heads, spec.kv_rank, spec.nope_dims

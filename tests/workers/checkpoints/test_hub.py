@@ -3,12 +3,13 @@
 import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 import pytest
 
@@ -27,27 +28,46 @@ try:
 except UserError as error:
     print(error)
 """
+PLAN = """
+import sys
+from moeray.cluster.cli import app
+app(["plan", sys.argv[1], "--memory", "64GB", "--served-model-name", "it"])
+"""
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.wfile.write(self.do_HEAD())
+        self.server.sent += self.wfile.write(self.do_HEAD())
+
+    def do_POST(self):
+        asked = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())["paths"]
+        self.wfile.write(self.answer(self.tree(asked)))
 
     def do_HEAD(self):
         path = unquote(urlsplit(self.path).path)
         files = self.server.files
-        name = path.removeprefix(f"/{REPO}/resolve/{COMMIT}/")
+        name = re.sub(f"^/{REPO}/resolve/({COMMIT}|main)/", "", path)
         self.server.requests.append(name)
         if path.startswith(f"/api/models/{REPO}/tree/"):
-            tree = [
-                {"type": "file", "path": name, "size": len(data), "oid": digest(data)}
-                for name, data in files.items()
-            ]
-            body = json.dumps(tree).encode()
+            body = self.tree(files)
         elif path.startswith(f"/api/models/{REPO}"):
             body = json.dumps({"id": REPO, "sha": COMMIT}).encode()
         else:
             body = files.get(name, b"")
+        if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+            body = body[int(span[1]) : int(span[2]) + 1]
+        return self.answer(body)
+
+    def tree(self, names):
+        files = {name: self.server.files[name] for name in names}
+        return json.dumps(
+            [
+                {"type": "file", "path": name, "size": len(data), "oid": digest(data)}
+                for name, data in files.items()
+            ]
+        ).encode()
+
+    def answer(self, body):
         self.send_response(200 if body else 404)
         self.send_header("Content-Length", len(body))
         self.send_header("ETag", digest(body))
@@ -66,12 +86,12 @@ def digest(data):
 class Hub(ThreadingHTTPServer):
     def __init__(self, home):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.home, self.files, self.requests = home, {}, []
+        self.home, self.files, self.requests, self.sent = home, {}, [], 0
 
     def publish(self, folder):
         self.files |= {file.name: file.read_bytes() for file in folder.iterdir()}
 
-    def resolve(self, name) -> str:
+    def resolve(self, name, script=RESOLVE) -> str:
         """The path, or the message."""
         self.requests.clear()
         env = {k: v for k, v in os.environ.items() if not k.startswith("HF_")} | {
@@ -80,7 +100,7 @@ class Hub(ThreadingHTTPServer):
             "HF_HUB_DISABLE_TELEMETRY": "1",
             "no_proxy": "127.0.0.1",
         }
-        command = [sys.executable, "-c", RESOLVE, name]
+        command = [sys.executable, "-c", script, name]
         done = subprocess.run(command, env=env, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         self.progress = done.stderr
@@ -132,6 +152,18 @@ def test_one_quantization_of_several(hub, models):
     assert len(open_checkpoint(path)[0].files) == len(shards)
     assert "v2-F16.gguf" not in hub.requests
     assert hub.resolve(f"{REPO}:BF16") == str(path) and hub.requests == []
+
+
+@pytest.mark.parametrize("gguf", [False, True], ids=["safetensors", "gguf"])
+def test_planning_reads_only_the_headers(hub, models, gguf):
+    source = models.gguf("v3", split=True) if gguf else models.folder("v3", sharded=True)
+    if gguf:
+        hub.files = {shard.name: shard.read_bytes() for shard in open_checkpoint(source)[0].files}
+    else:
+        hub.publish(source)
+    assert "it: 3 layers, 4 of 16 experts" in hub.resolve(REPO, PLAN)
+    assert 0 < hub.sent < sum(map(len, hub.files.values())) / 5
+    assert not list(hub.home.rglob("blobs"))
 
 
 def test_a_name_that_the_hub_does_not_know(hub):

@@ -1,0 +1,52 @@
+"""Machines that `moeray plan` is told about, and cannot look at."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pydantic import BaseModel, ByteSize, Field
+
+from moeray.cluster.blueprint import Blueprint
+from moeray.cluster.hosts.assignment import Room, assign
+from moeray.cluster.hosts.survey import USABLE_SHARE
+from moeray.workers.expert_shard import expert_bytes, shard_bytes
+from moeray.workers.topology import Cpu, Topology
+
+
+def topology_of(cores: int, nodes: int) -> Topology:
+    cpus = tuple(Cpu(core, core * nodes // cores) for core in range(cores))
+    return Topology(cpus, frozenset(range(nodes)))
+
+
+class ExpertHost(BaseModel):
+    memory: ByteSize = Field(gt=0)
+    nodes: int = Field(default=1, ge=1, le=64)
+    bandwidth: float = Field(default=200, gt=0, allow_inf_nan=False)  # GB/s
+
+    @classmethod
+    def parse(cls, text: str) -> "ExpertHost":
+        return cls.model_validate(dict(zip(cls.model_fields, text.split(":", 2), strict=False)))
+
+
+@dataclass(frozen=True)
+class Share:
+    host: ExpertHost
+    experts: int  # of each layer
+    node_bytes: tuple[int, ...]
+
+
+def shares_of(blueprint: Blueprint, hosts: Sequence[ExpertHost]) -> list[Share]:
+    """As the coordinator would assign them, without replicas."""
+    checkpoint, quantize = blueprint.checkpoint, blueprint.settings.quantize
+    each = expert_bytes(checkpoint, quantize)
+    rooms = {
+        f"{index:04}": Room(int(USABLE_SHARE * host.memory // each), host.bandwidth)
+        for index, host in enumerate(hosts)
+    }
+    shares = []
+    for host, held in zip(
+        hosts, assign(checkpoint.spec.routing.experts, rooms, {}).values(), strict=True
+    ):
+        slices = range(host.nodes)
+        sizes = (shard_bytes(checkpoint, at, host.nodes, quantize, experts=held) for at in slices)
+        shares.append(Share(host, len(held), tuple(sizes)))
+    return shares

@@ -1,0 +1,84 @@
+"""Builds a model that runs on GPUs."""
+
+from collections.abc import Sequence
+
+import torch
+
+from moeray.kernels.cpu import Pool
+from moeray.kernels.gpu.limits import GRAPH_TOKENS
+from moeray.kernels.gpu.ops import CudaOps
+from moeray.workers.checkpoints.checkpoint import Checkpoint
+from moeray.workers.errors import UserError
+from moeray.workers.expert_shard import ExpertShard
+from moeray.workers.gpu.hosts import ExpertHosts, LocalHost
+from moeray.workers.gpu.hybrid import HybridExperts
+from moeray.workers.gpu.mailbox import GpuMailbox
+from moeray.workers.gpu.model import GpuDecoder, GpuModel, select
+from moeray.workers.gpu.plan import CardPlan, GpuPlan
+from moeray.workers.gpu.relay import Relay
+from moeray.workers.gpu.ring import Ring
+from moeray.workers.gpu.shelf import Shelf
+from moeray.workers.gpu.threshold import measure_threshold
+from moeray.workers.models.weights import Progress, Quantize, WeightLoader
+
+
+def load_gpu_model(
+    checkpoint: Checkpoint,
+    plan: GpuPlan,
+    devices: Sequence[torch.device | str],
+    pool: Pool,
+    hosts: ExpertHosts | None = None,
+    quantize: Quantize = None,
+    progress: Progress | None = None,
+    *,
+    stream_from: int | None = None,
+    flashinfer: bool = True,
+) -> GpuModel:
+    """Without `hosts`, the experts are in this process. Without `stream_from`, it is measured."""
+    spec, step_tokens = checkpoint.spec, plan.capacity.step_tokens
+    cards = list(zip(plan.cards, map(torch.device, devices), strict=True))
+    for card, device in cards:
+        _reserve(card.tensor_bytes, device)
+    shard = None
+    if hosts is None:
+        shard = ExpertShard(checkpoint, pool, 0, 1, quantize, progress, plan.host_layers)
+        hosts = LocalHost(shard)
+
+    def load(card: CardPlan, device: torch.device) -> GpuDecoder:
+        select(device)
+        count = spec.routing.experts
+        remote = [layer for layer in card.packed if card.places.get(layer) != count]
+        mailbox = GpuMailbox(hosts, device) if remote and hosts.addresses else None
+        graphs = device.type == "cuda" and (mailbox or not remote)
+        ops = CudaOps(device, card.scratch_bytes, GRAPH_TOKENS if graphs else 0, flashinfer)
+        weights = WeightLoader(checkpoint, ops, pool, quantize, progress)
+        ring = Ring(device, card.slot_bytes, (hosts.client, card.layers.start), hosts.stage)
+        shelves = {}
+        for layer, places in card.places.items():
+            shelves[layer] = shelf = Shelf(layer, card.packed[layer], places, count, device)
+            if layer in plan.host_layers:
+                shelf.fetch(ring, shelf.held.tolist(), shelf.held.tolist())
+            else:
+                shelf.load(weights.layer(layer))
+
+        relay = Relay(ops, hosts.experts)
+        experts = HybridExperts(ops, spec, step_tokens, card.packed, shelves, ring, relay, mailbox)
+        if stream_from is not None:
+            experts.stream_from = stream_from
+        elif remote:  # before the KV pool takes the room that this needs
+            experts.stream_from = measure_threshold(ops, experts, spec, remote[0], step_tokens)
+        return GpuDecoder(weights, experts, plan.capacity, held=card.layers)
+
+    return GpuModel([load(*card) for card in cards], shard.counters if shard else dict)
+
+
+def _reserve(nbytes: int, device: torch.device) -> None:
+    """torch keeps the block and cuts later tensors from it, so they leave no gaps."""
+    select(device)
+    try:
+        torch.empty(nbytes, dtype=torch.uint8, device=device)
+    except torch.OutOfMemoryError as error:
+        raise UserError(
+            f"{device} no longer has the {nbytes / 1e9:.1f} GB that were planned. Stop what else "
+            "uses it, or lower --gpu-memory."
+        ) from error

@@ -1,0 +1,138 @@
+"""The GPU memory that some settings take, with the layers divided among the cards."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import accumulate
+
+from moeray.kernels.gpu.limits import GRAPH_TOKENS
+from moeray.kernels.kv import KvDtype
+from moeray.kernels.ops import PAGE_TOKENS
+from moeray.workers.checkpoints.checkpoint import Checkpoint
+from moeray.workers.gpu.packed import PackedExpert
+from moeray.workers.gpu.plan import RING_HEADER_BYTES, RING_SLOT_BYTES, CardPlan
+from moeray.workers.models.spec import LatentAttention, ModelSpec
+from moeray.workers.models.step import Capacity
+from moeray.workers.models.weights import Quantize, resident_sizes
+from moeray.workers.plan import buffer_bytes, page_bytes
+
+
+@dataclass(frozen=True)
+class Choice:
+    quantize: Quantize
+    kv_dtype: KvDtype
+    tokens: int  # in the KV pool
+    step: int
+    gpu_layers: int  # the last ones, whose experts are all on a GPU
+    hot: int  # experts of each other layer
+
+    @property
+    def pages(self) -> int:
+        return -(-self.tokens // PAGE_TOKENS)
+
+
+class Sizes:
+    def __init__(self, checkpoint: Checkpoint, gpu_bytes: Sequence[int]) -> None:
+        self._checkpoint, self._spec, self._gpu_bytes = checkpoint, checkpoint.spec, gpu_bytes
+        self._weights = cache(self._weights_by_layer)
+        self._packed = cache(self._packed_by_layer)
+        self._scratch_bytes = cache(self._most_scratch)
+
+    def fits(self, choice: Choice) -> bool:
+        return all(card.spare_bytes >= 0 for card in self.cards(choice))
+
+    def host_layers(self, choice: Choice) -> tuple[int, ...]:
+        layers = self._spec.expert_layers
+        return tuple(layers[: len(layers) - choice.gpu_layers])
+
+    def cards(self, choice: Choice) -> tuple[CardPlan, ...]:
+        spec, packed = self._spec, self._packed(choice.quantize)
+        weights, remote = self._weights(choice.quantize), self.host_layers(choice)
+        places = dict.fromkeys(packed, spec.routing.experts) | dict.fromkeys(remote, choice.hot)
+        pool = choice.pages * page_bytes(spec, choice.kv_dtype) // spec.layers  # of one layer
+        largest = max((packed[layer].nbytes for layer in remote), default=0)
+        group = min(max(RING_SLOT_BYTES, largest), largest * spec.routing.experts)
+        buffers = buffer_bytes(spec, Capacity(0, spec.max_context, choice.step))
+        scratch, slot = self._scratch_bytes(choice.step), RING_HEADER_BYTES + group
+        empty = CardPlan(range(0), 0, 0, 0, buffers, scratch, slot, {}, {})
+        fixed = empty.used_bytes
+
+        def end_bytes(run: range) -> int:
+            """The embedding and the head. If they are tied, the head is the embedding."""
+            first, last = run.start == 0, run.stop == spec.layers
+            embedding = weights["token_embd"] * (first or (last and not weights["output"]))
+            return embedding + (weights["output"] + weights["output_norm"]) * last
+
+        shelves = Counter({layer: places[layer] * packed[layer].nbytes for layer in packed})
+        layer_bytes = (weights[layer] + pool + shelves[layer] for layer in range(spec.layers))
+        before = [0, *accumulate(layer_bytes)]
+        runs = divide(
+            self._gpu_bytes,
+            cuts(spec),
+            lambda run: fixed + end_bytes(run) + before[run.stop] - before[run.start],
+        )
+        return tuple(
+            replace(
+                empty,
+                layers=run,
+                gpu_bytes=size,
+                weight_bytes=end_bytes(run) + sum(weights[layer] for layer in run),
+                pool_bytes=pool * len(run),
+                packed={layer: packed[layer] for layer in run if layer in packed},
+                places={layer: places[layer] for layer in run if places.get(layer)},
+            )
+            for run, size in zip(runs, self._gpu_bytes, strict=True)
+        )
+
+    def _weights_by_layer(self, quantize: Quantize) -> Counter[int | str]:
+        """Tensors outside the layers go by name."""
+        sizes: Counter[int | str] = Counter()
+        for name, size in resident_sizes(self._checkpoint, quantize).items():
+            sizes[int(name.split(".")[1]) if name.startswith("blk.") else name] += size
+        return sizes
+
+    def _packed_by_layer(self, quantize: Quantize) -> dict[int, PackedExpert]:
+        layers = self._spec.expert_layers
+        return {layer: PackedExpert.of(self._checkpoint, layer, quantize) for layer in layers}
+
+    def _most_scratch(self, step: int) -> int:
+        """That one operation takes from `Scratch`. Most of it is bfloat16."""
+        spec, attention, tensors = self._spec, self._spec.attention, self._checkpoint.tensors
+        mlp = max((t.columns for name, t in tensors.items() if name.endswith("down")), default=0)
+        expert = max((t.columns for name, t in tensors.items() if "down_exps" in name), default=0)
+        feeding = spec.hidden + max(mlp, spec.routing.active * (expert + spec.hidden))
+        if not isinstance(attention, LatentAttention):
+            return 2 * (step + 1) * max(feeding, 2 * attention.heads * attention.query_dims)
+        rank, latent = attention.kv_rank, attention.latent_dims
+        per_token = max(feeding, attention.heads * (latent + rank))
+        if spec.indexer:  # the scores of a decode step, and their counts
+            return max(2 * (step + 1) * per_token, 4 * GRAPH_TOKENS * (spec.max_context + 33_000))
+        # Expanding takes its matrix, some keys, and a number for each query.
+        expanded = attention.heads * (attention.nope_dims + attention.value_dims)
+        expanding = (
+            expanded * rank + 4 * PAGE_TOKENS * (expanded + latent) + 2 * step * attention.heads
+        )
+        return 2 * max((step + 1) * per_token, expanding + per_token)
+
+
+def cuts(spec: ModelSpec) -> list[int]:
+    """A layer that shares an earlier one's choice of positions stays on its card."""
+    return [*(sorted(spec.indexer.layers) if spec.indexer else range(spec.layers)), spec.layers]
+
+
+def divide(sizes: Sequence[int], cuts: Sequence[int], used: Callable[[range], int]) -> list[range]:
+    """A run between two of `cuts` for each card, such that the fullest is as empty as can be."""
+
+    @cache
+    def best(card: int, first: int) -> tuple[float, list[range]]:
+        if (later := len(sizes) - 1 - card) == 0:
+            run = range(cuts[first], cuts[-1])
+            return used(run) / sizes[card], [run]
+        options = []
+        for stop in range(first + 1, len(cuts) - later):
+            run, (fullest, runs) = range(cuts[first], cuts[stop]), best(card + 1, stop)
+            options.append((max(used(run) / sizes[card], fullest), [run, *runs]))
+        return min(options, key=lambda option: option[0])
+
+    return best(0, 0)[1]

@@ -1,0 +1,36 @@
+"""One model's layers, and their KV, on several devices."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moeray.workers.models.decoder import Decoder
+from moeray.workers.models.step import Span
+
+
+class SplitModel:
+    """A `Model`. Its parts take turns, and the residual passes through the host between them.
+
+    That needs no path from card to card, which some boards lack and some get wrong.
+    """
+
+    def __init__(self, parts: Sequence[Decoder]) -> None:
+        self.parts = parts
+        self.spec, self.capacity = parts[0].spec, parts[0].capacity
+
+    def forward(self, spans: Sequence[Span]) -> NDArray[np.float32]:
+        result = self.parts[0].forward(spans)
+        for part in self.parts[1:]:
+            result = part.forward(spans, result)
+        return result
+
+    def read_page(self, page: int) -> dict[str, NDArray[Any]]:
+        pieces = [part.read_page(page) for part in self.parts]
+        return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
+
+    def write_page(self, page: int, arrays: dict[str, NDArray[Any]]) -> None:
+        for part in self.parts:
+            own = slice(part.held.start, part.held.stop)
+            part.write_page(page, {name: array[own] for name, array in arrays.items()})
