@@ -5,52 +5,42 @@ python -m benchmarks.gpu REPORT.md [--model v3-slice.gguf] [--only tests kernels
 
 import argparse
 import os
-import shutil
+import signal
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
-import torch
-import triton
-
-from benchmarks.gpu import kernels, slice
-from benchmarks.gpu.timing import Ceilings
+from benchmarks.gpu import targets
 
 ROOT = Path(__file__).parents[2]
-PARTS = ("tests", "sanitizer", "kernels", "slice")
-PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-n", "8"]
-SANITIZED = [
-    f"tests/gpu/test_{name}.py" for name in ("products", "tokenwise", "experts", "attention")
-]
+# Each part's seconds. What one does not use goes to the next.
+PARTS = {"tests": 170, "slice": 160, "kernels": 60, "sanitizer": 75}
 
 
-class Failed(Exception):
-    pass
+def start(*arguments: object, **options: object) -> subprocess.Popen[bytes]:
+    """A process of its own, since one CUDA error spoils every later call."""
+    command = [sys.executable, "-u", "-m", "benchmarks.gpu.parts", *map(str, arguments)]
+    return subprocess.Popen(command, cwd=ROOT, start_new_session=True, **options)
 
 
-def run(command: list[str], **environment: str) -> Iterator[str]:
-    done = subprocess.run(
-        command, cwd=ROOT, env=os.environ | environment, text=True, capture_output=True
-    )
-    lines = (done.stdout + done.stderr).splitlines()
-    yield from ["```", *(lines if done.returncode else lines[-2:]), "```"]
-    if done.returncode:
-        raise Failed
-
-
-def sanitize() -> Iterator[str]:
-    if not shutil.which("compute-sanitizer"):
-        yield "Not run: compute-sanitizer is not on the PATH."
-        return
-    # Without torch's cache, every tensor has bounds of its own; but graphs cannot be recorded.
-    yield from run(
-        ["compute-sanitizer", "--error-exitcode=1", "--report-api-errors=no", *PYTEST, *SANITIZED,
-         "-k", "not flashinfer and not graph and not delays"],
-        PYTORCH_NO_CUDA_MEMORY_CACHING="1",
-    )  # fmt: skip
+def lines_of(deadline: float, *arguments: object) -> Iterator[str]:
+    with tempfile.TemporaryFile("w+", errors="replace") as output:
+        part = start(*arguments, stdout=output, stderr=subprocess.STDOUT)
+        try:
+            status = part.wait(max(deadline - time.monotonic(), 0))
+            ending = f"FAILED with status {status}" if status else "Done"
+        except subprocess.TimeoutExpired:
+            ending = "STOPPED at its time limit"
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(part.pid, signal.SIGKILL)
+            part.wait()
+        output.seek(0)
+        yield from [*output.read().splitlines(), "", ending]
 
 
 def main() -> None:
@@ -58,47 +48,41 @@ def main() -> None:
     parser.add_argument("report", type=Path)
     parser.add_argument("--model", type=Path, help="a v3-slice file; by default, one is written")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--patience", type=float, default=1, help="multiplies the time limits")
+    parser.add_argument("--dry-run", action="store_true", help="tiny sizes, in the interpreter")
     args = parser.parse_args()
-    if not torch.cuda.is_available():
-        sys.exit("There is no GPU. `pytest tests/gpu` runs what needs none.")
+    scale, lines, deadline = "dry" if args.dry_run else "full", [], time.monotonic() + 10
+    if args.dry_run:
+        os.environ["TRITON_INTERPRET"] = "1"
+    *machine, _, ending = lines_of(deadline + 60, "machine", scale)
+    if ending != "Done":
+        sys.exit("\n".join(machine))
 
     with tempfile.TemporaryDirectory() as folder, args.report.open("w", buffering=1) as report:
 
-        def write(line: str) -> None:
-            print(line, flush=True)
-            print(line, file=report)
+        def write(*more: str) -> None:
+            lines.extend(more)
+            print(*more, sep="\n", flush=True)
+            print(*more, sep="\n", file=report)
 
-        model, writer = args.model or Path(folder, "v3-slice.gguf"), None
-        if "slice" in args.only and not args.model:
-            script = ROOT / "benchmarks/make_model.py"
-            writer = subprocess.Popen([sys.executable, script, "v3-slice", model])
-
-        def measure_slice() -> Iterator[str]:
-            if writer and writer.wait():
-                raise Failed
-            yield from slice.measure(model, Ceilings.measure())
-
-        parts = {
-            "tests": lambda: run([*PYTEST, "tests/gpu", "-k", "not compiles"]),
-            "sanitizer": sanitize,
-            "slice": measure_slice,  # before others have used GPU memory in this process
-            "kernels": lambda: kernels.measure(Ceilings.measure()),
-        }
-        write(f"# {torch.cuda.get_device_name()}, {len(os.sched_getaffinity(0))} CPUs")
-        write(f"\ntorch {torch.__version__}, Triton {triton.__version__}")
-        failures = []
-        for name in (name for name in parts if name in args.only):
-            began = time.monotonic()
-            write(f"\n## {name.capitalize()}\n")
-            try:
-                for line in parts[name]():
-                    write(line)
-            except Failed:
-                failures.append(name)
-            write(
-                f"\n{'FAILED' if name in failures else 'Done'} in {time.monotonic() - began:.0f} s."
-            )
-    sys.exit(f"Failed: {', '.join(failures)}" if failures else 0)
+        model, writer = (args.model or Path(folder, "v3-slice.gguf")).absolute(), None
+        if "slice" in args.only and not args.model:  # while the tests run
+            writer = start("model", scale, model)
+        write(*machine)
+        for name, seconds in PARTS.items():
+            deadline += seconds * args.patience
+            if name in args.only:
+                began = time.monotonic()
+                if writer and name == "slice":
+                    with suppress(subprocess.TimeoutExpired):
+                        writer.wait(max(deadline - began, 0))
+                    writer.kill()
+                *found, ending = lines_of(deadline, name, scale, model)
+                took = time.monotonic() - began
+                write("", f"## {name.capitalize()}", "", *found, f"{ending} after {took:.0f} s.")
+        write("", "## Targets", "", *targets.summary(lines))
+    sys.exit(any(line.startswith(("FAILED", "STOPPED")) or "MISSED" in line for line in lines))
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import time
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,117 +10,166 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.gpu.slice_oracle import reference_logprobs
-from benchmarks.gpu.timing import Ceilings, host_seconds
+from benchmarks.gpu.scale import Scale
+from benchmarks.gpu.slice_oracle import Oracle
+from benchmarks.gpu.targets import verdict
+from benchmarks.gpu.timing import Ceilings, each_alone, host_seconds
 from moeray.kernels.cpu import Pool
 from moeray.kernels.gpu.limits import GRAPH_TOKENS
+from moeray.kernels.kv import read_values
 from moeray.kernels.ops import PAGE_TOKENS
 from moeray.workers.checkpoints.open import open_checkpoint
+from moeray.workers.engine.job import pages_for
 from moeray.workers.expert_shard import ExpertShard
+from moeray.workers.gpu.cards import find_card
 from moeray.workers.gpu.hosts import LocalHost
-from moeray.workers.gpu.model import GpuDecoder, load_gpu_model
-from moeray.workers.gpu.plan import GpuPlan, plan_gpu
+from moeray.workers.gpu.load import load_gpu_model
+from moeray.workers.gpu.planner import plan_gpu
 from moeray.workers.models.step import Span
 from moeray.workers.rates import Rates, Speeds
-from tests.support.oracle import top5_errors
+from tests.support.oracle import INT8_LIMITS, top5_errors
 
-CONTEXT = 131_072
-PAGES = range(CONTEXT // PAGE_TOKENS)
 random = np.random.default_rng(0)
 
 
-def measure(path: Path, ceilings: Ceilings) -> Iterator[str]:
-    checkpoint, _ = open_checkpoint(path)
-    torch.cuda.empty_cache()
-    pool = Pool(sorted(os.sched_getaffinity(0)))
-    shard = ExpertShard(checkpoint, pool)
-    plan = plan_gpu(checkpoint, 20 * 10**9, max_context=CONTEXT, hot_experts=0, available=1 << 50)
-    model = load_gpu_model(checkpoint, plan, "cuda:0", pool, LocalHost(shard))
-    model.warm_up()
-    yield from [str(ceilings), "", f"- Experts run on {len(pool.cpus)} {pool.isa} threads."]
-    yield f"- Streaming starts at {model.experts.stream_from} tokens."
-    yield from decode(model, shard)
-    speeds = Speeds(1, 1, ceilings.memory, ceilings.arithmetic, ceilings.pcie)
-    yield from prefill(model, Rates(checkpoint, None, plan, speeds))
-    yield memory(model, plan)
-
-    prompt = tokens(model, 160)
-    expected = reference_logprobs(checkpoint, shard, model.ops, prompt)
-    model.experts.stream_from = 64
-    ways = {"streamed": [64], "relayed": [48], "graphs": [1] * 48}
-    starts = itertools.accumulate(itertools.chain([0], *ways.values()))
-    for way, chunks in ways.items():
-        spans = [
-            Span(prompt[at : at + n], at, PAGES, n) for n, at in zip(chunks, starts, strict=False)
-        ]
-        logits = np.concatenate([model.forward([span]).copy() for span in spans])
-        errors = top5_errors(expected[spans[0].start :][: len(logits)], logits)
-        median, high = np.percentile(errors, [50, 95])
-        yield f"- Logprob error, {way}: median {median:.4f}, 95th percentile {high:.4f}."
-
-
-def tokens(model: GpuDecoder, count: int) -> list[int]:
-    return random.integers(model.spec.vocab_size, size=count).tolist()
-
-
-def decode(model: GpuDecoder, shard: ExpertShard) -> Iterator[str]:
-    spec, steps = model.spec, 100
-    hidden = random.standard_normal((1, spec.hidden), np.float32)
-    weights, out = np.ones((1, spec.routing.active), np.float32), np.empty_like(hidden)
-    every = np.arange(spec.routing.experts, dtype=np.int32)
-    choices = itertools.cycle([random.permutation(every)[None, : weights.size] for _ in range(999)])
-    expert_seconds = host_seconds(
-        lambda: [shard.compute(i, hidden, next(choices), weights, out) for i in spec.expert_layers],
-        steps,
+def measure(scale: Scale, path: Path) -> Iterator[str]:
+    bench = Bench(scale, path)
+    yield from [str(bench.ceilings), ""]
+    yield f"- Experts run on {len(bench.shard.pool.cpus)} {bench.shard.pool.isa} threads."
+    yield f"- Attention is {bench.card.ops.attention.kernels}'s."
+    yield f"- Streaming starts at {bench.card.experts.stream_from} tokens."
+    yield from each_alone(
+        bench.record_graphs(),
+        bench.prefill(),
+        bench.memory(),  # before the profiler and the oracle take some
+        bench.logprobs("deep logprobs", scale.context - sum(map(sum, scale.spans.values()))),
+        bench.logprobs("logprobs", 0),
+        bench.decode(scale.context // 1024),
+        bench.decode(scale.context - 1),
     )
-    for position in (100, CONTEXT - 1):
-        spans = itertools.cycle(
-            [
-                [Span([t], position, PAGES[: position // PAGE_TOKENS + 1])]
-                for t in tokens(model, 999)
-            ]
+
+
+def span_of(tokens: list[int], start: int, logits: int = 1) -> Span:
+    return Span(tokens, start, range(pages_for(start + len(tokens))), logits)
+
+
+class Bench:
+    def __init__(self, scale: Scale, path: Path) -> None:
+        self.scale, self._free = scale, self._free_bytes(scale)
+        self.ceilings = Ceilings.measure(scale)
+        torch.cuda.empty_cache()
+        self.checkpoint, _ = open_checkpoint(path)
+        pool = Pool(sorted(os.sched_getaffinity(0)))
+        self.shard = ExpertShard(self.checkpoint, pool)
+        self.plan = plan_gpu(
+            self.checkpoint,
+            [20 * 10**9],
+            max_context=scale.context,
+            hot_experts=0,
+            available=1 << 50,
+        )
+        hosts = LocalHost(self.shard)
+        self.model = load_gpu_model(
+            self.checkpoint, self.plan, [scale.device], pool, hosts, flashinfer=scale.real
+        )
+        self.model.warm_up()
+        [self.card] = self.model.parts
+
+    def record_graphs(self) -> Iterator[str]:
+        for size in range(1, GRAPH_TOKENS + 1 if self.scale.real else 2):
+            self.model.forward([Span([1], 0, [page]) for page in range(size)])
+        yield f"- {len(self.card.ops.graphs)} graphs are recorded."
+
+    def prefill(self) -> Iterator[str]:
+        """The whole context, which the later measurements find in the cache."""
+        ceilings, count = self.ceilings, min(self.model.capacity.step_tokens, self.scale.context)
+        speeds = Speeds(1, 1, ceilings.memory, ceilings.arithmetic, ceilings.pcie)
+        rates = Rates(self.checkpoint, None, self.plan, speeds)
+        self.card.experts.stream_from, depths = count, range(0, self.scale.context, count)
+        for turn, depth in enumerate([0, *depths]):  # the first may compile
+            span, began = span_of(self._tokens(count), depth), time.perf_counter()
+            self.model.forward([span])
+            seconds = (time.perf_counter() - began) / count
+            parts = rates.prefill(depth).seconds
+            pcie = parts.pop("PCIe", 0)
+            bound, cause = max((pcie, "PCIe"), (sum(parts.values()), "arithmetic"))
+            if turn in (1, len(depths)):
+                yield verdict(
+                    "prefill",
+                    bound / seconds >= 0.8,
+                    f"{count} tokens after {depth}: {1 / seconds:.0f} tokens/s, "
+                    f"{bound / seconds:.0%} of the bound by {cause}.",
+                )
+
+    def memory(self) -> Iterator[str]:
+        """torch gives back nothing that the prefill took."""
+        [card], used = self.plan.cards, self._free - self._free_bytes(self.scale)
+        yield verdict(
+            "memory",
+            abs(used / card.used_bytes - 1) <= 0.05,
+            f"{used / 1e9:.2f} GB in use, against {card.used_bytes / 1e9:.2f} GB planned. "
+            f"Of it, {(used - card.tensor_bytes) / 1e9:.2f} GB is CUDA's.",
         )
 
-        def step(spans: Iterator[list[Span]] = spans) -> None:
-            model.forward(next(spans))
+    def logprobs(self, target: str, depth: int) -> Iterator[str]:
+        """The oracle takes the first `depth` tokens' rows from our cache, and computes the rest."""
+        model, ways = self.model, self.scale.spans
+        tokens = self._tokens(sum(map(sum, ways.values())))
+        pages = [model.read_page(page)["kv"] for page in range(depth // PAGE_TOKENS + 1)]
+        past = read_values(np.concatenate(pages, axis=1)[:, :depth])
+        expected = Oracle(self.checkpoint, self.shard, self.card.ops).logprobs(tokens, past)
+        self.card.experts.stream_from, at = ways["streamed"][0], 0
+        for way, chunks in ways.items():
+            errors = []
+            for count in chunks:
+                rows = min(count, model.capacity.step_logits)
+                logits = model.forward([span_of(tokens[at : at + count], depth + at, rows)])
+                at += count
+                errors.append(top5_errors(expected[at - rows : at], logits))
+            found = np.percentile(np.concatenate(errors), [50, 95])
+            figures = (
+                f"After {depth}, {way}: median {found[0]:.4f}, 95th percentile {found[1]:.4f}."
+            )
+            yield verdict(target, bool(all(found <= INT8_LIMITS)), figures)
+
+    def decode(self, position: int) -> Iterator[str]:
+        steps, experts = self.scale.runs, self._expert_seconds()
+        spans = itertools.cycle([span_of([token], position) for token in self._tokens(999)])
+
+        def step() -> None:
+            self.model.forward([next(spans)])
 
         seconds = host_seconds(step, steps)
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            host_seconds(step, steps - 1)
+        activity = getattr(torch.profiler.ProfilerActivity, self.card.ops.device.type.upper())
+        with torch.profiler.profile(activities=[activity]) as profile:
+            for _ in range(steps):
+                step()
         by_kernel = Counter({e.key: e.self_device_time_total for e in profile.key_averages()})
         del by_kernel["collect"]  # it waits for the experts
-        kernel_seconds = by_kernel.total() / steps / 1e6
-        yield (
-            f"- Decode at token {position}: {seconds * 1e3:.2f} ms, against "
-            f"{expert_seconds * 1e3:.2f} ms of experts and {kernel_seconds * 1e3:.2f} ms of GPU "
-            f"kernels: {seconds / (expert_seconds + kernel_seconds) - 1:+.0%}."
+        kernels = by_kernel.total() / steps / 1e6
+        yield verdict(
+            "decode",
+            seconds <= 1.15 * (experts + kernels),
+            f"At token {position}: {seconds * 1e3:.2f} ms, against {experts * 1e3:.2f} ms of "
+            f"experts and {kernels * 1e3:.2f} ms of GPU kernels.",
         )
-        yield "  " + ", ".join(
-            f"{k[:24]} {us / steps:.0f} µs" for k, us in by_kernel.most_common(8)
-        )
+        most = by_kernel.most_common(8)
+        yield "  " + ", ".join(f"{name[:24]} {us / steps:.0f} µs" for name, us in most)
 
-
-def prefill(model: GpuDecoder, rates: Rates) -> Iterator[str]:
-    count = model.capacity.step_tokens
-    for depth in (0, CONTEXT - count):
-        span = Span(tokens(model, count), depth, PAGES[: (depth + count) // PAGE_TOKENS])
-        seconds = host_seconds(lambda span=span: model.forward([span]), 1 if depth else 3) / count
-        parts = rates.prefill(depth).seconds
-        pcie = parts.pop("PCIe", 0)
-        bound = max(pcie, sum(parts.values()))
-        yield (
-            f"- Prefill of {count} tokens after {depth}: {1 / seconds:.0f} tokens/s, "
-            f"{bound / seconds:.0%} of the bound by {'PCIe' if bound == pcie else 'arithmetic'}."
+    def _expert_seconds(self) -> float:
+        spec, shard = self.model.spec, self.shard
+        hidden = random.standard_normal((1, spec.hidden), np.float32)
+        weights, out = np.ones((1, spec.routing.active), np.float32), np.empty_like(hidden)
+        every = np.arange(spec.routing.experts, dtype=np.int32)
+        ids = itertools.cycle([random.permutation(every)[None, : weights.size] for _ in range(999)])
+        return host_seconds(
+            lambda: [shard.compute(i, hidden, next(ids), weights, out) for i in spec.expert_layers],
+            self.scale.runs,
         )
 
+    def _tokens(self, count: int) -> list[int]:
+        return random.integers(self.model.spec.vocab_size, size=count).tolist()
 
-def memory(model: GpuDecoder, plan: GpuPlan) -> str:
-    """After the longest prefill, and with every graph recorded. torch returns none of it."""
-    for size in range(1, GRAPH_TOKENS + 1):
-        model.forward([Span([1], 0, [page]) for page in range(size)])
-    free, total = torch.cuda.mem_get_info()
-    used, planned = total - free, plan.gpu_bytes - plan.spare_bytes
-    return (
-        f"- GPU memory in use: {used / 1e9:.2f} GB, against {planned / 1e9:.2f} GB planned: "
-        f"{used / planned - 1:+.1%}. Of it, {(used - plan.tensor_bytes) / 1e9:.2f} GB is CUDA's."
-    )
+    @staticmethod
+    def _free_bytes(scale: Scale) -> int:
+        return find_card(0).free_bytes if scale.real else 0

@@ -2,25 +2,39 @@
 
 import statistics
 import time
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
 
+from benchmarks.gpu.scale import Scale
+from moeray.kernels.gpu.graphs import record
 
-def device_seconds(work: Callable[[], object], runs: int = 7) -> float:
+
+def each_alone(*measurements: Iterator[str]) -> Iterator[str]:
+    """One that fails does not hide the later ones."""
+    for lines in measurements:
+        try:
+            yield from lines
+        except Exception:
+            yield from ["FAILED:", "```", traceback.format_exc().rstrip(), "```"]
+
+
+def device_seconds(scale: Scale, work: Callable[[], object], runs: int = 7) -> float:
     """The median replay of a graph, so without launch gaps."""
+    began = time.perf_counter()
     work()
-    graph, seconds = torch.cuda.CUDAGraph(), []
-    with torch.cuda.graph(graph):
-        work()
+    if not scale.real:
+        return time.perf_counter() - began
+    graph, seconds = record(work), []
     for _ in range(runs):
-        began, ended = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        began.record()
+        first, last = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        first.record()
         graph.replay()
-        ended.record()
-        ended.synchronize()
-        seconds.append(began.elapsed_time(ended) / 1000)
+        last.record()
+        last.synchronize()
+        seconds.append(first.elapsed_time(last) / 1000)
     return statistics.median(seconds)
 
 
@@ -41,16 +55,21 @@ class Ceilings:
     arithmetic: float  # of a bfloat16 product
 
     @classmethod
-    def measure(cls) -> "Ceilings":
-        size, side = 1 << 30, 8192
-        source = torch.randint(256, (size,), dtype=torch.uint8, device="cuda")
-        target, pinned = torch.empty_like(source), source[: size // 4].cpu().pin_memory()
-        square = torch.randn(side, side, dtype=torch.bfloat16, device="cuda")
+    def measure(cls, scale: Scale) -> "Ceilings":
+        size, side = (1 << 30, 8192) if scale.real else (1 << 20, 64)
+        source = torch.randint(256, (size,), dtype=torch.uint8, device=scale.device)
+        target = torch.empty_like(source)
+        pinned = torch.zeros(size // 4, dtype=torch.uint8, pin_memory=scale.real)
+        square = torch.randn(side, side, dtype=torch.bfloat16, device=scale.device)
         product = torch.empty_like(square)
+
+        def upload() -> None:
+            target[: len(pinned)].copy_(pinned)
+
         return cls(
-            2 * size / device_seconds(lambda: target.copy_(source)),
-            len(pinned) / device_seconds(lambda: target[: len(pinned)].copy_(pinned, True)),
-            2 * side**3 / device_seconds(lambda: torch.mm(square, square, out=product)),
+            2 * size / device_seconds(scale, lambda: target.copy_(source)),
+            len(pinned) / host_seconds(upload, 7),
+            2 * side**3 / device_seconds(scale, lambda: torch.mm(square, square, out=product)),
         )
 
     def __str__(self) -> str:
