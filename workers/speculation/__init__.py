@@ -1,0 +1,1 @@
+"""Guessing tokens cheaply, so that one step can confirm several."""

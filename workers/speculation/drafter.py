@@ -1,0 +1,57 @@
+"""What the engine asks of a source of drafts."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from moeray.workers.engine.job import Job
+from moeray.workers.engine.sampling import Floats, relative_weights
+
+CONFIDENCE_GRADES = 8
+
+
+class Guess(NamedTuple):
+    token: int
+    grade: int  # guesses of one grade are about as often right; the engine learns how often
+
+
+@dataclass(frozen=True, slots=True)
+class Kept:
+    """The positions of a job that a step got right. `job.tokens` goes on past `stop`."""
+
+    job: Job
+    start: int
+    stop: int
+    row: int  # of `start`, among all the step's tokens
+
+
+class Drafter(Protocol):
+    """Called on the engine's thread, between the model's steps. It never changes a job."""
+
+    def follow(self, kept: Sequence[Kept], seconds: float) -> None:
+        """Take note of a step that lasted `seconds`, prompt chunks included.
+
+        The model's buffers are as the step left them, and the pages that it filled are not yet
+        shared. They are committed even if this raises ExpertsUnavailable.
+        """
+
+    def extend(self, drafts: Mapping[Job, Sequence[int]]) -> Mapping[Job, Guess]:
+        """The token after each job's tokens and its draft. A job may be left out.
+
+        Before a step, this is called first with empty drafts, then with some of those jobs and
+        the guesses so far, or not at all. `job.pages` cover the tokens and the draft, and may be
+        written from `job.computed` on. ExpertsUnavailable makes the step void.
+        """
+
+    def forget(self, job: Job) -> None:
+        """The job has ended, lost its pages or been shifted. It may be unknown, and may return."""
+
+
+def likeliest(logits: Floats) -> Guess | None:
+    """Graded by its probability. None if the logits are not finite."""
+    token = int(logits.argmax())
+    if not math.isfinite(logits[token]):
+        return None
+    probability = 1 / float(relative_weights(logits, 1).sum())
+    return Guess(token, min(int(probability * CONFIDENCE_GRADES), CONFIDENCE_GRADES - 1))
