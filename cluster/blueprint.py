@@ -3,7 +3,7 @@
 import os
 import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,8 +26,10 @@ from moeray.workers.gpu.cards import find_card
 from moeray.workers.gpu.plan import GpuPlan
 from moeray.workers.gpu.planner import plan_gpu
 from moeray.workers.host_memory import NodeMemory, node_memory
+from moeray.workers.models.spec import Routing
 from moeray.workers.plan import Plan, plan_memory
 from moeray.workers.topology import Topology, discover
+from moeray.workers.trades import differences
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,8 @@ def prepare(
     _check_flags(settings)
     gpu_bytes = _gpu_bytes(settings, find_gpus)
     chat_template = _read_template(settings.chat_template)
-    checkpoint, vocabulary = open_checkpoint(resolve(settings.model, fetch).absolute())
+    trained, vocabulary = open_checkpoint(resolve(settings.model, fetch).absolute())
+    checkpoint = settings.trades.apply(trained)
     ChatTemplate(Tokenizer(vocabulary), chat_template)  # the router must be able to build these
 
     topology = topology or discover()
@@ -100,6 +103,7 @@ def prepare(
         cache=settings.cache_size > 0,
         gpu=bool(settings.gpus),
     )
+    notices += _trade_notices(settings, trained.spec.routing, checkpoint.spec.routing)
     plan = _plan(settings, checkpoint, placement, gpu_bytes, memory)
     if memory is None:
         notices += advice(placement)
@@ -123,6 +127,8 @@ def _check_flags(settings: Settings) -> None:
         raise UserError("Expert hosts are reached only by TCP. Drop hot_experts and transport.")
     if settings.transport == "object-ref" and settings.expert_workers == 0:
         raise UserError("--transport object-ref needs expert workers. Drop --expert-workers 0.")
+    if settings.deferred_experts and any(len(cards) > 1 for cards in settings.gpus):
+        raise UserError("Deferred experts cannot cross GPUs. Drop --deferred-experts or the split.")
     if not settings.deterministic:
         return
     if settings.gpus:
@@ -137,6 +143,16 @@ def _check_flags(settings: Settings) -> None:
             "--deterministic rules out --context-shift: a shifted request that is preempted "
             "resumes with other values. Drop one of them."
         )
+
+
+def _trade_notices(settings: Settings, trained: Routing, traded: Routing) -> Iterator[str]:
+    if changes := differences(trained, traded):
+        yield (
+            f"Answers will differ from the model's own: it runs with {'; '.join(changes)}. "
+            "`moeray verify` with the same flags measures by how much."
+        )
+    if traded.deferred and not (settings.gpus or settings.hosted):
+        yield "--deferred-experts gains no speed here: attention and the experts share their cores."
 
 
 def _gpu_bytes(settings: Settings, find_gpus: bool) -> list[int] | None:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ByteSize, ConfigDict, Field, field_validator
 
 from moeray.cluster.cache.store import DEFAULT_CACHE_BYTES
+from moeray.workers.trades import Trades
 
 API_KEY_VARIABLE = "MOERAY_API_KEY"
 NODE_LABEL = "moeray-node"
@@ -52,6 +53,15 @@ class Settings(BaseModel):
     context_shift: int | None = flag(
         None, "At a full context, keep this many first tokens, drop old ones and go on.", ge=0
     )
+    experts_per_token: int | None = flag(
+        None, "Fewer are faster and less accurate. Default: the model's.", ge=1
+    )
+    expert_scale: float | None = flag(
+        None, "Multiplies the routed experts' sum. Default: the model's.", gt=0, le=100
+    )
+    deferred_experts: int = flag(
+        0, "This many of a token's experts join a layer late: faster, and less accurate.", ge=0
+    )
     expert_workers: int | None = flag(
         None, "Default: one per NUMA node. 0 runs experts in the attention worker.", ge=0, le=64
     )
@@ -89,6 +99,10 @@ class Settings(BaseModel):
     @property
     def hosted(self) -> bool:
         return isinstance(self, DeploySettings) and self.expert_hosts
+
+    @property
+    def trades(self) -> Trades:
+        return Trades(self.experts_per_token, self.expert_scale, self.deferred_experts)
 
     @property
     def gpus(self) -> tuple[tuple[int, ...], ...]:
@@ -163,6 +177,7 @@ class HostSettings(BaseModel):
     node: str = Field(min_length=1)
     serves: str = "moeray"  # the application's name
     quantize: Literal["q8", "q4"] | None = None
+    experts_per_token: int | None = Field(default=None, ge=1)
     threads: int | None = Field(default=None, ge=1)
     expert_workers: int | None = Field(default=None, ge=1, le=64)
     isa: str | None = None

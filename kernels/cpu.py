@@ -48,6 +48,7 @@ class CpuOps:
         self.project = functools.partial(_native.project, pool)
         self.mlp = functools.partial(_native.mlp, pool)
         self.route = functools.partial(_native.route, pool)
+        self.defer = functools.partial(_native.defer, pool)
         self.rotate = functools.partial(_native.rotate, pool)
         self.store = functools.partial(_native.store, pool)
         self.attend_grouped = functools.partial(_native.attend_grouped, pool)

@@ -102,6 +102,12 @@ class Ops(Protocol):
     ) -> None:
         """Fill `ids` and `weights`, [tokens, active], best first. `bias` only sways the choice."""
 
+    def defer(self, weights: Tensor, count: int, ids: Tensor, late: Tensor) -> None:
+        """Move each token's `count` lightest experts from `ids` to the same places in `late`.
+
+        Every other place gets -1. Of equal weights, the last is the lightest.
+        """
+
     def rotate(self, x: Tensor, turns: Tensor, adjacent_pairs: bool) -> None:
         """Apply rope in place to [tokens, heads, dims]. A row of `turns` is cosines, then sines."""
 

@@ -78,9 +78,13 @@ class Rates:
             own, memory, arithmetic = "GPU bandwidth", speeds.gpu_memory, speeds.gpu
             shelved = plan.shelf_bytes
         cold = (self._expert_bytes - shelved) * self._used
-        seconds = {"RAM bandwidth": cold / self._at_hosts(speeds.memory, reading=True)}
-        seconds[own] = seconds.get(own, 0) + (self._dense_bytes + shelved * self._used) / memory
-        seconds["attention"] = max(kv_bytes / memory, self._attention(depth) / arithmetic)
+        experts = cold / self._at_hosts(speeds.memory, reading=True)
+        rest = (self._dense_bytes + shelved * self._used) / memory
+        attention = max(kv_bytes / memory, self._attention(depth) / arithmetic)
+        if (routing := self._spec.routing).deferred and (isinstance(plan, GpuPlan) or speeds.hosts):
+            experts -= min(experts * routing.deferred / routing.active, rest + attention)
+        seconds = {"RAM bandwidth": experts, "attention": attention}
+        seconds[own] = seconds.get(own, 0) + rest
         return Rate(seconds | self._network())
 
     def cpu_streams(self, depth: int, streams: int) -> Rate:
@@ -103,8 +107,9 @@ class Rates:
             seconds = {"CPU arithmetic": products, "attention": attention / speeds.cpu}
             return Rate(seconds | self._network())
         cold = 1 - plan.shelf_bytes / max(self._expert_bytes, 1)
+        passes = 2 if self._spec.routing.deferred else 1
         streamed = max(
-            (self._expert_bytes * cold / step / speeds.pcie, "PCIe"),
+            (passes * self._expert_bytes * cold / step / speeds.pcie, "PCIe"),
             (self._expert_operations / speeds.gpu, "experts on the GPU"),
         )
         ways = [(relayed * cold, "CPU arithmetic")] * bool(cold)

@@ -8,9 +8,11 @@ import typer
 from moeray.cluster.commands.flags import takes_settings
 from moeray.cluster.settings import Settings
 from moeray.workers.errors import UserError
+from moeray.workers.trades import Trades
 
 CPU_FLAGS = {"model", "quantize", "kv_dtype", "deterministic", "threads", "isa"}
 GPU_FLAGS = {"device", "gpu_memory", "gpu_layers", "hot_experts"}
+TRADE_FLAGS = {"experts_per_token", "expert_scale", "deferred_experts"}
 
 
 @takes_settings
@@ -21,10 +23,11 @@ def verify(
     """Check that every fast path gives the answer of the CPU's plain path.
 
     It heeds --quantize, --kv-dtype, --deterministic, --threads, --isa and the GPU's flags.
+    With --experts-per-token, --expert-scale or --deferred-experts, it also measures that trade.
     """
     from moeray.cluster.blueprint import Blueprint, prepare  # other commands need no kernels
     from moeray.cluster.text import Tokenizer
-    from moeray.cluster.verify import checks, paths
+    from moeray.cluster.verify import checks, losses, paths
     from moeray.kernels.cpu import Pool
 
     def prepared(flags: set[str]) -> Blueprint:
@@ -36,10 +39,11 @@ def verify(
             )
         return blueprint
 
-    on_gpu = prepared(CPU_FLAGS | GPU_FLAGS) if settings.gpus else None
-    blueprint = prepared(CPU_FLAGS)
+    on_gpu = prepared(CPU_FLAGS | GPU_FLAGS | TRADE_FLAGS) if settings.gpus else None
+    blueprint = prepared(CPU_FLAGS | TRADE_FLAGS)
     text = "\n".join(topics.values())  # Python's own manual: real prose, and always at hand
-    script = paths.script_at(Tokenizer(blueprint.card.vocabulary).encode(text), depth)
+    tokens = Tokenizer(blueprint.card.vocabulary).encode(text)
+    script = paths.script_at(tokens, depth)
     pool = Pool(blueprint.placement.of("attention")[0].cpus, settings.isa, settings.deterministic)
     print(
         f"{blueprint.card.name} on {pool.isa}: logprob errors in nats, at {len(script.reply)} "
@@ -50,6 +54,11 @@ def verify(
     for verdict in checks.verify(blueprint, pool, script, on_gpu):
         print(verdict, flush=True)
         failed += [] if verdict.agrees else [verdict.path]
+    if settings.trades != Trades():
+        both = prepared(CPU_FLAGS | GPU_FLAGS), on_gpu or blueprint
+        sample = tokens[: min(losses.TEXT_TOKENS, *(each.card.context for each in both))]
+        trained, traded = (checks.trial(each, pool, sample) for each in both)
+        print("\n" + losses.report(trained, traded, sample))
     if failed:
         raise UserError(
             f"These differ from the plain path: {', '.join(failed)}. "

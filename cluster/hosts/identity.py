@@ -12,7 +12,8 @@ def experts_identity(checkpoint: Checkpoint, quantize: Quantize) -> str:
     """Covers every routed matrix's shape and type, and the first row of some."""
     routed = [checkpoint.tensors[name] for name in sorted(checkpoint.tensors) if "_exps." in name]
     shapes = [(tensor.format, tensor.rows, tensor.columns) for tensor in routed]
-    digest = hashlib.sha256(repr((quantize, shapes)).encode())
+    active = checkpoint.spec.routing.active  # which sizes the messages
+    digest = hashlib.sha256(repr((quantize, active, shapes)).encode())
     for tensor in routed[:: -(-len(routed) // SAMPLES) or 1]:
         digest.update(tensor.row_range(0, 1).raw().tobytes())
     return digest.hexdigest()

@@ -13,6 +13,7 @@ from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.expert_shard import expert_bytes
 from moeray.workers.host_memory import node_memory, total_bytes
 from moeray.workers.topology import discover
+from moeray.workers.trades import Trades
 
 USABLE_SHARE = 0.85  # of the memory; the rest is for the system, Ray and buffers
 
@@ -29,6 +30,7 @@ class Survey:
 def survey(settings: HostSettings) -> Survey:
     require_isa(settings.isa)
     checkpoint, _ = open_checkpoint(resolve(settings.model).absolute())
+    checkpoint = Trades(settings.experts_per_token).apply(checkpoint)
     topology = discover()
     threads = settings.threads or topology.default_threads
     seats = place(topology, threads=threads, expert_workers=settings.expert_workers).of("expert")

@@ -1,6 +1,6 @@
 """Each path's logits, beside those of the plain one."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -9,14 +9,16 @@ import numpy as np
 
 from moeray.cluster.blueprint import Blueprint
 from moeray.cluster.verify import paths
+from moeray.cluster.verify.losses import Trial
 from moeray.cluster.verify.paths import PathFailed, Script
 from moeray.kernels.cpu import ISAS, Pool
+from moeray.workers.engine.job import pages_for
 from moeray.workers.engine.sampling import Floats, logprobs
 from moeray.workers.errors import ExpertsUnavailable, UserError
 from moeray.workers.expert_shard import ExpertShard
 from moeray.workers.gpu.plan import GpuPlan
 from moeray.workers.models.load import load_model
-from moeray.workers.models.step import Model
+from moeray.workers.models.step import Capacity, Model
 from moeray.workers.transports.mailbox import MailboxExperts, MailboxServer
 
 # In nats. With 8-bit activations, a mere change in the order of a sum can reach a third of these.
@@ -104,6 +106,15 @@ def verify(
         model = _load_on_gpu(on_gpu, pool)
         for path in (paths.plain, *paths.ENGINE_PATHS):
             yield judge(f"gpu {path.__name__}", expected, partial(path, model, script))
+
+
+def trial(blueprint: Blueprint, pool: Pool, text: Sequence[int]) -> Trial:
+    """On the device that would serve it."""
+    if isinstance(blueprint.plan, GpuPlan):
+        return Trial.of(_load_on_gpu(blueprint, pool), text)
+    settings = blueprint.settings
+    capacity = Capacity(pages_for(len(text)), len(text), kv_dtype=settings.kv_dtype)
+    return Trial.of(load_model(blueprint.checkpoint, capacity, pool, settings.quantize), text)
 
 
 def _load_on_gpu(blueprint: Blueprint, pool: Pool) -> Model:

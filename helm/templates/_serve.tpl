@@ -31,6 +31,6 @@ applications:
   - name: experts-{{ .name }}
     import_path: moeray.cluster.application:build_host
     route_prefix: null
-    args: {{ toJson (merge $own (.settings | default dict) (pick $.Values.settings "quantize")) }}
+    args: {{ toJson (merge $own (.settings | default dict) (pick $.Values.settings "quantize" "experts_per_token")) }}
   {{- end }}
 {{- end }}

@@ -151,4 +151,20 @@ void route(Cpu& cpu, Rows<float> logits, std::span<const float> bias, const Rout
   });
 }
 
+void defer(Cpu& cpu, Rows<float> weights, int count, Rows<int32_t> ids, Rows<int32_t> late) {
+  const int active = weights.dims;
+  require(ids.count == weights.count && late.count == weights.count && ids.dims == active &&
+              late.dims == active,
+          "weights, ids and late must all be [tokens, active]");
+  cpu.pool.run_light(weights.count, active * active, [&](int t) {
+    const float* w = weights[t];
+    for (int i = 0; i < active; ++i) {
+      int lighter = 0;
+      for (int j = 0; j < active; ++j) lighter += w[j] < w[i] || (w[j] == w[i] && j > i);
+      late[t][i] = -1;
+      if (lighter < count) std::swap(ids[t][i], late[t][i]);
+    }
+  });
+}
+
 }  // namespace moeray

@@ -23,5 +23,6 @@ void rms_norm(Cpu& cpu, Rows<float> x, std::span<const float> weight, float eps,
 void rotate(Cpu& cpu, Heads x, Rows<float> turns, bool adjacent_pairs);
 void route(Cpu& cpu, Rows<float> logits, std::span<const float> bias, const Router& router,
            Rows<int32_t> ids, Rows<float> weights);
+void defer(Cpu& cpu, Rows<float> weights, int count, Rows<int32_t> ids, Rows<int32_t> late);
 
 }  // namespace moeray

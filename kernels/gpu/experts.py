@@ -72,5 +72,5 @@ class Parts:
         """Write the weighted sum. With `elsewhere`, add only the parts that it marks -1."""
         tokens, active, dims = self._parts.shape
         tokenwise.combine[tokens, cdiv(dims, 1024)](
-            self._parts, weights, elsewhere, out, out.stride(0), active, dims, 1024
+            self._parts, self._ids, weights, elsewhere, out, out.stride(0), active, dims, 1024
         )

@@ -147,6 +147,10 @@ class CudaOps:
             num_warps=1,
         )  # fmt: skip
 
+    def defer(self, weights: Tensor, count: int, ids: Tensor, late: Tensor) -> None:
+        tokens, active = ids.shape
+        tokenwise.defer[(tokens,)](weights, ids, late, count, active, padded(active), num_warps=1)
+
     def rotate(self, x: Tensor, turns: Tensor, adjacent_pairs: bool) -> None:
         tokens, heads, dims = x.shape
         tile = min(padded(heads), 16)

@@ -81,12 +81,13 @@ def vector_product(
 ):  # fmt: skip
     """Bound by memory, and exact in float32. The grid is (tokens * row tiles, lanes).
 
-    With `ids`, [tokens, lanes], the matrix is slots[id]; where that is negative nothing is written.
+    With `ids`, [tokens, lanes], the matrix is slots[id]; for a negative one nothing is written.
     """
     token, tile, lane = tl.program_id(0) % tokens, tl.program_id(0) // tokens, tl.program_id(1)
     matrix = lane
     if ids is not None:
-        matrix = tl.load(slots + tl.load(ids + token * tl.num_programs(1) + lane))
+        expert = tl.load(ids + token * tl.num_programs(1) + lane)
+        matrix = tl.load(slots + expert, expert >= 0, -1)
         if matrix < 0:
             return
     PANEL_BYTES: tl.constexpr = COLUMNS // L.block * L.block_bytes

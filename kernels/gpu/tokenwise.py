@@ -92,18 +92,31 @@ def route(
 
 
 @triton.jit
+def defer(weights, ids, late, COUNT: tl.constexpr, ACTIVE: tl.constexpr, TILE: tl.constexpr):
+    lane = tl.arange(0, TILE)
+    at, inside = tl.program_id(0) * ACTIVE + lane, lane < ACTIVE
+    weight, expert = tl.load(weights + at, inside, float("inf")), tl.load(ids + at, inside)
+    ties = (weight[None, :] == weight[:, None]) & (lane[None, :] > lane[:, None])
+    light = tl.sum(((weight[None, :] < weight[:, None]) | ties).to(tl.int32), 1) < COUNT
+    tl.debug_barrier()  # several threads hold each id, and one of them overwrites it
+    tl.store(late + at, tl.where(light, expert, -1), inside)
+    tl.store(ids + at, tl.where(light, -1, expert), inside)
+
+
+@triton.jit
 def divide(ids, slots, counts, elsewhere, ACTIVE: tl.constexpr, TILE: tl.constexpr):
     """Count the choices, and copy to `elsewhere` those without a slot; the others become -1."""
     lane = tl.arange(0, TILE)
     at, inside = tl.program_id(0) * ACTIVE + lane, lane < ACTIVE
-    expert = tl.load(ids + at, inside, 0)
-    tl.atomic_add(counts + expert, 1, inside, sem="relaxed")
-    tl.store(elsewhere + at, tl.where(tl.load(slots + expert) < 0, expert, -1), inside)
+    expert = tl.load(ids + at, inside, -1)
+    tl.atomic_add(counts + expert, 1, expert >= 0, sem="relaxed")
+    slot = tl.load(slots + expert, expert >= 0, -1)
+    tl.store(elsewhere + at, tl.where(slot < 0, expert, -1), inside)
 
 
 @triton.jit
 def combine(
-    parts, weights, elsewhere, out, out_token,
+    parts, ids, weights, elsewhere, out, out_token,
     ACTIVE: tl.constexpr, DIMS: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     """Write the weighted sum of `parts`, [tokens, ACTIVE, DIMS], in the order of the choices.
@@ -116,7 +129,8 @@ def combine(
     if elsewhere is not None:
         total = tl.load(out, dim < DIMS)
     for lane in tl.static_range(ACTIVE):
-        pair, here = token * ACTIVE + lane, dim < DIMS
+        pair = token * ACTIVE + lane
+        here = (dim < DIMS) & (tl.load(ids + pair) >= 0)
         if elsewhere is not None:
             here &= tl.load(elsewhere + pair) < 0
         part = tl.load(parts + pair.to(tl.int64) * DIMS + dim, here, 0.0)

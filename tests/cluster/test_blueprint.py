@@ -39,3 +39,15 @@ def test_a_dense_model_is_refused_expert_hosts(models):
     settings = DeploySettings(model=str(models.folder("llama")), expert_hosts=True)
     with pytest.raises(UserError, match="no routed experts"):
         prepare(settings, memory=10**10)
+
+
+def test_trades_are_announced(models):
+    def notices(**flags):
+        return " ".join(prepared(models.folder("v3"), **flags).notices)
+
+    assert "differ" not in notices()
+    said = notices(experts_per_token=3, expert_scale=2, deferred_experts=1)
+    assert "3 experts per token, not 4; an expert scale of 2, not 2.5; 1 of each" in said
+    assert "gains no speed here" in said
+    with pytest.raises(UserError, match="cannot cross GPUs"):
+        notices(deferred_experts=1, device="cuda:0+cuda:1")

@@ -91,6 +91,7 @@ def launch_everything(formats):
     ops.rotate(x[:, None, :64], x, adjacent_pairs=True)
     ops.layer_norm(x[:, :128], x[0], x[0], 1e-6, x)
     ops.route(x[:, :256], x[0], Routing(256, 8, "sigmoid", True, 2.5, 8, 4, 2), ids, x)
+    ops.defer(x, 3, ids, ids)
     divide(ids, ids[0], ids[0], ids)
     for tokens in (1, 32):
         parts = Parts(ops.scratch, x[:tokens], ids[:tokens], 256, WIDTH)

@@ -16,6 +16,7 @@ from moeray.workers.gpu.load import load_gpu_model
 from moeray.workers.gpu.planner import plan_gpu
 from moeray.workers.gpu.staging import Stager
 from moeray.workers.models.step import Span
+from moeray.workers.trades import Trades
 from moeray.workers.transports.mailbox import MailboxExperts, MailboxServer
 from tests.support.families import FAMILIES, random_model
 from tests.support.text import save_tokenizer
@@ -67,10 +68,11 @@ class Hosts:
 
 
 def load(
-    path, device, *, gpu_bytes=(2 << 30,), stream_from=NEVER, edit=lambda card: card, **settings
-):
+    path, device, *, gpu_bytes=(2 << 30,), stream_from=NEVER, edit=lambda card: card,
+    deferred=0, **settings,
+):  # fmt: skip
     """Every card is `device`, unless there are more GPUs."""
-    checkpoint, _ = open_checkpoint(path)
+    checkpoint = Trades(deferred_experts=deferred).apply(open_checkpoint(path)[0])
     settings = {"max_context": 512, "hot_experts": 0} | settings
     plan = plan_gpu(checkpoint, gpu_bytes, available=1 << 40, **settings)
     plan = replace(plan, cards=tuple(map(edit, plan.cards)))

@@ -14,7 +14,7 @@ SHARED_KIB = {"80": 163, "86": 99, "89": 99, "90": 227, "120": 99}  # that a pro
 KERNELS = {
     *("vector_product", "matrix_product", "embed", "rms_norm", "rotate", "store", "route"),
     *("divide", "combine", "_attend", "_merge", "post", "collect", "layer_norm"),
-    *("_unpack", "_gather", "_attend_chunk", "_score", "_count", "_pick"),
+    *("_unpack", "_gather", "_attend_chunk", "_score", "_count", "_pick", "defer"),
 }
 
 

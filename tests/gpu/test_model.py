@@ -8,6 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from moeray.workers.errors import ExpertsUnavailable
 from moeray.workers.models.step import Span
 from tests.gpu.rig import load, logits_in_chunks, save_tiny
+from tests.support.deferral import deferring
 from tests.support.families import FAMILIES, random_model
 from tests.support.oracle import assert_right, logprobs, random_tokens
 from tests.support.text import save_tokenizer
@@ -147,3 +148,14 @@ def test_two_cards_share_the_expert_workers(device, tmp_path, few_programs, monk
     assert_right(expected, logits)
     assert_right(expected[-2:], logits[-2:])
     assert ({order.layer for order in hosts.orders}, hosts.experts.calls) == ({0, 1}, 0)
+
+
+def test_deferred_experts_join_late_from_shelf_ring_and_mailbox(device, tmp_path, few_programs):
+    folder, reference = save_tiny("v3", tmp_path, first_k_dense_replace=0)
+    tokens, expected = oracle(deferring(reference, 1), 19)
+    model, _ = load(folder, device, stream_from=17, hot_experts=2, deferred=1)
+    logits = logits_in_chunks(model, tokens, [17, 2])
+    assert_right(expected, logits)
+    assert_right(expected[-2:], logits[-2:])
+    with pytest.raises(AssertionError):
+        assert_right(logprobs(reference, tokens), logits)

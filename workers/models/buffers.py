@@ -33,13 +33,15 @@ class Buffers:
     expert_logits: Tensor
     expert_ids: Tensor
     expert_weights: Tensor
+    late_hidden: Tensor  # the deferred experts' input, which must outlast the next attention
+    late_ids: Tensor
     logit_rows: Tensor  # [logits]
     logits: Tensor  # [logits, vocabulary]
 
 
 def token_shapes(spec: ModelSpec) -> dict[str, tuple[tuple[int, ...], str]]:
     """Each per-token buffer's row shape and type."""
-    attention, indexer = spec.attention, spec.indexer
+    attention, indexer, defers = spec.attention, spec.indexer, bool(spec.routing.deferred)
     widths = {
         "turns": spec.rope.dims,
         "residual": spec.hidden,
@@ -53,12 +55,14 @@ def token_shapes(spec: ModelSpec) -> dict[str, tuple[tuple[int, ...], str]]:
         "attended": attention.heads * attention.value_dims,
         "expert_logits": spec.routing.experts,
         "expert_weights": spec.routing.active,
+        "late_hidden": spec.hidden * defers,
     }
     return {
         **{name: ((width,), "float32") for name, width in widths.items()},
         **dict.fromkeys(("tokens", "positions", "owners"), ((), "int32")),
         "chosen": ((indexer.top if indexer else 0,), "int32"),
         "expert_ids": ((spec.routing.active,), "int32"),
+        "late_ids": ((spec.routing.active * defers,), "int32"),
     }
 
 

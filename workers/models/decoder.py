@@ -113,27 +113,45 @@ class Decoder:
             layer.attention(ops, b, cache)
             ops.project(b.attended, (layer.attention_output, b.update))
             ops.add(b.update, spec.residual_scale, b.residual)
-
-            ops.rms_norm(b.residual, layer.mlp_norm, spec.norm_eps, b.hidden)
-            if layer.router is not None:
-                ops.project(b.hidden, (layer.router, b.expert_logits))
-                ops.route(
-                    b.expert_logits, layer.router_bias, spec.routing, b.expert_ids, b.expert_weights
-                )
-                experts.submit(index, b.hidden, b.expert_ids, b.expert_weights)
-            if layer.mlp is not None:
-                ops.mlp(b.hidden, *layer.mlp, b.update)
-                ops.add(b.update, spec.residual_scale, b.residual)
-            if layer.router is not None:
-                yield
-                experts.wait(b.update)
-                ops.add(b.update, spec.residual_scale, b.residual)
+            yield from self._feed_forward(index, layer, b, experts)
 
         if self._ends and len(b.logits):
             last = b.hidden[: len(b.logits)]
             ops.gather(b.residual, b.logit_rows, last)
             ops.rms_norm(last, self._norm, spec.norm_eps, last)
             ops.project(last, (self._head, b.logits))
+
+    def _feed_forward(
+        self, index: int, layer: Layer, b: Buffers, experts: Experts
+    ) -> Iterator[None]:
+        ops, spec = self.ops, self.spec
+
+        def join() -> None:
+            ops.add(b.update, spec.residual_scale, b.residual)
+
+        if spec.defers(index - 1):
+            yield
+            experts.wait(b.update)
+        hidden = b.late_hidden if spec.defers(index) else b.hidden
+        ops.rms_norm(b.residual, layer.mlp_norm, spec.norm_eps, hidden)
+        if spec.defers(index - 1):
+            join()
+        if layer.router is not None:
+            ids, weights = b.expert_ids, b.expert_weights
+            ops.project(hidden, (layer.router, b.expert_logits))
+            ops.route(b.expert_logits, layer.router_bias, spec.routing, ids, weights)
+            if spec.defers(index):
+                ops.defer(weights, spec.routing.deferred, ids, b.late_ids)
+            experts.submit(index, hidden, ids, weights)
+        if layer.mlp is not None:
+            ops.mlp(hidden, *layer.mlp, b.update)
+            join()
+        if layer.router is not None:
+            yield
+            experts.wait(b.update)
+            if spec.defers(index):
+                experts.submit(index, hidden, b.late_ids, weights)
+            join()
 
     def read_page(self, page: int) -> dict[str, NDArray[Any]]:
         return {"kv": self.ops.read(self._cache[:, page]).copy()}

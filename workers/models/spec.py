@@ -102,6 +102,7 @@ class Routing:
     groups: int = 1
     kept_groups: int = 1
     group_best: int = 1  # a group scores the sum of this many of its best experts
+    deferred: int = 0  # of the active ones, this many lightest join the next layer's output
 
 
 NO_ROUTING = Routing(0, 0, "softmax", normalize=False)  # where every layer is dense
@@ -126,6 +127,10 @@ class ModelSpec:
     @property
     def expert_layers(self) -> range:
         return range(self.dense_layers, self.layers)
+
+    def defers(self, layer: int) -> bool:
+        """The last layer has none after it for late experts to join."""
+        return bool(self.routing.deferred) and self.dense_layers <= layer < self.layers - 1
 
     @property
     def indexer(self) -> Indexer | None:

@@ -62,6 +62,10 @@ void bind_operations(nb::module_& m) {
           d.perform(route, rows_of<const float>(logits), list_of<float>(bias), router_of(router),
                     rows_of<int32_t>(ids), rows_of(weights));
         });
+  m.def("defer", [](Device& d, Object weights, int count, Object ids, Object late) {
+    d.perform(defer, rows_of<const float>(weights), count, rows_of<int32_t>(ids),
+              rows_of<int32_t>(late));
+  });
   m.def("rotate", [](Device& d, Object x, Object turns, bool adjacent_pairs) {
     d.perform(rotate, heads_of(x), rows_of<const float>(turns), adjacent_pairs);
   });
