@@ -80,6 +80,7 @@ SPLITS = {  # by `tokenizer.ggml.pre`
     "minimax-m2": Split((_by_cases("", r"[\r\n/]"),), composes=True, stops=("[e~[",)),
     "qwen2": _QWEN,
     "refact": _DIGITS_APART,
+    "smaug-bpe": _LLAMA,  # the converter's name for Llama 3's, where tokenizer.json adds no BOS
     "smollm": _DIGITS_APART,
 }  # fmt: skip
 _CHARACTER_BYTES = {character: byte for byte, character in BYTE_CHARACTERS.items()}

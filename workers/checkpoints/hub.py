@@ -2,16 +2,18 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from glob import escape
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TypeAlias
 
 from huggingface_hub import list_repo_files, snapshot_download
 from huggingface_hub.constants import HF_HUB_CACHE
 from huggingface_hub.file_download import repo_folder_name
 
-from moeray.workers.checkpoints.gguf_model import first_shards, shards
+from moeray.workers.checkpoints.gguf_model import first_shards, model_name, open_gguf, shards
+from moeray.workers.checkpoints.hollow import fetch_headers
 from moeray.workers.checkpoints.safetensors_model import INDEX, read_config, weight_files
 from moeray.workers.errors import UserError
 
@@ -28,11 +30,22 @@ _SETTINGS_FILES = (
 )
 
 
-Fetch: TypeAlias = Callable[[str, Iterable[str]], Path]  # a repository's files, to a folder
+Fetch: TypeAlias = Callable[[str, Sequence[str]], Path]  # a repository's files, to a folder
 
 
-def fetch_whole(repo: str, names: Iterable[str]) -> Path:
+def fetch_whole(repo: str, names: Sequence[str]) -> Path:
+    if names and names[0].endswith(".gguf"):
+        _check_headers(repo, names)
     return Path(snapshot_download(repo, allow_patterns=[escape(name) for name in names]))
+
+
+def _check_headers(repo: str, names: Sequence[str]) -> None:
+    """A GGUF that cannot run is refused before its weights are downloaded."""
+    with TemporaryDirectory() as folder:
+        try:
+            open_gguf(fetch_headers(Path(folder), repo, names) / names[0])
+        except UserError as error:
+            raise UserError(str(error).replace(folder, repo)) from None
 
 
 def resolve(model: str, fetch: Fetch = fetch_whole) -> Path:
@@ -97,11 +110,12 @@ def _download(repo: str, quant: str | None, fetch: Fetch) -> Path:
         raise UserError(f"{repo} holds no {wanted} weights. Choose a repository that does.")
     models = _gguf_models(files, quant)
     if len(models) != 1:
-        choices = ", ".join(model.name for model in models or _gguf_models(files, None))
+        choices = ", ".join(map(model_name, models or _gguf_models(files, None)))
         raise UserError(
-            f"Choose one of the files in {repo}, as in {repo}:Q4_K_M. It has {choices}."
+            f"Choose one of the models in {repo}, by its name or enough of its end, "
+            f"as in {repo}:Q4_K_M. It has {choices}."
         )
-    return fetch(repo, map(str, shards(models[0]))) / models[0]
+    return fetch(repo, [str(shard) for shard in shards(models[0])]) / models[0]
 
 
 def _gguf_models(files: Iterable[Path], quant: str | None) -> list[Path]:

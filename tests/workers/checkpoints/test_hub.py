@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import struct
 import subprocess
 import sys
 import threading
@@ -140,13 +141,22 @@ def test_an_unknown_architecture_is_refused_before_its_weights_download(hub, mod
     assert "config.json" in hub.requests and "model.safetensors" not in hub.requests
 
 
+def test_a_gguf_of_ik_llama_cpps_types_is_refused_before_it_downloads(hub, models):
+    data, name = bytearray(models.gguf("v3").read_bytes()), b"token_embd.weight"
+    data[data.index(name) + len(name) + struct.calcsize("<I2Q")] = 139
+    hub.files = {"v3-IQ4_K.gguf": data}
+    message = hub.resolve(f"{REPO}:IQ4_K")
+    assert message.startswith(f"{REPO}/v3-IQ4_K.gguf: ") and "only ik_llama.cpp" in message
+    assert not list(hub.home.rglob("*.gguf"))
+
+
 def test_one_quantization_of_several(hub, models):
     shards = open_checkpoint(models.gguf("v2", split=True))[0].files
     hub.files = {f"BF16/{shard.name}": shard.read_bytes() for shard in shards}
     hub.files |= dict.fromkeys(("v2-F16.gguf", "mmproj-BF16.gguf"), b"not wanted")
     for name in (REPO, f"{REPO}:Q2_K"):
         message = hub.resolve(name)
-        assert "Choose one" in message and "v2-F16.gguf" in message
+        assert "Choose one" in message and "v2-F16" in message
 
     path = Path(hub.resolve(f"{REPO}:bf16"))
     assert len(open_checkpoint(path)[0].files) == len(shards)

@@ -15,7 +15,7 @@ from moeray.workers.checkpoints.files import Fields
 from moeray.workers.checkpoints.gguf_header import read_header
 from moeray.workers.checkpoints.open import open_checkpoint
 from tests.support.edits import ABSENT, copy_folder, edit_json, edit_tensors, edited_gguf
-from tests.support.families import FAMILIES
+from tests.support.families import FAMILIES, random_model
 from tests.support.gguf_files import LAYOUTS
 from tests.support.running import load, make_pool
 from tests.support.specs import assert_same_spec, assert_same_weights
@@ -193,6 +193,15 @@ def test_yarn_that_a_user_adds_lengthens_qwens_context(models, tmp_path):
     yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
     edit_json(folder / "config.json", rope_parameters=ABSENT, rope_theta=1e6, rope_scaling=yarn)
     assert opened(folder).spec.max_context == 16_384
+
+
+@pytest.mark.parametrize("setting", [{"attention_factor": 1.25}, {"attn_factor": 0.878}], ids=str)
+def test_the_two_settings_that_the_converter_writes_as_one(models, tmp_path, setting):
+    model = random_model("qwen3", rope_parameters=FAMILIES["qwen3"]["rope_parameters"] | setting)
+    [value] = setting.values()
+    path = edited_gguf(model, tmp_path, {"qwen3.rope.scaling.yarn_attn_factor": value})
+    expected = model.model.rotary_emb.attention_scaling
+    assert opened(path).spec.rope.yarn.amplitude == pytest.approx(expected)
 
 
 def older_gguf_spec(models, tmp_path, **changes):

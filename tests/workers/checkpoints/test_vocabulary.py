@@ -150,6 +150,7 @@ def test_qwen_from_gguf_composes_and_cuts_as_transformers_does(tmp_path):
         ("llama-bpe", ["<|end_of_text|>", "<|eom_id|>", "<|eot_id|>"], (0,)),
         ("minimax-m2", ["[e~["], ()),
         ("qwen2", ["<|endoftext|>", "<|im_end|>"], ()),
+        ("smaug-bpe", ["<|end_of_text|>", "<|eom_id|>", "<|eot_id|>"], (0,)),
     ],
 )
 def test_what_a_gguf_need_not_say(tmp_path, split, stops, prefix):

@@ -97,11 +97,11 @@ def rope_from_gguf(rope: Fields) -> dict[str, Any]:
     if scaling.get("type", str, "none") == "none":
         scaling.require("factor", 0, 1)  # without a type, a factor means linear scaling
         return values
-    optional = {
-        "beta_fast": "yarn_beta_fast",
-        "beta_slow": "yarn_beta_slow",
-        "attention_factor": "yarn_attn_factor",
-    }
+    optional = {"beta_fast": "yarn_beta_fast", "beta_slow": "yarn_beta_slow"}
+    # The converter also puts `attn_factor` under this key, as for DeepSeek-R1-0528-Qwen3-8B. That
+    # is below 1 and no amplitude, and both transformers and llama.cpp ignore it.
+    if scaling.get("yarn_attn_factor", float, 0.0) >= 1:
+        optional["attention_factor"] = "yarn_attn_factor"
     return {
         **values,
         "rope_type": "yarn",
