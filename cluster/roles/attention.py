@@ -22,6 +22,7 @@ from moeray.workers.engine.engine import Engine
 from moeray.workers.engine.fingerprint import start_key_seed
 from moeray.workers.engine.guidance import samplers_for
 from moeray.workers.gpu.plan import GpuPlan
+from moeray.workers.models.decoder import Decoder
 from moeray.workers.models.load import load_model
 from moeray.workers.models.step import Model
 from moeray.workers.plan import Plan
@@ -71,7 +72,8 @@ class AttentionWorker(Worker):
         self._any_page = model.read_page(0)
         link = LinkServer(self.host, self.seat.name)
         self._remote = remote
-        self._experts = model.experts if isinstance(model.experts, LocalExperts) else remote
+        own = model.experts if isinstance(model, Decoder) else None
+        self._experts = own if isinstance(own, LocalExperts) else remote
         self._engine = Engine(
             model,
             link.emit,

@@ -19,6 +19,7 @@ from moeray.workers.engine.stepper import RECOVERY_SECONDS, Stepper, call_hook
 from moeray.workers.engine.window import Window, longest_request
 from moeray.workers.errors import UserError
 from moeray.workers.models.step import Model
+from moeray.workers.speculation.drafter import Drafter
 
 IDLE_SECONDS = 1.0
 SAVING_SECONDS = 0.05  # how often an idle engine looks in on its writes
@@ -47,13 +48,14 @@ class Engine:
         reconnect: Callable[[], None] | None = None,
         refresh: Callable[[], object] | None = None,
         recovery: float = RECOVERY_SECONDS,
+        drafter: Drafter | None = None,
     ) -> None:
         self.context = min(model.capacity.context, model.capacity.pages * PAGE_TOKENS)
         self._window = Window.of(self.context, context_shift)
         self._vocab_size = model.spec.vocab_size
         self._emit, self._refresh, self._max_requests = emit, refresh, max_requests
         self._samplers = samplers
-        self._stepper = Stepper(model, store, seed, reconnect, recovery)
+        self._stepper = Stepper(model, store, seed, reconnect, recovery, drafter)
         self._inbox: SimpleQueue[Callable[[], list[Event] | None]] = SimpleQueue()
         self._lock = threading.RLock()  # orders events, and guards the next two
         self._open: dict[str, Job] = {}

@@ -57,6 +57,16 @@ class Job:
     def at_limit(self) -> bool:
         return self.length >= self._limit
 
+    @property
+    def overflows(self) -> bool:
+        return self.window is not None and len(self.tokens) >= self.window.context
+
+    @property
+    def draftable(self) -> int:
+        """The most guesses that could be accepted before the job ends or is shifted."""
+        left = self._limit - self.length
+        return (min(left, self.window.context - len(self.tokens)) if self.window else left) - 1
+
     def may_store(self, place: int) -> bool:
         """A shifted page remembers dropped tokens, so it is not what its own tokens would give."""
         return place * PAGE_TOKENS < self._storable

@@ -90,6 +90,9 @@ class Stats:
     cached_tokens: int = 0  # of prompt_tokens, those found in the pool or the store
     restored_tokens: int = 0  # read from the store
     generated_tokens: int = 0
+    drafts: int = 0  # verified; at most one for each request and step
+    draft_tokens: int = 0
+    accepted_tokens: int = 0  # of draft_tokens
     preemptions: int = 0
     shifted_tokens: int = 0  # dropped from full contexts
     voided_steps: int = 0

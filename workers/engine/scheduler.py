@@ -19,6 +19,11 @@ class Chunk:
     job: Job
     start: int
     stop: int
+    draft: Sequence[int] = ()  # guesses that are computed after a stream's token
+
+    @property
+    def end(self) -> int:
+        return self.stop + len(self.draft)
 
     @property
     def ends_prompt(self) -> bool:
@@ -28,7 +33,7 @@ class Chunk:
     def logits(self) -> int:
         """How many of its last tokens need them. One always does, to vouch for its pages."""
         unscored = self.job.unscored
-        return max(1, self.stop - unscored.start) if unscored else 1
+        return max(1, self.stop - unscored.start) if unscored else 1 + len(self.draft)
 
 
 class Scheduler:
@@ -40,14 +45,14 @@ class Scheduler:
         self.running: list[Job] = []  # oldest first
         self.preemptions = 0
         self._step_tokens, self._step_logits = capacity.step_tokens, capacity.step_logits
-        self._seats = min(capacity.step_spans, capacity.step_logits, capacity.step_tokens)
+        self.seats = min(capacity.step_spans, capacity.step_logits, capacity.step_tokens)
         self._refused: Job | None = None  # not worth sizing again until pages change hands
         self._decode_seconds = 0.0
 
     def admit(self) -> list[Job]:
         """Start waiting jobs in order of arrival, while they fit."""
         admitted = []
-        while self.waiting and len(self.running) < self._seats:
+        while self.waiting and len(self.running) < self.seats:
             job = self.waiting[0]
             if job is self._refused or not self._reserve(job):
                 self._refused = job
@@ -86,10 +91,18 @@ class Scheduler:
                 break
         return chunks
 
+    def make_room(self, job: Job, drafted: int) -> bool:
+        """Give a job pages for a draft, if no other job has to yield them."""
+        if len(job.tokens) + drafted > len(job.pages) * PAGE_TOKENS:
+            if not self.pool.free:
+                return False
+            job.pages.append(self.pool.allocate())
+        return True
+
     def measure(self, chunks: Sequence[Chunk], seconds: float) -> None:
         """Learn from a step's duration. Cost grows with depth, so each job keeps its own."""
         prompts = [chunk for chunk in chunks if chunk.stop - chunk.start > 1]
-        if not prompts:
+        if not (prompts or any(chunk.draft for chunk in chunks)):
             self._decode_seconds = seconds
         tokens = sum(chunk.stop - chunk.start for chunk in prompts)
         for chunk in prompts:

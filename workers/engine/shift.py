@@ -8,22 +8,21 @@ from numpy.typing import NDArray
 
 from moeray.kernels import kv
 from moeray.kernels.ops import PAGE_TOKENS
+from moeray.workers.engine.job import Job
 from moeray.workers.engine.scheduler import Scheduler
 from moeray.workers.models.rope import frequencies
 from moeray.workers.models.spec import LatentAttention, ModelSpec, Rope
 from moeray.workers.models.step import Model
 
 
-def shift_full_contexts(model: Model, scheduler: Scheduler) -> int:
+def shift_context(model: Model, scheduler: Scheduler, job: Job) -> int:
     """Returns how many tokens were dropped."""
-    dropped = 0
-    for job in list(scheduler.running):
-        if job.window and len(job.tokens) >= job.window.context:
-            dropped += (tokens := job.window.stride * PAGE_TOKENS)
-            for source, target in scheduler.shift(job, job.window):
-                arrays = model.read_page(source)
-                turn_back(model.spec, arrays["kv"], tokens)
-                model.write_page(target, arrays)
+    assert job.window
+    dropped = job.window.stride * PAGE_TOKENS
+    for source, target in scheduler.shift(job, job.window):
+        arrays = model.read_page(source)
+        turn_back(model.spec, arrays["kv"], dropped)
+        model.write_page(target, arrays)
     return dropped
 
 

@@ -8,8 +8,6 @@ from concurrent.futures import Future
 from dataclasses import replace
 from itertools import accumulate
 
-import numpy as np
-
 from moeray.kernels.ops import PAGE_TOKENS
 from moeray.workers.engine.blocks import BlockStore
 from moeray.workers.engine.job import Job, pages_for
@@ -18,9 +16,11 @@ from moeray.workers.engine.restorer import Restorer
 from moeray.workers.engine.sampling import Floats, Sampler, logprobs
 from moeray.workers.engine.saver import Saver
 from moeray.workers.engine.scheduler import STALL_SECONDS, Chunk, Scheduler
-from moeray.workers.engine.shift import shift_full_contexts
+from moeray.workers.engine.shift import shift_context
 from moeray.workers.errors import ExpertsUnavailable
 from moeray.workers.models.step import Model, Span
+from moeray.workers.speculation.drafter import Drafter, Kept
+from moeray.workers.speculation.speculator import Speculator
 
 RECOVERY_SECONDS = 300.0
 FAULTS_IN_A_ROW = 5  # after which the model, and not a request, is taken to be broken
@@ -37,8 +37,10 @@ class Stepper:
         seed: Future[bytes] | None = None,
         reconnect: Callable[[], None] | None = None,
         recovery: float = RECOVERY_SECONDS,
+        drafter: Drafter | None = None,
     ) -> None:
         self.scheduler = Scheduler(model.capacity)
+        self.speculator = Speculator(drafter, self.scheduler) if drafter else None
         self._model = model
         self._reconnect, self._recovery = reconnect, recovery
         self._samplers: dict[Job, Sampler] = {}
@@ -69,14 +71,18 @@ class Stepper:
     def step(self) -> list[Event]:
         if self._lost_at is not None and (error := call_hook(self._reconnect)):
             return self._wait_for_experts(error)
-        self._totals.shifted_tokens += shift_full_contexts(self._model, self.scheduler)
+        for job in [job for job in self.scheduler.running if job.overflows]:
+            self._totals.shifted_tokens += shift_context(self._model, self.scheduler, job)
+            self._forget(job)
         self._admit()
         chunks = self.scheduler.plan()
         self._last_seconds = RESTORE_SECONDS
         if not chunks:
             return []
-        started = time.perf_counter()
         try:
+            if self.speculator:
+                chunks = self.speculator.propose(chunks)
+            started = time.perf_counter()
             logits = self._model.forward([span_of(chunk) for chunk in chunks])
         except ExpertsUnavailable as error:
             log.warning("A step is void: %s", error)
@@ -89,9 +95,7 @@ class Stepper:
         self._totals.steps += 1
         self._totals.step_seconds += self._last_seconds
         self.scheduler.measure(chunks, self._last_seconds)
-        ends = accumulate(chunk.logits for chunk in chunks)
-        rows = [logits[end - chunk.logits : end] for chunk, end in zip(chunks, ends, strict=True)]
-        return [event for event in map(self._conclude, chunks, rows) if event]
+        return self._conclude(chunks, logits)
 
     def save(self) -> None:
         if self._saver:
@@ -119,66 +123,115 @@ class Stepper:
 
     def _admit(self) -> None:
         admitted = self.scheduler.admit()
+        for job in admitted:  # it may have been preempted
+            self._forget(job)
         if self._restorer:
             for job in admitted:
                 self._restorer.start(job)
             if self._restorer.busy:  # restoring gets as much time as computing does
                 self._restorer.pump(min(self._last_seconds, STALL_SECONDS / 2))
 
-    def _conclude(self, chunk: Chunk, logits: Floats) -> Event | None:
+    def _conclude(self, chunks: list[Chunk], logits: Floats) -> list[Event]:
+        """The drafter sees a step between its sampling and the sharing of its pages."""
+        failures, outcomes, kept, row = [], [], [], 0
+        for chunk, end in zip(chunks, accumulate(chunk.logits for chunk in chunks), strict=True):
+            job, own = chunk.job, logits[end - chunk.logits : end]
+            if math.isfinite(own.max()) and math.isfinite(own.min()):
+                events = self._sample(chunk, own)
+                stop = chunk.stop + max(0, len(events) - 1)
+                outcomes.append((job, stop, events))
+                if (known := min(stop, len(job.tokens) - 1)) > chunk.start:
+                    kept.append(Kept(job, chunk.start, known, row))
+            else:
+                failures.append(chunk)
+            row += chunk.end - chunk.start
+        if self.speculator:
+            self.speculator.learn(chunks, kept, self._last_seconds)
+        events = [event for chunk in failures for event in self._discard(chunk)]
+        return events + [event for outcome in outcomes for event in self._commit(*outcome)]
+
+    def _sample(self, chunk: Chunk, logits: Floats) -> list[Event]:
+        """An event for each position that the chunk settles, or one for a part of a prompt."""
         job = chunk.job
-        if not (math.isfinite(logits.max()) and math.isfinite(logits.min())):
-            self._scrub(chunk)
-            return self._end(
-                job,
-                "error",
-                f"The model gave NaN or infinite logits at token {chunk.stop}. "
-                "Its weights may be damaged: check the checkpoint's files.",
-            )
         request, scores = job.request, scores_of(chunk, logits)
-        filled = self.scheduler.commit(job, chunk.stop)
-        if filled and self._saver:
-            self._saver.add(job, filled)
-        if job.remaining:
-            if self._restorer:  # so that a damaged block or a slow moment costs only this chunk
-                self._restorer.start(job, job.full_pages)
-            progress = Event(request.id, None, None, job.cached_tokens, computed=job.computed)
+        if not chunk.ends_prompt:
+            progress = Event(request.id, None, None, job.cached_tokens, computed=chunk.stop)
             wanted = scores or request.reports_progress
-            return replace(progress, prompt_scores=scores) if wanted else None
+            return [replace(progress, prompt_scores=scores)] if wanted else []
         if job.length == len(request.prompt) + len(request.generated):
             self._totals.prompt_tokens += len(request.prompt)
             self._totals.cached_tokens += job.cached_tokens
-        try:
-            event = self._end(job, "length") if job.at_limit else self._generate(job, logits[-1])
-        except Exception as error:
-            log.exception("Sampling failed")
-            return self._end(job, "error", f"Sampling failed: {error!r}")
-        return replace(event, prompt_scores=scores) if scores else event
+        # Each position is sampled as if there were no draft. A right guess vouches for the next.
+        events = []
+        for row, guess in zip(logits[-1 - len(chunk.draft) :], [*chunk.draft, None], strict=True):
+            events.append(event := self._generate(job, row))
+            if event.finish or event.token != guess:
+                break
+        if chunk.draft:
+            self._totals.drafts += 1
+            self._totals.draft_tokens += len(chunk.draft)
+            self._totals.accepted_tokens += len(events) - 1
+        return [replace(events[0], prompt_scores=scores)] if scores else events
 
     def _generate(self, job: Job, logits: Floats) -> Event:
         request, sampler = job.request, self._samplers[job]
-        token = sampler.choose(logits, job.length)
-        if sampler.failure:
-            return self._end(job, "error", sampler.failure)
-        count = request.sampling.logprobs
-        logprob, top = (None, ()) if count is None else logprobs(logits, token, count)
+        if job.at_limit:
+            return ending(job, "length")
+        try:
+            token = sampler.choose(logits, job.length)
+            if sampler.failure:
+                return ending(job, "error", sampler.failure)
+            count = request.sampling.logprobs
+            logprob, top = (None, ()) if count is None else logprobs(logits, token, count)
+        except Exception as error:
+            log.exception("Sampling failed")
+            return ending(job, "error", f"Sampling failed: {error!r}")
         self._totals.generated_tokens += 1
-        if finish := job.append(token):
-            self._end(job, finish)
-        return Event(request.id, token, finish, job.cached_tokens, logprob, top)
+        return Event(request.id, token, job.append(token), job.cached_tokens, logprob, top)
+
+    def _commit(self, job: Job, stop: int, events: list[Event]) -> list[Event]:
+        """The rows of rejected guesses lie past `stop`, and are written again before they count."""
+        filled = self.scheduler.commit(job, stop)
+        if filled and self._saver:
+            self._saver.add(job, filled)
+        if events and events[-1].finish:
+            self._remove(job)
+        elif self._restorer and (not events or events[-1].token is None):
+            # So that a damaged block or a slow moment costs only this chunk of the prompt.
+            self._restorer.start(job, job.full_pages)
+        return events
+
+    def _discard(self, chunk: Chunk) -> list[Event]:
+        """Zero a failed chunk's rows: a kernel that masks by multiplying would spread a NaN."""
+        job, first = chunk.job, chunk.start // PAGE_TOKENS
+        for place, page in enumerate(job.pages[first : pages_for(chunk.end)], first):
+            arrays = self._model.read_page(page)
+            for rows in arrays.values():
+                rows[:, max(0, chunk.start - place * PAGE_TOKENS) :] = 0
+            self._model.write_page(page, arrays)
+        if chunk.draft and self.speculator:  # a wrong guess may be to blame
+            self.speculator.doubt(job)
+            return []
+        reason = (
+            f"The model gave NaN or infinite logits at token {chunk.stop}. "
+            "Its weights may be damaged: check the checkpoint's files."
+        )
+        return [self._end(job, "error", reason)]
 
     def _end(self, job: Job, finish: Finish, error: str | None = None) -> Event:
+        self._remove(job)
+        return ending(job, finish, error)
+
+    def _remove(self, job: Job) -> None:
         self.scheduler.remove(job)
         del self._samplers[job]
+        self._forget(job)
         if not self.busy:  # a later request gets its own time to wait
             self._lost_at = None
-        return Event(job.request.id, None, finish, job.cached_tokens, error=error)
 
-    def _scrub(self, chunk: Chunk) -> None:
-        """Zero a failed chunk's pages: a kernel that masks by multiplying would spread a NaN."""
-        for page in chunk.job.pages[chunk.start // PAGE_TOKENS : pages_for(chunk.stop)]:
-            arrays = self._model.read_page(page)
-            self._model.write_page(page, {name: np.zeros_like(a) for name, a in arrays.items()})
+    def _forget(self, job: Job) -> None:
+        if self.speculator:
+            self.speculator.forget(job)
 
     def _wait_for_experts(self, error: ExpertsUnavailable) -> list[Event]:
         """Nothing was committed, so the next step does the same work again."""
@@ -199,7 +252,12 @@ class Stepper:
 def span_of(chunk: Chunk) -> Span:
     job = chunk.job
     tokens = job.tokens[chunk.start : chunk.stop]
-    return Span(tokens, chunk.start, job.pages[: pages_for(chunk.stop)], chunk.logits)
+    tokens.extend(chunk.draft)
+    return Span(tokens, chunk.start, job.pages[: pages_for(chunk.end)], chunk.logits)
+
+
+def ending(job: Job, finish: Finish, error: str | None = None) -> Event:
+    return Event(job.request.id, None, finish, job.cached_tokens, error=error)
 
 
 def scores_of(chunk: Chunk, logits: Floats) -> list[Score]:
