@@ -7,6 +7,9 @@ MODEL = ibm-granite/granite-3.1-1b-a400m-instruct
 FLAGS = --quantize q8
 TESTS =
 
+# Packages are installed without bytecode, so each process would compile them anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --no-compile --constraint constraints.txt
 # Build tools live in .venv, not in a throwaway environment, so that rebuilds are incremental.
