@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from moeray.cluster.text.calls import CallReader
+from moeray.cluster.text.call_reader import CallReader
 from moeray.cluster.text.conversation import Conversation
 from moeray.cluster.text.dialects import THINK, THOUGHT, frame
 from moeray.cluster.text.grammar import grammar_for

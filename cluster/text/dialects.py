@@ -1,8 +1,10 @@
 """How each family of models writes tool calls. Reading, writing and grammars follow from a row."""
 
+import re
 from dataclasses import dataclass, replace
 
 THINK, THOUGHT = "<think>", "</think>"
+FIELD = re.compile(r"\$([a-z]+)")
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,8 @@ from functools import cached_property
 from typing import Any
 
 from moeray.cluster.text import schemas
-from moeray.cluster.text.calls import FIELD
 from moeray.cluster.text.conversation import Conversation
-from moeray.cluster.text.dialects import Dialect, frame
+from moeray.cluster.text.dialects import FIELD, Dialect, frame
 from moeray.cluster.text.limits import MAX_GRAMMAR_CHARACTERS, check_schemas, too_large
 from moeray.cluster.text.parts import Tool
 from moeray.cluster.text.tokenizer import Tokenizer

@@ -9,7 +9,8 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
-from moeray.cluster.text.calls import arguments_of, dumps, write_calls
+from moeray.cluster.text.arguments import arguments_of, dumps
+from moeray.cluster.text.call_writer import write_calls
 from moeray.cluster.text.conversation import Turn
 from moeray.cluster.text.dialects import HERMES, dialect_of
 from moeray.cluster.text.parts import Call, Json, Tool

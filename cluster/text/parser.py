@@ -4,7 +4,7 @@ import re
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from moeray.cluster.text.calls import CallReader
+from moeray.cluster.text.call_reader import CallReader
 from moeray.cluster.text.dialects import THINK, THOUGHT
 from moeray.cluster.text.endings import Ending
 from moeray.cluster.text.parts import Answer, Call, Part, Thought, Tool

@@ -19,9 +19,7 @@ _MARKER_SHAPE = re.compile(r"<[|\uff5c].+[|\uff5c]>")
 _TAG_SHAPE = re.compile(r"</?[\w:]+>|\uff5c\w+\uff5c")
 
 _COUNTED_CHARACTERS = 1 << 16  # at a time
-_CHARACTERS_PER_TOKEN = (
-    8  # about twice the usual, so a prompt that fits is rarely gone through twice
-)
+_CHARACTERS_PER_TOKEN = 8  # twice the usual, so a prompt that fits is rarely gone through twice
 
 
 class FarTooLong(Exception):

@@ -6,7 +6,8 @@ from string import Template
 import pytest
 
 from moeray.cluster.text import Answer, Call, Thought, Tool, ToolChoice, Turn, parser
-from moeray.cluster.text.calls import CallReader, write_calls
+from moeray.cluster.text.call_reader import CallReader
+from moeray.cluster.text.call_writer import write_calls
 from moeray.cluster.text.parser import ReplyParser
 from tests.cluster.text.dialects import (
     ASKED,

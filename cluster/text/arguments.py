@@ -1,0 +1,45 @@
+"""A call's arguments, as JSON."""
+
+import json
+import re
+from typing import Any
+
+from pydantic_core import from_json
+
+from moeray.cluster.text.parts import Call, Json
+
+_STRING = re.compile(r'"[^"\\]*(?:\\[^\x00-\x1f][^"\\]*)*"?')
+_ESCAPES = {code: json.dumps(chr(code))[1:-1] for code in range(0x20)}
+
+
+def dumps(value: Any) -> str:
+    """As templates write it."""
+    return json.dumps(value, ensure_ascii=False, allow_nan=False)
+
+
+def loads(text: str) -> Any:
+    """Raises ValueError for whatever could not be written out again, such as 1e999."""
+    dumps(value := from_json(text.encode(), allow_inf_nan=False))
+    return value
+
+
+def arguments_of(call: Call) -> Json:
+    """Clients send back calls that other models garbled. Those count as having no arguments."""
+    try:
+        arguments = loads(call.arguments)
+    except ValueError:
+        return {}
+    return arguments if isinstance(arguments, dict) else {}
+
+
+def escaped(text: str) -> str:
+    """Models put raw line breaks and tabs in strings, which JSON forbids."""
+    return _STRING.sub(lambda found: found[0].translate(_ESCAPES), text)
+
+
+def checked(arguments: str) -> str:
+    """The model's own spacing is kept, so that the turn renders the same when it comes back."""
+    arguments = "{}" if arguments in ("", "null") else escaped(arguments)
+    if not isinstance(loads(arguments), dict):
+        raise ValueError
+    return arguments
