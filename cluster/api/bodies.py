@@ -40,10 +40,6 @@ def _parsed(data: bytearray, schema: type[Body]) -> Body:
         fields = from_json(data.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
     except ValueError as error:
         raise ApiError(400, f"The body is not valid JSON: {error}.") from None
-    return validated(fields, schema)
-
-
-def validated(fields: Any, schema: type[Body]) -> Body:
     try:
         return schema.model_validate(fields)
     except ValidationError as error:

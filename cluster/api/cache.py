@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 from typing import Annotated, Any
 
 from fastapi import APIRouter
@@ -13,6 +13,7 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from moeray.cluster.api.anthropic.request import MessagesRequest
 from moeray.cluster.api.backend import Backend, Unavailable
 from moeray.cluster.api.bodies import read_body
+from moeray.cluster.api.disconnect import unless_disconnected
 from moeray.cluster.api.errors import ApiError
 from moeray.cluster.api.generation import Generator
 from moeray.cluster.api.openai.chat_request import ChatRequest
@@ -96,7 +97,8 @@ class _Handlers:
         )
         await self._catalog(Catalog.admit, prefix, True)
         only_prompt = Order(tokens, max_tokens=0, cache_salt=order.cache_salt)
-        await _unless_left(request, self._generator.run(only_prompt))
+        if not await unless_disconnected(request.receive, self._generator.run(only_prompt)):
+            raise ClientDisconnect
         return await self._add(prefix, SAVE_SECONDS)
 
     async def download(self, name: str = "") -> Response:
@@ -163,16 +165,6 @@ class _Handlers:
             return await self._backend.call("cache", "manage", operation, *args)
         except NoSuchPrefix as error:
             raise ApiError(404, str(error), param="name") from None
-
-
-async def _unless_left(request: Request, work: Awaitable[object]) -> None:
-    """Once a body has been read, all that can follow is the client's leaving."""
-    working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
-    await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
-    leaving.cancel()
-    if working.cancel():
-        raise ClientDisconnect
-    working.result()
 
 
 def _calls(prefix: Prefix) -> list[range]:

@@ -17,7 +17,7 @@ from moeray.cluster.api.replies import EventReply, WholeReply
 from moeray.cluster.api.writer import Writer
 
 Body = TypeVar("Body", bound=GenerationRequest)
-# Together, since an agent's helpers share its session and have conversations of their own.
+# Together, since subagents share their agent's session and have conversations of their own.
 SESSION_HEADERS = (
     "x-claude-code-session-id",
     "x-claude-code-agent-id",

@@ -6,6 +6,7 @@ import random
 import time
 import uuid
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 
 from moeray.cluster.api.backend import Backend, Stream
@@ -128,14 +129,10 @@ class Generator:
             raise
         return generation
 
-    async def run(self, order: Order) -> Usage:
+    async def run(self, order: Order) -> None:
         """For its effect on the cache: the reply is dropped."""
-        generation = await self.start([order])
-        try:
+        with closing(await self.start([order])) as generation:
             await generation.take_all()
-        finally:
-            generation.close()
-        return generation.usage
 
     def _prepare(self, order: Order, seed: int) -> tuple[Request, Callable[[], Reader]]:
         model, chat = self.model, order.prompt

@@ -3,10 +3,12 @@
 import asyncio
 import logging
 from collections.abc import Iterable
+from contextlib import closing
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from moeray.cluster.api.disconnect import unless_disconnected
 from moeray.cluster.api.errors import EXPECTED, ApiError
 from moeray.cluster.api.fields import Json
 from moeray.cluster.api.writer import Writer, json_response
@@ -22,23 +24,13 @@ EVENT_HEADERS = [
 
 
 class _Reply(Response):
-    """Starlette notices a lost client only when it next writes, which a prefill may put off."""
-
     def __init__(self, writer: Writer) -> None:
         super().__init__()
         self._writer = writer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        writing = asyncio.create_task(self._write(scope, receive, send))
-        watching = asyncio.create_task(_until_disconnect(receive))
-        try:
-            await asyncio.wait([writing, watching], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            writing.cancel()
-            watching.cancel()
-            self._writer.generation.close()
-        if writing.done():
-            writing.result()
+        with closing(self._writer.generation):
+            await unless_disconnected(receive, self._write(scope, receive, send))
 
     async def _write(self, scope: Scope, receive: Receive, send: Send) -> None:
         raise NotImplementedError
@@ -83,8 +75,3 @@ class EventReply(_Reply):
 
     def _framed(self, events: Iterable[Json]) -> bytes:
         return b"".join(map(self._writer.frame, events))
-
-
-async def _until_disconnect(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass

@@ -6,9 +6,7 @@ from collections.abc import Sequence
 from moeray.kernels import _native
 from moeray.workers.expert_shard import ExpertShard
 from moeray.workers.transports import mailbox, wire
-from moeray.workers.transports.handshake import Gate, HostAddress
-
-__all__ = ["HostAddress", "HostServer"]
+from moeray.workers.transports.handshake import Gate
 
 UNREAD_SECONDS = 120.0  # a client may leave a reply unread while it attends
 

@@ -1,6 +1,5 @@
 """Responses' input items, as turns."""
 
-from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Discriminator
@@ -10,7 +9,6 @@ from moeray.cluster.api.openai.chat_request import Content
 from moeray.cluster.api.responses.tools import INPUT, full_name
 from moeray.cluster.api.spacing import replayed
 from moeray.cluster.text import Turn
-from moeray.cluster.text.conversation import merged
 
 # Some clients send back only a thought's `encrypted_content`. Ours is this, then the plain text.
 PLAIN = "plain:"
@@ -81,7 +79,3 @@ Item = Annotated[
     Discriminator("type"),
     BeforeValidator(_typed),
 ]
-
-
-def turns_of(items: Iterable[Item]) -> list[Turn]:
-    return merged(item.turn() for item in items)

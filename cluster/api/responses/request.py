@@ -7,9 +7,10 @@ from pydantic import Field
 from moeray.cluster.api.fields import ConversationRequest, Document, Fields, Many, Positive, Tools
 from moeray.cluster.api.openai.chat_request import JsonSchema, Reasoning
 from moeray.cluster.api.order import Order
-from moeray.cluster.api.responses.items import Item, turns_of
+from moeray.cluster.api.responses.items import Item
 from moeray.cluster.api.responses.tools import AnyTool, HostedTool, full_name, offered
 from moeray.cluster.text import Conversation, ToolChoice, Turn
+from moeray.cluster.text.conversation import merged
 
 
 class NamedTool(Fields):
@@ -61,7 +62,10 @@ class ResponsesRequest(ConversationRequest):
 
     def conversation(self) -> Conversation:
         turns = [Turn("system", self.instructions)] if self.instructions else []
-        turns += [Turn("user", self.input)] if isinstance(self.input, str) else turns_of(self.input)
+        if isinstance(self.input, str):
+            turns.append(Turn("user", self.input))
+        else:
+            turns += merged(item.turn() for item in self.input)
         if isinstance(named := self.tool_choice, str):
             choice = ToolChoice(named, (), self.parallel_tool_calls)
         else:

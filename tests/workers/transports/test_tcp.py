@@ -19,8 +19,9 @@ from moeray.kernels.cpu import Pool
 from moeray.workers.errors import ExpertsUnavailable
 from moeray.workers.expert_shard import ExpertShard
 from moeray.workers.transports import handshake, wire
+from moeray.workers.transports.handshake import HostAddress
 from moeray.workers.transports.mailbox import MailboxServer
-from moeray.workers.transports.tcp import HostAddress, HostServer
+from moeray.workers.transports.tcp import HostServer
 from moeray.workers.transports.wire import HEARTBEAT, REFUSAL, REPLY, REQUEST, Header
 from tests.workers.transports.calls import CPUS, answer, assert_answers, eventually, request
 
