@@ -18,12 +18,11 @@ import numpy as np
 
 from moeray.kernels.cpu import CpuOps, Pool, ceilings
 from moeray.kernels.ops import PAGE_TOKENS
-from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.open import open_checkpoint
+from moeray.workers.demands import Demands
 from moeray.workers.expert_shard import ExpertShard
 from moeray.workers.models.decoder import Decoder
 from moeray.workers.models.load import load_model
-from moeray.workers.models.spec import LatentAttention
 from moeray.workers.models.step import Capacity, Span
 from moeray.workers.transports.local import LocalExperts
 from moeray.workers.transports.mailbox import MailboxExperts, MailboxServer
@@ -31,10 +30,12 @@ from moeray.workers.transports.mailbox import MailboxExperts, MailboxServer
 PARTS = {
     "Experts": (),
     "Projections": ("project", "mlp"),
-    "Attention": ("attend_grouped", "attend_latent"),
-    "Norms, rope, routing": ("embed", "gather", "add", "rms_norm", "route", "rotate", "store"),
+    "Attention": ("attend_grouped", "attend_latent", "choose", "attend_chosen"),
+    "Norms, rope, routing": (
+        *("embed", "gather", "add", "add_bias", "rms_norm", "layer_norm"),
+        *("route", "rotate", "store"),
+    ),
 }
-UP_PROJECTIONS = "attn_k_b", "attn_v_b", "attn_kv_b"
 
 
 class Skipped:
@@ -52,25 +53,16 @@ def variant(model: Decoder, pool: Pool, experts: Any, parts: list[str]) -> Decod
     return other
 
 
-def demands(checkpoint: Checkpoint, tokens: int, depth: int) -> dict[str, np.ndarray]:
+def least_work(needs: Demands, tokens: int, depth: int) -> dict[str, tuple[float, float]]:
     """By part: the bytes that a step must read, and its operations."""
-    spec, found = checkpoint.spec, defaultdict(lambda: np.zeros(2))
-    used = spec.routing.active / spec.routing.experts
-    for name, tensor in checkpoint.tensors.items():
-        operations = 2 * tensor.rows * tensor.columns * (1 if name == "output" else tokens)
-        if "_exps." in name:
-            found["Experts"] += tensor.nbytes * (1 - (1 - used) ** tokens), operations * used
-        elif tensor.rows > 1 and name != "token_embd":
-            part = "Attention" if name.endswith(UP_PROJECTIONS) else "Projections"
-            found[part] += tensor.nbytes, operations
-    attention = spec.attention
-    dims = attention.query_dims + attention.value_dims
-    if isinstance(attention, LatentAttention) and tokens == 1:
-        dims = attention.latent_dims + attention.kv_rank
-    pairs = spec.layers * attention.heads * tokens * (depth + tokens / 2)
+    experts, head, up, others = needs.experts, needs.head, needs.up_projections, needs.others
     # A 16-bit operation costs two of 8 bits.
-    found["Attention"] += 2 * spec.layers * depth * attention.cached_dims, 4 * pairs * dims
-    return found
+    attending = 2 * needs.attention_operations(depth + tokens // 2, expanded=tokens > 1)
+    return {
+        "Experts": (experts.nbytes * needs.touched(tokens), tokens * experts.operations),
+        "Projections": (others.nbytes + head.nbytes, tokens * others.operations + head.operations),
+        "Attention": (up.nbytes + needs.kv_bytes(depth), tokens * (up.operations + attending)),
+    }
 
 
 def main() -> None:
@@ -110,9 +102,9 @@ def main() -> None:
                 times[name].append(1e3 * (time.perf_counter() - began) / tokens)
         python = np.median(times["Python"])
         print(f"\n| Steps of {tokens} | ms per token | Ceiling |\n|---|---|---|")
-        least = demands(checkpoint, tokens, args.depth)
+        least = least_work(Demands(checkpoint), tokens, args.depth)
         for part in PARTS:
-            ceiling = 1e3 * max(least[part] / (read, multiply)) / tokens
+            ceiling = 1e3 * max(np.divide(least.get(part, 0), (read, multiply))) / tokens
             print(f"| {part} | {np.median(times[part]) - python:.3f} | {ceiling:.3f} |")
         transport = np.median(np.subtract(times["Mailbox"], times["Whole"]))
         print(f"| Transport | {transport:.3f} | |\n| Python, in the decoder | {python:.3f} | |")

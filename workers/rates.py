@@ -3,12 +3,10 @@
 from dataclasses import dataclass
 from math import comb
 
-from moeray.kernels.kv import row_bytes
-from moeray.kernels.matrix import packed_bytes
 from moeray.workers.checkpoints.checkpoint import Checkpoint
+from moeray.workers.demands import Demands
 from moeray.workers.gpu.plan import GpuPlan
-from moeray.workers.models.spec import LatentAttention
-from moeray.workers.models.weights import Quantize, packed_format
+from moeray.workers.models.weights import Quantize
 from moeray.workers.plan import Plan
 
 
@@ -52,35 +50,25 @@ class Rates:
         self, checkpoint: Checkpoint, quantize: Quantize, plan: Plan, speeds: Speeds
     ) -> None:
         self._plan, self._speeds = plan, speeds
-        self._spec = spec = checkpoint.spec
-        self._used = spec.routing.active / max(spec.routing.experts, 1)
-        self._dense_bytes = self._expert_bytes = 0
-        self._dense_operations = self._expert_operations = 0.0
-        for name, tensor in checkpoint.tensors.items():
-            if tensor.rows == 1 or name == "token_embd":
-                continue
-            format = packed_format(name, tensor.format, quantize)
-            nbytes = packed_bytes(format, tensor.rows, tensor.columns)
-            if "_exps." in name:
-                self._expert_bytes += nbytes
-                self._expert_operations += 2 * tensor.rows * tensor.columns * self._used
-            else:
-                self._dense_bytes += nbytes
-                # Of a prompt, only the last token goes through the head.
-                self._dense_operations += 2 * tensor.rows * tensor.columns * (name != "output")
+        self._spec = checkpoint.spec
+        self._needs = needs = Demands(checkpoint, quantize, plan.capacity.kv_dtype)
+        self._experts = needs.experts
+        self._dense_bytes = needs.others.nbytes + needs.up_projections.nbytes + needs.head.nbytes
+        # Of a prompt, only the last token goes through the head.
+        self._dense_operations = needs.others.operations + needs.up_projections.operations
 
     def decode(self, depth: int) -> Rate:
         """One stream, with `depth` tokens before it."""
         plan, speeds = self._plan, self._speeds
-        kv_bytes = self._kv_bytes(depth)
+        kv_bytes, used = self._needs.kv_bytes(depth), self._needs.touched(1)
         own, memory, arithmetic, shelved = "RAM bandwidth", speeds.memory, speeds.cpu, 0
         if isinstance(plan, GpuPlan):
             own, memory, arithmetic = "GPU bandwidth", speeds.gpu_memory, speeds.gpu
             shelved = plan.shelf_bytes
-        cold = (self._expert_bytes - shelved) * self._used
+        cold = (self._experts.nbytes - shelved) * used
         experts = cold / self._at_hosts(speeds.memory, reading=True)
-        rest = (self._dense_bytes + shelved * self._used) / memory
-        attention = max(kv_bytes / memory, self._attention(depth) / arithmetic)
+        rest = (self._dense_bytes + shelved * used) / memory
+        attention = max(kv_bytes / memory, self._needs.attention_operations(depth) / arithmetic)
         if (routing := self._spec.routing).deferred and (isinstance(plan, GpuPlan) or speeds.hosts):
             experts -= min(experts * routing.deferred / routing.active, rest + attention)
         seconds = {"RAM bandwidth": experts, "attention": attention}
@@ -90,9 +78,9 @@ class Rates:
     def cpu_streams(self, depth: int, streams: int) -> Rate:
         """Several streams in all, which read the weights that they share once a step."""
         speeds = self._speeds
-        touched = 1 - (1 - self._used) ** streams
-        reading = (self._dense_bytes + self._expert_bytes * touched) / streams / speeds.memory
-        products = (self._dense_operations + self._expert_operations) / speeds.cpu
+        touched = self._needs.touched(streams)
+        reading = (self._dense_bytes + self._experts.nbytes * touched) / streams / speeds.memory
+        products = (self._dense_operations + self._experts.operations) / speeds.cpu
         seconds, cause = max((reading, "RAM bandwidth"), (products, "CPU arithmetic"))
         return Rate({cause: seconds, "attention": self.decode(depth).seconds["attention"]})
 
@@ -100,17 +88,17 @@ class Rates:
         """Full steps, with `depth` tokens before them."""
         plan, speeds = self._plan, self._speeds
         step = plan.capacity.step_tokens
-        attention = self._attention(depth + step // 2)
-        relayed = self._expert_operations / self._at_hosts(speeds.cpu)
+        attention = self._needs.attention_operations(depth + step // 2)
+        relayed = self._experts.operations / self._at_hosts(speeds.cpu)
         if not isinstance(plan, GpuPlan):
             products = self._dense_operations / speeds.cpu + relayed
             seconds = {"CPU arithmetic": products, "attention": attention / speeds.cpu}
             return Rate(seconds | self._network())
-        cold = 1 - plan.shelf_bytes / max(self._expert_bytes, 1)
+        cold = 1 - plan.shelf_bytes / max(self._experts.nbytes, 1)
         passes = 2 if self._spec.routing.deferred else 1
         streamed = max(
-            (passes * self._expert_bytes * cold / step / speeds.pcie, "PCIe"),
-            (self._expert_operations / speeds.gpu, "experts on the GPU"),
+            (passes * self._experts.nbytes * cold / step / speeds.pcie, "PCIe"),
+            (self._experts.operations / speeds.gpu, "experts on the GPU"),
         )
         ways = [(relayed * cold, "CPU arithmetic")] * bool(cold)
         fastest, cause = min(ways if ways and speeds.hosts else [*ways, streamed])
@@ -139,33 +127,7 @@ class Rates:
         return {"the network": len(layers) * asked * 2 * 4 * spec.hidden / hosts.network}
 
     def _gpu_prefill_attention(self, depth: int, step: int) -> float:
-        """One token's operations. A step of MLA expands every key once."""
-        attention, middle = self._spec.attention, depth + step // 2
-        if not isinstance(attention, LatentAttention) or attention.indexer:
-            return self._attention(middle)
-        expanding = (
-            (depth + step) * attention.kv_rank * (attention.nope_dims + attention.value_dims)
-        )
-        products = middle * (attention.query_dims + attention.value_dims) + expanding / step
-        return 2 * self._spec.layers * attention.heads * products
-
-    def _attention(self, depth: int) -> int:
-        """One token's operations."""
-        attention, scoring = self._spec.attention, 0
-        dims = 2 * attention.query_dims
-        if isinstance(attention, LatentAttention):
-            dims = attention.latent_dims + attention.kv_rank
-        if (indexer := self._spec.indexer) and depth > indexer.top:
-            depth, scoring = indexer.top, len(indexer.layers) * depth * indexer.heads * indexer.dims
-        return 2 * (self._spec.layers * depth * attention.heads * dims + scoring)
-
-    def _kv_bytes(self, depth: int) -> int:
-        """That one token reads."""
-        spec, dtype = self._spec, self._plan.capacity.kv_dtype
-        row = row_bytes(spec.attention.cached_dims, dtype)
-        if not (indexer := spec.indexer):
-            return spec.layers * depth * row
-        key = row_bytes(indexer.dims, dtype)
-        return (
-            spec.layers * min(depth, indexer.top) * (row - key) + len(indexer.layers) * depth * key
-        )
+        """One token's operations. A step of dense MLA expands every key once."""
+        needs = self._needs
+        expanding = 0 if self._spec.indexer else needs.up_projections.operations * (depth + step)
+        return needs.attention_operations(depth + step // 2, expanded=True) + expanding / step
