@@ -2,6 +2,8 @@
 
 import signal
 import sys
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
@@ -14,7 +16,6 @@ from moeray.cluster.commands.verify import verify
 from moeray.workers.errors import UserError
 
 app = typer.Typer(
-    help="Serve very large mixture-of-experts models.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -26,6 +27,21 @@ app.command()(verify)
 app.command()(bench)
 app.command()(chat)
 app.add_typer(cache, name="cache")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"moeray {version('moeray')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Serve very large mixture-of-experts models."""
 
 
 def main() -> None:

@@ -10,19 +10,26 @@ from moeray.cluster.settings import Settings
 from moeray.workers.errors import UserError
 
 MOST_STREAMS = 64
+OVERRIDDEN = {"host", "port", "cache_dir", "cache_size"}
 
 
-@takes_settings
+@takes_settings(heeds=Settings.model_fields.keys() - OVERRIDDEN)
 def bench(
     settings: Settings,
-    depths: Annotated[str, typer.Option(help="Cached tokens before each prompt.")] = "0,4096",
-    streams: Annotated[str, typer.Option(help="Requests that decode at once.")] = "1,8",
-    repeats: Annotated[int, typer.Option(min=1, help="Runs after the warm-up.")] = 3,
-    json: Annotated[Path | None, typer.Option(help="Also write the results here.")] = None,
+    depths: Annotated[
+        str, typer.Option(help="Cached tokens before each prompt. Each of the list is measured.")
+    ] = "0,4096",
+    streams: Annotated[
+        str, typer.Option(help="Requests that decode at once. Each of the list is measured.")
+    ] = "1,8",
+    repeats: Annotated[
+        int, typer.Option(min=1, help="Runs after the warm-up. The best counts.")
+    ] = 3,
+    json: Annotated[Path | None, typer.Option(help="Also write the results to this file.")] = None,
 ) -> None:
-    """Measure prefill and decode over HTTP, beside this machine's ceilings.
+    """Measure prefill and decode, beside this machine's ceilings.
 
-    It starts a server of its own, on a free loopback port and with no cache on disk.
+    It starts an HTTP server of its own, on a free loopback port and with no cache on disk.
     """
     from moeray.cluster.bench.session import run  # other commands need no kernels
     from moeray.cluster.bench.suite import Suite

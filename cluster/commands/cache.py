@@ -35,12 +35,16 @@ def ls(url: Url = DEFAULT_URL, api_key: ApiKey = None) -> None:
 @cache.command()
 def warm(
     name: Name,
-    file: Annotated[Path, typer.Argument(help="The text, in UTF-8.")],
+    file: Annotated[Path, typer.Argument(help="A file with the text, in UTF-8.")],
     role: Annotated[
         Literal["user", "system", "prompt", "request"],
-        typer.Option("--as", help="A chat message, a bare prompt, or a whole request's JSON."),
+        typer.Option(
+            "--as", help="The file is a chat message, a bare prompt, or a request's JSON."
+        ),
     ] = "user",
-    cache_salt: Annotated[str, typer.Option(help="That of the requests it is for.")] = "",
+    cache_salt: Annotated[
+        str, typer.Option(help="The `cache_salt` of the requests that will use it.")
+    ] = "",
     url: Url = DEFAULT_URL,
     api_key: ApiKey = None,
 ) -> None:
@@ -75,7 +79,7 @@ def rm(name: Name, url: Url = DEFAULT_URL, api_key: ApiKey = None) -> None:
 @cache.command()
 def export(
     name: Name,
-    file: Annotated[Path, typer.Argument(help="A new file.")],
+    file: Annotated[Path, typer.Argument(help="The file to create.")],
     url: Url = DEFAULT_URL,
     api_key: ApiKey = None,
 ) -> None:
@@ -97,8 +101,10 @@ def export(
 
 @cache.command("import")
 def import_(
-    file: Annotated[Path, typer.Argument(help="What `export` wrote.")],
-    name: Annotated[str | None, typer.Option(help="Default: the name in the file.")] = None,
+    file: Annotated[Path, typer.Argument(help="A file that `export` wrote.")],
+    name: Annotated[
+        str | None, typer.Option(help="Store it under this name. Default: the file's.")
+    ] = None,
     url: Url = DEFAULT_URL,
     api_key: ApiKey = None,
 ) -> None:

@@ -14,12 +14,19 @@ from moeray.cluster.commands.client import DEFAULT_URL, ApiKey, Refused, Url, ch
 
 
 def chat(
-    message: Annotated[str | None, typer.Argument(help="Answer this and exit.")] = None,
+    message: Annotated[
+        str | None, typer.Argument(help="Answer this and exit. Without it, hold a conversation.")
+    ] = None,
     url: Url = DEFAULT_URL,
     api_key: ApiKey = None,
-    system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
-    temperature: Annotated[float | None, typer.Option(help="Default: the model's.")] = None,
-    max_tokens: Annotated[int | None, typer.Option(help="The longest reply.")] = None,
+    system: Annotated[str | None, typer.Option(help="Begin with this system prompt.")] = None,
+    temperature: Annotated[
+        float | None,
+        typer.Option(help="How random the replies are, from 0 to 2. Default: the model's."),
+    ] = None,
+    max_tokens: Annotated[
+        int | None, typer.Option(help="The most tokens in a reply. Default: no limit.")
+    ] = None,
 ) -> None:
     """Talk to a running server. Ctrl-C stops a reply, and Ctrl-D leaves."""
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -8,13 +8,15 @@ from typing import Annotated
 import httpx
 import typer
 
-from moeray.cluster.settings import default_api_key
+from moeray.cluster.settings import API_KEY_VARIABLE, default_api_key
 from moeray.workers.errors import UserError
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 
-Url = Annotated[str, typer.Option(help="The server.")]
-ApiKey = Annotated[str | None, typer.Option(help="Default: $MOERAY_API_KEY.")]
+Url = Annotated[str, typer.Option(help="Where the server listens.")]
+ApiKey = Annotated[
+    str | None, typer.Option(help=f"The server's key. Default: ${API_KEY_VARIABLE}.")
+]
 
 
 class Refused(UserError):

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import Any
 
 import typer
@@ -12,23 +12,34 @@ from pydantic.fields import FieldInfo
 from moeray.cluster.settings import Settings
 from moeray.workers.errors import UserError
 
-
-def takes_settings(command: Callable[..., None]) -> Callable[..., None]:
-    """Replace a command's first parameter, a `Settings`, with a flag for each field."""
-
-    @functools.wraps(command)
-    def run(**given: Any) -> None:
-        flags = {name: given.pop(name) for name in Settings.model_fields}
-        command(_validated(flags), **given)
-
-    _, *own = inspect.signature(command).parameters.values()
-    parameters = [_parameter(*field) for field in Settings.model_fields.items()] + own
-    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return run
+Command = Callable[..., None]
 
 
-def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
+def takes_settings(
+    *, heeds: Set[str] = Settings.model_fields.keys()
+) -> Callable[[Command], Command]:
+    """Replace a command's first parameter, a `Settings`, with a flag for each field.
+
+    Those that it does not heed are left out of its help, but taken, so that `serve`'s line works.
+    """
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def run(**given: Any) -> None:
+            flags = {name: given.pop(name) for name in Settings.model_fields}
+            command(_validated(flags), **given)
+
+        _, *own = inspect.signature(command).parameters.values()
+        fields = Settings.model_fields.items()
+        parameters = [_parameter(name, field, name not in heeds) for name, field in fields] + own
+        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return run
+
+    return decorate
+
+
+def _parameter(name: str, field: FieldInfo, hidden: bool) -> inspect.Parameter:
     kind, default = field.annotation, None if field.default_factory else field.default
     if isinstance(default, ByteSize):
         kind, default = str, default.human_readable()
@@ -37,7 +48,7 @@ def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
     if field.is_required():
         option = typer.Argument(help=field.description)
     else:
-        option = typer.Option(default, _flag(name), help=field.description)
+        option = typer.Option(default, _flag(name), help=field.description, hidden=hidden)
     return inspect.Parameter(
         name, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=option, annotation=kind
     )

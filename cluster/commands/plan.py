@@ -26,17 +26,21 @@ def _rate(help: str) -> typer.models.OptionInfo:
     return typer.Option(help=help, min=0.001)
 
 
-@takes_settings
+@takes_settings()
 def plan(
     settings: Settings,
     memory: Annotated[
-        int | None, typer.Option(parser=_size, metavar="SIZE", help="Plan a host with this RAM.")
+        int | None,
+        typer.Option(parser=_size, metavar="SIZE", help="Plan for another host, with this RAM."),
     ] = None,
     cores: Annotated[
-        int | None, typer.Option(min=1, max=4096, help=f"That host's. Default: {CORES}.")
+        int | None,
+        typer.Option(
+            min=1, max=4096, help=f"Cores of the host that --memory describes. Default: {CORES}."
+        ),
     ] = None,
     numa_nodes: Annotated[
-        int | None, typer.Option(min=1, max=64, help="That host's. Default: 1.")
+        int | None, typer.Option(min=1, max=64, help="NUMA nodes of that host. Default: 1.")
     ] = None,
     expert_host: Annotated[
         list[str] | None,
@@ -45,16 +49,23 @@ def plan(
             help="A further host for the experts, such as 256GB:2:200. Repeat it for each.",
         ),
     ] = None,
-    memory_bandwidth: Annotated[float | None, _rate("GB/s. Default: 7 for each thread.")] = None,
-    cpu_tops: Annotated[float | None, _rate("8-bit. Default: 0.2 for each thread.")] = None,
-    gpu_bandwidth: Annotated[float, _rate("GB/s.")] = 900,
-    gpu_tflops: Annotated[float, _rate("In bfloat16.")] = 150,
-    pcie_bandwidth: Annotated[float, _rate("GB/s.")] = 25,
-    network_bandwidth: Annotated[float, _rate("GB/s, to the expert hosts.")] = 3,
+    memory_bandwidth: Annotated[
+        float | None,
+        _rate(f"Assume this many GB/s from RAM. Default: {CORE_GB_PER_SECOND:g} for each thread."),
+    ] = None,
+    cpu_tops: Annotated[
+        float | None,
+        _rate(f"Assume this many 8-bit TOPS of the CPU. Default: {CORE_TOPS} for each thread."),
+    ] = None,
+    gpu_bandwidth: Annotated[float, _rate("Assume this many GB/s from the GPU's memory.")] = 900,
+    gpu_tflops: Annotated[float, _rate("Assume this many bfloat16 TFLOPS of the GPU.")] = 150,
+    pcie_bandwidth: Annotated[float, _rate("Assume this many GB/s from RAM to the GPU.")] = 25,
+    network_bandwidth: Annotated[float, _rate("Assume this many GB/s to the expert hosts.")] = 3,
 ) -> None:
-    """Show what `serve` would put where, and how fast it could be, from the model's header.
+    """Show what `serve` would put where, and how fast it could be.
 
-    With --gpu-memory, no GPU needs to be there. With --memory, this host is not looked at.
+    It reads only the model's header. With --gpu-memory, no GPU needs to be there.
+    With --memory, this host is not looked at.
     """
     from moeray.cluster.blueprint import prepare  # other commands need no kernels
     from moeray.cluster.sketch import ExpertHost, shares_of, topology_of

@@ -4,9 +4,12 @@ from moeray.cluster.commands.flags import takes_settings
 from moeray.cluster.settings import Settings
 
 
-@takes_settings
+@takes_settings()
 def serve(settings: Settings) -> None:
-    """Serve a model over OpenAI's API, until Ctrl-C."""
+    """Serve a model over OpenAI's and Anthropic's APIs.
+
+    Ctrl-C ends open requests at once, and SIGTERM lets them finish.
+    """
     from moeray.cluster.embedded.launcher import launch  # other commands need no kernels
 
     launch(settings)

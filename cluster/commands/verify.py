@@ -15,15 +15,17 @@ GPU_FLAGS = {"device", "gpu_memory", "gpu_layers", "hot_experts"}
 TRADE_FLAGS = {"experts_per_token", "expert_scale", "deferred_experts"}
 
 
-@takes_settings
+@takes_settings(heeds=CPU_FLAGS | GPU_FLAGS | TRADE_FLAGS)
 def verify(
     settings: Settings,
-    depth: Annotated[int, typer.Option(min=1, help="Tokens before those compared.")] = 512,
+    depth: Annotated[
+        int, typer.Option(min=1, help="Tokens of prompt before the logits that are compared.")
+    ] = 512,
 ) -> None:
     """Check that every fast path gives the answer of the CPU's plain path.
 
-    It heeds --quantize, --kv-dtype, --deterministic, --threads, --isa and the GPU's flags.
     With --experts-per-token, --expert-scale or --deferred-experts, it also measures that trade.
+    It takes the other flags of `serve` too, and ignores them.
     """
     from moeray.cluster.blueprint import Blueprint, prepare  # other commands need no kernels
     from moeray.cluster.text import Tokenizer
