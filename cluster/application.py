@@ -66,7 +66,7 @@ def assemble(
         layers = blueprint.host_layers
         workers.append(deploy(seat, ExpertWorker, checkpoint, layers, reads[seat.name]))
     for seat in placement.of("attention"):
-        args = checkpoint, blueprint.card.vocabulary, plan, reads[seat.name]
+        args = checkpoint, blueprint.draft, blueprint.card.vocabulary, plan, reads[seat.name]
         workers.append(deploy(seat, AttentionWorker, *args))
     known = blueprint.card, blueprint.notices, coordinator
     return deploy(placement.seat("router"), serve.ingress()(Router), *known, *workers)

@@ -19,6 +19,7 @@ from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.gguf_model import model_name
 from moeray.workers.checkpoints.hub import Fetch, fetch_whole, resolve
 from moeray.workers.checkpoints.open import open_checkpoint
+from moeray.workers.checkpoints.vocabulary import Vocabulary
 from moeray.workers.engine.window import Window
 from moeray.workers.errors import UserError
 from moeray.workers.expert_shard import require_experts
@@ -28,6 +29,7 @@ from moeray.workers.gpu.planner import plan_gpu
 from moeray.workers.host_memory import NodeMemory, node_memory
 from moeray.workers.models.spec import Routing
 from moeray.workers.plan import Plan, plan_memory
+from moeray.workers.speculation.vocabulary import require_same_tokens
 from moeray.workers.topology import Topology, discover
 from moeray.workers.trades import differences
 
@@ -40,6 +42,7 @@ class Blueprint:
     placement: Placement
     plan: Plan
     notices: tuple[str, ...]
+    draft: Checkpoint | None = None
 
     @property
     def host_layers(self) -> Sequence[int]:
@@ -63,6 +66,7 @@ class Blueprint:
         total = sum(tensor.nbytes for tensor in tensors.values())
         experts = {seat.name: routed // seat.count for seat in self.placement.of("expert")}
         own = total - routed if experts or self.settings.hosted else total
+        own += sum(tensor.nbytes for tensor in self.draft.tensors.values()) if self.draft else 0
         return experts | {seat.name: own for seat in self.placement.of("attention")}
 
 
@@ -81,6 +85,7 @@ def prepare(
     trained, vocabulary = open_checkpoint(resolve(settings.model, fetch).absolute())
     checkpoint = settings.trades.apply(trained)
     ChatTemplate(Tokenizer(vocabulary), chat_template)  # the router must be able to build these
+    draft = _open_draft(settings.draft_model, vocabulary, fetch) if settings.draft_model else None
 
     topology = topology or discover()
     threads = settings.threads or topology.default_threads
@@ -91,6 +96,11 @@ def prepare(
         notices.append(f"Anyone who reaches {settings.host} can use the model. Set --api-key.")
     if settings.cache_size and not _can_write_in(settings.cache_dir):
         notices.append(f"No prefix can be saved in {settings.cache_dir}. Check --cache-dir.")
+    if not (chat_template or vocabulary.chat_template):
+        notices.append(
+            "This model has no chat template, so only /v1/completions works. Give one with "
+            "--chat-template."
+        )
     if settings.hosted:
         require_experts(checkpoint)
     if (dense := not checkpoint.spec.expert_layers) and settings.expert_workers:
@@ -104,14 +114,16 @@ def prepare(
         gpu=bool(settings.gpus),
     )
     notices += _trade_notices(settings, trained.spec.routing, checkpoint.spec.routing)
-    plan = _plan(settings, checkpoint, placement, gpu_bytes, memory)
+    plan = _plan(settings, checkpoint, draft, placement, gpu_bytes, memory)
+    if draft and (reach := draft.spec.max_context) < plan.capacity.context:
+        notices.append(f"The draft model takes {reach:,} tokens. Longer requests get no drafts.")
     if memory is None:
         notices += advice(placement)
     name = settings.served_model_name or _default_name(settings.model)
     context, vocab_size = plan.capacity.context, checkpoint.spec.vocab_size
     shifts = Window.of(context, settings.context_shift) is not None
     card = ModelCard(name, context, vocab_size, vocabulary, chat_template, shifts=shifts)
-    blueprint = Blueprint(settings, card, checkpoint, placement, plan, tuple(notices))
+    blueprint = Blueprint(settings, card, checkpoint, placement, plan, tuple(notices), draft)
     require_room_on_nodes(placement, blueprint.ram_bytes(), _nodes(topology, memory))
     return blueprint
 
@@ -143,6 +155,15 @@ def _check_flags(settings: Settings) -> None:
             "--deterministic rules out --context-shift: a shifted request that is preempted "
             "resumes with other values. Drop one of them."
         )
+
+
+def _open_draft(model: str, target: Vocabulary, fetch: Fetch) -> Checkpoint:
+    try:
+        draft, vocabulary = open_checkpoint(resolve(model, fetch).absolute())
+    except UserError as error:
+        raise UserError(f"--speculate takes off, ngram, mtp or a draft model. {error}") from None
+    require_same_tokens(target, vocabulary)
+    return draft
 
 
 def _trade_notices(settings: Settings, trained: Routing, traded: Routing) -> Iterator[str]:
@@ -181,11 +202,13 @@ def _gpu_bytes(settings: Settings, find_gpus: bool) -> list[int] | None:
 def _plan(
     settings: Settings,
     checkpoint: Checkpoint,
+    draft: Checkpoint | None,
     placement: Placement,
     gpu_bytes: list[int] | None,
     memory: int | None,
 ) -> Plan:
     common: dict[str, Any] = {
+        "draft": draft,
         "quantize": settings.quantize,
         "kv_dtype": settings.kv_dtype,
         "kv_tokens": settings.kv_tokens,

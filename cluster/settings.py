@@ -53,6 +53,11 @@ class Settings(BaseModel):
     context_shift: int | None = flag(
         None, "At a full context, keep this many first tokens, drop old ones and go on.", ge=0
     )
+    speculate: str = flag(
+        "ngram",
+        "Where drafts come from: off, ngram, or a draft model's path or name.",
+        min_length=1,
+    )
     experts_per_token: int | None = flag(
         None, "Fewer are faster and less accurate. Default: the model's.", ge=1
     )
@@ -99,6 +104,10 @@ class Settings(BaseModel):
     @property
     def hosted(self) -> bool:
         return isinstance(self, DeploySettings) and self.expert_hosts
+
+    @property
+    def draft_model(self) -> str | None:
+        return None if self.speculate in ("off", "ngram") else self.speculate
 
     @property
     def trades(self) -> Trades:

@@ -26,6 +26,11 @@ def summarize(blueprint: Blueprint, numbered_cpus: bool = True) -> str:
         rows[seat.name] = f"\n{'':15}".join(lines)
     for seat in placement.of("expert"):
         rows[seat.name] = f"{_where(seat, numbered_cpus)}: {ram[seat.name] / GB:.1f} GB"
+    if draft := blueprint.draft:
+        where = "first GPU" if isinstance(plan, GpuPlan) else "cores"
+        rows["draft model"] = (
+            f"{draft.spec.layers} layers, on attention's {where} and counted there"
+        )
     if placement.of("cache"):
         folder = str(settings.cache_dir).encode(errors="replace").decode()
         rows["cache"] = f"up to {settings.cache_size / GB:.1f} GB in {folder}"
@@ -81,6 +86,7 @@ def _on_gpu(plan: GpuPlan, card: CardPlan, gpu: int) -> list[str]:
         f"{capacity.kv_dtype} KV for {capacity.pages * PAGE_TOKENS:,} tokens": card.pool_bytes,
         **({experts: card.shelf_bytes} if card.packed else {}),
         f"buffers for steps of {capacity.step_tokens:,} tokens": working,
+        **({"the draft model, with its KV and buffers": card.draft_bytes} if card.draft else {}),
     }
     rest = card.used_bytes - sum(parts.values())
     parts["the streaming ring, attention's workspace and CUDA"] = rest

@@ -1,7 +1,9 @@
 """What goes into a host's memory, and whether it fits. Reads no weights."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from moeray.kernels.kv import KvDtype, row_bytes
 from moeray.kernels.ops import PAGE_TOKENS
@@ -18,6 +20,7 @@ GB = 10**9
 RUNTIME_BYTES = 5 * GB // 2  # Ray, its object store and the Python processes
 MIN_CONTEXT = 2048  # the default is never cut to less
 MIN_POOL_TOKENS = 65_536  # where there is room, so that a short context still batches well
+DRAFT_STEP_TOKENS = 512
 
 
 @dataclass(frozen=True)
@@ -48,9 +51,16 @@ def buffer_bytes(spec: ModelSpec, capacity: Capacity) -> int:
     )
 
 
+def draft_capacity(draft: ModelSpec, target: Capacity) -> Capacity:
+    """A draft model has a page for each of the target's."""
+    context = min(target.context, draft.max_context)
+    return replace(target, context=context, step_tokens=DRAFT_STEP_TOKENS)
+
+
 def plan_memory(
     checkpoint: Checkpoint,
     *,
+    draft: Checkpoint | None = None,
     quantize: Quantize = None,
     kv_dtype: KvDtype = "bf16",
     kv_tokens: int | None = None,
@@ -73,11 +83,16 @@ def plan_memory(
         available = available_bytes()
     context = max_context or min(MIN_CONTEXT, spec.max_context)
     one_context = Capacity(math.ceil(context / PAGE_TOKENS), context, kv_dtype=kv_dtype)
-    least = _least_plan(checkpoint, quantize, one_context, expert_workers, attention_workers)
-    page = page_bytes(spec, kv_dtype)
+    least_plan = partial(_least_plan, checkpoint, draft, expert_workers, attention_workers)
+    least = least_plan(quantize, one_context)
+    page = least.kv_bytes // one_context.pages
     room = least.capacity.pages + (available - least.total_bytes) // (attention_workers * page)
     if least.total_bytes > available:
-        remedies = _remedies(checkpoint, least, room, expert_workers, available)
+        remedies = _remedies(least_plan, quantize, least, room, expert_workers, available)
+        alone = _least_plan(
+            checkpoint, None, expert_workers, attention_workers, quantize, one_context
+        )
+        remedies += ["--speculate ngram"] * (alone.total_bytes <= available)
         raise UserError(_shortfall(least, available, remedies))
 
     if max_context is None:
@@ -98,20 +113,27 @@ def plan_memory(
 
 def _least_plan(
     checkpoint: Checkpoint,
-    quantize: Quantize,
-    capacity: Capacity,
+    draft: Checkpoint | None,
     experts: int | None,
     attention: int,
+    quantize: Quantize,
+    capacity: Capacity,
 ) -> Plan:
     spec = checkpoint.spec
-    buffers = buffer_bytes(spec, replace(capacity, context=spec.max_context))
+    longest = replace(capacity, context=spec.max_context)
+    own = resident_bytes(checkpoint, quantize) + buffer_bytes(spec, longest)
+    page = page_bytes(spec, capacity.kv_dtype)
+    if draft:
+        own += resident_bytes(draft, quantize) + shard_bytes(draft, 0, 1, quantize)
+        own += buffer_bytes(draft.spec, draft_capacity(draft.spec, longest))
+        page += page_bytes(draft.spec, capacity.kv_dtype)
     count = 0 if experts is None else experts or 1
     shards = tuple(shard_bytes(checkpoint, index, count, quantize) for index in range(count))
     return Plan(
         capacity,
         attention_workers=attention,
-        attention_bytes=resident_bytes(checkpoint, quantize) + buffers,
-        kv_bytes=capacity.pages * page_bytes(spec, capacity.kv_dtype),
+        attention_bytes=own,
+        kv_bytes=capacity.pages * page,
         expert_bytes=shards if experts else shards * attention,
     )
 
@@ -122,18 +144,22 @@ def _comfortable_context(pages: int) -> int:
 
 
 def _remedies(
-    checkpoint: Checkpoint, plan: Plan, room: int, experts: int | None, available: int
+    least_plan: Callable[[Quantize, Capacity], Plan],
+    quantize: Quantize,
+    plan: Plan,
+    room: int,
+    experts: int | None,
+    available: int,
 ) -> list[str]:
     """The settings of which each alone makes the model fit."""
-    capacity, attention = plan.capacity, plan.attention_workers
+    capacity = plan.capacity
     choices: tuple[Quantize, ...] = ("q8", "q4")
     found = [
         f"--quantize {choice}"
         for choice in choices
-        if _least_plan(checkpoint, choice, capacity, experts, attention).total_bytes <= available
+        if least_plan(choice, capacity).total_bytes <= available
     ]
-    narrow = capacity.pages * page_bytes(checkpoint.spec, "q8")
-    if replace(plan, kv_bytes=narrow).total_bytes <= available:
+    if least_plan(quantize, replace(capacity, kv_dtype="q8")).total_bytes <= available:
         found.insert(0, "--kv-dtype q8")
     if (shorter := _comfortable_context(room)) > 0:
         found.insert(0, f"--max-context {shorter}")

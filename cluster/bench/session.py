@@ -45,10 +45,14 @@ def run(settings: Settings, suite: Suite, json_path: Path | None) -> None:
 
 
 def _private(settings: Settings) -> Settings:
-    """Random prompts must not push the user's prefixes out of the cache."""
+    """Random prompts must not push the user's prefixes out of the cache.
+
+    Drafts would measure how often random text repeats, and the ceilings assume none.
+    """
     with listen("127.0.0.1", 0) as listener:
         port = listener.getsockname()[1]
-    return settings.model_copy(update={"host": "127.0.0.1", "port": port, "cache_size": 0})
+    own = {"host": "127.0.0.1", "port": port, "cache_size": 0, "speculate": "off"}
+    return settings.model_copy(update=own)
 
 
 def _measure_machine(blueprint: Blueprint) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from moeray.cluster.settings import Settings
 from moeray.workers.errors import UserError
 
 MOST_STREAMS = 64
-OVERRIDDEN = {"host", "port", "cache_dir", "cache_size"}
+OVERRIDDEN = {"host", "port", "cache_dir", "cache_size", "speculate"}
 
 
 @takes_settings(heeds=Settings.model_fields.keys() - OVERRIDDEN)
@@ -29,7 +29,7 @@ def bench(
 ) -> None:
     """Measure prefill and decode, beside this machine's ceilings.
 
-    It starts an HTTP server of its own, on a free loopback port and with no cache on disk.
+    It starts an HTTP server of its own, on a free loopback port, with no disk cache or drafts.
     """
     from moeray.cluster.bench.session import run  # other commands need no kernels
     from moeray.cluster.bench.suite import Suite

@@ -25,7 +25,10 @@ from moeray.workers.gpu.plan import GpuPlan
 from moeray.workers.models.decoder import Decoder
 from moeray.workers.models.load import load_model
 from moeray.workers.models.step import Model
-from moeray.workers.plan import Plan
+from moeray.workers.plan import Plan, draft_capacity
+from moeray.workers.speculation.draft_model import ModelDrafter
+from moeray.workers.speculation.drafter import Drafter
+from moeray.workers.speculation.ngram import NgramDrafter
 from moeray.workers.transports.local import LocalExperts
 from moeray.workers.transports.pooled import Table
 
@@ -39,13 +42,14 @@ class AttentionWorker(Worker):
         self,
         settings: Settings,
         checkpoint: Checkpoint,
+        draft: Checkpoint | None,
         vocabulary: Vocabulary,
         plan: Plan,
         checkpoint_bytes: int,
     ) -> None:
         super().__init__(checkpoint_bytes)
         self._settings = settings
-        self._checkpoint = checkpoint
+        self._checkpoint, self._draft = checkpoint, draft
         self._vocabulary = vocabulary
         self._plan = plan
         self._remote: Remote | None = None
@@ -68,6 +72,7 @@ class AttentionWorker(Worker):
         elif self.placement.of("expert"):
             remote = RemoteExperts(self.placement, self.seat, pool, settings.transport == "auto")
         model = self._load_model(pool, remote)
+        drafter = self._drafter(model, pool)
         self._checkpoint.require_unchanged()  # last, since a load can take many minutes
         self._any_page = model.read_page(0)
         link = LinkServer(self.host, self.seat.name)
@@ -84,6 +89,7 @@ class AttentionWorker(Worker):
             reconnect=remote.reconnect if remote else None,
             refresh=remote.refresh if remote else None,
             recovery=settings.recovery_timeout,
+            drafter=drafter,
         )
         link.start(self._engine)
         self.update(address=link.address)
@@ -122,12 +128,11 @@ class AttentionWorker(Worker):
     def _load_on_gpu(self, plan: GpuPlan, pool: Pool, remote: Remote | None) -> Model:
         from moeray.workers.gpu.load import load_gpu_model  # the CPU path never imports torch
 
-        devices = [f"cuda:{gpu}" for gpu in self._settings.gpus[self.seat.index]]
         hosted = isinstance(remote, HostedExperts)
         model = load_gpu_model(
             self._checkpoint,
             plan,
-            devices,
+            self._devices,
             pool,
             remote,
             self._settings.quantize,
@@ -138,6 +143,31 @@ class AttentionWorker(Worker):
             model.warm_up()
         self._gpu_counters = model.counters
         return model
+
+    def _drafter(self, model: Model, pool: Pool) -> Drafter | None:
+        if self._draft:
+            return ModelDrafter(self._load_draft(self._draft, pool), model.spec.vocab_size)
+        return NgramDrafter() if self._settings.speculate == "ngram" else None
+
+    def _load_draft(self, draft: Checkpoint, pool: Pool) -> Model:
+        """Whole, where attention runs: on this worker's cores, or on its first GPU."""
+        plan, quantize, progress = self._plan, self._settings.quantize, self.count_loaded
+        model: Model
+        if isinstance(plan, GpuPlan):
+            from moeray.workers.gpu.load import load_gpu_model
+
+            own, first = plan.of_draft(draft.spec), self._devices[:1]
+            model = load_gpu_model(draft, own, first, pool, None, quantize, progress)
+            model.warm_up()
+        else:
+            capacity = draft_capacity(draft.spec, plan.capacity)
+            model = load_model(draft, capacity, pool, quantize, None, progress)
+        draft.require_unchanged()
+        return model
+
+    @property
+    def _devices(self) -> list[str]:
+        return [f"cuda:{gpu}" for gpu in self._settings.gpus[self.seat.index]]
 
     def follow(self, table: Table) -> None:
         assert isinstance(self._remote, HostedExperts)

@@ -51,3 +51,22 @@ def test_trades_are_announced(models):
     assert "gains no speed here" in said
     with pytest.raises(UserError, match="cannot cross GPUs"):
         notices(deferred_experts=1, device="cuda:0+cuda:1")
+
+
+def test_a_draft_model_is_in_the_plan(models):
+    target, draft = models.folder("v3"), models.folder("granite")
+    sizes = {"max_context": 512, "kv_tokens": 4096, "expert_workers": 0}
+    both = prepared(target, speculate=str(draft), **sizes)
+    first, second = (prepared(model, **sizes).plan for model in (target, draft))
+    assert both.plan.kv_bytes == first.kv_bytes + second.kv_bytes
+    weights = sum(tensor.nbytes for tensor in both.draft.tensors.values())
+    added = both.plan.attention_bytes - first.attention_bytes
+    assert weights < added < second.attention_bytes + second.expert_bytes[0]
+    assert "draft model  3 layers, on attention's cores" in summarize(both)
+    with pytest.raises(UserError, match=r"It fits with .*--speculate ngram"):
+        prepare(both.settings.model_copy(update={"kv_tokens": None}), first.total_bytes)
+
+
+def test_a_misspelled_source_of_drafts_is_refused(models):
+    with pytest.raises(UserError, match=r"--speculate takes off, ngram, .* ngrams does not exist"):
+        prepared(models.folder("v2"), speculate="ngrams")

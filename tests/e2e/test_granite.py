@@ -48,6 +48,16 @@ def test_it_finds_a_fact_in_a_long_prompt_and_then_in_the_cache(server):
     eventually(lambda: server.metric("cache_blocks") >= 10)
 
 
+def test_a_copied_passage_is_drafted_and_ends_at_a_stop_string(server):
+    passage = "Seven green owls borrowed a rusty ladder to paint the harbour before noon on Friday."
+    accepted = server.metric("spec_decode_num_accepted_tokens_total")
+    prompt = f"Original: {passage}\nExact copy: Seven green"
+    choice = server.complete(prompt, 40, stop=[" noon"], logprobs=0).choices[0]
+    assert f"Seven green{choice.text} noon on Friday." == passage and choice.finish_reason == "stop"
+    assert sum(choice.logprobs.token_logprobs) > -3
+    assert server.metric("spec_decode_num_accepted_tokens_total") > accepted
+
+
 def clients_of(server):
     anthropic = anthropic_client(server.url, KEY)
     return SimpleNamespace(name=NAME, client=server.client, anthropic=anthropic)

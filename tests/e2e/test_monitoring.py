@@ -65,8 +65,8 @@ def pair(tool, models, tmp_path_factory):
         try:
             server.ready()
             prometheus.settle(0)
-            for _ in range(2):  # the second finds the first's prefix
-                server.complete(random_tokens(200, 100), 16)
+            for _ in range(2):  # the second finds the first's prefix, and both repeat a token
+                server.complete(random_tokens(200, 100), 16, logit_bias={"5": 100})
             prometheus.settle(32)
             yield server, prometheus
         finally:

@@ -140,8 +140,7 @@ class Stepper:
                 events = self._sample(chunk, own)
                 stop = chunk.stop + max(0, len(events) - 1)
                 outcomes.append((job, stop, events))
-                if (known := min(stop, len(job.tokens) - 1)) > chunk.start:
-                    kept.append(Kept(job, chunk.start, known, row))
+                kept.append(Kept(job, chunk.start, stop, row))
             else:
                 failures.append(chunk)
             row += chunk.end - chunk.start

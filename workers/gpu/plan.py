@@ -1,10 +1,11 @@
 """What goes into the memory of an attention worker's GPUs, and of their host."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from moeray.kernels.gpu.limits import ATTENTION_BYTES, GRAPH_TOKENS, WRAPPER_BYTES
 from moeray.workers.gpu.packed import PackedExpert
-from moeray.workers.plan import GB, Plan
+from moeray.workers.models.spec import ModelSpec
+from moeray.workers.plan import GB, Plan, draft_capacity
 
 RELAY_TOKENS = 1024
 RING_SLOTS = 4
@@ -27,6 +28,7 @@ class CardPlan:
     slot_bytes: int  # of the ring
     packed: dict[int, PackedExpert]  # by layer
     places: dict[int, int]  # how many experts of each layer are on the GPU, if any
+    draft: "CardPlan | None" = None  # a draft model, whole, beside these layers
 
     @property
     def shelf_bytes(self) -> int:
@@ -39,8 +41,16 @@ class CardPlan:
         return self.weight_bytes + self.pool_bytes + self.shelf_bytes + working + attention
 
     @property
+    def draft_bytes(self) -> int:
+        return self.draft.tensor_bytes if self.draft else 0
+
+    @property
+    def kv_bytes(self) -> int:
+        return self.pool_bytes + (self.draft.pool_bytes if self.draft else 0)
+
+    @property
     def used_bytes(self) -> int:
-        return self.tensor_bytes + CUDA_BYTES
+        return self.tensor_bytes + self.draft_bytes + CUDA_BYTES
 
     @property
     def spare_bytes(self) -> int:
@@ -57,3 +67,10 @@ class GpuPlan(Plan):
     @property
     def shelf_bytes(self) -> int:
         return sum(card.shelf_bytes for card in self.cards)
+
+    def of_draft(self, spec: ModelSpec) -> "GpuPlan":
+        """For loading the draft model onto the first card."""
+        card = self.cards[0].draft
+        assert card
+        capacity = draft_capacity(spec, self.capacity)
+        return replace(self, capacity=capacity, cards=(card,), host_layers=())

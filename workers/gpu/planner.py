@@ -25,6 +25,7 @@ def plan_gpu(
     checkpoint: Checkpoint,
     gpu_bytes: Sequence[int],
     *,
+    draft: Checkpoint | None = None,
     quantize: Quantize = None,
     kv_dtype: KvDtype = "bf16",
     kv_tokens: int | None = None,
@@ -40,7 +41,7 @@ def plan_gpu(
     `gpu_bytes` is what each of one worker's cards offers. The experts of the last `gpu_layers`
     layers are on a GPU only. `hot_experts` is per layer.
     """
-    spec, sizes = checkpoint.spec, Sizes(checkpoint, gpu_bytes)
+    spec, sizes = checkpoint.spec, Sizes(checkpoint, gpu_bytes, draft)
     for flag, value, most in (
         ("--max-context", max_context, spec.max_context),
         ("--gpu-layers", gpu_layers, len(spec.expert_layers)),
@@ -56,6 +57,7 @@ def plan_gpu(
     choice = Choice(quantize, kv_dtype, tokens, STEP_TOKENS[-1], gpu_layers, hot_experts or 0)
     if not sizes.fits(choice):
         remedies = list(_remedies(sizes, choice, max_context, kv_tokens))
+        remedies += ["--speculate ngram"] * Sizes(checkpoint, gpu_bytes).fits(choice)
         raise UserError(_shortfall(sizes.cards(choice), choice, remedies))
     if not (max_context or kv_tokens):
         tokens = max(
@@ -66,9 +68,7 @@ def plan_gpu(
     steps = [step for step in STEP_TOKENS if step <= max(context, STEP_TOKENS[-1])]
     choice = next(filter(sizes.fits, (replace(choice, tokens=tokens, step=n) for n in steps)))
     if kv_tokens is None:
-        more = min(
-            card.spare_bytes * choice.pages // card.pool_bytes for card in sizes.cards(choice)
-        )
+        more = min(card.spare_bytes * choice.pages // card.kv_bytes for card in sizes.cards(choice))
         wanted = max(2 * context, MIN_POOL_TOKENS)
         choice = replace(choice, tokens=min(wanted, (choice.pages + more // 2) * PAGE_TOKENS))
 
@@ -148,11 +148,12 @@ def _shortfall(cards: Sequence[CardPlan], choice: Choice, remedies: list[str]) -
     if len(cards) > 1:
         where = f"the GPU for layers {card.layers[0]} to {card.layers[-1]}"
     rest = card.used_bytes - card.weight_bytes - card.shelf_bytes - card.pool_bytes
+    others = "the draft model, buffers" if card.draft else "buffers"
     return (
         f"The model needs {card.used_bytes / GB:.1f} GB on {where}, but {card.gpu_bytes / GB:.1f} "
         f"GB is available: {card.weight_bytes / GB:.1f} for weights, {card.shelf_bytes / GB:.1f} "
         f"for routed experts, {card.pool_bytes / GB:.1f} for the KV cache of {choice.tokens} "
-        f"tokens and {rest / GB:.1f} for buffers and CUDA. "
+        f"tokens and {rest / GB:.1f} for {others} and CUDA. "
     ) + (
         f"It fits with {' or '.join(remedies)}."
         if remedies

@@ -15,7 +15,7 @@ from moeray.workers.gpu.plan import RING_HEADER_BYTES, RING_SLOT_BYTES, CardPlan
 from moeray.workers.models.spec import LatentAttention, ModelSpec
 from moeray.workers.models.step import Capacity
 from moeray.workers.models.weights import Quantize, resident_sizes
-from moeray.workers.plan import buffer_bytes, page_bytes
+from moeray.workers.plan import DRAFT_STEP_TOKENS, buffer_bytes, page_bytes
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,10 @@ class Choice:
 
 
 class Sizes:
-    def __init__(self, checkpoint: Checkpoint, gpu_bytes: Sequence[int]) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, gpu_bytes: Sequence[int], draft: Checkpoint | None = None
+    ) -> None:
+        self._draft = Sizes(draft, gpu_bytes[:1]) if draft else None
         self._checkpoint, self._spec, self._gpu_bytes = checkpoint, checkpoint.spec, gpu_bytes
         self._weights = cache(self._weights_by_layer)
         self._packed = cache(self._packed_by_layer)
@@ -56,7 +59,7 @@ class Sizes:
         buffers = buffer_bytes(spec, Capacity(0, spec.max_context, choice.step))
         scratch, slot = self._scratch_bytes(choice.step), RING_HEADER_BYTES + group
         empty = CardPlan(range(0), 0, 0, 0, buffers, scratch, slot, {}, {})
-        fixed = empty.used_bytes
+        fixed, draft = empty.used_bytes, self._draft.as_draft(choice) if self._draft else None
 
         def end_bytes(run: range) -> int:
             """The embedding and the head. If they are tied, the head is the embedding."""
@@ -67,11 +70,12 @@ class Sizes:
         shelves = Counter({layer: places[layer] * packed[layer].nbytes for layer in packed})
         layer_bytes = (weights[layer] + pool + shelves[layer] for layer in range(spec.layers))
         before = [0, *accumulate(layer_bytes)]
-        runs = divide(
-            self._gpu_bytes,
-            cuts(spec),
-            lambda run: fixed + end_bytes(run) + before[run.stop] - before[run.start],
-        )
+
+        def used_bytes(run: range) -> int:
+            beside = draft.tensor_bytes if draft and run.start == 0 else 0
+            return fixed + beside + end_bytes(run) + before[run.stop] - before[run.start]
+
+        runs = divide(self._gpu_bytes, cuts(spec), used_bytes)
         return tuple(
             replace(
                 empty,
@@ -81,9 +85,14 @@ class Sizes:
                 pool_bytes=pool * len(run),
                 packed={layer: packed[layer] for layer in run if layer in packed},
                 places={layer: places[layer] for layer in run if places.get(layer)},
+                draft=draft if run.start == 0 else None,
             )
             for run, size in zip(runs, self._gpu_bytes, strict=True)
         )
+
+    def as_draft(self, target: Choice) -> CardPlan:
+        pinned = len(self._spec.expert_layers)
+        return self.cards(replace(target, step=DRAFT_STEP_TOKENS, gpu_layers=pinned, hot=0))[0]
 
     def _weights_by_layer(self, quantize: Quantize) -> Counter[int | str]:
         """Tensors outside the layers go by name."""

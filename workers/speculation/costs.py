@@ -12,11 +12,14 @@ MOST_TOKENS = GRAPH_TOKENS  # in a step with drafts; larger ones leave the GPU's
 OCTAVES = math.ceil(math.log2(MOST_TOKENS))
 # For each number of tokens, how much of each doubling it takes to get there.
 DOUBLINGS = np.clip(np.log2([1, *range(1, MOST_TOKENS + 1)])[:, None] - np.arange(OCTAVES), 0, 1)
-USUAL_EXPONENT = 0.6
-PRIOR_PAIRS = 2  # what that guess is worth
-MEMORY_STEPS = 256  # old evidence fades, so a size that once looked dear is tried again
-REFIT_STEPS = 16
-MOST_SURPRISE = 0.5  # doublings of time; the rest is taken for a hiccup
+# Until they are measured, the exponents are taken to be like their neighbours, and about this.
+USUAL_EXPONENT, USUAL_WEIGHT = 0.6, 0.1
+CHANGES = np.diff(np.eye(OCTAVES), axis=0)
+PRIOR = CHANGES.T @ CHANGES + USUAL_WEIGHT * np.eye(OCTAVES)
+REFIT_STEPS = 8
+FADING = 0.98  # of the evidence at each fit, so that a size that once looked dear is tried again
+STALE_STEPS = 16  # with drafts, in a row
+MOST_SURPRISE = 1.0  # doublings of time; the rest is taken for a hiccup
 
 
 class Costs:
@@ -29,7 +32,8 @@ class Costs:
     def __init__(self) -> None:
         self._normal, self._target = np.zeros((OCTAVES, OCTAVES)), np.zeros(OCTAVES)
         self._last = (0, 0, 0.0)
-        self._unfitted = 0
+        self._pairs: list[tuple[int, int, float]] = []  # tokens before, after, and the times' ratio
+        self._steps_seen = self._drafted_steps = 0
         self._rounds: deque[float] = deque(maxlen=9)
         self._unit_seconds = math.inf
         self.round_seconds = 0.0
@@ -41,34 +45,36 @@ class Costs:
         """One call of the drafter, in steps of one token."""
         return self.round_seconds / self._unit_seconds
 
+    @property
+    def stale(self) -> bool:
+        """Whether it takes a step without drafts to tell what they cost."""
+        return self._drafted_steps >= STALE_STEPS
+
     def measure_round(self, seconds: float) -> None:
         self._rounds.append(seconds)
         self.round_seconds = median(self._rounds)
 
     def measure_step(self, streams: int, tokens: int, seconds: float) -> None:
-        (last_streams, last_tokens, last_seconds), self._last = (
-            self._last,
-            (streams, tokens, seconds),
-        )
-        self._unit_seconds = seconds / self.steps[tokens]
-        self._unfitted += 1
+        last_streams, last_tokens, last_seconds = self._last
+        self._last, self._unit_seconds = (streams, tokens, seconds), seconds / self.steps[tokens]
+        self._drafted_steps = self._drafted_steps + 1 if tokens > streams else 0
         if streams == last_streams and tokens != last_tokens:
-            expected = math.log2(self.steps[tokens] / self.steps[last_tokens])
-            surprise = math.log2(seconds / last_seconds) - expected
-            found = expected + max(-MOST_SURPRISE, min(surprise, MOST_SURPRISE))
-            between = DOUBLINGS[tokens] - DOUBLINGS[last_tokens]
-            self._normal += np.outer(between, between)
-            self._target += between * found
-            self._fit()
-        elif self._unfitted == REFIT_STEPS:
+            self._pairs.append((last_tokens, tokens, seconds / last_seconds))
+        self._steps_seen += 1
+        if self._steps_seen % REFIT_STEPS == 0:
             self._fit()
 
     def _fit(self) -> None:
-        fading, self._unfitted = math.exp(-self._unfitted / MEMORY_STEPS), 0
-        self._normal *= fading
-        self._target *= fading
+        self._normal *= FADING
+        self._target *= FADING
+        for before, after, ratio in self._pairs:
+            expected = math.log2(self.steps[after] / self.steps[before])
+            surprise = max(-MOST_SURPRISE, min(math.log2(ratio) - expected, MOST_SURPRISE))
+            between = DOUBLINGS[after] - DOUBLINGS[before]
+            self._normal += np.outer(between, between)
+            self._target += between * (expected + surprise)
+        self._pairs.clear()
         exponents = np.linalg.solve(
-            self._normal + PRIOR_PAIRS * np.eye(OCTAVES),
-            self._target + PRIOR_PAIRS * USUAL_EXPONENT,
+            self._normal + PRIOR, self._target + USUAL_WEIGHT * USUAL_EXPONENT
         )
         self.steps = np.exp2(DOUBLINGS @ exponents.clip(min=0)).tolist()

@@ -18,7 +18,7 @@ class Guess(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Kept:
-    """The positions of a job that a step got right. `job.tokens` goes on past `stop`."""
+    """The positions of a job that a step got right."""
 
     job: Job
     start: int

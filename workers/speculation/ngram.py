@@ -18,11 +18,12 @@ LENGTH_GRADES = (2, 3, 4, 6, 9, 16, 32)  # the matched lengths at which a new gr
 MOST_PLACES = 1024  # the latest occurrences of a pair of tokens that are looked at
 FEW_PLACES = 16  # are quicker to follow without NumPy
 COPYING = 6  # a match this long is taken for a passage being copied
+CHANCE = 3  # a match this short is a worse guide than a passage with one token replaced
 
 
 @dataclass(frozen=True, slots=True)
 class Match:
-    """The `length` tokens before each of `places` are the text's last. None goes further back."""
+    """The `length` tokens before each of `places` are the text's last."""
 
     places: Sequence[int] = ()
     length: int = 0
@@ -78,16 +79,19 @@ def longest_match(tokens: NDArray[np.int32]) -> Match:
 
 
 def _catch_up(trail: Trail, job: Job) -> None:
-    tokens, match = job.tokens, trail.match
+    tokens, match, replaced = job.tokens, trail.match, None
     for position in range(trail.seen, len(tokens)):
+        replaced = None
         if not match.places:
             break
         if match.length >= COPYING:
-            trail.source = _nearest(match.places, trail.source)
+            trail.source = replaced = _nearest(match.places, trail.source)
         match = match.after(tokens, tokens[position])
     # A short match may have more places than were kept.
     if not match.places or match.length < COPYING:
         match = longest_match(np.frombuffer(tokens, np.int32))
+    if replaced is not None and replaced + 1 < len(tokens) and match.length <= CHANCE:
+        match = Match([replaced + 1], COPYING)  # as after a new name, or another indentation
     trail.seen, trail.match, trail.ahead = len(tokens), match, match
 
 

@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from moeray.workers.engine.job import Job
 from moeray.workers.engine.scheduler import Chunk, Scheduler
@@ -63,6 +63,8 @@ class Speculator:
         if room <= 0 or any(chunk.job.remaining > 1 for chunk in chunks):
             return chunks
         self._drafts = drafts = [self._begin(chunk.job, room) for chunk in chunks]
+        if self.costs.stale:
+            return chunks
         rounds = 0
         if self._probes():
             self._probe_seconds -= self._extend(drafts)
@@ -74,7 +76,7 @@ class Speculator:
             self._extend(short)
             rounds += 1
         return [
-            replace(chunk, draft=draft.tokens[: lengths[draft]]) if lengths[draft] else chunk
+            Chunk(chunk.job, chunk.start, chunk.stop, draft.tokens[: lengths[draft]])
             for chunk, draft in zip(chunks, drafts, strict=True)
         ]
 

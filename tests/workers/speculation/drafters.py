@@ -19,7 +19,7 @@ class Oracle:
 
     def follow(self, kept, seconds):
         for each in kept:
-            assert each.job.computed == each.start < each.stop < len(each.job.tokens)
+            assert each.job.computed == each.start < each.stop <= len(each.job.tokens)
         self.kept.append(kept)
 
     def extend(self, drafts):
