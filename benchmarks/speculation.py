@@ -4,6 +4,7 @@ engine    in one process. The two take turns every 32 tokens, so they share the 
 servers   running OpenAI-compatible servers, which take turns at each prompt. No prompt is sent
           twice, since some servers draft from earlier requests.
 steps     what a step of 2 to 16 tokens costs, in steps of one.
+search    what a look-up of n-grams costs in a long context of source code.
 
 The files to edit are functions of Python's standard library.
 """
@@ -21,6 +22,7 @@ import string
 import textwrap
 import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -182,14 +184,32 @@ def steps(args: argparse.Namespace) -> None:
     print(f"1 token: {one * 1000:.1f} ms", *costs, sep="; ")
 
 
+def search(args: argparse.Namespace) -> None:
+    text = "".join(inspect.getsource(module) for module in (argparse, difflib, inspect, statistics))
+    tokenizer = Tokenizer(open_checkpoint(args.model)[1])
+    tokens = tokenizer.encode(text)
+    tokens = (tokens * (args.depth // len(tokens) + 1))[: args.depth]
+    job, seconds = Job(Request("", tokens), 2 * args.depth), []
+    for token in tokenizer.encode(inspect.getsource(sched)):
+        job.append(token)
+        started = time.perf_counter()
+        NgramDrafter().extend({job: ()})  # a new one, which knows nothing of the job
+        seconds.append(time.perf_counter() - started)
+    print(f"median {statistics.median(seconds) * 1e6:.0f} µs, longest {max(seconds) * 1e6:.0f} µs")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     works = parser.add_subparsers(required=True)
-    own, remote, costs = (works.add_parser(work.__name__) for work in (engine, servers, steps))
-    for each, work in ((own, engine), (remote, servers), (costs, steps)):
+
+    def add(work: Callable[[argparse.Namespace], None]) -> argparse.ArgumentParser:
+        each = works.add_parser(work.__name__)
         each.set_defaults(work=work)
+        return each
+
+    own, remote, costs, scan = map(add, (engine, servers, steps, search))
     for each in (own, remote):
         each.add_argument("--tokens", type=int, default=320, help="the most in a reply")
         each.add_argument("--temperature", type=float, default=0)
@@ -198,8 +218,9 @@ def main() -> None:
     own.add_argument("--draft-quantize", choices=["q8", "q4"])
     own.add_argument("--streams", type=int, default=1)
     remote.add_argument("servers", nargs="+", metavar="NAME=URL")
-    costs.add_argument("model", type=Path)
-    costs.add_argument("--depth", type=int, default=512)
+    for each, depth in ((costs, 512), (scan, 131_072)):
+        each.add_argument("model", type=Path)
+        each.add_argument("--depth", type=int, default=depth)
     args = parser.parse_args()
     args.work(args)
 

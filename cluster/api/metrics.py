@@ -43,7 +43,7 @@ WORKER_METRICS = (
     ("preemptions", "num_preemptions_total", "Requests put back to free KV pages"),
     ("shifted_tokens", "context_shift_tokens_total", "Tokens dropped from full contexts"),
     ("steps", "steps_total", "Forward passes"),
-    ("step_seconds", "step_seconds_total", "Time in forward passes"),
+    ("step_seconds", "step_seconds_total", "Time in forward passes and in drafting"),
     ("voided_steps", "voided_steps_total", "Forward passes that lost an expert worker"),
     ("mailbox_calls", "mailbox_calls_total", "Layers sent to the experts by shared memory"),
     ("object_ref_calls", "object_ref_calls_total", "Layers sent to the experts by object ref"),

@@ -16,7 +16,9 @@ from tests.support.oracle import random_tokens
 @pytest.fixture(scope="module")
 def server(models, tmp_path_factory):
     folder = tmp_path_factory.mktemp("cluster")
-    with Server(models.folder("v3"), folder, "--expert-workers", 2, "--threads", 9999) as server:
+    # Replies are compared exactly, and drafts would let the clock decide their rounding.
+    flags = "--expert-workers", 2, "--threads", 9999, "--speculate", "off"
+    with Server(models.folder("v3"), folder, *flags) as server:
         yield server.ready()
         assert server.stop(signal.SIGTERM) == 0
 

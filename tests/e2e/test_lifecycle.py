@@ -43,7 +43,8 @@ def test_object_refs_alone_and_a_dead_raylet(models, tmp_path):
 
 
 def test_two_attention_workers_share_the_experts(models, tmp_path):
-    with Server(models.folder("k2"), tmp_path, "--attention-workers", 2) as server:
+    flags = "--attention-workers", 2, "--speculate", "off"
+    with Server(models.folder("k2"), tmp_path, *flags) as server:
         alone = server.ready().complete([5, 6], 500).choices[0].text
         streams = [server.complete([5, 6], 500, stream=True) for _ in range(2)]
         for stream in streams:

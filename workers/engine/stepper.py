@@ -115,6 +115,8 @@ class Stepper:
             used_pages=scheduler.pool.size - scheduler.pool.free,
             preemptions=scheduler.preemptions,
         )
+        if self.speculator:
+            stats.step_seconds += self.speculator.seconds
         if self._saver and self._restorer:
             stats.unsaved_pages = self._saver.unsaved
             stats.restored_tokens = self._restorer.tokens

@@ -49,6 +49,7 @@ class Draft:
 class Speculator:
     def __init__(self, drafter: Drafter, scheduler: Scheduler) -> None:
         self.drafter, self.costs = drafter, Costs()
+        self.seconds = 0.0  # spent in the drafter
         self._scheduler = scheduler
         self._most_tokens = min(MOST_TOKENS, scheduler.seats)
         self._engine_odds = Odds()
@@ -82,8 +83,10 @@ class Speculator:
 
     def learn(self, chunks: Sequence[Chunk], kept: Sequence[Kept], seconds: float) -> None:
         """From a step whose tokens have been sampled."""
+        started = time.perf_counter()
         with suppress(ExpertsUnavailable):  # the next step will find them gone
             self.drafter.follow(kept, seconds)
+        self.seconds += time.perf_counter() - started
         self._doubted.clear()
         if not self._drafts:
             return
@@ -118,7 +121,7 @@ class Speculator:
         asked = {draft.job: draft.tokens for draft in drafts if len(draft.guesses) < draft.longest}
         started = time.perf_counter()
         guesses = self.drafter.extend(asked) if asked else {}
-        seconds = time.perf_counter() - started
+        self.seconds += (seconds := time.perf_counter() - started)
         if guesses:
             self.costs.measure_round(seconds)
         for draft in drafts:
