@@ -36,8 +36,8 @@ def summarize(blueprint: Blueprint, numbered_cpus: bool = True) -> str:
         rows["cache"] = f"up to {settings.cache_size / GB:.1f} GB in {folder}"
     kind = f"{spec.routing.active} of {spec.routing.experts} experts"
     title = (
-        f"{blueprint.card.name}: {spec.layers} layers, {kind if spec.expert_layers else 'dense'}, "
-        f"context {blueprint.card.context:,}"
+        f"{blueprint.card.name}: {spec.main_layers} layers{' and MTP' * spec.mtp}, "
+        f"{kind if spec.expert_layers else 'dense'}, context {blueprint.card.context:,}"
     )
     return "\n".join([title, *(f"  {name:<13}{row}" for name, row in rows.items())])
 

@@ -73,6 +73,10 @@ class CpuOps:
     def place_latent(self, matrices: LatentMatrices) -> LatentMatrices:
         return matrices
 
+    def copy_pages(self, cache: Tensor, pages: Tensor, out: Tensor) -> None:
+        source, target = (x.reshape(len(x), -1).view(np.float32) for x in (cache, out))
+        self.gather(source, pages, target)
+
     def run(
         self, key: Hashable, lengths: Sequence[tuple[int, int]], work: Callable[[], None]
     ) -> None:

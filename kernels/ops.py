@@ -114,6 +114,9 @@ class Ops(Protocol):
     def store(self, x: Tensor, batch: Batch, cache: Tensor) -> None:
         """Put each token's row in its place in `cache`: [pages, PAGE_TOKENS] rows of kv.py."""
 
+    def copy_pages(self, cache: Tensor, pages: Tensor, out: Tensor) -> None:
+        """out = cache[pages]. The two do not overlap."""
+
     def attend_grouped(
         self, queries: Tensor, cache: Tensor, batch: Batch, scale: float, out: Tensor
     ) -> None:

@@ -38,13 +38,20 @@ class Plan:
 
 
 def page_bytes(spec: ModelSpec, kv_dtype: KvDtype = "bf16") -> int:
-    return spec.layers * PAGE_TOKENS * row_bytes(spec.attention.cached_dims, kv_dtype)
+    rows = spec.layers * PAGE_TOKENS * row_bytes(spec.attention.cached_dims, kv_dtype)
+    return rows + state_bytes(spec)
+
+
+def state_bytes(spec: ModelSpec) -> int:
+    """What a `NextTokenLayer` keeps on the host for each page."""
+    return 4 * spec.hidden * spec.mtp
 
 
 def buffer_bytes(spec: ModelSpec, capacity: Capacity) -> int:
-    """What a `Workspace` allocates."""
+    """What a `Workspace` allocates, and a `NextTokenLayer`'s spare pages and page table."""
     per_token = sum(math.prod(shape) for shape, _ in token_shapes(spec).values())
-    return 4 * (
+    spare = PAGE_TOKENS * row_bytes(spec.attention.cached_dims, capacity.kv_dtype)
+    return spec.mtp * capacity.step_spans * (spare + 4 * capacity.sequence_pages) + 4 * (
         capacity.step_tokens * per_token
         + capacity.step_spans * capacity.sequence_pages
         + capacity.step_logits * (spec.vocab_size + 1)

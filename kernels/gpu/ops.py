@@ -167,6 +167,9 @@ class CudaOps:
             dims, cache.stride(1), PAGE_TOKENS, cached.tile_of(dims),
         )  # fmt: skip
 
+    def copy_pages(self, cache: Tensor, pages: Tensor, out: Tensor) -> None:
+        self.gather(cache, pages, out)
+
     def attend_grouped(
         self, queries: Tensor, cache: Tensor, batch: Batch, scale: float, out: Tensor
     ) -> None:

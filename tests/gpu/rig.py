@@ -69,10 +69,10 @@ class Hosts:
 
 def load(
     path, device, *, gpu_bytes=(2 << 30,), stream_from=NEVER, edit=lambda card: card,
-    deferred=0, **settings,
+    deferred=0, mtp=False, **settings,
 ):  # fmt: skip
     """Every card is `device`, unless there are more GPUs."""
-    checkpoint = Trades(deferred_experts=deferred).apply(open_checkpoint(path)[0])
+    checkpoint = Trades(deferred_experts=deferred).apply(open_checkpoint(path, mtp)[0])
     settings = {"max_context": 512, "hot_experts": 0} | settings
     plan = plan_gpu(checkpoint, gpu_bytes, available=1 << 40, **settings)
     plan = replace(plan, cards=tuple(map(edit, plan.cards)))

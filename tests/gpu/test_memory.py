@@ -11,6 +11,7 @@ from moeray.workers.gpu.plan import RING_SLOTS
 from moeray.workers.models.step import Span
 from moeray.workers.transports.mailbox import Mailbox
 from tests.gpu.rig import load
+from tests.support.next_token import Predicting
 
 
 def storages():
@@ -23,12 +24,14 @@ def storages():
     [
         ("v3", "Q4_K", {"hot_experts": 3, "gpu_layers": 1}),
         ("v2", "BF16", {}),
+        ("glm", None, {"mtp": True, "hot_experts": 2}),
         ("granite", "Q8_0", {"hot_experts": 2, "kv_dtype": "q8", "gpu_bytes": [2 << 30] * 2}),
     ],
 )
-def test_the_plan_counts_every_tensor(models, family, type, settings, monkeypatch):
+def test_the_plan_counts_every_tensor(models, family, type, settings, tmp_path, monkeypatch):
     monkeypatch.setattr(KernelInterface, "__getitem__", lambda *_: lambda *_, **__: None)
-    path, cards = models.gguf(family, type=type), []
+    path = models.gguf(family, type=type) if type else Predicting(family).save(tmp_path)
+    cards = []
     gc.collect()
     before = storages()
     model, hosts = load(
@@ -36,7 +39,7 @@ def test_the_plan_counts_every_tensor(models, family, type, settings, monkeypatc
     )
     taken = sum(s.nbytes() for at, s in storages().items() if at not in before)
     mailboxes = sum(Mailbox(address).shape.bytes for address in hosts.addresses)
-    flashinfer = (GRAPH_TOKENS + 1) * WRAPPER_BYTES
+    flashinfer = (GRAPH_TOKENS * (1 + model.spec.mtp) + 1) * WRAPPER_BYTES
     # The host's halves of the rings and its mailboxes are tensors too.
     planned = (c.tensor_bytes - flashinfer + RING_SLOTS * c.slot_bytes + mailboxes for c in cards)
     assert taken == pytest.approx(sum(planned), abs=32 << 10)

@@ -27,6 +27,7 @@ class Checkpoint:
           dense layer or shared experts:  ffn_gate, ffn_up, ffn_down
           routed experts:     ffn_gate_inp, exp_probs_b (optional),
                               ffn_gate_exps.E, ffn_up_exps.E, ffn_down_exps.E
+          nextn.              eh_proj, enorm, hnorm, shared_head_norm, if the spec has `mtp`
     """
 
     files: tuple[Path, ...]  # those that hold weights

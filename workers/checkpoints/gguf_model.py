@@ -6,10 +6,13 @@ from pathlib import Path
 
 from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.families import family_of_gguf
+from moeray.workers.checkpoints.families.family import Family
 from moeray.workers.checkpoints.files import Fields
 from moeray.workers.checkpoints.gguf_header import read_header
 from moeray.workers.checkpoints.names import usual_name
+from moeray.workers.checkpoints.next_token import has_next_token_layer, with_next_token_layer
 from moeray.workers.checkpoints.shapes import checked_tensors, require_whole_files
+from moeray.workers.checkpoints.stored import StoredTensor
 from moeray.workers.checkpoints.vocabulary import Vocabulary, gguf_vocabulary
 from moeray.workers.errors import UserError
 
@@ -36,7 +39,7 @@ def first_shards(files: Iterable[Path]) -> list[Path]:
     return sorted({shards(file)[0] for file in files if not file.name.startswith(_SIDE_FILES)})
 
 
-def open_gguf(path: Path) -> tuple[Checkpoint, Vocabulary]:
+def open_gguf(path: Path, mtp: bool = False) -> tuple[Checkpoint, Vocabulary]:
     files = shards(path)
     headers = [read_header(file) for file in files]
     for index, (header, _) in enumerate(headers):
@@ -62,7 +65,37 @@ def open_gguf(path: Path) -> tuple[Checkpoint, Vocabulary]:
         **family.config_from_gguf(keys, found),
     }
     design = family.design(Fields(metadata.path, config))
+    if mtp:
+        if not has_next_token_layer(design, found) and (side := _side_file(path)):
+            files, found = (*files, side), found | _layer_in(side, family, design.spec.layers)
+        design = with_next_token_layer(metadata.path, design, found)
     tensors = checked_tensors(metadata.path, design, found)
     if len(tokens) > design.spec.vocab_size:
         raise keys.invalid("vocab_size", f"at least the tokenizer's {len(tokens)} tokens")
     return Checkpoint(files, design.spec, tensors), gguf_vocabulary(metadata)
+
+
+def _side_file(path: Path) -> Path | None:
+    """llama.cpp's converter can write the multi-token prediction layer to a file of its own."""
+    if (namesake := path.with_name(f"mtp-{model_name(path)}.gguf")).exists():
+        return namesake
+    sides = sorted(path.parent.glob("mtp-*.gguf"))
+    if len(sides) > 1:
+        raise UserError(
+            f"{path} has no multi-token prediction layer, and several files beside it may hold "
+            f"one: {', '.join(side.name for side in sides)}. Name the right one {namesake.name}."
+        )
+    return sides[0] if sides else None
+
+
+def _layer_in(side: Path, family: Family, layer: int) -> dict[str, StoredTensor]:
+    header, saved = read_header(side)
+    require_whole_files(saved.values())
+    found = {usual_name(name, family.tensor_names): tensor for name, tensor in saved.items()}
+    own = {name: tensor for name, tensor in found.items() if name.startswith(f"blk.{layer}.")}
+    if not own or header.get("general.architecture", str) != family.gguf_architecture:
+        raise UserError(
+            f"{side} is not the multi-token prediction layer of a {family.gguf_architecture} "
+            f"model with {layer} layers. Put this model's own beside it."
+        )
+    return own

@@ -19,6 +19,8 @@ _WITHIN_LAYER = {
     "exp_probs_b.bias": "exp_probs_b",
     "mlp.experts.gate_up_proj": "ffn_gate_up_exps",
     "mlp.experts.down_proj": "ffn_down_exps",
+    **{name: f"nextn.{name}" for name in ("enorm", "hnorm", "eh_proj", "embed_tokens")},
+    **{f"shared_head.{part}": f"nextn.shared_head_{part}" for part in ("norm", "head")},
 }
 _EXPERT_PARTS = {f"{part}_proj": part for part in _PARTS} | {"w1": "gate", "w3": "up", "w2": "down"}
 _IN_LAYER = re.compile(r"(?:model\.layers|model\.blocks|blk)\.(\d+)\.(.*)")

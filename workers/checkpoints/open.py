@@ -9,21 +9,24 @@ from moeray.workers.checkpoints.vocabulary import Vocabulary
 from moeray.workers.errors import UserError
 
 
-def open_checkpoint(path: Path | str) -> tuple[Checkpoint, Vocabulary]:
-    """Read and check the headers of a GGUF file, any of its shards, or a model's folder."""
-    checkpoint, vocabulary = _open(Path(path).absolute())
+def open_checkpoint(path: Path | str, mtp: bool = False) -> tuple[Checkpoint, Vocabulary]:
+    """Read and check the headers of a GGUF file, any of its shards, or a model's folder.
+
+    With `mtp`, the checkpoint has its multi-token prediction layer too.
+    """
+    checkpoint, vocabulary = _open(Path(path).absolute(), mtp)
     return checkpoint.stamped(), vocabulary
 
 
-def _open(path: Path) -> tuple[Checkpoint, Vocabulary]:
+def _open(path: Path, mtp: bool) -> tuple[Checkpoint, Vocabulary]:
     if not path.exists():
         raise UserError(f"{path} does not exist. Give a GGUF file or a model's folder.")
     if path.suffix == ".safetensors":
-        return open_safetensors(path.parent)
+        return open_safetensors(path.parent, mtp)
     if not path.is_dir():
-        return open_gguf(path)
+        return open_gguf(path, mtp)
     if any(path.glob("*.safetensors")):
-        return open_safetensors(path)
+        return open_safetensors(path, mtp)
 
     models = first_shards(path.glob("*.gguf"))
     if not models:
@@ -33,4 +36,4 @@ def _open(path: Path) -> tuple[Checkpoint, Vocabulary]:
     if len(models) > 1:
         names = ", ".join(model.name for model in models)
         raise UserError(f"{path} holds several models: {names}. Give the path of one.")
-    return open_gguf(models[0])
+    return open_gguf(models[0], mtp)

@@ -11,6 +11,7 @@ from moeray.workers.checkpoints.families import family_of_config
 from moeray.workers.checkpoints.families.family import Family
 from moeray.workers.checkpoints.files import Fields, damaged, mapped
 from moeray.workers.checkpoints.names import usual_name
+from moeray.workers.checkpoints.next_token import with_next_token_layer
 from moeray.workers.checkpoints.scaled import SCHEMES, join_scales, require_readable
 from moeray.workers.checkpoints.shapes import checked_tensors, require_whole_files
 from moeray.workers.checkpoints.stored import StoredTensor
@@ -47,13 +48,15 @@ def weight_files(folder: Path) -> tuple[Path, ...]:
     return tuple(folder / name for name in sorted(set(map(str, names))))
 
 
-def open_safetensors(folder: Path) -> tuple[Checkpoint, Vocabulary]:
+def open_safetensors(folder: Path, mtp: bool = False) -> tuple[Checkpoint, Vocabulary]:
     config, family = read_config(folder)
     design = family.design(config)
     files = weight_files(folder)
     saved = {name: tensor for file in files for name, tensor in _read_header(file).items()}
     require_whole_files(saved.values())
     found = {usual_name(name, family.tensor_names): t for name, t in join_scales(saved).items()}
+    if mtp:
+        design = with_next_token_layer(folder, design, found)
     tensors = checked_tensors(folder, design, found)
     return Checkpoint(files, design.spec, tensors), folder_vocabulary(
         config, design.spec.vocab_size

@@ -25,7 +25,7 @@ def checked_tensors(
     """Turn a file's tensors, already under GGUF's names, into those that `Checkpoint` lists."""
     spec, width = design.spec, design.feed_forward.expert_width
     _require_runnable(source, spec)
-    left = {name: tensor for name, tensor in found.items() if not _is_draft(name, spec)}
+    left = {name: tensor for name, tensor in found.items() if not _is_unused(name, spec)}
 
     def take(name: str, rows: int, columns: int) -> StoredTensor:
         if (tensor := left.pop(name, None)) is None:
@@ -91,6 +91,8 @@ def checked_tensors(
                 left.pop(layer + name, None)  # some files give sharing layers an unused copy
         if f"{layer}exp_probs_b" in left and index in spec.expert_layers:
             shapes.append(("exp_probs_b", 1, spec.routing.experts))
+        if index == spec.main_layers:
+            shapes += _next_token(spec)
         for name, rows, columns in shapes:
             tensors[layer + name.removesuffix("_shexp")] = take(layer + name, rows, columns)
         if index in spec.expert_layers:
@@ -123,10 +125,18 @@ def _require_runnable(source: Path, spec: ModelSpec) -> None:
         raise unsupported(source, f"more than {_MOST_EXPERTS} experts in a layer")
 
 
-def _is_draft(name: str, spec: ModelSpec) -> bool:
-    """Multi-token prediction layers follow the model's own."""
+def _is_unused(name: str, spec: ModelSpec) -> bool:
+    """Multi-token prediction layers follow the model's own. Some repeat its embedding and head."""
+    if name.endswith(("nextn.embed_tokens", "nextn.shared_head_head")):
+        return True
     match = _LAYER.match(name)
     return match is not None and int(match[1]) >= spec.layers
+
+
+def _next_token(spec: ModelSpec) -> Iterator[Shape]:
+    yield "nextn.eh_proj", spec.hidden, 2 * spec.hidden
+    for norm in ("enorm", "hnorm", "shared_head_norm"):
+        yield f"nextn.{norm}", 1, spec.hidden
 
 
 def _attention(spec: ModelSpec, split: bool) -> Iterator[Shape]:

@@ -1,7 +1,7 @@
 """The decoder on one or more GPUs, with its experts."""
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import torch
@@ -27,13 +27,21 @@ class GpuDecoder(Decoder):
     def forward(
         self, spans: Sequence[Span], residual: NDArray[np.float32] | None = None
     ) -> NDArray[np.float32]:
+        tokens = sum(len(span.tokens) for span in spans)
+        if tokens <= GRAPH_TOKENS and all(span.logits == len(span.tokens) for span in spans):
+            spans = [single for span in spans for single in _singly(span)]
+        with self.stepping(tokens):
+            return super().forward(spans, residual)
+
+    @contextmanager
+    def stepping(self, tokens: int) -> Iterator[None]:
         select(self.ops.device)  # it is a setting of each thread
-        experts, tokens = self.experts, sum(len(span.tokens) for span in spans)
+        experts = self.experts
         if experts.shelves:
             experts.hot.before_step(tokens)
         mailbox = experts.mailbox if tokens <= GRAPH_TOKENS else None
         with mailbox.polled() if mailbox else nullcontext():
-            return super().forward(spans, residual)
+            yield
 
 
 class GpuModel(SplitModel):
@@ -49,7 +57,11 @@ class GpuModel(SplitModel):
         """Compile the kernels now, and not during the first request. It dirties the first pages."""
         limit = min(self.capacity.context, self.capacity.step_tokens)
         for tokens in (tokens for tokens in WARM_UP_TOKENS if tokens <= limit):
-            self.forward([Span([0] * tokens, 0, range(-(-tokens // PAGE_TOKENS)))])
+            span = Span([0] * tokens, 0, range(-(-tokens // PAGE_TOKENS)))
+            self.forward([span])
+            if layer := self.next_token:
+                layer.follow([span], [0])
+                layer.guess([Span([0], 1, [0])], layer.states[:1])
             for part in self.parts:  # one token over and over must not make its experts hot
                 part.experts.hot.forget()
 
@@ -65,6 +77,12 @@ class GpuModel(SplitModel):
             "gpu_stream_from": min(e.stream_from for e in experts),
             "gpu_graphs": sum(len(part.ops.graphs) for part in self.parts),
         }
+
+
+def _singly(span: Span) -> Iterator[Span]:
+    """A layer stores all its rows before it attends, so a draft can replay a decode graph."""
+    for position, token in enumerate(span.tokens, span.start):
+        yield Span([token], position, span.pages[: position // PAGE_TOKENS + 1])
 
 
 def select(device: torch.device) -> None:

@@ -15,7 +15,7 @@ from moeray.workers.gpu.sizes import Choice, Sizes, cuts
 from moeray.workers.host_memory import available_bytes
 from moeray.workers.models.step import Capacity
 from moeray.workers.models.weights import Quantize
-from moeray.workers.plan import GB, MIN_CONTEXT, MIN_POOL_TOKENS
+from moeray.workers.plan import GB, MIN_CONTEXT, MIN_POOL_TOKENS, state_bytes
 
 STEP_TOKENS = (8192, 4096, 2048, 1024, 512)  # streaming costs the same for any of them
 USUAL_STEP = 2048  # a default context leaves room for it
@@ -77,13 +77,14 @@ def plan_gpu(
         count = 0 if expert_workers is None else expert_workers or 1
         shards = tuple(shard_bytes(checkpoint, at, count, quantize, layers) for at in range(count))
         rings = sum(RING_SLOTS * card.slot_bytes for card in cards)
-        # A relayed piece three times over, or a step on its way to the next card.
-        passing = 4 * spec.hidden * max(3 * RELAY_TOKENS, 2 * choice.step * (len(cards) > 1))
+        # A relayed piece three times over, or a step on its way to the next card or to MTP.
+        copies = 3 if spec.mtp else 2 * (len(cards) > 1)
+        passing = 4 * spec.hidden * max(3 * RELAY_TOKENS, copies * choice.step)
         return GpuPlan(
             Capacity(choice.pages, context, choice.step, kv_dtype=kv_dtype),
             attention_workers=attention_workers,
             attention_bytes=TORCH_BYTES + rings + passing,
-            kv_bytes=0,
+            kv_bytes=choice.pages * state_bytes(spec),
             expert_bytes=shards if expert_workers else shards * attention_workers,
             cards=cards,
             host_layers=layers,

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from functools import cache
 from itertools import accumulate
 
-from moeray.kernels.gpu.limits import GRAPH_TOKENS
-from moeray.kernels.kv import KvDtype
+from moeray.kernels.gpu.limits import GRAPH_TOKENS, WRAPPER_BYTES
+from moeray.kernels.kv import KvDtype, row_bytes
 from moeray.kernels.ops import PAGE_TOKENS
 from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.gpu.packed import PackedExpert
@@ -15,7 +15,7 @@ from moeray.workers.gpu.plan import RING_HEADER_BYTES, RING_SLOT_BYTES, CardPlan
 from moeray.workers.models.spec import LatentAttention, ModelSpec
 from moeray.workers.models.step import Capacity
 from moeray.workers.models.weights import Quantize, resident_sizes
-from moeray.workers.plan import DRAFT_STEP_TOKENS, buffer_bytes, page_bytes
+from moeray.workers.plan import DRAFT_STEP_TOKENS, buffer_bytes
 
 
 @dataclass(frozen=True)
@@ -53,10 +53,11 @@ class Sizes:
         spec, packed = self._spec, self._packed(choice.quantize)
         weights, remote = self._weights(choice.quantize), self.host_layers(choice)
         places = dict.fromkeys(packed, spec.routing.experts) | dict.fromkeys(remote, choice.hot)
-        pool = choice.pages * page_bytes(spec, choice.kv_dtype) // spec.layers  # of one layer
+        pool = choice.pages * PAGE_TOKENS * row_bytes(spec.attention.cached_dims, choice.kv_dtype)
         largest = max((packed[layer].nbytes for layer in remote), default=0)
         group = min(max(RING_SLOT_BYTES, largest), largest * spec.routing.experts)
-        buffers = buffer_bytes(spec, Capacity(0, spec.max_context, choice.step))
+        capacity = Capacity(0, spec.max_context, choice.step, kv_dtype=choice.kv_dtype)
+        buffers = buffer_bytes(spec, capacity) + spec.mtp * GRAPH_TOKENS * WRAPPER_BYTES
         scratch, slot = self._scratch_bytes(choice.step), RING_HEADER_BYTES + group
         empty = CardPlan(range(0), 0, 0, 0, buffers, scratch, slot, {}, {})
         fixed, draft = empty.used_bytes, self._draft.as_draft(choice) if self._draft else None
@@ -64,7 +65,8 @@ class Sizes:
         def end_bytes(run: range) -> int:
             """The embedding and the head. If they are tied, the head is the embedding."""
             first, last = run.start == 0, run.stop == spec.layers
-            embedding = weights["token_embd"] * (first or (last and not weights["output"]))
+            embeds = first or (last and (spec.mtp or not weights["output"]))
+            embedding = weights["token_embd"] * embeds
             return embedding + (weights["output"] + weights["output_norm"]) * last
 
         shelves = Counter({layer: places[layer] * packed[layer].nbytes for layer in packed})
@@ -126,8 +128,9 @@ class Sizes:
 
 
 def cuts(spec: ModelSpec) -> list[int]:
-    """A layer that shares an earlier one's choice of positions stays on its card."""
-    return [*(sorted(spec.indexer.layers) if spec.indexer else range(spec.layers)), spec.layers]
+    """A layer stays with an earlier one whose choice of positions, or final state, it takes."""
+    starts = spec.indexer.layers if spec.indexer else range(spec.layers)
+    return [*sorted(layer for layer in starts if layer < spec.main_layers), spec.layers]
 
 
 def divide(sizes: Sequence[int], cuts: Sequence[int], used: Callable[[range], int]) -> list[range]:

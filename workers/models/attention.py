@@ -1,6 +1,10 @@
-"""The kinds of attention: each turns `hidden` into `attended`, and extends the KV cache."""
+"""The kinds of attention.
 
-from moeray.kernels.ops import Ops, Tensor
+`prepare` turns `hidden` into `queries` and `cached`. `prepare_keys` makes only the latter, along
+with any other products of `hidden`. Once the cache has those rows, `attend` fills `attended`.
+"""
+
+from moeray.kernels.ops import Ops, Tensor, Weights
 from moeray.workers.models.buffers import Buffers
 from moeray.workers.models.spec import GroupedAttention, Indexer, LatentAttention, Rope
 from moeray.workers.models.weights import WeightLoader
@@ -17,20 +21,30 @@ class Grouped:
         self._biases = [weights.vector(f"attn_{part}.bias") for part in "qkv" if spec.bias]
         self._norms = [weights.vector(f"attn_{part}_norm") for part in "qk" if spec.norm]
 
-    def __call__(self, ops: Ops, b: Buffers, cache: Tensor) -> None:
-        spec, rope = self._spec, self._rope
-        half = spec.cached_dims // 2
-        parts = b.queries, b.cached[:, :half], b.cached[:, half:]
-        ops.project(b.hidden, *zip(self._matrices, parts, strict=True))
-        for bias, part in zip(self._biases, parts, strict=False):
-            ops.add_bias(bias, part)
-        for norm, part in zip(self._norms, parts, strict=False):
-            ops.rms_norm(part, norm, spec.norm_eps, part)
-        queries, keys = by_head(parts[0], spec.heads), by_head(parts[1], spec.kv_heads)
-        for heads in (queries, keys):
-            ops.rotate(heads[:, :, : rope.dims], b.turns, rope.adjacent_pairs)
-        ops.store(b.cached, b.batch, cache)
-        ops.attend_grouped(queries, cache, b.batch, spec.scale, by_head(b.attended, spec.heads))
+    def prepare(self, ops: Ops, b: Buffers) -> None:
+        self.prepare_keys(ops, b, (self._matrices[0], b.queries))
+        self._finish(ops, b, 0, b.queries)
+
+    def prepare_keys(self, ops: Ops, b: Buffers, *beside: tuple[Weights, Tensor]) -> None:
+        half = self._spec.cached_dims // 2
+        keys, values = b.cached[:, :half], b.cached[:, half:]
+        ops.project(b.hidden, *beside, (self._matrices[1], keys), (self._matrices[2], values))
+        self._finish(ops, b, 1, keys)
+        if self._biases:
+            ops.add_bias(self._biases[2], values)
+
+    def attend(self, ops: Ops, b: Buffers, cache: Tensor) -> None:
+        queries, out = by_head(b.queries, self._spec.heads), by_head(b.attended, self._spec.heads)
+        ops.attend_grouped(queries, cache, b.batch, self._spec.scale, out)
+
+    def _finish(self, ops: Ops, b: Buffers, part: int, x: Tensor) -> None:
+        """Part 0 is the queries, and part 1 the keys."""
+        if self._biases:
+            ops.add_bias(self._biases[part], x)
+        if self._norms:
+            ops.rms_norm(x, self._norms[part], self._spec.norm_eps, x)
+        heads = by_head(x, x.shape[1] // self._spec.query_dims)
+        ops.rotate(heads[:, :, : self._rope.dims], b.turns, self._rope.adjacent_pairs)
 
 
 class Chooser:
@@ -43,18 +57,18 @@ class Chooser:
         )
         self._norm = weights.vector("indexer.k_norm"), weights.vector("indexer.k_norm.bias")
 
-    def prepare(self, ops: Ops, b: Buffers) -> None:
-        """From `hidden` and `query_latent`. The key ends the row that will be cached."""
+    def prepare_key(self, ops: Ops, b: Buffers) -> None:
+        """It ends the row that will be cached."""
         spec = self._spec
         key = b.cached[:, -spec.dims :]
         ops.project(b.hidden, (self._key, key), (self._weights, b.index_weights))
-        ops.project(b.query_latent, (self._query, b.index_queries))
         ops.layer_norm(key, *self._norm, spec.norm_eps, key)
-        for heads in (by_head(b.index_queries, spec.heads), key[:, None]):
-            ops.rotate(heads[:, :, : self._turned], b.turns, spec.adjacent_pairs)
+        ops.rotate(key[:, None, : self._turned], b.turns, spec.adjacent_pairs)
 
     def choose(self, ops: Ops, b: Buffers, cache: Tensor) -> None:
         queries = by_head(b.index_queries, self._spec.heads)
+        ops.project(b.query_latent, (self._query, b.index_queries))
+        ops.rotate(queries[:, :, : self._turned], b.turns, self._spec.adjacent_pairs)
         ops.choose(queries, b.index_weights, cache, b.batch, b.chosen)
 
 
@@ -73,23 +87,29 @@ class Latent:
         if spec.indexer and weights.index in spec.indexer.layers:
             self._chooser = Chooser(spec.indexer, rope, weights)
 
-    def __call__(self, ops: Ops, b: Buffers, cache: Tensor) -> None:
+    def prepare(self, ops: Ops, b: Buffers) -> None:
         spec = self._spec
-        down = b.cached[:, : spec.latent_dims]
         if spec.query_rank:
-            ops.project(b.hidden, (self._query_down, b.query_latent), (self._down, down))
+            self.prepare_keys(ops, b, (self._query_down, b.query_latent))
             ops.rms_norm(b.query_latent, self._query_norm, spec.norm_eps, b.query_latent)
             ops.project(b.query_latent, (self._query, b.queries))
         else:
-            ops.project(b.hidden, (self._query, b.queries), (self._down, down))
+            self.prepare_keys(ops, b, (self._query, b.queries))
+        ops.rotate(by_head(b.queries, spec.heads)[:, :, spec.nope_dims :], b.turns, self._adjacent)
+
+    def prepare_keys(self, ops: Ops, b: Buffers, *beside: tuple[Weights, Tensor]) -> None:
+        spec = self._spec
+        down = b.cached[:, : spec.latent_dims]
+        ops.project(b.hidden, *beside, (self._down, down))
         latent, key = down[:, : spec.kv_rank], down[:, None, spec.kv_rank :]
-        queries, out = by_head(b.queries, spec.heads), by_head(b.attended, spec.heads)
         ops.rms_norm(latent, self._norm, spec.norm_eps, latent)
-        ops.rotate(queries[:, :, spec.nope_dims :], b.turns, self._adjacent)
         ops.rotate(key, b.turns, self._adjacent)
         if self._chooser:
-            self._chooser.prepare(ops, b)
-        ops.store(b.cached, b.batch, cache)
+            self._chooser.prepare_key(ops, b)
+
+    def attend(self, ops: Ops, b: Buffers, cache: Tensor) -> None:
+        spec = self._spec
+        queries, out = by_head(b.queries, spec.heads), by_head(b.attended, spec.heads)
         if self._chooser:
             self._chooser.choose(ops, b, cache)
         if spec.indexer:

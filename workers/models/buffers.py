@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
+from numpy.typing import NDArray
 
 from moeray.kernels.ops import Batch, Ops, Tensor
 from moeray.workers.models.rope import Turns
@@ -23,6 +24,7 @@ class Buffers:
     residual: Tensor
     hidden: Tensor  # the normed residual
     update: Tensor  # what is added to the residual next
+    joined: Tensor  # the next-token layer's input
     query_latent: Tensor
     queries: Tensor
     cached: Tensor  # what the KV cache takes
@@ -47,6 +49,7 @@ def token_shapes(spec: ModelSpec) -> dict[str, tuple[tuple[int, ...], str]]:
         "residual": spec.hidden,
         "hidden": spec.hidden,
         "update": spec.hidden,
+        "joined": 2 * spec.hidden * spec.mtp,
         "query_latent": attention.query_rank if isinstance(attention, LatentAttention) else 0,
         "queries": attention.heads * attention.query_dims,
         "cached": attention.cached_dims,
@@ -64,6 +67,13 @@ def token_shapes(spec: ModelSpec) -> dict[str, tuple[tuple[int, ...], str]]:
         "expert_ids": ((spec.routing.active,), "int32"),
         "late_ids": ((spec.routing.active * defers,), "int32"),
     }
+
+
+def page_table(spans: Sequence[Span]) -> NDArray[np.int32]:
+    table = np.zeros((len(spans), max(len(span.pages) for span in spans)), np.int32)
+    for row, span in zip(table, spans, strict=True):
+        row[: len(span.pages)] = span.pages
+    return table
 
 
 class Workspace:
@@ -99,9 +109,7 @@ class Workspace:
         positions = np.concatenate(
             [np.arange(s.start, s.start + len(s.tokens), dtype=np.int32) for s in spans]
         )
-        pages = np.zeros((len(spans), max(len(span.pages) for span in spans)), np.int32)
-        for row, span in zip(pages, spans, strict=True):
-            row[: len(span.pages)] = span.pages
+        pages = page_table(spans)
 
         cuts = [ends[-1] * part // parts for part in range(parts + 1)]
         logit_cuts = [bisect_left(rows, cut) for cut in cuts]
@@ -124,6 +132,9 @@ class Workspace:
     def residual(self, tokens: int) -> Tensor:
         """That of all the parts."""
         return self._per_token["residual"][:tokens]
+
+    def hidden(self, tokens: int) -> Tensor:
+        return self._per_token["hidden"][:tokens]
 
     def logits(self, rows: int) -> Tensor:
         """Those of all the parts."""

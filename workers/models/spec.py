@@ -123,6 +123,11 @@ class ModelSpec:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
+    mtp: bool = False  # the last of `layers` only drafts: it is the multi-token prediction layer
+
+    @property
+    def main_layers(self) -> int:
+        return self.layers - self.mtp
 
     @property
     def expert_layers(self) -> range:
@@ -130,7 +135,7 @@ class ModelSpec:
 
     def defers(self, layer: int) -> bool:
         """The last layer has none after it for late experts to join."""
-        return bool(self.routing.deferred) and self.dense_layers <= layer < self.layers - 1
+        return bool(self.routing.deferred) and self.dense_layers <= layer < self.main_layers - 1
 
     @property
     def indexer(self) -> Indexer | None:

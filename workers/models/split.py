@@ -19,6 +19,7 @@ class SplitModel:
     def __init__(self, parts: Sequence[Decoder]) -> None:
         self.parts = parts
         self.spec, self.capacity = parts[0].spec, parts[0].capacity
+        self.next_token = parts[-1].next_token
 
     def forward(self, spans: Sequence[Span]) -> NDArray[np.float32]:
         result = self.parts[0].forward(spans)
@@ -28,9 +29,8 @@ class SplitModel:
 
     def read_page(self, page: int) -> dict[str, NDArray[Any]]:
         pieces = [part.read_page(page) for part in self.parts]
-        return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
+        return pieces[-1] | {"kv": np.concatenate([piece["kv"] for piece in pieces])}
 
     def write_page(self, page: int, arrays: dict[str, NDArray[Any]]) -> None:
         for part in self.parts:
-            own = slice(part.held.start, part.held.stop)
-            part.write_page(page, {name: array[own] for name, array in arrays.items()})
+            part.write_page(page, arrays | {"kv": arrays["kv"][part.held.start : part.held.stop]})

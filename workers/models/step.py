@@ -21,6 +21,10 @@ class Span:
     pages: Sequence[int]  # covers positions 0 to start + len(tokens)
     logits: int = 1  # how many of the last tokens need logits
 
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.tokens)
+
 
 @dataclass(frozen=True)
 class Capacity:
@@ -52,6 +56,9 @@ class Model(Protocol):
         """
 
     def read_page(self, page: int) -> dict[str, NDArray[Any]]:
-        """A copy of one page: named arrays, each [layers, PAGE_TOKENS] rows of kernels/kv.py."""
+        """A copy of one page: named arrays, each [layers, PAGE_TOKENS] rows of kernels/kv.py.
+
+        With a next-token layer there is also its "state", [1, 1, hidden].
+        """
 
     def write_page(self, page: int, arrays: dict[str, NDArray[Any]]) -> None: ...

@@ -32,6 +32,7 @@ def packed_format(name: str, stored: str, quantize: Quantize) -> str:
         "attn_v_b",
         "attn_kv_b",
         "indexer",
+        "nextn",
     )
     return "Q8_0" if quantize == "q8" or delicate else "Q4_0"
 

@@ -1,0 +1,47 @@
+"""Drafts from the checkpoint's own multi-token prediction layer."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from moeray.workers.engine.job import Job, pages_for
+from moeray.workers.engine.sampling import Floats
+from moeray.workers.models.next_token import NextTokenLayer
+from moeray.workers.models.step import Span
+from moeray.workers.speculation.drafter import Guess, Kept, likeliest
+
+
+class MtpDrafter:
+    """A `Drafter`. All that outlasts a draft is in the pages, so it follows them everywhere."""
+
+    def __init__(self, layer: NextTokenLayer) -> None:
+        self._layer = layer
+        self._states: dict[Job, Floats] = {}  # those that go with the last guesses
+
+    def follow(self, kept: Sequence[Kept], seconds: float) -> None:
+        if kept:
+            spans = [_span(k.job, k.job.tokens[k.start : k.stop], k.start) for k in kept]
+            self._layer.follow(spans, [k.row for k in kept])
+
+    def extend(self, drafts: Mapping[Job, Sequence[int]]) -> Mapping[Job, Guess]:
+        if not (jobs := [job for job in drafts if job.computed]):
+            return {}
+        spans, states = zip(*(self._input(job, drafts[job]) for job in jobs), strict=True)
+        logits, after = self._layer.guess(spans, np.stack(states))
+        self._states = dict(zip(jobs, after, strict=True))
+        guesses = zip(jobs, map(likeliest, logits), strict=True)
+        return {job: guess for job, guess in guesses if guess}
+
+    def forget(self, job: Job) -> None:
+        self._states.pop(job, None)
+
+    def _input(self, job: Job, draft: Sequence[int]) -> tuple[Span, Floats]:
+        """The model's own state starts a draft, and the layer's stands in for it from there."""
+        if draft:
+            return _span(job, draft[-1:], job.computed + len(draft)), self._states[job]
+        state = self._layer.state_before(job.computed, job.pages)
+        return _span(job, job.tokens[-1:], job.computed), state
+
+
+def _span(job: Job, tokens: Sequence[int], start: int) -> Span:
+    return Span(tokens, start, job.pages[: pages_for(start + len(tokens))])
