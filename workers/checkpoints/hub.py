@@ -2,7 +2,9 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from glob import escape
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,6 +16,7 @@ from huggingface_hub.file_download import repo_folder_name
 
 from moeray.workers.checkpoints.gguf_model import first_shards, model_name, open_gguf, shards
 from moeray.workers.checkpoints.hollow import fetch_headers
+from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.checkpoints.safetensors_model import INDEX, read_config, weight_files
 from moeray.workers.errors import UserError
 
@@ -35,23 +38,26 @@ Fetch: TypeAlias = Callable[[str, Sequence[str]], Path]  # a repository's files,
 
 def fetch_whole(repo: str, names: Sequence[str]) -> Path:
     if names and names[0].endswith(".gguf"):
-        _check_headers(repo, names)
+        with _hollow(repo) as folder:
+            open_gguf(fetch_headers(folder, repo, names) / names[0])
     return Path(snapshot_download(repo, allow_patterns=[escape(name) for name in names]))
 
 
-def _check_headers(repo: str, names: Sequence[str]) -> None:
-    """A GGUF that cannot run is refused before its weights are downloaded."""
+@contextmanager
+def _hollow(repo: str) -> Iterator[Path]:
+    """A folder for headers, by which a model is refused before its weights are downloaded."""
     with TemporaryDirectory() as folder:
         try:
-            open_gguf(fetch_headers(Path(folder), repo, names) / names[0])
+            yield Path(folder)
         except UserError as error:
             raise UserError(str(error).replace(folder, repo)) from None
 
 
-def resolve(model: str, fetch: Fetch = fetch_whole) -> Path:
+def resolve(model: str, fetch: Fetch = fetch_whole, mtp: bool = False) -> Path:
     """The path of `model`: a path, `owner/name`, or `owner/name:Q4_K_M` for one of its GGUFs.
 
-    A model that is whole in the cache is used without any request.
+    A model that is whole in the cache is used without any request. With `mtp`, one that has no
+    multi-token prediction layer is not downloaded.
     """
     try:
         if (path := Path(os.path.expanduser(model))).exists():
@@ -67,7 +73,12 @@ def resolve(model: str, fetch: Fetch = fetch_whole) -> Path:
         )
     repo, quant = match.groups()
     try:
-        return _cached(repo, quant) or _download(repo, quant, fetch)
+        if cached := _cached(repo, quant):
+            return cached
+        if mtp:
+            with _hollow(repo) as folder:
+                open_checkpoint(_download(repo, quant, partial(fetch_headers, folder)), mtp)
+        return _download(repo, quant, fetch)
     except UserError:
         raise
     except Exception as error:  # the hub's client lets those of its HTTP library through

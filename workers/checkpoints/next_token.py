@@ -23,8 +23,8 @@ def with_next_token_layer(
         raise UserError(
             f"--speculate mtp needs a multi-token prediction layer, and {source} has none after "
             f"its {spec.layers} layers. Only DeepSeek V3 and GLM-4.5 and their successors publish "
-            "one, and many conversions drop it. Use a checkpoint that keeps it, or --speculate "
-            "ngram."
+            "one, and many conversions drop it. Use a checkpoint that keeps it, put its "
+            "mtp-*.gguf beside a GGUF, or use --speculate ngram."
         )
     attention = spec.attention
     if isinstance(attention, LatentAttention) and (indexer := attention.indexer):

@@ -28,12 +28,12 @@ def _open(path: Path, mtp: bool) -> tuple[Checkpoint, Vocabulary]:
     if any(path.glob("*.safetensors")):
         return open_safetensors(path, mtp)
 
-    models = first_shards(path.glob("*.gguf"))
+    models = first_shards(path.glob("*.gguf")) or first_shards(path.glob("*/*.gguf"))
     if not models:
         raise UserError(
             f"{path} holds no .safetensors or .gguf file. Download the model's weights into it."
         )
     if len(models) > 1:
-        names = ", ".join(model.name for model in models)
+        names = ", ".join(str(model.relative_to(path)) for model in models)
         raise UserError(f"{path} holds several models: {names}. Give the path of one.")
     return open_gguf(models[0], mtp)

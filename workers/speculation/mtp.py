@@ -16,7 +16,7 @@ class MtpDrafter:
 
     def __init__(self, layer: NextTokenLayer) -> None:
         self._layer = layer
-        self._states: dict[Job, Floats] = {}  # those that go with the last guesses
+        self._states: dict[Job, Floats] = {}  # what goes with each job's last guess
 
     def follow(self, kept: Sequence[Kept], seconds: float) -> None:
         if kept:
@@ -28,7 +28,7 @@ class MtpDrafter:
             return {}
         spans, states = zip(*(self._input(job, drafts[job]) for job in jobs), strict=True)
         logits, after = self._layer.guess(spans, np.stack(states))
-        self._states = dict(zip(jobs, after, strict=True))
+        self._states.update(zip(jobs, after, strict=True))
         guesses = zip(jobs, map(likeliest, logits), strict=True)
         return {job: guess for job, guess in guesses if guess}
 

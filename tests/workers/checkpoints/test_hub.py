@@ -150,6 +150,12 @@ def test_a_gguf_of_ik_llama_cpps_types_is_refused_before_it_downloads(hub, model
     assert not list(hub.home.rglob("*.gguf"))
 
 
+def test_a_model_without_a_prediction_layer_is_refused_before_it_downloads(hub, models):
+    hub.publish(models.folder("v2"))
+    message = hub.resolve(REPO, RESOLVE.replace("argv[1]", "argv[1], mtp=True"))
+    assert f"{REPO} has none" in message and not list(hub.home.rglob("blobs"))
+
+
 def test_one_quantization_of_several(hub, models):
     shards = open_checkpoint(models.gguf("v2", split=True))[0].files
     hub.files = {f"BF16/{shard.name}": shard.read_bytes() for shard in shards}

@@ -120,6 +120,17 @@ def test_the_header_reads_as_the_gguf_package_reads_it(models):
     }
 
 
+def test_the_latent_norms_take_the_published_epsilon(models):
+    assert opened(models.folder("glm-5")).spec.attention.norm_eps == 1e-5
+    assert opened(models.gguf("v2")).spec.attention.norm_eps == 1e-6
+
+
+def test_a_gguf_may_be_in_a_folder_of_its_own(models, tmp_path):
+    (tmp_path / "BF16").mkdir()
+    (file := tmp_path / "BF16" / "model.gguf").symlink_to(models.gguf("v2"))
+    assert opened(tmp_path).files == (file,)
+
+
 def test_draft_layers_are_skipped(models, tmp_path):
     def add_to_gguf(tensors):
         tensors["blk.3.nextn.enorm.weight"] = tensors["output_norm.weight"]

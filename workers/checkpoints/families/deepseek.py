@@ -8,6 +8,7 @@ from moeray.workers.checkpoints.families.family import (
     Tensors,
     assemble,
     common_config,
+    norm_eps,
 )
 from moeray.workers.checkpoints.families.feed_forward import (
     shared_and_routed,
@@ -37,6 +38,7 @@ def design(config: Fields, indexer: Indexer | None = None) -> Design:
         rope_dims=rope_dims,
         value_dims=config.positive("v_head_dim"),
         scale=gain / (nope_dims + rope_dims) ** 0.5,
+        norm_eps=float(f"{norm_eps(config):.6g}"),  # a GGUF's 1e-6 must not change the cache key
         indexer=indexer,
     )
     return assemble(config, attention, rope, shared_and_routed(config))

@@ -39,7 +39,7 @@ def assemble(
     attention: LatentAttention | GroupedAttention,
     rope: Rope,
     feed_forward: FeedForward,
-    **scales: float,
+    **scales: Any,
 ) -> Design:
     config.require("hidden_act", "silu")
     config.require("mlp_bias", False)

@@ -1,0 +1,117 @@
+"""The model's own layer as a drafter, in the engine."""
+
+import time
+from functools import cache
+
+import numpy as np
+import pytest
+
+from moeray.cluster.cache.store import DiskStore
+from moeray.kernels.cpu import Pool
+from moeray.workers.checkpoints.open import open_checkpoint
+from moeray.workers.engine.messages import Sampling
+from moeray.workers.engine.window import Window
+from moeray.workers.models.load import load_model
+from moeray.workers.models.step import Capacity, Span
+from moeray.workers.speculation.mtp import MtpDrafter
+from tests.support.next_token import Predicting, compute
+from tests.support.oracle import assert_right, random_tokens
+from tests.support.running import make_pool
+from tests.workers.engine.fakes import Driver, request_of
+from tests.workers.speculation.drafters import eager
+
+CONTEXT = 256
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    @cache
+    def save(family):
+        return Predicting.agreeing(family, moe_intermediate_size=64).save(
+            tmp_path_factory.mktemp("mtp")
+        )
+
+    return save
+
+
+def load(folder, mtp=True, kv_dtype="bf16", pages=12):
+    capacity = Capacity(pages, CONTEXT, step_tokens=100, kv_dtype=kv_dtype)
+    pool = Pool(make_pool().cpus, None, invariant=True)
+    return load_model(open_checkpoint(folder, mtp)[0], capacity, pool)
+
+
+def drafting(model, **options):
+    """Its `guesses` are each call's spans and logits."""
+    layer, guess = model.next_token, model.next_token.guess
+    driver = eager(MtpDrafter(layer), model, **options)
+    driver.guesses = []
+
+    def recorded(spans, states):
+        logits, after = guess(spans, states)
+        driver.guesses.append((spans, logits.copy()))
+        return logits, after
+
+    layer.guess = recorded
+    return driver
+
+
+def greedy(id, length, max_tokens, seed=0):
+    prompt, sampling = random_tokens(length, 256, seed), Sampling(0, temperature=0, logprobs=2)
+    return request_of(id, prompt, max_tokens, sampling=sampling)
+
+
+def replies(driver):
+    return {id: [(e.token, e.logprob) for e in events] for id, events in driver.events.items()}
+
+
+@pytest.mark.parametrize(("family", "kv_dtype"), [("v3", "bf16"), ("glm", "q8"), ("glm-5", "q8")])
+def test_drafts_are_accepted_and_change_neither_the_text_nor_a_page(saved, family, kv_dtype):
+    """The pool is too small for all three, so one is preempted."""
+    folder, requests = saved(family), [greedy(str(n), n, 40, seed=n) for n in (1, 60, 120)]
+    driver = drafting(load(folder, kv_dtype=kv_dtype, pages=5))
+    jobs = [driver.add(request) for request in requests]
+    stats = driver.run().stepper.stats()
+    assert replies(driver) == replies(Driver(load(folder, False, kv_dtype)).run(*requests))
+    assert stats.drafts < stats.accepted_tokens < stats.draft_tokens and stats.preemptions
+
+    plain, pool, checked = load(folder, kv_dtype=kv_dtype), driver.stepper.scheduler.pool, 0
+    for job in jobs:
+        for place, key in enumerate(job.keys):
+            compute(plain, Span(job.tokens[64 * place : 64 * place + 64], 64 * place, range(4)))
+            if (page := pool.find(key)) is not None:
+                np.testing.assert_equal(driver.model.read_page(page), plain.read_page(place))
+                checked += 1
+    assert checked >= 2
+
+
+@pytest.mark.parametrize("length", [129, 140])
+def test_a_restored_prefix_drafts_as_a_computed_one(saved, tmp_path, length):
+    """It was saved by a request that made no token. At 129, the first step has a draft."""
+    folder, request = saved("v3"), greedy("a", length, 4)
+    store = DiskStore(tmp_path)
+    pinning = drafting(load(folder), store=store).run(greedy("pin", 128, 0))
+    pinning.stepper.close(time.monotonic() + 30)
+    restored = drafting(load(folder), store=store).run(request)
+    assert restored.stepper.stats().restored_tokens == 128
+    computed = drafting(load(folder)).run(greedy("before", 129, 1)).run(request)
+    assert restored.guesses[0][0][0].start == length - (length == 129)
+    np.testing.assert_equal(*([row for _, row in d.guesses] for d in (restored, computed)))
+
+
+def test_after_a_context_shift_it_drafts_from_the_tokens_that_are_left(tmp_path):
+    """Without attention in the model itself, a row depends only on its token and the one before."""
+    reference = Predicting("v3", moe_intermediate_size=64)
+    for layer in reference.whole.model.layers[:-1]:
+        layer.self_attn.o_proj.weight.zero_()
+    driver = drafting(load(reference.save(tmp_path)), window=Window.of(CONTEXT, 10))
+    driver.stepper.speculator._probes = lambda: True  # since no guess is right
+    job = driver.add(greedy("a", CONTEXT - 5, 30))
+    assert driver.run().stepper.stats().shifted_tokens == 64
+    firsts = {
+        span.start: logits[0]
+        for [span], logits in driver.guesses
+        if span.start < len(job.tokens) and span.tokens[0] == job.tokens[span.start]
+    }
+    assert len(firsts) > 20
+    expected = reference.logprobs(job.tokens)[[start - 1 for start in firsts]]
+    assert_right(expected, np.stack(list(firsts.values())))
