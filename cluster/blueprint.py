@@ -82,7 +82,8 @@ def prepare(
     _check_flags(settings)
     gpu_bytes = _gpu_bytes(settings, find_gpus)
     chat_template = _read_template(settings.chat_template)
-    trained, vocabulary = open_checkpoint(resolve(settings.model, fetch).absolute())
+    mtp = settings.speculate == "mtp"
+    trained, vocabulary = open_checkpoint(resolve(settings.model, fetch, mtp), mtp)
     checkpoint = settings.trades.apply(trained)
     ChatTemplate(Tokenizer(vocabulary), chat_template)  # the router must be able to build these
     draft = _open_draft(settings.draft_model, vocabulary, fetch) if settings.draft_model else None

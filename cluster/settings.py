@@ -55,7 +55,7 @@ class Settings(BaseModel):
     )
     speculate: str = flag(
         "ngram",
-        "Where drafts come from: off, ngram, or a draft model's path or name.",
+        "Where drafts come from: off, ngram, mtp, or a draft model's path or name.",
         min_length=1,
     )
     experts_per_token: int | None = flag(
@@ -107,7 +107,7 @@ class Settings(BaseModel):
 
     @property
     def draft_model(self) -> str | None:
-        return None if self.speculate in ("off", "ngram") else self.speculate
+        return None if self.speculate in ("off", "ngram", "mtp") else self.speculate
 
     @property
     def trades(self) -> Trades:
@@ -187,6 +187,7 @@ class HostSettings(BaseModel):
     serves: str = "moeray"  # the application's name
     quantize: Literal["q8", "q4"] | None = None
     experts_per_token: int | None = Field(default=None, ge=1)
+    speculate: Literal["mtp"] | None = None  # which adds a layer of experts
     threads: int | None = Field(default=None, ge=1)
     expert_workers: int | None = Field(default=None, ge=1, le=64)
     isa: str | None = None

@@ -107,7 +107,10 @@ class Coordinator:
         if not host.shares:
             return None
         if host.shares[0].identity != self._identity:
-            return "It has other weights, `quantize` or `experts_per_token` than its application."
+            return (
+                "It has other weights, `quantize`, `experts_per_token` or `speculate` "
+                "than its application."
+            )
         if self._arithmetic not in (None, (host.workers[0].isa, len(host.workers))):
             assert self._arithmetic
             isa, workers = self._arithmetic

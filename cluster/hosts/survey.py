@@ -29,7 +29,8 @@ class Survey:
 
 def survey(settings: HostSettings) -> Survey:
     require_isa(settings.isa)
-    checkpoint, _ = open_checkpoint(resolve(settings.model).absolute())
+    mtp = settings.speculate == "mtp"
+    checkpoint, _ = open_checkpoint(resolve(settings.model, mtp=mtp), mtp)
     checkpoint = Trades(settings.experts_per_token).apply(checkpoint)
     topology = discover()
     threads = settings.threads or topology.default_threads

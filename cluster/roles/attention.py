@@ -24,10 +24,12 @@ from moeray.workers.engine.guidance import samplers_for
 from moeray.workers.gpu.plan import GpuPlan
 from moeray.workers.models.decoder import Decoder
 from moeray.workers.models.load import load_model
+from moeray.workers.models.split import SplitModel
 from moeray.workers.models.step import Model
 from moeray.workers.plan import Plan, draft_capacity
 from moeray.workers.speculation.draft_model import ModelDrafter
 from moeray.workers.speculation.drafter import Drafter
+from moeray.workers.speculation.mtp import MtpDrafter
 from moeray.workers.speculation.ngram import NgramDrafter
 from moeray.workers.transports.local import LocalExperts
 from moeray.workers.transports.pooled import Table
@@ -110,7 +112,7 @@ class AttentionWorker(Worker):
             **unusual,
         )
 
-    def _load_model(self, pool: Pool, remote: Remote | None) -> Model:
+    def _load_model(self, pool: Pool, remote: Remote | None) -> Decoder | SplitModel:
         if isinstance(self._plan, GpuPlan):
             return self._load_on_gpu(self._plan, pool, remote)
         capacity, quantize = self._plan.capacity, self._settings.quantize
@@ -125,7 +127,7 @@ class AttentionWorker(Worker):
             overlap=self._settings.hosted,
         )
 
-    def _load_on_gpu(self, plan: GpuPlan, pool: Pool, remote: Remote | None) -> Model:
+    def _load_on_gpu(self, plan: GpuPlan, pool: Pool, remote: Remote | None) -> SplitModel:
         from moeray.workers.gpu.load import load_gpu_model  # the CPU path never imports torch
 
         hosted = isinstance(remote, HostedExperts)
@@ -144,9 +146,11 @@ class AttentionWorker(Worker):
         self._gpu_counters = model.counters
         return model
 
-    def _drafter(self, model: Model, pool: Pool) -> Drafter | None:
+    def _drafter(self, model: Decoder | SplitModel, pool: Pool) -> Drafter | None:
         if self._draft:
             return ModelDrafter(self._load_draft(self._draft, pool), model.spec.vocab_size)
+        if model.next_token:
+            return MtpDrafter(model.next_token)
         return NgramDrafter() if self._settings.speculate == "ngram" else None
 
     def _load_draft(self, draft: Checkpoint, pool: Pool) -> Model:

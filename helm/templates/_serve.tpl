@@ -31,6 +31,7 @@ applications:
   - name: experts-{{ .name }}
     import_path: moeray.cluster.application:build_host
     route_prefix: null
+    {{- if eq (toString $.Values.settings.speculate) "mtp" }}{{ $_ := set $own "speculate" "mtp" }}{{ end }}
     args: {{ toJson (merge $own (.settings | default dict) (pick $.Values.settings "quantize" "experts_per_token")) }}
   {{- end }}
 {{- end }}

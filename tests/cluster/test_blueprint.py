@@ -1,10 +1,13 @@
 import pytest
 
 from moeray.cluster.blueprint import prepare
-from moeray.cluster.settings import DeploySettings, Settings
+from moeray.cluster.hosts.identity import experts_identity
+from moeray.cluster.hosts.survey import survey
+from moeray.cluster.settings import DeploySettings, HostSettings, Settings
 from moeray.cluster.summary import summarize, summarize_rates
 from moeray.workers.errors import UserError
 from moeray.workers.rates import Speeds
+from tests.support.next_token import Predicting
 
 
 def prepared(model, **flags):
@@ -33,6 +36,17 @@ def test_a_dense_model_gets_no_expert_workers(models):
     assert any("no routed experts" in notice for notice in blueprint.notices)
     assert "3 layers, dense, " in summarize(blueprint)
     assert "bound by RAM bandwidth" in summarize_rates(blueprint, Speeds(*[1e10] * 5))
+
+
+def test_mtp_adds_a_layer_that_expert_hosts_must_hold_too(models, tmp_path):
+    folder = Predicting("glm").save(tmp_path)
+    blueprint = prepared(folder, speculate="mtp")
+    assert list(blueprint.host_layers) == [1, 2] and "2 layers and MTP" in summarize(blueprint)
+    hosts = (survey(HostSettings(model=str(folder), node="n", speculate=s)) for s in (None, "mtp"))
+    identity = experts_identity(blueprint.checkpoint, None)
+    assert [host.identity == identity for host in hosts] == [False, True]
+    with pytest.raises(UserError, match="--speculate mtp needs"):
+        prepared(models.folder("v2"), speculate="mtp")
 
 
 def test_a_dense_model_is_refused_expert_hosts(models):

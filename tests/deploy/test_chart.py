@@ -25,7 +25,12 @@ VALUES = EXAMPLES | {
         "rayTokenSecret": "ray",
         "upgradeStrategy": "NewCluster",
         "cache": {"size": 0},
-        "settings": {"quantize": "q4", "kv_tokens": 4_000_000, "served_model_name": "no"},
+        "settings": {
+            "quantize": "q4",
+            "kv_tokens": 4_000_000,
+            "served_model_name": "no",
+            "speculate": "mtp",
+        },
         "main": {"gpus": 2, "runtimeClassName": "nvidia", "nodeSelector": {"gpu": "true"}},
         "expertHosts": [HOST | {"retired": True}, HOST | {"name": "7", "image": "moeray:other"}],
         "podMonitor": {"enabled": True, "labels": {"release": "watch"}},
@@ -169,7 +174,7 @@ def test_values_reach_the_settings(helm):
     assert (main.gpus, main.kv_tokens, main.cache_size) == (((0,), (1,)), 4_000_000, 0)
     assert release.containers["main"]["resources"]["limits"]["nvidia.com/gpu"] == "2"
     assert main.model == host.model == "/models/a: folder/#1"
-    assert (host.node, host.quantize) == ("experts-7", "q4")
+    assert (host.node, host.quantize, host.speculate) == ("experts-7", "q4", "mtp")
     assert release.containers[host.node]["image"] == "moeray:other"
 
 
@@ -223,7 +228,7 @@ def test_the_chart_keeps_up_with_the_code():
     fixed = {"model", "node", "host", "port", "api_key", "device", "drain_timeout"}
     fixed |= {"cache_dir", "cache_size", "expert_hosts", "expert_replicas", "serves"}
     assert set(main["propertyNames"]["enum"]) == DeploySettings.model_fields.keys() - fixed
-    fixed.add("quantize")  # a host takes the main application's
+    fixed |= {"quantize", "experts_per_token", "speculate"}  # a host takes the main application's
     assert set(host["propertyNames"]["enum"]) == HostSettings.model_fields.keys() - fixed
 
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
