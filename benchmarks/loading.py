@@ -8,43 +8,22 @@ start of Ray and Python, which does not grow with the model.
 
 import argparse
 import shlex
-import subprocess
-import sys
 import tempfile
 import time
-from contextlib import suppress
 from pathlib import Path
 
-import httpx
-
 from benchmarks.cache import drop_from_page_cache
-from tests.e2e.server import COMMAND, free_port
+from benchmarks.launch import launched
+from tests.e2e.server import COMMAND
 from tests.support.models import Models
 
 READ_BYTES = 16 << 20
 
 
-def answers(port: int) -> bool:
-    url, body = f"http://127.0.0.1:{port}/v1/completions", {"prompt": [5, 6], "max_tokens": 1}
-    with suppress(httpx.TransportError):
-        return httpx.post(url, json=body, timeout=None, trust_env=False, verify=False).is_success
-    return False
-
-
 def first_token(command: list[str]) -> float:
-    port, started = free_port(), time.perf_counter()
-    with tempfile.TemporaryFile("w+") as log:
-        address = ["--host", "127.0.0.1", "--port", str(port)]
-        with subprocess.Popen([*command, *address], stdout=log, stderr=log) as server:
-            try:
-                while not answers(port):
-                    if server.poll() is not None:
-                        log.seek(0)
-                        sys.exit(log.read())
-                    time.sleep(0.2)
-                return time.perf_counter() - started
-            finally:
-                server.terminate()
+    started = time.perf_counter()
+    with launched(command):
+        return time.perf_counter() - started
 
 
 def read(path: Path) -> float:

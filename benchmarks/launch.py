@@ -1,0 +1,40 @@
+"""Running any OpenAI-compatible server from its command."""
+
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import httpx
+
+from tests.e2e.server import free_port
+
+
+def answers(url: str) -> bool:
+    body = {"prompt": [5, 6], "max_tokens": 1}
+    with suppress(httpx.TransportError):
+        options = {"timeout": None, "trust_env": False, "verify": False}
+        return httpx.post(f"{url}/v1/completions", json=body, **options).is_success
+    return False
+
+
+@contextmanager
+def launched(command: list[str]) -> Iterator[str]:
+    """Gives the URL once the server has made a token, and ends the server with SIGTERM."""
+    port = free_port()
+    url, address = f"http://127.0.0.1:{port}", ["--host", "127.0.0.1", "--port", str(port)]
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        subprocess.Popen([*command, *address], stdout=log, stderr=log) as server,
+    ):
+        try:
+            while not answers(url):
+                if server.poll() is not None:
+                    log.seek(0)
+                    sys.exit(log.read())
+                time.sleep(0.2)
+            yield url
+        finally:
+            server.terminate()
