@@ -10,7 +10,7 @@ namespace moeray {
 
 constexpr int kGroupTokens = 96;  // the most that one pass over a panel serves
 constexpr int kPageTokens = 64;
-constexpr int kNarrowRows = 4;
+constexpr int kNarrowRows = 8;
 constexpr int kMostIndexDims = 256;
 
 using PanelRow = float[kPanelRows];

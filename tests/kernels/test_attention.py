@@ -87,7 +87,7 @@ def test_an_8_bit_cache_hides_no_overflow_and_makes_none(ops, value, rng):
 
 @pytest.mark.parametrize("dtype", ["bf16", "q8"])
 @pytest.mark.parametrize("step", STEPS)
-@pytest.mark.parametrize(("heads", "kv_heads", "dims"), [(4, 2, 64), (12, 1, 128), (3, 3, 32)])
+@pytest.mark.parametrize(("heads", "kv_heads", "dims"), [(14, 2, 96), (12, 1, 128), (3, 3, 32)])
 def test_grouped(ops, step, heads, kv_heads, dims, dtype, rng):
     s = Step(ops, STEPS[step], 2 * kv_heads * dims, rng, dtype)
     queries = bf16(rng.standard_normal((s.tokens, heads, dims))).astype(np.float32)
@@ -106,7 +106,7 @@ def test_equal_vectors_give_the_largest_sums_and_overflow_nothing(ops, size, spr
     s = Step(ops, [(200, 1)], 128, rng)
     row = bf16(np.float32(-size) * (np.arange(64) < spread)).astype(np.float32)
     s.cache[:] = np.tile(row.view(np.uint32) >> 16, 2)
-    queries = np.tile(row, (1, 2, 1))
+    queries = np.tile(row, (1, 12, 1))  # enough heads for the 16-bit form
     out = np.full_like(queries, np.nan)
     ops.attend_grouped(queries, s.cache, s.batch, 1 / max(size, 1) ** 2, out)
     assert error(out, queries) < limit(ops)

@@ -67,6 +67,20 @@ MOERAY_INLINE V interleave(V a, V b, std::integer_sequence<int, Lane...>) {
   return __builtin_shufflevector(a, b, (First + Lane / 2 + Lane % 2 * kLanes)...);
 }
 
+// Lane i of the result is the sum of all lanes of rows[i], which it overwrites.
+MOERAY_INLINE F lane_sums(F (&rows)[kLanes]) {
+  constexpr auto lanes = std::make_integer_sequence<int, kLanes>{};
+  MOERAY_UNROLL
+  for (int round = 1; round <= __builtin_ctz(kLanes); ++round) {
+    MOERAY_UNROLL
+    for (int i = 0; i < kLanes >> round; ++i) {
+      const F a = rows[i], b = rows[(kLanes >> round) + i];
+      rows[i] = interleave<0>(a, b, lanes) + interleave<kLanes / 2>(a, b, lanes);
+    }
+  }
+  return rows[0];
+}
+
 template <class V>
 MOERAY_INLINE void transpose(V (&rows)[kLanes]) {
   constexpr int half = kLanes / 2;

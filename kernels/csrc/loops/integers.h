@@ -1,6 +1,8 @@
 // Integer weights times 8-bit activations.
 #pragma once
 
+constexpr int kMinimumsPerPull = 4;  // they take about as long as a chunk, and memory must not idle
+
 // The sums over one run of a chunk, for each token and strip.
 template <Layout L, int Tokens, int Strips, class Source>
 MOERAY_INLINE void sum_run(const Source& w, unsigned chunk, int first, int run, int strip,
@@ -67,6 +69,7 @@ MOERAY_INLINE void integer_tile(const Source& w, unsigned chunks, int strip, con
     results[t][s] = fma(D::finish(totals[t][s]), scale, load<F>(row(t, s)));
   });
   for (unsigned group = 0; L.has_min && group < chunks * 32 / L.group; ++group) {
+    for (int s = 0; group % kMinimumsPerPull == 0 && s < Strips; s += 2) ahead.pull();
     each([&](int t, int s) {
       const F sum = splat(load<float>(x[t].terms + group));
       results[t][s] = fma(w.minimum(group, strip + s), sum, results[t][s]);
@@ -99,9 +102,12 @@ void multiply_integers(const uint8_t* panel, int columns, const std::byte* group
   const int tiles = (tokens + kIntegerTokens - 1) / kIntegerTokens;
   const int size =
       (tokens + tiles - 1) / tiles;  // a last tile of one or two would wait on its sums
-  // One token reads a stretch in order. More read it in several passes, so all of it must be there.
-  const size_t distance = tokens == 1 ? kPrefetchBytes : larger(bytes, kPrefetchBytes);
-  Lookahead ahead(bytes, tiles * 8 * kStrips / 2);
+  // All of a stretch must be there when it begins, if it is read in several passes, or if its last
+  // bytes are scales, which are needed at once.
+  const unsigned needed = L.subs != Subs::kNone ? bytes + 1024 : tokens > 1 ? bytes : 0;
+  const size_t distance = larger(needed, kPrefetchBytes);
+  constexpr int pulls = 8 + L.has_min * kStretch / L.group / kMinimumsPerPull;
+  Lookahead ahead(bytes, tiles * pulls * kStrips / 2);
   __builtin_memset(out, 0, tokens * sizeof(PanelRow));
   for (int first = 0; first < columns; first += kStretch, panel += bytes, x += tokens) {
     const unsigned chunks = L.block == kStretch ? 8 : smaller(columns - first, kStretch) / 32;

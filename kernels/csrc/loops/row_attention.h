@@ -1,5 +1,5 @@
-// Attention in float32, a row at a time, with a head's dimensions across the lanes. It suits rows
-// too few to fill a band.
+// Attention in float32, with a head's dimensions across the lanes. It suits rows too few
+// to fill a band.
 #pragma once
 
 // A row's state. Its query and its output follow, as the first and then the second of each pair.
@@ -30,66 +30,103 @@ inline void start_rows(const Queries& q, const float* const* queries, float scal
   }
 }
 
-MOERAY_INLINE void score_keys(const Pairs* query, int dims, const Keys& page, int count,
-                              float* scores, Upcoming next) {
-  for (int key = 0; key < count; ++key) {
-    prefetch_row(next, key);
-    if (next.values_at) prefetch_row(next, key, next.values_at);
-    F firsts = {}, seconds = {};
-    for (int i = 0; i < dims / (2 * kLanes); ++i) {
-      const auto [first, second] = load_pairs(page.keys + key * page.stride + 2 * kLanes * i);
-      firsts = fma(first, query[i].first, firsts);
-      seconds = fma(second, query[i].second, seconds);
+using PageScores = float[kPageTokens];
+
+// Scores some keys past `count` too.
+template <int Rows>
+MOERAY_INLINE void score_keys(const Queries& q, Row* const* rows, const Keys& page, int count,
+                              PageScores* scores, Upcoming next) {
+  constexpr int keys = kLanes / Rows;
+  for (int key = 0; key < count; key += keys) {
+    for (int k = 0; k < keys; ++k) prefetch_row(next, key + k);
+    F sums[kLanes] = {};
+    for (int i = 0; i < q.key_dims / (2 * kLanes); ++i) {
+      const uint16_t* at = page.keys + key * page.stride + 2 * kLanes * i;
+      MOERAY_UNROLL
+      for (int k = 0; k < keys; ++k, at += page.stride) {
+        const auto [first, second] = load_pairs(at);
+        MOERAY_UNROLL
+        for (int r = 0; r < Rows; ++r) {
+          const Pairs& query = rows[r]->query()[i];
+          F& sum = sums[r * keys + k];
+          sum = fma(first, query.first, fma(second, query.second, sum));
+        }
+      }
     }
-    scores[key] = lane_sum(firsts + seconds);
+    float totals[Rows][keys];
+    store(totals, lane_sums(sums));
+    MOERAY_UNROLL
+    for (int r = 0; r < Rows; ++r) __builtin_memcpy(scores[r] + key, totals[r], sizeof totals[r]);
   }
 }
 
-template <int Count>
-MOERAY_INLINE void mix_values(const uint16_t* values, ptrdiff_t stride, const float* weights,
-                              int count, float keep, Pairs* output) {
-  Pairs sums[Count];
-  MOERAY_UNROLL
-  for (int i = 0; i < Count; ++i) sums[i] = {output[i].first * keep, output[i].second * keep};
-  for (int key = 0; key < count; ++key, values += stride) {
-    const F weight = splat(weights[key]);
-    MOERAY_UNROLL
-    for (int i = 0; i < Count; ++i) {
+// Turns row r's scores into weights, and says how much of its earlier output to keep.
+MOERAY_INLINE float soften_row(const Queries& q, int r, const Keys& page, PageScores& scores) {
+  const int count = smaller(page.count, q.positions[r] + 1 - page.first_position);
+  for (int key = larger(count, 0); key < kPageTokens; ++key) scores[key] = -__builtin_inff();
+  for (int key = 0; page.seen && key < count; ++key) {
+    if (!(page.seen[r] >> key & 1)) scores[key] = -__builtin_inff();
+  }
+  Row& row = Row::at(q, r);
+  auto& lines = reinterpret_cast<F(&)[kPageTokens / kLanes]>(scores);
+  F largest = splat(row.largest), sum = {};
+  for (F line : lines) largest = larger(largest, line);
+  const float top = lane_max(largest), keep = power_of_two(splat(row.largest - top))[0];
+  for (F& line : lines) sum += line = power_of_two(line - top);
+  row = {top, row.sum * keep + lane_sum(sum)};
+  return keep;
+}
+
+// Adds to `Count` pairs of each row's output, from pair `at` on.
+template <int Rows, int Count>
+MOERAY_INLINE void mix_values(const Queries& q, Row* const* rows, const Keys& page, int count,
+                              int at, const PageScores* weights, const float* keep, Upcoming next) {
+  Pairs sums[Rows][Count];
+  for_each_sum<Rows, Count>([&](int r, int i) {
+    const Pairs& earlier = rows[r]->output(q)[at + i];
+    sums[r][i] = {earlier.first * keep[r], earlier.second * keep[r]};
+  });
+  const uint16_t* values = page.values + 2 * kLanes * at;
+  for (int key = 0; key < count; ++key, values += page.stride) {
+    if (next.values_at) prefetch_row(next, key, next.values_at);
+    for_each_sum<Rows, Count>([&](int r, int i) {
       const auto [first, second] = load_pairs(values + 2 * kLanes * i);
-      sums[i] = {fma(first, weight, sums[i].first), fma(second, weight, sums[i].second)};
+      const F weight = splat(weights[r][key]);
+      Pairs& sum = sums[r][i];
+      sum = {fma(first, weight, sum.first), fma(second, weight, sum.second)};
+    });
+  }
+  for_each_sum<Rows, Count>([&](int r, int i) { rows[r]->output(q)[at + i] = sums[r][i]; });
+}
+
+// As many rows from `first` on as make whole groups of Rows, and then the rest in smaller ones.
+template <int Rows>
+MOERAY_INLINE void attend_in_groups(const Queries& q, const Keys& page, int first) {
+  for (; first + Rows <= q.rows; first += Rows) {
+    const int count = smaller(page.count, q.positions[first + Rows - 1] + 1 - page.first_position);
+    if (count <= 0) continue;
+    const Upcoming next = first ? Upcoming{} : page.upcoming;
+    Row* rows[Rows];
+    alignas(F) PageScores scores[Rows];
+    float keep[Rows];
+    for (int r = 0; r < Rows; ++r) rows[r] = &Row::at(q, first + r);
+    score_keys<Rows>(q, rows, page, count, scores, next);
+    for (int r = 0; r < Rows; ++r) keep[r] = soften_row(q, first + r, page, scores[r]);
+
+    constexpr int most = Rows == 1 ? 4 : (kLanes / 2 + Rows - 1) / Rows;  // that registers hold
+    const int pairs = q.value_dims / (2 * kLanes);
+    for (int at = 0; at < pairs; at += most) {
+      with_constant<most>(pairs - at, [&]<int Count>() {
+        mix_values<Rows, Count>(q, rows, page, count, at, scores, keep, at ? Upcoming{} : next);
+      });
     }
   }
-  MOERAY_UNROLL
-  for (int i = 0; i < Count; ++i) output[i] = sums[i];
+  if constexpr (Rows > 1) attend_in_groups<Rows / 2>(q, page, first);
 }
 
 [[gnu::flatten]] inline void attend_rows(const Queries& q, const Keys& page) {
   if (page.first_position == 0) prefetch_heads(q, page);
-  for (int r = 0; r < q.rows; ++r) {
-    const int count = smaller(page.count, q.positions[r] + 1 - page.first_position);
-    if (count <= 0) continue;
-    Row& row = Row::at(q, r);
-    F lines[kPageTokens / kLanes], largest = splat(row.largest), sum = {};
-    auto* scores = reinterpret_cast<float*>(lines);
-    for (F& line : lines) line = splat(-__builtin_inff());
-    score_keys(row.query(), q.key_dims, page, count, scores, r ? Upcoming{} : page.upcoming);
-    for (int key = 0; page.seen && key < count; ++key) {
-      if (!(page.seen[r] >> key & 1)) scores[key] = -__builtin_inff();
-    }
-
-    for (F line : lines) largest = larger(largest, line);
-    const float top = lane_max(largest), keep = power_of_two(splat(row.largest - top))[0];
-    for (F& line : lines) sum += line = power_of_two(line - top);
-    row = {top, row.sum * keep + lane_sum(sum)};
-
-    const int vectors = q.value_dims / (2 * kLanes);
-    for (int i = 0; i < vectors; i += 4) {
-      with_constant<4>(vectors - i, [&]<int Count>() {
-        mix_values<Count>(page.values + 2 * kLanes * i, page.stride, scores, count, keep,
-                          row.output(q) + i);
-      });
-    }
-  }
+  attend_in_groups<4>(q, page, 0);
 }
 
 inline void finish_rows(const Queries& q, float* const* outs, float* log_sums) {
