@@ -23,9 +23,9 @@ import uvicorn
 
 from moeray.cluster.api.app import create_app
 from moeray.cluster.api.backend import Stream
+from moeray.cluster.api.listener import listen
 from moeray.cluster.api.model import ModelCard
-from moeray.cluster.link import LinkClient, LinkServer
-from moeray.cluster.listener import listen
+from moeray.cluster.channels.link import LinkClient, LinkServer
 from moeray.kernels.ops import PAGE_TOKENS
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.engine.engine import Engine

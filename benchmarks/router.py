@@ -24,9 +24,9 @@ import uvicorn
 
 from moeray.cluster.api.app import create_app
 from moeray.cluster.api.drain import Door
+from moeray.cluster.api.listener import listen
 from moeray.cluster.api.model import ModelCard
-from moeray.cluster.link import LinkAddress, LinkServer
-from moeray.cluster.listener import listen
+from moeray.cluster.channels.link import LinkAddress, LinkServer
 from moeray.cluster.placement import Seat
 from moeray.cluster.routing.dispatcher import Dispatcher
 from moeray.cluster.status import Report, Status

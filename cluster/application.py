@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 import ray
 from ray import serve
 
-from moeray.cluster.blueprint import Blueprint, prepare
 from moeray.cluster.hosts.coordinator import Coordinator
 from moeray.cluster.hosts.identity import experts_identity
 from moeray.cluster.hosts.survey import survey
 from moeray.cluster.placement import Placement, Seat
+from moeray.cluster.planning.blueprint import Blueprint, prepare
 from moeray.cluster.roles.attention import AttentionWorker
 from moeray.cluster.roles.cache import CacheService
 from moeray.cluster.roles.expert import ExpertWorker

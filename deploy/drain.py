@@ -6,7 +6,7 @@ server's `drain_timeout`.
 
 import ray
 
-from moeray.cluster.direct import call_replica
+from moeray.cluster.channels.peer import call_replica
 
 LONGEST_DRAIN_SECONDS = 86_400
 

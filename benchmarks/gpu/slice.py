@@ -22,7 +22,7 @@ from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.engine.job import pages_for
 from moeray.workers.expert_shard import ExpertShard
 from moeray.workers.gpu.cards import find_card
-from moeray.workers.gpu.hosts import LocalHost
+from moeray.workers.gpu.expert_workers import LocalWorker
 from moeray.workers.gpu.load import load_gpu_model
 from moeray.workers.gpu.planner import plan_gpu
 from moeray.workers.models.step import Span
@@ -68,7 +68,7 @@ class Bench:
             hot_experts=0,
             available=1 << 50,
         )
-        hosts = LocalHost(self.shard)
+        hosts = LocalWorker(self.shard)
         self.model = load_gpu_model(
             self.checkpoint, self.plan, [scale.device], pool, hosts, flashinfer=scale.real
         )

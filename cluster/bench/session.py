@@ -8,11 +8,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from moeray.cluster.api.listener import listen
 from moeray.cluster.bench.client import Client
 from moeray.cluster.bench.suite import HEADING, Suite
-from moeray.cluster.blueprint import Blueprint, prepare
 from moeray.cluster.embedded.launcher import host
-from moeray.cluster.listener import listen
+from moeray.cluster.planning.blueprint import Blueprint, prepare
 from moeray.cluster.settings import Settings
 from moeray.kernels.cpu import Pool, ceilings
 from moeray.workers.engine.background import Background

@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from moeray.cluster.cache.prefix import Prefix
-from moeray.workers.engine.files import write_private
 from moeray.workers.errors import UserError
+from moeray.workers.private_files import write_private
 
 log = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ from moeray.cluster.cache.index import Entry, Index
 from moeray.cluster.cache.names import Names
 from moeray.cluster.cache.reader import BlockReader
 from moeray.workers.engine.blocks import Block
-from moeray.workers.engine.files import PARTIAL_SUFFIX, write_private
+from moeray.workers.private_files import PARTIAL_SUFFIX, write_private
 
 DEFAULT_CACHE_BYTES = 20 << 30
 SPARE_DISK_BYTES = 1 << 30  # the cache stops growing rather than take these

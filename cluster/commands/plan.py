@@ -67,9 +67,9 @@ def plan(
     It reads only the model's header. With --gpu-memory, no GPU needs to be there.
     With --memory, this host is not looked at.
     """
-    from moeray.cluster.blueprint import prepare  # other commands need no kernels
-    from moeray.cluster.sketch import ExpertHost, shares_of, topology_of
-    from moeray.cluster.summary import summarize, summarize_hosts, summarize_rates
+    from moeray.cluster.planning.blueprint import prepare  # other commands need no kernels
+    from moeray.cluster.planning.sketch import ExpertHost, shares_of, topology_of
+    from moeray.cluster.planning.summary import summarize, summarize_hosts, summarize_rates
     from moeray.workers.checkpoints.hollow import fetch_headers
     from moeray.workers.rates import Hosts, Speeds
 

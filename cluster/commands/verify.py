@@ -27,7 +27,10 @@ def verify(
     With --experts-per-token, --expert-scale or --deferred-experts, it also measures that trade.
     It takes the other flags of `serve` too, and ignores them.
     """
-    from moeray.cluster.blueprint import Blueprint, prepare  # other commands need no kernels
+    from moeray.cluster.planning.blueprint import (  # other commands need no kernels
+        Blueprint,
+        prepare,
+    )
     from moeray.cluster.text import Tokenizer
     from moeray.cluster.verify import checks, losses, paths
     from moeray.kernels.cpu import Pool

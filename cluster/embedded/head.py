@@ -20,8 +20,8 @@ from ray._private.node import Node
 from ray.cluster_utils import Cluster
 
 from moeray.cluster.application import assemble
-from moeray.cluster.direct import Unreachable, call_replica
-from moeray.cluster.preflight import OBJECT_STORE_BYTES
+from moeray.cluster.channels.peer import Unreachable, call_replica
+from moeray.cluster.planning.preflight import OBJECT_STORE_BYTES
 
 APPLICATION = "moeray"
 REFUSE_SECONDS = 2

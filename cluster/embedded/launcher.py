@@ -10,13 +10,13 @@ from typing import Any
 import httpx
 from rich.console import Console
 
-from moeray.cluster.blueprint import Blueprint, prepare
+from moeray.cluster.api.listener import listen, port_in_use, url_of
 from moeray.cluster.embedded.loading import Loading
 from moeray.cluster.embedded.process import EmbeddedRay
 from moeray.cluster.embedded.terminal import show_log
-from moeray.cluster.listener import listen, port_in_use, url_of
+from moeray.cluster.planning.blueprint import Blueprint, prepare
+from moeray.cluster.planning.summary import summarize
 from moeray.cluster.settings import Settings
-from moeray.cluster.summary import summarize
 from moeray.workers.errors import UserError
 
 LOADING_SECONDS = 0.25  # between looks at the workers

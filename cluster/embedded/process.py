@@ -13,8 +13,8 @@ from pathlib import Path
 
 import psutil
 
-from moeray.cluster.blueprint import Blueprint
 from moeray.cluster.embedded.environment import private_environment
+from moeray.cluster.planning.blueprint import Blueprint
 from moeray.workers.errors import UserError
 
 PR_SET_CHILD_SUBREAPER = 36

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from moeray.cluster.blueprint import require_isa
 from moeray.cluster.hosts.identity import experts_identity
 from moeray.cluster.placement import Placement, place
-from moeray.cluster.preflight import advice
+from moeray.cluster.planning.blueprint import require_isa
+from moeray.cluster.planning.preflight import advice
 from moeray.cluster.settings import HostSettings
 from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.hub import resolve

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from ray import serve
 
-from moeray.cluster.direct import Peer, Unreachable
+from moeray.cluster.channels.peer import Peer, Unreachable
 from moeray.cluster.hosts.coordinator import Coordinator, Host
 from moeray.cluster.placement import HOST_WORKER_PREFIX, Seat
 

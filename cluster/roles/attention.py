@@ -7,11 +7,11 @@ from concurrent.futures import Future, wait
 from typing import Any
 
 from moeray.cluster.cache.export import PageForm
-from moeray.cluster.direct import Peer
-from moeray.cluster.link import LinkServer
-from moeray.cluster.object_refs import RemoteBlockStore
-from moeray.cluster.roles.hosted_experts import HostedExperts
-from moeray.cluster.roles.remote_experts import RemoteExperts
+from moeray.cluster.channels.hosted_experts import HostedExperts
+from moeray.cluster.channels.link import LinkServer
+from moeray.cluster.channels.object_refs import RemoteBlockStore
+from moeray.cluster.channels.peer import Peer
+from moeray.cluster.channels.remote_experts import RemoteExperts
 from moeray.cluster.roles.worker import FLUSH_SECONDS, Worker, until
 from moeray.cluster.settings import Settings
 from moeray.cluster.status import Status
@@ -20,7 +20,7 @@ from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.vocabulary import Vocabulary
 from moeray.workers.engine.engine import Engine
 from moeray.workers.engine.fingerprint import start_key_seed
-from moeray.workers.engine.guidance import samplers_for
+from moeray.workers.engine.samplers import samplers_for
 from moeray.workers.gpu.plan import GpuPlan
 from moeray.workers.models.decoder import Decoder
 from moeray.workers.models.load import load_model

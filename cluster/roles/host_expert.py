@@ -5,7 +5,7 @@ import contextlib
 import time
 from dataclasses import replace
 
-from moeray.cluster.direct import Peer
+from moeray.cluster.channels.peer import Peer
 from moeray.cluster.hosts.survey import Survey
 from moeray.cluster.roles.worker import Worker
 from moeray.cluster.settings import HostSettings

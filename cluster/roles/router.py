@@ -13,14 +13,14 @@ from fastapi import FastAPI
 
 from moeray.cluster.api.app import create_app
 from moeray.cluster.api.drain import Door, has_unsent_bytes
+from moeray.cluster.api.listener import listen
 from moeray.cluster.api.model import ModelCard
 from moeray.cluster.api.request_log import log_requests_to
 from moeray.cluster.embedded.terminal import log_handler
-from moeray.cluster.fleet import Fleet
 from moeray.cluster.hosts.coordinator import Coordinator
-from moeray.cluster.listener import listen
 from moeray.cluster.placement import Placement
 from moeray.cluster.roles.worker import confine_replica_port, until
+from moeray.cluster.routing.fleet import Fleet
 from moeray.cluster.settings import Settings
 from moeray.cluster.status import Status
 

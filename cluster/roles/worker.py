@@ -14,7 +14,7 @@ import ray
 from ray import serve
 from ray.serve._private import replica
 
-from moeray.cluster.direct import Peer
+from moeray.cluster.channels.peer import Peer
 from moeray.cluster.placement import Placement, Role, Seat
 from moeray.cluster.status import Status
 from moeray.workers.errors import UserError

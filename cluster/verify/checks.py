@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from moeray.cluster.blueprint import Blueprint
+from moeray.cluster.planning.blueprint import Blueprint
 from moeray.cluster.verify import paths
 from moeray.cluster.verify.losses import Trial
 from moeray.cluster.verify.paths import PathFailed, Script

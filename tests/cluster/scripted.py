@@ -11,9 +11,9 @@ import uvicorn
 from tokenizers import Tokenizer
 
 from moeray.cluster.api.app import create_app
+from moeray.cluster.api.listener import listen
 from moeray.cluster.api.model import ModelCard
-from moeray.cluster.link import LinkClient, LinkServer
-from moeray.cluster.listener import listen
+from moeray.cluster.channels.link import LinkClient, LinkServer
 from moeray.cluster.placement import Seat
 from moeray.cluster.status import Report, Status
 from moeray.workers.checkpoints.vocabulary import Vocabulary

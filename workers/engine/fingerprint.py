@@ -14,7 +14,7 @@ import xxhash
 from moeray.kernels.ops import PAGE_TOKENS
 from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.engine.background import Background
-from moeray.workers.engine.files import write_private
+from moeray.workers.private_files import write_private
 
 # Raise this when KV values change meaning or precision: a new page layout, quantizer or rope.
 NUMERICS_VERSION = 1

@@ -10,7 +10,7 @@ from moeray.kernels.gpu.ops import CudaOps
 from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.errors import UserError
 from moeray.workers.expert_shard import ExpertShard
-from moeray.workers.gpu.hosts import ExpertHosts, LocalHost
+from moeray.workers.gpu.expert_workers import ExpertWorkers, LocalWorker
 from moeray.workers.gpu.hybrid import HybridExperts
 from moeray.workers.gpu.mailbox import GpuMailbox
 from moeray.workers.gpu.model import GpuDecoder, GpuModel, select
@@ -27,32 +27,32 @@ def load_gpu_model(
     plan: GpuPlan,
     devices: Sequence[torch.device | str],
     pool: Pool,
-    hosts: ExpertHosts | None = None,
+    workers: ExpertWorkers | None = None,
     quantize: Quantize = None,
     progress: Progress | None = None,
     *,
     stream_from: int | None = None,
     flashinfer: bool = True,
 ) -> GpuModel:
-    """Without `hosts`, the experts are in this process. Without `stream_from`, it is measured."""
+    """Without `workers`, the experts are in this process. Without `stream_from`, it is measured."""
     spec, step_tokens = checkpoint.spec, plan.capacity.step_tokens
     cards = list(zip(plan.cards, map(torch.device, devices), strict=True))
     for card, device in cards:
         _reserve(card.tensor_bytes, device)
     shard = None
-    if hosts is None:
+    if workers is None:
         shard = ExpertShard(checkpoint, pool, 0, 1, quantize, progress, plan.host_layers)
-        hosts = LocalHost(shard)
+        workers = LocalWorker(shard)
 
     def load(card: CardPlan, device: torch.device) -> GpuDecoder:
         select(device)
         count = spec.routing.experts
         remote = [layer for layer in card.packed if card.places.get(layer) != count]
-        mailbox = GpuMailbox(hosts, device) if remote and hosts.addresses else None
+        mailbox = GpuMailbox(workers, device) if remote and workers.addresses else None
         graphs = device.type == "cuda" and (mailbox or not remote)
         ops = CudaOps(device, card.scratch_bytes, GRAPH_TOKENS if graphs else 0, flashinfer)
         weights = WeightLoader(checkpoint, ops, pool, quantize, progress)
-        ring = Ring(device, card.slot_bytes, (hosts.client, card.layers.start), hosts.stage)
+        ring = Ring(device, card.slot_bytes, (workers.client, card.layers.start), workers.stage)
         shelves = {}
         for layer, places in card.places.items():
             shelves[layer] = shelf = Shelf(layer, card.packed[layer], places, count, device)
@@ -61,7 +61,7 @@ def load_gpu_model(
             else:
                 shelf.load(weights.layer(layer))
 
-        relay = Relay(ops, hosts.experts)
+        relay = Relay(ops, workers.experts)
         experts = HybridExperts(ops, spec, step_tokens, card.packed, shelves, ring, relay, mailbox)
         if stream_from is not None:
             experts.stream_from = stream_from

@@ -9,7 +9,7 @@ from triton import cdiv
 
 from moeray.kernels.gpu import exchange
 from moeray.workers.errors import ExpertsUnavailable
-from moeray.workers.gpu.hosts import ExpertHosts
+from moeray.workers.gpu.expert_workers import ExpertWorkers
 from moeray.workers.gpu.pinned import Pinned
 from moeray.workers.transports.mailbox import Mailbox
 
@@ -26,17 +26,17 @@ FAILURES = {
 class GpuMailbox:
     """An `Experts`, inside `polled`. Graphs find the slots through a table on the device."""
 
-    def __init__(self, hosts: ExpertHosts, device: torch.device) -> None:
-        self._hosts, self._device = hosts, device
+    def __init__(self, workers: ExpertWorkers, device: torch.device) -> None:
+        self._workers, self._device = workers, device
         self._milliseconds = round(DEADLINE_SECONDS * 1000)
-        self._peers = torch.zeros(len(hosts.addresses), dtype=torch.int64, device=device)
+        self._peers = torch.zeros(len(workers.addresses), dtype=torch.int64, device=device)
         self._failed = torch.zeros(1, dtype=torch.int32, device=device)
         self._attach()
 
     @contextmanager
     def polled(self) -> Iterator[None]:
         """One step, which must have finished by the end. Raises if any of its sums is void."""
-        if self._hosts.addresses != self._addresses:
+        if self._workers.addresses != self._addresses:
             self._attach()
         if not all(box.is_served() for box in self._boxes):
             raise ExpertsUnavailable("An expert worker has stopped.")
@@ -56,7 +56,7 @@ class GpuMailbox:
     def submit(self, layer: int, hidden: Tensor, ids: Tensor, weights: Tensor) -> None:
         shape = self._boxes[0].shape
         exchange.post[(len(self._peers),)](
-            self._peers, self._failed, layer, len(hidden), self._hosts.version,
+            self._peers, self._failed, layer, len(hidden), self._workers.version,
             ids, weights, hidden,
             shape.active, shape.width, shape.ids_at, shape.weights_at, shape.hidden_at,
             num_warps=16,
@@ -71,7 +71,7 @@ class GpuMailbox:
         )  # fmt: skip
 
     def _attach(self) -> None:
-        addresses, client = list(self._hosts.addresses), self._hosts.client
+        addresses, client = list(self._workers.addresses), self._workers.client
         boxes = [Mailbox(address) for address in addresses]
         self._pinned = [Pinned(box.memory(client, LANE), self._device) for box in boxes]
         self._slots = [box.slot(client, LANE) for box in boxes]

@@ -1,10 +1,10 @@
 import pytest
 
-from moeray.cluster.blueprint import prepare
 from moeray.cluster.hosts.identity import experts_identity
 from moeray.cluster.hosts.survey import survey
+from moeray.cluster.planning.blueprint import prepare
+from moeray.cluster.planning.summary import summarize, summarize_rates
 from moeray.cluster.settings import DeploySettings, HostSettings, Settings
-from moeray.cluster.summary import summarize, summarize_rates
 from moeray.workers.errors import UserError
 from moeray.workers.rates import Speeds
 from tests.support.next_token import Predicting

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from moeray.cluster.api.listener import is_loopback
 from moeray.cluster.api.model import ModelCard
-from moeray.cluster.listener import is_loopback
 from moeray.cluster.placement import Placement, place
-from moeray.cluster.preflight import advice, require_room_on_nodes
+from moeray.cluster.planning.preflight import advice, require_room_on_nodes
 from moeray.cluster.settings import Settings
 from moeray.cluster.text import ChatTemplate, Tokenizer
 from moeray.kernels.cpu import INVARIANT_ISAS, ISAS

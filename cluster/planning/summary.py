@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from moeray.cluster.blueprint import Blueprint
 from moeray.cluster.placement import Seat
-from moeray.cluster.sketch import Share
+from moeray.cluster.planning.blueprint import Blueprint
+from moeray.cluster.planning.sketch import Share
 from moeray.kernels.ops import PAGE_TOKENS
 from moeray.workers.gpu.plan import CardPlan, GpuPlan
 from moeray.workers.plan import GB

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from moeray.cluster.placement import place
-from moeray.cluster.preflight import advice, require_room_on_nodes
+from moeray.cluster.planning.preflight import advice, require_room_on_nodes
 from moeray.workers.errors import UserError
 from moeray.workers.host_memory import node_memory
 from moeray.workers.topology import discover

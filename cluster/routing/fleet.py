@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from moeray.cluster.api.backend import Stream, Unavailable
-from moeray.cluster.direct import Peer, Unreachable
+from moeray.cluster.channels.peer import Peer, Unreachable
 from moeray.cluster.hosts.coordinator import Coordinator
 from moeray.cluster.hosts.watcher import HostWatcher
 from moeray.cluster.placement import Placement, Seat

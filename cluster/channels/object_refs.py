@@ -9,7 +9,7 @@ import numpy as np
 import ray
 
 from moeray.cluster.cache.reader import BlockReader
-from moeray.cluster.direct import Peer, Unreachable
+from moeray.cluster.channels.peer import Peer, Unreachable
 from moeray.workers.engine.blocks import Block
 from moeray.workers.errors import ExpertsUnavailable
 

@@ -3,8 +3,8 @@
 import time
 from typing import Any
 
-from moeray.cluster.direct import Peer, Unreachable
-from moeray.cluster.object_refs import ObjectRefExperts
+from moeray.cluster.channels.object_refs import ObjectRefExperts
+from moeray.cluster.channels.peer import Peer, Unreachable
 from moeray.cluster.placement import Placement, Seat
 from moeray.kernels.cpu import Pool
 from moeray.workers.errors import ExpertsUnavailable

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from pydantic import BaseModel, ByteSize, Field
 
-from moeray.cluster.blueprint import Blueprint
 from moeray.cluster.hosts.assignment import Room, assign
 from moeray.cluster.hosts.survey import USABLE_SHARE
+from moeray.cluster.planning.blueprint import Blueprint
 from moeray.workers.expert_shard import expert_bytes, shard_bytes
 from moeray.workers.topology import Cpu, Topology
 

@@ -10,7 +10,7 @@ from moeray.workers.transports.local import LocalExperts
 from moeray.workers.transports.mailbox import Address, MailboxServer
 
 
-class ExpertHosts(Protocol):
+class ExpertWorkers(Protocol):
     client: int  # this attention worker's index
     version: int  # of the placement
     experts: Experts  # on the host's arrays
@@ -23,7 +23,7 @@ class ExpertHosts(Protocol):
         """Return once every worker has written its slices, or raise ExpertsUnavailable."""
 
 
-class LocalHost:
+class LocalWorker:
     client = version = 0
 
     def __init__(self, shard: ExpertShard) -> None:

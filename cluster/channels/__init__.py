@@ -1,0 +1,1 @@
+"""How one role reaches another."""

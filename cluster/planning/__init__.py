@@ -1,0 +1,1 @@
+"""What is decided, refused or shown before Ray starts and weights load."""
