@@ -26,7 +26,8 @@ from moeray.cluster.api.app import create_app
 from moeray.cluster.api.drain import Door
 from moeray.cluster.api.listener import listen
 from moeray.cluster.api.model import ModelCard
-from moeray.cluster.channels.link import LinkAddress, LinkServer
+from moeray.cluster.channels.link import LinkAddress
+from moeray.cluster.channels.link_server import LinkServer
 from moeray.cluster.placement import Seat
 from moeray.cluster.routing.dispatcher import Dispatcher
 from moeray.cluster.status import Report, Status

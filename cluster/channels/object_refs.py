@@ -1,20 +1,16 @@
-"""Activations and KV blocks, carried by Ray's object store."""
+"""Activations, carried by Ray's object store."""
 
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import ray
 
-from moeray.cluster.cache.reader import BlockReader
 from moeray.cluster.channels.peer import Peer, Unreachable
-from moeray.workers.engine.blocks import Block
 from moeray.workers.errors import ExpertsUnavailable
 
 EXPERT_SECONDS = 120  # for one layer of a prefill chunk, on a slow and busy host
-CACHE_SECONDS = 30
 
 
 class ObjectRefExperts:
@@ -63,17 +59,3 @@ class ObjectRefExperts:
         ended = time.monotonic()
         self._wait_seconds += ended - began
         self._transport_seconds += max(ended - max(self._sent_at + max(seconds), began), 0)
-
-
-class RemoteBlockStore(BlockReader):
-    """A `BlockStore` that saves through the cache service, and reads the folder itself.
-
-    Through the object store, a restore would be copied twice more, and be slower than the disk.
-    """
-
-    def __init__(self, folder: Path, peer: Peer) -> None:
-        super().__init__(folder)
-        self._peer = peer
-
-    def save(self, blocks: Sequence[Block]) -> list[bytes]:
-        return self._peer.call("save", ray.put(list(blocks)), timeout=CACHE_SECONDS)

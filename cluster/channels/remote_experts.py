@@ -9,8 +9,8 @@ from moeray.cluster.placement import Placement, Seat
 from moeray.kernels.cpu import Pool
 from moeray.workers.errors import ExpertsUnavailable
 from moeray.workers.gpu.staging import Order
+from moeray.workers.transports.callback import CallbackExperts
 from moeray.workers.transports.experts import Experts
-from moeray.workers.transports.local import HostExperts
 from moeray.workers.transports.mailbox import MailboxExperts
 
 RETRY_SECONDS = 0.2
@@ -36,7 +36,7 @@ class RemoteExperts:
                 placement.shares_cores(seat),
                 self._object_refs,
             )
-        self.experts: Experts = self._mailbox or HostExperts(pool, self._object_refs)
+        self.experts: Experts = self._mailbox or CallbackExperts(pool, self._object_refs)
 
     @property
     def addresses(self) -> list[Any]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from moeray.cluster.hosts.identity import experts_identity
 from moeray.cluster.placement import Placement, place
-from moeray.cluster.planning.blueprint import require_isa
+from moeray.cluster.planning.conflicts import require_isa
 from moeray.cluster.planning.preflight import advice
 from moeray.cluster.settings import HostSettings
 from moeray.workers.checkpoints.checkpoint import Checkpoint

@@ -1,20 +1,19 @@
-"""Everything that can be decided, or refused, before Ray starts and weights load."""
+"""From settings to all that the workers are given."""
 
 import os
-import sys
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from moeray.cluster.api.listener import is_loopback
 from moeray.cluster.api.model import ModelCard
 from moeray.cluster.placement import Placement, place
+from moeray.cluster.planning.conflicts import require_compatible
+from moeray.cluster.planning.gpu_memory import usable_gpu_bytes
+from moeray.cluster.planning.notices import host_notices, model_notices, trade_notices
 from moeray.cluster.planning.preflight import advice, require_room_on_nodes
 from moeray.cluster.settings import Settings
 from moeray.cluster.text import ChatTemplate, Tokenizer
-from moeray.kernels.cpu import INVARIANT_ISAS, ISAS
 from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.gguf_model import model_name
 from moeray.workers.checkpoints.hub import Fetch, fetch_whole, resolve
@@ -23,15 +22,12 @@ from moeray.workers.checkpoints.vocabulary import Vocabulary
 from moeray.workers.engine.window import Window
 from moeray.workers.errors import UserError
 from moeray.workers.expert_shard import require_experts
-from moeray.workers.gpu.cards import find_card
 from moeray.workers.gpu.plan import GpuPlan
 from moeray.workers.gpu.planner import plan_gpu
 from moeray.workers.host_memory import NodeMemory, node_memory
-from moeray.workers.models.spec import Routing
 from moeray.workers.plan import Plan, plan_memory
 from moeray.workers.speculation.vocabulary import require_same_tokens
 from moeray.workers.topology import Topology, discover
-from moeray.workers.trades import differences
 
 
 @dataclass(frozen=True)
@@ -79,8 +75,8 @@ def prepare(
     fetch: Fetch = fetch_whole,
 ) -> Blueprint:
     """All but `settings` are for planning another machine, or a model that is not here."""
-    _check_flags(settings)
-    gpu_bytes = _gpu_bytes(settings, find_gpus)
+    require_compatible(settings)
+    gpu_bytes = usable_gpu_bytes(settings, find_gpus)
     chat_template = _read_template(settings.chat_template)
     mtp = settings.speculate == "mtp"
     trained, vocabulary = open_checkpoint(resolve(settings.model, fetch, mtp), mtp)
@@ -89,37 +85,29 @@ def prepare(
     draft = _open_draft(settings.draft_model, vocabulary, fetch) if settings.draft_model else None
 
     topology = topology or discover()
-    threads = settings.threads or topology.default_threads
-    notices = []
-    if threads > len(topology.cpus):
-        notices.append(f"--threads {threads} is more than the CPUs; using {len(topology.cpus)}.")
-    if not (settings.api_key or is_loopback(settings.host)):
-        notices.append(f"Anyone who reaches {settings.host} can use the model. Set --api-key.")
-    if settings.cache_size and not _can_write_in(settings.cache_dir):
-        notices.append(f"No prefix can be saved in {settings.cache_dir}. Check --cache-dir.")
-    if not (chat_template or vocabulary.chat_template):
-        notices.append(
-            "This model has no chat template, so only /v1/completions works. Give one with "
-            "--chat-template."
-        )
     if settings.hosted:
         require_experts(checkpoint)
-    if (dense := not checkpoint.spec.expert_layers) and settings.expert_workers:
-        notices.append("This model has no routed experts, so no expert worker starts.")
+    holds_experts = checkpoint.spec.expert_layers and not settings.hosted
     placement = place(
         topology,
-        threads=threads,
+        threads=settings.threads or topology.default_threads,
         attention_workers=len(settings.gpus) or settings.attention_workers,
-        expert_workers=0 if settings.hosted or dense else settings.expert_workers,
+        expert_workers=settings.expert_workers if holds_experts else 0,
         cache=settings.cache_size > 0,
         gpu=bool(settings.gpus),
     )
-    notices += _trade_notices(settings, trained.spec.routing, checkpoint.spec.routing)
     plan = _plan(settings, checkpoint, draft, placement, gpu_bytes, memory)
+
+    notices = [
+        *host_notices(settings, topology),
+        *model_notices(settings, checkpoint.spec, vocabulary),
+        *trade_notices(settings, trained.spec.routing, checkpoint.spec.routing),
+    ]
     if draft and (reach := draft.spec.max_context) < plan.capacity.context:
         notices.append(f"The draft model takes {reach:,} tokens. Longer requests get no drafts.")
     if memory is None:
         notices += advice(placement)
+
     name = settings.served_model_name or _default_name(settings.model)
     context, vocab_size = plan.capacity.context, checkpoint.spec.vocab_size
     shifts = Window.of(context, settings.context_shift) is not None
@@ -129,75 +117,13 @@ def prepare(
     return blueprint
 
 
-def require_isa(isa: str | None) -> None:
-    if isa is not None and isa not in ISAS:
-        raise UserError(f"This CPU cannot run --isa {isa}. Use one of: {', '.join(ISAS)}.")
-
-
-def _check_flags(settings: Settings) -> None:
-    require_isa(settings.isa)
-    if settings.hosted and (settings.hot_experts or settings.transport != "auto"):
-        raise UserError("Expert hosts are reached only by TCP. Drop hot_experts and transport.")
-    if settings.transport == "object-ref" and settings.expert_workers == 0:
-        raise UserError("--transport object-ref needs expert workers. Drop --expert-workers 0.")
-    if settings.deferred_experts and any(len(cards) > 1 for cards in settings.gpus):
-        raise UserError("Deferred experts cannot cross GPUs. Drop --deferred-experts or the split.")
-    if not settings.deterministic:
-        return
-    if settings.gpus:
-        raise UserError("--deterministic works only on the CPU. Drop it, or the GPU's flags.")
-    if settings.isa not in (None, *INVARIANT_ISAS):
-        raise UserError(
-            f"--isa {settings.isa} rounds by the size of a step. With --deterministic, use one of: "
-            f"{', '.join(INVARIANT_ISAS)}."
-        )
-    if settings.context_shift is not None:
-        raise UserError(
-            "--deterministic rules out --context-shift: a shifted request that is preempted "
-            "resumes with other values. Drop one of them."
-        )
-
-
 def _open_draft(model: str, target: Vocabulary, fetch: Fetch) -> Checkpoint:
     try:
-        draft, vocabulary = open_checkpoint(resolve(model, fetch).absolute())
+        draft, vocabulary = open_checkpoint(resolve(model, fetch))
     except UserError as error:
         raise UserError(f"--speculate takes off, ngram, mtp or a draft model. {error}") from None
     require_same_tokens(target, vocabulary)
     return draft
-
-
-def _trade_notices(settings: Settings, trained: Routing, traded: Routing) -> Iterator[str]:
-    if changes := differences(trained, traded):
-        yield (
-            f"Answers will differ from the model's own: it runs with {'; '.join(changes)}. "
-            "`moeray verify` with the same flags measures by how much."
-        )
-    if traded.deferred and not (settings.gpus or settings.hosted):
-        yield "--deferred-experts gains no speed here: attention and the experts share their cores."
-
-
-def _gpu_bytes(settings: Settings, find_gpus: bool) -> list[int] | None:
-    """What every attention worker may use of its first GPU, its second..., if it has any."""
-    gpus = settings.gpus
-    if not gpus:
-        if settings.gpu_memory or settings.gpu_layers or settings.hot_experts:
-            raise UserError("--gpu-memory, --gpu-layers and --hot-experts need --device cuda.")
-        return None
-    if settings.attention_workers not in (1, len(gpus)):
-        raise UserError("Name a GPU for each attention worker, as in --device cuda:0,cuda:1.")
-    limits, count = settings.gpu_memory or (sys.maxsize,), len(gpus[0])
-    if len(limits) not in (1, count):
-        raise UserError(
-            f"--gpu-memory has {len(limits)} sizes, but --device gives a worker {count} GPUs. "
-            "Give one size, or one for each."
-        )
-    uses = Counter(gpu for worker in gpus for gpu in worker)
-    free = {gpu: find_card(gpu).free_bytes if find_gpus else sys.maxsize for gpu in uses}
-    return [
-        min(min(limits[at % len(limits)], free[own[at]]) // uses[own[at]] for own in gpus)
-        for at in range(count)
-    ]
 
 
 def _plan(
@@ -253,8 +179,3 @@ def _default_name(model: str) -> str:
     path = Path(os.path.abspath(given))
     name = path.parent.name if path.suffix == ".safetensors" else model_name(path)
     return name.encode(errors="replace").decode()
-
-
-def _can_write_in(folder: Path) -> bool:
-    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
-    return nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)

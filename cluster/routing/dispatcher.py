@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
 from moeray.cluster.api.backend import SHUTTING_DOWN, Stream, Unavailable
-from moeray.cluster.channels.link import LinkClient
+from moeray.cluster.channels.link_client import LinkClient
 from moeray.cluster.routing.affinity import Affinity, Trace
 from moeray.cluster.routing.journal import Journal
 from moeray.cluster.status import Report, can_serve

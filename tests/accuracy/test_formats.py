@@ -5,7 +5,7 @@ import pytest
 
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.expert_shard import ExpertShard
-from moeray.workers.transports.local import HostExperts
+from moeray.workers.transports.callback import CallbackExperts
 from tests.support.gguf_files import LAYOUTS
 from tests.support.oracle import INT8_LIMITS, assert_right, logprobs, random_tokens, top5_errors
 from tests.support.quants import GGUF_TYPES
@@ -89,5 +89,5 @@ def test_sliced_experts(models, pool, format, count):
         else models.scaled("v3", format)
     )
     checkpoint, _ = open_checkpoint(path)
-    experts = HostExperts(pool, Slices(checkpoint, pool, count))
+    experts = CallbackExperts(pool, Slices(checkpoint, pool, count))
     assert_runs_as(reference, load(checkpoint, pool, experts=experts), format)

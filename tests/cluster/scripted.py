@@ -13,7 +13,8 @@ from tokenizers import Tokenizer
 from moeray.cluster.api.app import create_app
 from moeray.cluster.api.listener import listen
 from moeray.cluster.api.model import ModelCard
-from moeray.cluster.channels.link import LinkClient, LinkServer
+from moeray.cluster.channels.link_client import LinkClient
+from moeray.cluster.channels.link_server import LinkServer
 from moeray.cluster.placement import Seat
 from moeray.cluster.status import Report, Status
 from moeray.workers.checkpoints.vocabulary import Vocabulary

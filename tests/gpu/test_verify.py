@@ -27,7 +27,9 @@ def test_the_plain_path_also_without_a_gpu(device, tiny, few_programs, monkeypat
         return model
 
     monkeypatch.setattr(gpu_load, "load_gpu_model", load_here)
-    monkeypatch.setattr("moeray.cluster.planning.blueprint._gpu_bytes", lambda s, _: s.gpu_memory)
+    monkeypatch.setattr(
+        "moeray.cluster.planning.blueprint.usable_gpu_bytes", lambda s, _: s.gpu_memory
+    )
     monkeypatch.setattr(paths, "script_at", lambda tokens, _: paths.Script.of(tokens, 16, 18))
     monkeypatch.setattr(paths, "ENGINE_PATHS", ())
     monkeypatch.setattr(checks, "ISAS", ())

@@ -11,9 +11,10 @@ from itertools import accumulate
 from moeray.kernels.ops import PAGE_TOKENS
 from moeray.workers.engine.blocks import BlockStore
 from moeray.workers.engine.job import Job, pages_for
-from moeray.workers.engine.messages import Event, Finish, Score, Stats
+from moeray.workers.engine.messages import Event, Finish, Stats
+from moeray.workers.engine.outcomes import ending, events_of
 from moeray.workers.engine.restorer import Restorer
-from moeray.workers.engine.sampling import Floats, Sampler, logprobs
+from moeray.workers.engine.sampling import Floats, Sampler
 from moeray.workers.engine.saver import Saver
 from moeray.workers.engine.scheduler import STALL_SECONDS, Chunk, Scheduler
 from moeray.workers.engine.shift import shift_context
@@ -139,7 +140,7 @@ class Stepper:
         for chunk, end in zip(chunks, accumulate(chunk.logits for chunk in chunks), strict=True):
             job, own = chunk.job, logits[end - chunk.logits : end]
             if math.isfinite(own.max()) and math.isfinite(own.min()):
-                events = self._sample(chunk, own)
+                events = events_of(chunk, own, self._samplers[job], self._totals)
                 stop = chunk.stop + max(0, len(events) - 1)
                 outcomes.append((job, stop, events))
                 kept.append(Kept(job, chunk.start, stop, row))
@@ -150,45 +151,6 @@ class Stepper:
             self.speculator.learn(chunks, kept, self._last_seconds)
         events = [event for chunk in failures for event in self._discard(chunk)]
         return events + [event for outcome in outcomes for event in self._commit(*outcome)]
-
-    def _sample(self, chunk: Chunk, logits: Floats) -> list[Event]:
-        """An event for each position that the chunk settles, or one for a part of a prompt."""
-        job = chunk.job
-        request, scores = job.request, scores_of(chunk, logits)
-        if not chunk.ends_prompt:
-            progress = Event(request.id, None, None, job.cached_tokens, computed=chunk.stop)
-            wanted = scores or request.reports_progress
-            return [replace(progress, prompt_scores=scores)] if wanted else []
-        if job.length == len(request.prompt) + len(request.generated):
-            self._totals.prompt_tokens += len(request.prompt)
-            self._totals.cached_tokens += job.cached_tokens
-        # Each position is sampled as if there were no draft. A right guess vouches for the next.
-        events = []
-        for row, guess in zip(logits[-1 - len(chunk.draft) :], [*chunk.draft, None], strict=True):
-            events.append(event := self._generate(job, row))
-            if event.finish or event.token != guess:
-                break
-        if chunk.draft:
-            self._totals.drafts += 1
-            self._totals.draft_tokens += len(chunk.draft)
-            self._totals.accepted_tokens += len(events) - 1
-        return [replace(events[0], prompt_scores=scores)] if scores else events
-
-    def _generate(self, job: Job, logits: Floats) -> Event:
-        request, sampler = job.request, self._samplers[job]
-        if job.at_limit:
-            return ending(job, "length")
-        try:
-            token = sampler.choose(logits, job.length)
-            if sampler.failure:
-                return ending(job, "error", sampler.failure)
-            count = request.sampling.logprobs
-            logprob, top = (None, ()) if count is None else logprobs(logits, token, count)
-        except Exception as error:
-            log.exception("Sampling failed")
-            return ending(job, "error", f"Sampling failed: {error!r}")
-        self._totals.generated_tokens += 1
-        return Event(request.id, token, job.append(token), job.cached_tokens, logprob, top)
 
     def _commit(self, job: Job, stop: int, events: list[Event]) -> list[Event]:
         """The rows of rejected guesses lie past `stop`, and are written again before they count."""
@@ -255,19 +217,6 @@ def span_of(chunk: Chunk) -> Span:
     tokens = job.tokens[chunk.start : chunk.stop]
     tokens.extend(chunk.draft)
     return Span(tokens, chunk.start, job.pages[: pages_for(chunk.end)], chunk.logits)
-
-
-def ending(job: Job, finish: Finish, error: str | None = None) -> Event:
-    return Event(job.request.id, None, finish, job.cached_tokens, error=error)
-
-
-def scores_of(chunk: Chunk, logits: Floats) -> list[Score]:
-    job = chunk.job
-    return [
-        logprobs(row, job.tokens[position + 1], job.request.sampling.logprobs or 0)
-        for position, row in enumerate(logits, chunk.stop - len(logits))
-        if position in job.unscored
-    ]
 
 
 def call_hook(hook: Callable[[], object] | None) -> ExpertsUnavailable | None:

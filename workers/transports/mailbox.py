@@ -16,8 +16,8 @@ from moeray.kernels.cpu import Pool
 from moeray.kernels.ops import Tensor
 from moeray.workers.errors import ExpertsUnavailable
 from moeray.workers.expert_shard import ExpertShard
+from moeray.workers.transports.callback import CallbackExperts
 from moeray.workers.transports.experts import Experts
-from moeray.workers.transports.local import HostExperts
 
 SLOTS_PER_CLIENT = 2
 SLOT_ACTIVATION_BYTES = 8 << 20
@@ -120,7 +120,7 @@ class MailboxExperts:
     ) -> None:
         self._client = client
         self._native = _native.MailboxClient(pool, placement, shares_cores, timeout)
-        self._large = HostExperts(pool, large) if large else self._native
+        self._large = CallbackExperts(pool, large) if large else self._native
         self._slot_tokens = min(address.tokens for address in addresses)
         self.attach(addresses)
 

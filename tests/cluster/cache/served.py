@@ -5,7 +5,7 @@ from typer.testing import CliRunner
 from moeray.cluster.cache.catalog import Catalog
 from moeray.cluster.cache.export import PageForm
 from moeray.cluster.cache.store import DiskStore
-from moeray.cluster.channels.link import LinkServer
+from moeray.cluster.channels.link_server import LinkServer
 from moeray.cluster.cli import app
 from moeray.workers.engine.engine import Engine
 from tests.cluster.scripted import ScriptedServer, eventually

@@ -4,7 +4,8 @@ import dataclasses
 import pytest
 
 from moeray.cluster.api.backend import Unavailable
-from moeray.cluster.channels.link import LinkClient, LinkServer
+from moeray.cluster.channels.link_client import LinkClient
+from moeray.cluster.channels.link_server import LinkServer
 from moeray.workers.engine.engine import Engine
 from moeray.workers.engine.messages import Event
 from moeray.workers.errors import UserError

@@ -10,7 +10,8 @@ from dataclasses import replace
 import pytest
 
 from moeray.cluster.api.backend import Stream, Unavailable
-from moeray.cluster.channels.link import LinkAddress, LinkServer
+from moeray.cluster.channels.link import LinkAddress
+from moeray.cluster.channels.link_server import LinkServer
 from moeray.cluster.placement import Seat
 from moeray.cluster.routing import dispatcher
 from moeray.cluster.routing.dispatcher import MOST_LOSSES, Dispatcher

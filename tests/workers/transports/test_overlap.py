@@ -7,7 +7,8 @@ from moeray.workers.errors import ExpertsUnavailable
 from moeray.workers.expert_shard import ExpertShard
 from moeray.workers.models.decoder import OVERLAP_TOKENS
 from moeray.workers.models.step import Span
-from moeray.workers.transports.local import HostExperts, LocalExperts
+from moeray.workers.transports.callback import CallbackExperts
+from moeray.workers.transports.local import LocalExperts
 from moeray.workers.transports.mailbox import MailboxExperts, MailboxServer
 from tests.support import oracle, running
 from tests.workers.transports.calls import CPUS, eventually
@@ -88,7 +89,7 @@ def test_each_half_attends_while_the_other_is_at_the_experts(checkpoint, pool):
         def wait(self, out):
             events.append("wait")
 
-    model = running.load(checkpoint, pool, experts=HostExperts(pool, Watched()), overlap=True)
+    model = running.load(checkpoint, pool, experts=CallbackExperts(pool, Watched()), overlap=True)
     layers = len(checkpoint.spec.expert_layers)
     running.logits(model, TOKENS[:OVERLAP_TOKENS])
     assert events == ["submit", "enqueue", *["wait", "enqueue"] * 2 * (layers - 1), "wait", "wait"]
@@ -101,7 +102,7 @@ def test_a_failed_step_leaves_nothing_for_the_next(checkpoint, pool, start_host,
     count = checkpoint.spec.routing.experts
     failing = start_host(range(count // 2))
     experts = pooled(failing, start_host(range(count // 2, count)), invariant=True)
-    model = running.load(checkpoint, pool, experts=HostExperts(pool, experts), overlap=True)
+    model = running.load(checkpoint, pool, experts=CallbackExperts(pool, experts), overlap=True)
     expected = running.logits(model, TOKENS)
     failing.hold([])
     with pytest.raises(ExpertsUnavailable):

@@ -1,0 +1,31 @@
+"""How much of each GPU an attention worker gets."""
+
+import sys
+from collections import Counter
+
+from moeray.cluster.settings import Settings
+from moeray.workers.errors import UserError
+from moeray.workers.gpu.cards import find_card
+
+
+def usable_gpu_bytes(settings: Settings, find_gpus: bool) -> list[int] | None:
+    """What every attention worker may use of its first GPU, its second..., if it has any."""
+    gpus = settings.gpus
+    if not gpus:
+        if settings.gpu_memory or settings.gpu_layers or settings.hot_experts:
+            raise UserError("--gpu-memory, --gpu-layers and --hot-experts need --device cuda.")
+        return None
+    if settings.attention_workers not in (1, len(gpus)):
+        raise UserError("Name a GPU for each attention worker, as in --device cuda:0,cuda:1.")
+    limits, count = settings.gpu_memory or (sys.maxsize,), len(gpus[0])
+    if len(limits) not in (1, count):
+        raise UserError(
+            f"--gpu-memory has {len(limits)} sizes, but --device gives a worker {count} GPUs. "
+            "Give one size, or one for each."
+        )
+    uses = Counter(gpu for worker in gpus for gpu in worker)
+    free = {gpu: find_card(gpu).free_bytes if find_gpus else sys.maxsize for gpu in uses}
+    return [
+        min(min(limits[at % len(limits)], free[own[at]]) // uses[own[at]] for own in gpus)
+        for at in range(count)
+    ]

@@ -1,0 +1,46 @@
+"""What a user should hear about settings that are allowed, but may not do what was meant."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from moeray.cluster.api.listener import is_loopback
+from moeray.cluster.settings import Settings
+from moeray.workers.checkpoints.vocabulary import Vocabulary
+from moeray.workers.models.spec import ModelSpec, Routing
+from moeray.workers.topology import Topology
+from moeray.workers.trades import differences
+
+
+def host_notices(settings: Settings, topology: Topology) -> Iterator[str]:
+    if (threads := settings.threads or 0) > len(topology.cpus):
+        yield f"--threads {threads} is more than the CPUs; using {len(topology.cpus)}."
+    if not (settings.api_key or is_loopback(settings.host)):
+        yield f"Anyone who reaches {settings.host} can use the model. Set --api-key."
+    if settings.cache_size and not _can_write_in(settings.cache_dir):
+        yield f"No prefix can be saved in {settings.cache_dir}. Check --cache-dir."
+
+
+def model_notices(settings: Settings, spec: ModelSpec, vocabulary: Vocabulary) -> Iterator[str]:
+    if not (settings.chat_template or vocabulary.chat_template):
+        yield (
+            "This model has no chat template, so only /v1/completions works. Give one with "
+            "--chat-template."
+        )
+    if settings.expert_workers and not spec.expert_layers:
+        yield "This model has no routed experts, so no expert worker starts."
+
+
+def trade_notices(settings: Settings, trained: Routing, traded: Routing) -> Iterator[str]:
+    if changes := differences(trained, traded):
+        yield (
+            f"Answers will differ from the model's own: it runs with {'; '.join(changes)}. "
+            "`moeray verify` with the same flags measures by how much."
+        )
+    if traded.deferred and not (settings.gpus or settings.hosted):
+        yield "--deferred-experts gains no speed here: attention and the experts share their cores."
+
+
+def _can_write_in(folder: Path) -> bool:
+    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    return nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)
