@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from moeray.kernels.cpu import CpuOps, Pool, ceilings
-from moeray.kernels.ops import PAGE_TOKENS
+from moeray.kernels.ops import pages_for
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.demands import Demands
 from moeray.workers.expert_shard import ExpertShard
@@ -78,7 +78,7 @@ def main() -> None:
     pool, length = Pool(cpus), args.depth + max(args.tokens)
     read, multiply = ceilings(pool)
     print(f"{pool.isa}: {read / 1e9:.1f} GB/s read, {multiply / 1e9:.0f} GOP/s")
-    shard, pages = ExpertShard(checkpoint, pool), range(-(-length // PAGE_TOKENS))
+    shard, pages = ExpertShard(checkpoint, pool), range(pages_for(length))
     capacity = Capacity(len(pages), length, step_tokens=max(args.tokens))
     model = load_model(checkpoint, capacity, pool, experts=LocalExperts(shard))
     for page in pages:  # unwritten pages would all be one page of zeros, which the CPU caches

@@ -21,8 +21,8 @@ import numpy as np
 from benchmarks.expert_workers import LOOPBACK, STEP_TOKENS, Worker, by_tcp
 from moeray.kernels._native import HEADER_BYTES
 from moeray.kernels.cpu import Pool
-from moeray.kernels.ops import PAGE_TOKENS
-from moeray.workers.checkpoints.checkpoint import Checkpoint
+from moeray.kernels.ops import pages_for
+from moeray.workers.checkpoints.checkpoint import Checkpoint, is_routed
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.models.load import load_model
 from moeray.workers.models.step import Capacity, Span
@@ -67,7 +67,7 @@ def thinned(checkpoint: Checkpoint) -> Checkpoint:
     """With experts so narrow that one core takes as long over one as a server does over a layer."""
     tensors = dict(checkpoint.tensors)
     for name, tensor in tensors.items():
-        if "_exps." in name:
+        if is_routed(name):
             tensors[name] = replace(tensor, **{"columns" if "down" in name else "rows": THIN_WIDTH})
     return replace(checkpoint, tensors=tensors)
 
@@ -186,7 +186,7 @@ def overlap(checkpoint: Checkpoint, seconds: float) -> Iterator[str]:
     model = load_model(checkpoint, Capacity(64, STEP_TOKENS), pool, experts=experts)
 
     def forward(streams: int, tokens: int, halves: bool) -> Turn:
-        pages = -(-tokens // PAGE_TOKENS)
+        pages = pages_for(tokens)
         prompts = random.integers(300, min(spec.vocab_size, 4000), (streams, tokens)).tolist()
         spans = [Span(p, 0, range(i * pages, (i + 1) * pages)) for i, p in enumerate(prompts)]
 

@@ -16,9 +16,9 @@ import psutil
 
 from moeray.kernels import kv
 from moeray.kernels.cpu import Pool
+from moeray.kernels.ops import pages_for
 from moeray.workers.checkpoints.hub import resolve
 from moeray.workers.checkpoints.open import open_checkpoint
-from moeray.workers.engine.job import pages_for
 from moeray.workers.models.decoder import Decoder
 from moeray.workers.models.load import load_model
 from moeray.workers.models.step import Capacity, Span

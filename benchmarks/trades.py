@@ -14,10 +14,10 @@ import numpy as np
 from moeray.cluster.text import Tokenizer
 from moeray.cluster.verify.losses import Loss, predictions, rate
 from moeray.kernels.cpu import Pool
+from moeray.kernels.ops import pages_for
 from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.hub import resolve
 from moeray.workers.checkpoints.open import open_checkpoint
-from moeray.workers.engine.job import pages_for
 from moeray.workers.expert_shard import ExpertShard
 from moeray.workers.models.decoder import Decoder
 from moeray.workers.models.load import load_model

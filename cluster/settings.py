@@ -7,11 +7,11 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ByteSize, ConfigDict, Field, field_validator
 
-from moeray.cluster.cache.store import DEFAULT_CACHE_BYTES
 from moeray.workers.trades import Trades
 
 API_KEY_VARIABLE = "MOERAY_API_KEY"
 NODE_LABEL = "moeray-node"
+DEFAULT_CACHE_BYTES = 20 << 30
 
 
 def default_cache_dir() -> Path:

@@ -19,6 +19,10 @@ Tensor: TypeAlias = Any
 Weights: TypeAlias = Any  # whatever the device's `place` methods return
 
 
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
 @dataclass(frozen=True)
 class Batch:
     """Where a step's tokens belong. A sequence's tokens are adjacent and in order."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from moeray.kernels.kv import KvDtype, row_bytes
 from moeray.kernels.matrix import packed_bytes
-from moeray.workers.checkpoints.checkpoint import Checkpoint
+from moeray.workers.checkpoints.checkpoint import Checkpoint, is_routed
 from moeray.workers.models.spec import LatentAttention
 from moeray.workers.models.weights import Quantize, packed_format
 
@@ -59,7 +59,7 @@ class Demands:
         return chosen + len(indexer.layers) * depth * key
 
     def _group_of(self, name: str) -> Matrices:
-        if "_exps." in name:
+        if is_routed(name):
             return self.experts
         if name == "output":
             return self.head

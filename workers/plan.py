@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from moeray.kernels.kv import KvDtype, row_bytes
-from moeray.kernels.ops import PAGE_TOKENS
+from moeray.kernels.ops import PAGE_TOKENS, pages_for
 from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.errors import UserError
 from moeray.workers.expert_shard import shard_bytes
@@ -89,7 +89,7 @@ def plan_memory(
     if available is None:
         available = available_bytes()
     context = max_context or min(MIN_CONTEXT, spec.max_context)
-    one_context = Capacity(math.ceil(context / PAGE_TOKENS), context, kv_dtype=kv_dtype)
+    one_context = Capacity(pages_for(context), context, kv_dtype=kv_dtype)
     least_plan = partial(_least_plan, checkpoint, draft, expert_workers, attention_workers)
     least = least_plan(quantize, one_context)
     page = least.kv_bytes // one_context.pages
@@ -106,14 +106,14 @@ def plan_memory(
         context = min(spec.max_context, max(context, _comfortable_context(room)))
     # Beyond one whole context, the pool leaves half of the spare memory to the rest of the host.
     wanted = max(2 * context, MIN_POOL_TOKENS) // PAGE_TOKENS
-    pages = max(math.ceil(context / PAGE_TOKENS), min(wanted, room // 2))
+    pages = max(pages_for(context), min(wanted, room // 2))
     if kv_tokens is not None:
         if not (fewest := max_context or 2) <= kv_tokens <= room * PAGE_TOKENS:
             raise UserError(
                 f"--kv-tokens is {kv_tokens}. It must hold a context and fit in the free memory: "
                 f"choose a value from {fewest} to {room * PAGE_TOKENS}."
             )
-        pages, context = math.ceil(kv_tokens / PAGE_TOKENS), min(context, kv_tokens)
+        pages, context = pages_for(kv_tokens), min(context, kv_tokens)
     capacity = Capacity(pages, context, kv_dtype=kv_dtype)
     return replace(least, capacity=capacity, kv_bytes=pages * page)
 

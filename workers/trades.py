@@ -1,10 +1,13 @@
 """Settings that give up some accuracy for speed, by changing the model itself."""
 
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
-from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.errors import UserError
 from moeray.workers.models.spec import Routing
+
+if TYPE_CHECKING:  # every command imports this file, and few need NumPy
+    from moeray.workers.checkpoints.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True)
@@ -13,7 +16,7 @@ class Trades:
     expert_scale: float | None = None
     deferred_experts: int = 0
 
-    def apply(self, checkpoint: Checkpoint) -> Checkpoint:
+    def apply(self, checkpoint: "Checkpoint") -> "Checkpoint":
         """They become part of its spec, which every worker, the plan and the cache key follow."""
         if self == Trades():
             return checkpoint

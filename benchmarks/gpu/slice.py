@@ -17,9 +17,8 @@ from benchmarks.gpu.timing import Ceilings, each_alone, host_seconds
 from moeray.kernels.cpu import Pool
 from moeray.kernels.gpu.limits import GRAPH_TOKENS
 from moeray.kernels.kv import read_values
-from moeray.kernels.ops import PAGE_TOKENS
+from moeray.kernels.ops import PAGE_TOKENS, pages_for
 from moeray.workers.checkpoints.open import open_checkpoint
-from moeray.workers.engine.job import pages_for
 from moeray.workers.expert_shard import ExpertShard
 from moeray.workers.gpu.cards import find_card
 from moeray.workers.gpu.expert_workers import LocalWorker

@@ -16,10 +16,10 @@ from moeray.cluster.cache.blockfile import DamagedBlock
 from moeray.cluster.cache.index import Entry, Index
 from moeray.cluster.cache.names import Names
 from moeray.cluster.cache.reader import BlockReader
+from moeray.cluster.settings import DEFAULT_CACHE_BYTES
 from moeray.workers.engine.blocks import Block
 from moeray.workers.private_files import PARTIAL_SUFFIX, write_private
 
-DEFAULT_CACHE_BYTES = 20 << 30
 SPARE_DISK_BYTES = 1 << 30  # the cache stops growing rather than take these
 RESCAN_SHARE = 0.1  # of the size: after writing this much, count what others have written
 SCAN_WAIT_SECONDS = 2  # a longer scan goes on in the background

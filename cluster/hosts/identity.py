@@ -2,7 +2,7 @@
 
 import hashlib
 
-from moeray.workers.checkpoints.checkpoint import Checkpoint
+from moeray.workers.checkpoints.checkpoint import Checkpoint, is_routed
 from moeray.workers.models.weights import Quantize
 
 SAMPLES = 64
@@ -10,7 +10,7 @@ SAMPLES = 64
 
 def experts_identity(checkpoint: Checkpoint, quantize: Quantize) -> str:
     """Covers every routed matrix's shape and type, and the first row of some."""
-    routed = [checkpoint.tensors[name] for name in sorted(checkpoint.tensors) if "_exps." in name]
+    routed = [checkpoint.tensors[name] for name in sorted(checkpoint.tensors) if is_routed(name)]
     shapes = [(tensor.format, tensor.rows, tensor.columns) for tensor in routed]
     active = checkpoint.spec.routing.active  # which sizes the messages
     digest = hashlib.sha256(repr((quantize, active, shapes)).encode())

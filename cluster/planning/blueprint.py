@@ -14,7 +14,7 @@ from moeray.cluster.planning.notices import host_notices, model_notices, trade_n
 from moeray.cluster.planning.preflight import advice, require_room_on_nodes
 from moeray.cluster.settings import Settings
 from moeray.cluster.text import ChatTemplate, Tokenizer
-from moeray.workers.checkpoints.checkpoint import Checkpoint
+from moeray.workers.checkpoints.checkpoint import Checkpoint, is_routed
 from moeray.workers.checkpoints.gguf_model import model_name
 from moeray.workers.checkpoints.hub import Fetch, fetch_whole, resolve
 from moeray.workers.checkpoints.open import open_checkpoint
@@ -58,7 +58,7 @@ class Blueprint:
         """How much of the checkpoint each worker packs, for showing progress."""
         tensors = self.checkpoint.tensors
         layers = tuple(f"blk.{layer}." for layer in self.host_layers)
-        routed = sum(t.nbytes for n, t in tensors.items() if "_exps." in n and n.startswith(layers))
+        routed = sum(t.nbytes for n, t in tensors.items() if is_routed(n) and n.startswith(layers))
         total = sum(tensor.nbytes for tensor in tensors.values())
         experts = {seat.name: routed // seat.count for seat in self.placement.of("expert")}
         own = total - routed if experts or self.settings.hosted else total

@@ -12,7 +12,7 @@ from moeray.cluster.verify import paths
 from moeray.cluster.verify.losses import Trial
 from moeray.cluster.verify.paths import PathFailed, Script
 from moeray.kernels.cpu import ISAS, Pool
-from moeray.workers.engine.job import pages_for
+from moeray.kernels.ops import pages_for
 from moeray.workers.engine.sampling import Floats, logprobs
 from moeray.workers.errors import ExpertsUnavailable, UserError
 from moeray.workers.expert_shard import ExpertShard

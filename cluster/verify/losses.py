@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from moeray.workers.engine.job import pages_for
+from moeray.kernels.ops import pages_for
 from moeray.workers.engine.sampling import Floats
 from moeray.workers.models.step import Model, Span
 

@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from moeray.cluster.cache.store import DiskStore
 from moeray.kernels.kv import KvDtype
-from moeray.kernels.ops import PAGE_TOKENS
-from moeray.workers.engine.job import Job, pages_for
+from moeray.kernels.ops import PAGE_TOKENS, pages_for
+from moeray.workers.engine.job import Job
 from moeray.workers.engine.messages import Request
 from moeray.workers.engine.sampling import Floats, Sampler
 from moeray.workers.engine.stepper import Stepper

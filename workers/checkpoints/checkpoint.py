@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from moeray.workers.checkpoints.stamp import Stamp
 from moeray.workers.checkpoints.stored import StoredTensor
 from moeray.workers.errors import UserError
 from moeray.workers.models.spec import ModelSpec
@@ -33,18 +34,18 @@ class Checkpoint:
     files: tuple[Path, ...]  # those that hold weights
     spec: ModelSpec
     tensors: Mapping[str, StoredTensor]
-    stamps: tuple[tuple[int, int], ...] = ()  # each file's size and date, when its header was read
+    stamps: tuple[Stamp, ...] = ()  # of each file, when its header was read
 
     def stamped(self) -> "Checkpoint":
-        return replace(self, stamps=tuple(map(_stamp, self.files)))
+        return replace(self, stamps=tuple(map(Stamp.of, self.files)))
 
     def require_unchanged(self) -> None:
         """A restarted worker would read another file's bytes at this header's offsets."""
         for path, stamp in zip(self.files, self.stamps, strict=True):
-            if not path.exists() or _stamp(path) != stamp:
+            if not (path.exists() and stamp.matches(Stamp.of(path))):
                 raise UserError(f"{path} has changed since the server started. Restart the server.")
 
 
-def _stamp(path: Path) -> tuple[int, int]:
-    status = path.stat()
-    return status.st_size, status.st_mtime_ns
+def is_routed(name: str) -> bool:
+    """Whether a tensor belongs to a routed expert."""
+    return "_exps." in name

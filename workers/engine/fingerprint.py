@@ -3,7 +3,6 @@
 import hashlib
 import json
 import logging
-import os
 from concurrent.futures import Future
 from dataclasses import fields, is_dataclass
 from pathlib import Path
@@ -13,6 +12,7 @@ import xxhash
 
 from moeray.kernels.ops import PAGE_TOKENS
 from moeray.workers.checkpoints.checkpoint import Checkpoint
+from moeray.workers.checkpoints.stamp import Stamp
 from moeray.workers.engine.background import Background
 from moeray.workers.private_files import write_private
 
@@ -67,9 +67,7 @@ def _without_defaults(value: Any) -> Any:
 def file_digest(path: Path, memos: Path) -> str:
     """A hash of every byte, since a fine-tune may differ in few. Remembered until a write."""
     with path.open("rb") as file:
-        status = os.fstat(file.fileno())
-        # Unlike the modification time, the change time cannot be set back.
-        identity = (str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        identity = (str(path.resolve()), *Stamp.of(file.fileno()))
         memo = memos / hashlib.sha256(json.dumps(identity).encode()).hexdigest()
         try:
             if len(remembered := memo.read_bytes()) == xxhash.xxh3_128().digest_size:

@@ -9,10 +9,6 @@ from moeray.workers.engine.messages import Finish, Request
 from moeray.workers.engine.window import Window, longest_request
 
 
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
-
-
 class Job:
     """There are no prefill and decode phases, only `computed` catching up with `tokens`."""
 

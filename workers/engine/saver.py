@@ -7,9 +7,10 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from functools import partial
 
+from moeray.kernels.ops import pages_for
 from moeray.workers.engine.background import Background
 from moeray.workers.engine.blocks import Block, BlockStore, blocks_per_call
-from moeray.workers.engine.job import Job, pages_for
+from moeray.workers.engine.job import Job
 from moeray.workers.engine.keys import stored_key
 from moeray.workers.engine.pages import PagePool
 from moeray.workers.models.step import Model

@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from moeray.kernels.ops import PAGE_TOKENS
-from moeray.workers.engine.job import Job, pages_for
+from moeray.kernels.ops import PAGE_TOKENS, pages_for
+from moeray.workers.engine.job import Job
 from moeray.workers.engine.pages import PagePool
 from moeray.workers.engine.window import Window
 from moeray.workers.models.step import Capacity

@@ -8,9 +8,9 @@ from concurrent.futures import Future
 from dataclasses import replace
 from itertools import accumulate
 
-from moeray.kernels.ops import PAGE_TOKENS
+from moeray.kernels.ops import PAGE_TOKENS, pages_for
 from moeray.workers.engine.blocks import BlockStore
-from moeray.workers.engine.job import Job, pages_for
+from moeray.workers.engine.job import Job
 from moeray.workers.engine.messages import Event, Finish, Stats
 from moeray.workers.engine.outcomes import ending, events_of
 from moeray.workers.engine.restorer import Restorer

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from moeray.kernels.ops import PAGE_TOKENS
+from moeray.kernels.ops import PAGE_TOKENS, pages_for
 from moeray.workers.errors import UserError
 
 SHIFTED_CONTEXTS = 8  # a request's length in contexts, so that every reply ends
@@ -24,7 +24,7 @@ class Window:
     def of(cls, context: int, keep_tokens: int | None) -> "Window | None":
         if keep_tokens is None:
             return None
-        pages, kept = (context - 1) // PAGE_TOKENS, -(-keep_tokens // PAGE_TOKENS)
+        pages, kept = (context - 1) // PAGE_TOKENS, pages_for(keep_tokens)
         if pages - kept < 2:
             raise UserError(
                 f"--context-shift {keep_tokens} leaves too little to drop from a context of "

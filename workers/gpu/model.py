@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from moeray.kernels.gpu.limits import EXPAND_TOKENS, GRAPH_TOKENS
 from moeray.kernels.gpu.ops import CudaOps
-from moeray.kernels.ops import PAGE_TOKENS
+from moeray.kernels.ops import PAGE_TOKENS, pages_for
 from moeray.workers.gpu.hybrid import HybridExperts
 from moeray.workers.models.decoder import Decoder
 from moeray.workers.models.split import SplitModel
@@ -57,7 +57,7 @@ class GpuModel(SplitModel):
         """Compile the kernels now, and not during the first request. It dirties the first pages."""
         limit = min(self.capacity.context, self.capacity.step_tokens)
         for tokens in (tokens for tokens in WARM_UP_TOKENS if tokens <= limit):
-            span = Span([0] * tokens, 0, range(-(-tokens // PAGE_TOKENS)))
+            span = Span([0] * tokens, 0, range(pages_for(tokens)))
             self.forward([span])
             if layer := self.next_token:
                 layer.follow([span], [0])

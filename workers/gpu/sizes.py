@@ -8,7 +8,7 @@ from itertools import accumulate
 
 from moeray.kernels.gpu.limits import GRAPH_TOKENS, WRAPPER_BYTES
 from moeray.kernels.kv import KvDtype, row_bytes
-from moeray.kernels.ops import PAGE_TOKENS
+from moeray.kernels.ops import PAGE_TOKENS, pages_for
 from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.gpu.packed import PackedExpert
 from moeray.workers.gpu.plan import RING_HEADER_BYTES, RING_SLOT_BYTES, CardPlan
@@ -29,7 +29,7 @@ class Choice:
 
     @property
     def pages(self) -> int:
-        return -(-self.tokens // PAGE_TOKENS)
+        return pages_for(self.tokens)
 
 
 class Sizes:

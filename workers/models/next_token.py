@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from moeray.kernels.ops import PAGE_TOKENS, Batch, Tensor, Weights
+from moeray.kernels.ops import PAGE_TOKENS, Batch, Tensor, Weights, pages_for
 from moeray.workers.models.buffers import Buffers, Workspace, page_table
 from moeray.workers.models.layer import Layer
 from moeray.workers.models.step import Capacity, Span
@@ -72,7 +72,7 @@ class NextTokenLayer:
         for span, row in zip(spans, rows, strict=True):
             states = hidden[row : row + len(span.tokens)]
             before += [self.state_before(span.start, span.pages)[None].copy(), states[:-1]]
-            for place in range(span.start // PAGE_TOKENS, -(-span.stop // PAGE_TOKENS)):
+            for place in range(span.start // PAGE_TOKENS, pages_for(span.stop)):
                 end = min((place + 1) * PAGE_TOKENS, span.stop)
                 self.states[span.pages[place]] = states[end - 1 - span.start]
 

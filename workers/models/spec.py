@@ -3,9 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-HeadNorm: TypeAlias = (
-    Literal["each", "all"] | None
-)  # an RMS norm over each head, or over all as one
+HeadNorm: TypeAlias = Literal["each", "all"] | None  # an RMS norm of each head, or of all as one
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moeray.kernels.kv import KvDtype
-from moeray.kernels.ops import PAGE_TOKENS
+from moeray.kernels.ops import pages_for
 from moeray.workers.models.spec import ModelSpec
 
 
@@ -39,7 +39,7 @@ class Capacity:
 
     @property
     def sequence_pages(self) -> int:
-        return -(-self.context // PAGE_TOKENS)
+        return pages_for(self.context)
 
 
 class Model(Protocol):

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from moeray.kernels.cpu import Pool
 from moeray.kernels.matrix import Matrix, pack, packed_bytes
 from moeray.kernels.ops import LatentMatrices, Ops, Tensor, Weights
-from moeray.workers.checkpoints.checkpoint import Checkpoint
+from moeray.workers.checkpoints.checkpoint import Checkpoint, is_routed
 from moeray.workers.checkpoints.stored import StoredTensor
 from moeray.workers.models.spec import LatentAttention
 
@@ -42,7 +42,7 @@ def resident_sizes(checkpoint: Checkpoint, quantize: Quantize) -> dict[str, int]
     tensors, attention = checkpoint.tensors, checkpoint.spec.attention
     sizes = {}
     for name, tensor in tensors.items():
-        if "_exps." in name or (name == "output" and tensor == tensors["token_embd"]):
+        if is_routed(name) or (name == "output" and tensor == tensors["token_embd"]):
             continue
         format = packed_format(name, tensor.format, quantize)
         if tensor.rows == 1:

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from moeray.kernels.ops import PAGE_TOKENS
-from moeray.workers.engine.job import Job, pages_for
+from moeray.kernels.ops import PAGE_TOKENS, pages_for
+from moeray.workers.engine.job import Job
 from moeray.workers.engine.keys import root_key
 from moeray.workers.models.step import Model, Span
 from moeray.workers.speculation.drafter import Guess, Kept, likeliest

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from moeray.workers.engine.job import Job, pages_for
+from moeray.kernels.ops import pages_for
+from moeray.workers.engine.job import Job
 from moeray.workers.engine.sampling import Floats
 from moeray.workers.models.next_token import NextTokenLayer
 from moeray.workers.models.step import Span
