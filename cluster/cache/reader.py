@@ -4,8 +4,9 @@ import errno
 import logging
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
@@ -24,17 +25,14 @@ class BlockReader:
         self.damaged = 0
         self._root = folder / f"blocks-{blockfile.FORMAT}"
 
-    def count(self, keys: Sequence[bytes]) -> int:
+    def count(self, keys: Iterable[bytes]) -> int:
         """As `match`, but it is not a use."""
-        count = 0
-        while count < len(keys) and os.path.exists(self._path(keys[count])):
-            count += 1
-        return count
+        return len(self._leading(keys))
 
-    def match(self, keys: Sequence[bytes]) -> int:
-        if count := self.count(keys):  # its ancestors outlive it, so they need no mark
-            self._touch(keys[count - 1], time.time_ns())
-        return count
+    def match(self, keys: Iterable[bytes]) -> int:
+        if stored := self._leading(keys):  # its ancestors outlive the last, so they need no mark
+            self._touch(stored[-1], time.time_ns())
+        return len(stored)
 
     def load(self, keys: Sequence[bytes]) -> list[Block]:
         blocks = []
@@ -43,6 +41,9 @@ class BlockReader:
                 break
             blocks.append(block)
         return blocks
+
+    def _leading(self, keys: Iterable[bytes]) -> list[bytes]:
+        return list(takewhile(lambda key: os.path.exists(self._path(key)), keys))
 
     def _path(self, key: bytes) -> str:
         """A string, because building a `Path` costs more than the look-up does."""

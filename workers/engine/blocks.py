@@ -1,6 +1,6 @@
 """Full pages of KV, as they are kept outside the pool."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -22,7 +22,7 @@ class Block:
 class BlockStore(Protocol):
     """Called from background threads, several at once. A call may block or raise."""
 
-    def match(self, keys: Sequence[bytes]) -> int:
+    def match(self, keys: Iterable[bytes]) -> int:
         """How many leading keys of a chain are stored. This counts as using them."""
 
     def load(self, keys: Sequence[bytes]) -> list[Block]:

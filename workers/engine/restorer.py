@@ -11,11 +11,11 @@ from typing import Any
 
 from moeray.kernels.ops import PAGE_TOKENS
 from moeray.workers.engine.background import Background
-from moeray.workers.engine.blocks import Block, BlockStore, blocks_per_call
+from moeray.workers.engine.blocks import Block, blocks_per_call
 from moeray.workers.engine.job import Job
-from moeray.workers.engine.keys import stored_key
 from moeray.workers.engine.saver import Saver
 from moeray.workers.engine.scheduler import Scheduler
+from moeray.workers.engine.seeded_store import SeededStore
 from moeray.workers.models.step import Model
 
 # A job waits longer for the store the more prefill it stands to save.
@@ -35,17 +35,12 @@ class Read:
 
 class Restorer:
     def __init__(
-        self,
-        model: Model,
-        scheduler: Scheduler,
-        saver: Saver,
-        store: BlockStore,
-        seed: Future[bytes],
+        self, model: Model, scheduler: Scheduler, saver: Saver, store: SeededStore
     ) -> None:
         self.errors = 0
         self.tokens = 0
         self._model, self._scheduler, self._saver = model, scheduler, saver
-        self._store, self._seed = store, seed
+        self._store = store
         self._per_call = blocks_per_call(model)
         self._threads = Background("cache-reader", LOADS_AT_ONCE)
         self._reads: dict[Job, Read] = {}
@@ -59,10 +54,10 @@ class Restorer:
         """Pause a job until the store has given what it has, from the page at `first` on."""
         self._drop(job)
         stuck = self._overdue is not None and not self._overdue.done()
-        if stuck or first >= job.reusable_pages or not self._seed.done():
+        if stuck or first >= job.reusable_pages or not self._store.seed.done():
             return
         keys = job.keys[first : job.reusable_pages]
-        match = self._threads.submit(lambda: self._store.match(self._bind(keys)))
+        match = self._threads.submit(lambda: self._store.match(keys))
         self._await(job, match, lambda stored: self._matched(job, first + stored))
 
     def pump(self, seconds: float) -> None:
@@ -81,10 +76,6 @@ class Restorer:
 
     def close(self) -> None:
         self._threads.close()
-
-    def _bind(self, keys: list[bytes]) -> list[bytes]:
-        seed = self._seed.result()
-        return [stored_key(seed, key) for key in keys]
 
     def _await(self, job: Job, call: Future[Any], then: Callable[[Any], None]) -> None:
         patience = PATIENCE_SECONDS + PATIENCE_SECONDS_PER_TOKEN * job.remaining
@@ -114,7 +105,7 @@ class Restorer:
         self._take(job, deque(islice(loads, LOADS_AT_ONCE)), loads)
 
     def _load(self, keys: list[bytes]) -> Future[list[Block]]:
-        return self._threads.submit(lambda: self._store.load(self._bind(keys)))
+        return self._threads.submit(lambda: self._store.load(keys))
 
     def _take(
         self, job: Job, started: deque[Future[list[Block]]], later: Iterator[Future[list[Block]]]

@@ -9,10 +9,10 @@ from functools import partial
 
 from moeray.kernels.ops import pages_for
 from moeray.workers.engine.background import Background
-from moeray.workers.engine.blocks import Block, BlockStore, blocks_per_call
+from moeray.workers.engine.blocks import Block, blocks_per_call
 from moeray.workers.engine.job import Job
-from moeray.workers.engine.keys import stored_key
 from moeray.workers.engine.pages import PagePool
+from moeray.workers.engine.seeded_store import SeededStore
 from moeray.workers.models.step import Model
 
 STEPS_IN_FLIGHT = 4  # more than one, so that a backlog shrinks even during a long prefill
@@ -32,11 +32,9 @@ class Unsaved:
 class Saver:
     """A page waits in the pool for its turn, so the copies never exceed a few steps' KV."""
 
-    def __init__(
-        self, model: Model, pool: PagePool, store: BlockStore, seed: Future[bytes]
-    ) -> None:
+    def __init__(self, model: Model, pool: PagePool, store: SeededStore) -> None:
         self.errors = 0
-        self._model, self._pool, self._store, self._seed = model, pool, store, seed
+        self._model, self._pool, self._store = model, pool, store
         self._per_call = blocks_per_call(model)
         self._most_in_flight = STEPS_IN_FLIGHT * pages_for(model.capacity.step_tokens)
         self._thread = Background("cache-writer")
@@ -63,7 +61,7 @@ class Saver:
             self._settle()
         if not self._backlog or time.monotonic() < self._retry_at:
             return
-        if self._seed.done() and not self._seed.exception():
+        if self._store.seed.done() and not self._store.seed.exception():
             while self._backlog and self._in_flight < self._most_in_flight:
                 self._send(min(self._per_call, self._most_in_flight - self._in_flight))
 
@@ -71,7 +69,7 @@ class Saver:
         """Flush, until the deadline or the first failure."""
         errors, self._retry_at = self.errors, 0
         if self.unsaved:
-            wait([self._seed], deadline - time.monotonic())
+            wait([self._store.seed], deadline - time.monotonic())
         self.pump()
         while self._calls and self.errors == errors and time.monotonic() < deadline:
             wait([self._calls[0][0]], deadline - time.monotonic())
@@ -85,11 +83,7 @@ class Saver:
             if self._pool.find(unsaved.key) == unsaved.page:  # or it was evicted while it waited
                 batch.append(unsaved)
         if batch:
-            bind = partial(stored_key, self._seed.result())
-            blocks = [
-                Block(bind(u.key), u.parent and bind(u.parent), self._model.read_page(u.page))
-                for u in batch
-            ]
+            blocks = [Block(u.key, u.parent, self._model.read_page(u.page)) for u in batch]
             self._calls.append((self._thread.submit(partial(self._store.save, blocks)), batch))
             self._in_flight += len(batch)
 
@@ -117,8 +111,7 @@ class Saver:
         """The store keeps no orphans, so copying the rest of a chain would be wasted."""
         if not refused:
             return
-        seed = self._seed.result()
-        lost = {u.key for u in batch if stored_key(seed, u.key) in refused}
+        lost = set(refused)
         sent = [u for _, later in self._calls for u in later]
         for unsaved in (*batch, *sent, *self._backlog.values()):
             if unsaved.parent in lost:

@@ -17,6 +17,7 @@ from moeray.workers.engine.restorer import Restorer
 from moeray.workers.engine.sampling import Floats, Sampler
 from moeray.workers.engine.saver import Saver
 from moeray.workers.engine.scheduler import STALL_SECONDS, Chunk, Scheduler
+from moeray.workers.engine.seeded_store import SeededStore
 from moeray.workers.engine.shift import shift_context
 from moeray.workers.errors import ExpertsUnavailable
 from moeray.workers.models.step import Model, Span
@@ -54,8 +55,9 @@ class Stepper:
         if store is not None:
             if seed is None:
                 raise ValueError("A store needs a key seed.")
-            self._saver = Saver(model, self.scheduler.pool, store, seed)
-            self._restorer = Restorer(model, self.scheduler, self._saver, store, seed)
+            seeded = SeededStore(store, seed)
+            self._saver = Saver(model, self.scheduler.pool, seeded)
+            self._restorer = Restorer(model, self.scheduler, self._saver, seeded)
 
     @property
     def busy(self) -> bool:
