@@ -38,14 +38,18 @@ class Settings(BaseModel):
     # None leaves HTTP to Serve's proxy.
     port: int | None = flag(8000, "The port to listen on.", ge=1, le=65535)
     api_key: str | None = flag(
-        default_api_key, f"Require this key. Default: ${API_KEY_VARIABLE}.", repr=False
+        default_api_key, f"Require this key of clients. Default: ${API_KEY_VARIABLE}.", repr=False
     )
     threads: int | None = flag(None, "Compute threads. Default: one per physical core.", ge=1)
     max_context: int | None = flag(
         None, "Tokens in a prompt and its reply. Default: the model's limit, or what fits.", ge=2
     )
-    quantize: Literal["q8", "q4"] | None = flag(None, "Pack float weights while loading.")
-    kv_dtype: Literal["bf16", "q8"] = flag("bf16", "q8 holds 1.9 times the tokens, less exactly.")
+    quantize: Literal["q8", "q4"] | None = flag(
+        None, "Round float weights to 8 or 4 bits while loading."
+    )
+    kv_dtype: Literal["bf16", "q8"] = flag(
+        "bf16", "The KV cache's type. q8 holds 1.9 times the tokens, less exactly."
+    )
     kv_tokens: int | None = flag(
         None, "Tokens in a KV pool, which requests share. Default: two contexts, if they fit.", ge=2
     )
@@ -59,27 +63,36 @@ class Settings(BaseModel):
         min_length=1,
     )
     experts_per_token: int | None = flag(
-        None, "Fewer are faster and less accurate. Default: the model's.", ge=1
+        None,
+        "Experts for each token. Fewer are faster and less accurate. Default: the model's.",
+        ge=1,
     )
     expert_scale: float | None = flag(
-        None, "Multiplies the routed experts' sum. Default: the model's.", gt=0, le=100
+        None, "The factor on the routed experts' sum. Default: the model's.", gt=0, le=100
     )
     deferred_experts: int = flag(
         0, "This many of a token's experts join a layer late: faster, and less accurate.", ge=0
     )
     expert_workers: int | None = flag(
-        None, "Default: one per NUMA node. 0 runs experts in the attention worker.", ge=0, le=64
+        None,
+        "Processes for the experts. 0 runs them with attention. Default: one per NUMA node.",
+        ge=0,
+        le=64,
     )
-    attention_workers: int = flag(1, "Each has its own KV pool.", ge=1, le=16)
+    attention_workers: int = flag(
+        1, "Processes for attention, each with its own KV pool.", ge=1, le=16
+    )
     cache_dir: Path = flag(default_cache_dir, "Where prefixes are kept. Default: ~/.cache/moeray.")
     cache_size: ByteSize = flag(
         ByteSize(DEFAULT_CACHE_BYTES), "Disk for prefixes, such as 50GB. 0 keeps none.", ge=0
     )
-    served_model_name: str | None = flag(None, "The name that clients use.", min_length=1)
+    served_model_name: str | None = flag(
+        None, "The name that clients use. Default: from MODEL.", min_length=1
+    )
     chat_template: Path | None = flag(None, "A Jinja file to use in place of the model's.")
     seed: int | None = flag(None, "Makes the seeds of requests that bring none repeatable.")
     transport: Literal["auto", "object-ref"] = flag(
-        "auto", "How activations reach the expert workers."
+        "auto", "How activations reach the expert workers. object-ref, through Ray, is slower."
     )
     recovery_timeout: float = flag(
         300, "Seconds that requests wait for a lost worker before they fail.", ge=0, le=86_400
@@ -87,7 +100,9 @@ class Settings(BaseModel):
     drain_timeout: float = flag(
         30, "Seconds that open requests may go on after SIGTERM.", ge=0, le=86_400
     )
-    isa: str | None = flag(None, "The kernels' instruction set. Default: this CPU's best.")
+    isa: str | None = flag(
+        None, "The kernels' instruction set, such as avx2. Default: this CPU's best."
+    )
     device: str | None = flag(
         None,
         "Where attention runs: cpu (the default), cuda, cuda:0,cuda:1 for a worker on each, or "
@@ -193,4 +208,4 @@ class HostSettings(BaseModel):
     isa: str | None = None
     shares_cores: bool = False  # with attention, so its threads must sleep between layers
     memory: ByteSize | None = Field(default=None, gt=0)  # for experts
-    bandwidth: float | None = Field(default=None, gt=0, allow_inf_nan=False)  # GB/s; else measured
+    memory_bandwidth: float | None = Field(default=None, gt=0, allow_inf_nan=False)  # GB/s

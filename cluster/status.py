@@ -32,7 +32,7 @@ class Status:
     isa: str | None = None
     cpus: tuple[int, ...] = ()
     numa_node: int | None = None
-    memory_bound: bool = False
+    numa_bound: bool = False
     resident_bytes: int | None = None
     notices: tuple[str, ...] = ()  # what to change on its host
     share: Share | None = None

@@ -4,8 +4,9 @@ image: moeray:cpu # built from deploy/Dockerfile
 imagePullSecrets: []
 rayVersion: 2.61.0 # of the image
 
-model: model.gguf # a path in the models volume
-models: {} # a volume source; without one, the claim named `models`
+model:
+  volume: {} # a volume source; without one, the claim named `models`
+  path: model.gguf # in that volume
 
 cache:
   volume: {} # a volume source; without one, prefixes are lost with the pod

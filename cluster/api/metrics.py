@@ -26,9 +26,9 @@ SUCCESSES = ("stop", "length")
 # A worker's counter, its name under `moeray_`, and its help. A `_total` only ever grows.
 WORKER_METRICS = (
     ("up", "worker_up", "1 if the worker is ready"),
-    ("progress", "worker_load_progress", "Share of its weights loaded, 0 to 1"),
+    ("progress", "worker_loaded_ratio", "Share of its weights loaded, 0 to 1"),
     ("restarts", "worker_restarts_total", "Deaths of the worker that the router saw"),
-    ("resident_bytes", "worker_resident_bytes", "Resident memory"),
+    ("resident_bytes", "worker_resident_memory_bytes", "Resident memory"),
     ("running", "num_requests_running", "Requests in the batch"),
     ("waiting", "num_requests_waiting", "Requests that wait for a place in the batch"),
     ("kv_usage", "kv_cache_usage_perc", "Share of the KV pool that requests hold, 0 to 1"),
@@ -55,13 +55,12 @@ WORKER_METRICS = (
     ("expert_calls", "expert_calls_total", "Layers computed"),
     ("expert_tokens", "expert_tokens_total", "Tokens in those layers"),
     ("expert_seconds", "expert_seconds_total", "Time computing experts"),
-    ("expert_bytes", "expert_bytes_total", "Experts' weights read from memory"),
+    ("expert_bytes", "expert_read_bytes_total", "Experts' weights read from memory"),
     ("expert_loaded_bytes", "expert_loaded_bytes_total", "Experts' weights loaded"),
-    ("experts", "experts", "Experts held in each layer"),
+    ("held_experts", "held_experts", "Experts held in each layer"),
     ("resumed_requests", "resumed_requests_total", "Requests moved after a worker was lost"),
     ("gpu_expert_choices", "gpu_expert_choices_total", "Choices of a routed expert"),
     ("gpu_expert_hits", "gpu_expert_hits_total", "Choices of an expert that the GPU holds"),
-    ("gpu_expert_hit_rate", "gpu_expert_hit_rate", "Their share since the start, 0 to 1"),
     ("gpu_expert_swaps", "gpu_expert_swaps_total", "Hot experts replaced"),
     ("gpu_streamed_bytes", "gpu_streamed_bytes_total", "Experts' weights sent for long prefills"),
     ("gpu_stream_from", "gpu_stream_threshold_tokens", "The smallest step that streams experts"),
@@ -71,7 +70,7 @@ WORKER_METRICS = (
     ("cache_blocks", "cache_blocks", "Blocks on disk"),
     ("cache_bytes", "cache_bytes", "Size of the blocks on disk"),
     ("cache_evicted", "cache_evicted_blocks_total", "Blocks removed to make room"),
-    ("cache_refused", "cache_refused_total", "Times that a prefix did not fit in the cache"),
+    ("cache_refused", "cache_refusals_total", "Times that a prefix did not fit in the cache"),
     ("cache_damaged", "cache_damaged_blocks_total", "Blocks that failed their check"),
 )
 

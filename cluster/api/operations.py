@@ -55,7 +55,7 @@ def _describe(report: Report) -> dict[str, Any]:
         "error": status.error and status.error.encode(errors="replace").decode(),
         "cpus": status.cpus or seat.cpus,
         "numa_node": status.numa_node if status.cpus else seat.numa_node,
-        "memory_bound": status.memory_bound,
+        "numa_bound": status.numa_bound,
         "isa": status.isa,
         "resident_bytes": status.resident_bytes,
         "experts": sorted(status.share.held) if status.share else None,

@@ -35,7 +35,8 @@ class HostExpertWorker(Worker):
     def start(self) -> None:
         settings, survey, seat = self._settings, self._survey, self.seat
         pool = Pool(seat.cpus, settings.isa)
-        bandwidth = 1e9 * settings.bandwidth / seat.count if settings.bandwidth else read_rate(pool)
+        given = settings.memory_bandwidth
+        bandwidth = 1e9 * given / seat.count if given else read_rate(pool)
         self._shard = ExpertShard(
             survey.checkpoint, pool, seat.index, seat.count, settings.quantize, experts=()
         )
@@ -66,7 +67,8 @@ class HostExpertWorker(Worker):
         self._wanted, self._told_at = experts, time.monotonic()
 
     def counters(self) -> dict[str, float]:
-        return super().counters() | self._shard.counters() | {"experts": len(self._shard.held)}
+        held = {"held_experts": len(self._shard.held)}
+        return super().counters() | self._shard.counters() | held
 
     def _attach_siblings(self) -> None:
         addresses = [peer.status.address for peer in self._siblings]

@@ -91,7 +91,7 @@ class Worker:
     def _start(self) -> None:
         try:
             if self.seat.cpus:
-                self.update(memory_bound=bind(self.seat.cpus, self.seat.numa_node))
+                self.update(numa_bound=bind(self.seat.cpus, self.seat.numa_node))
             self.start()
             self.update(state="ready", progress=1.0)
             self.keep_up()

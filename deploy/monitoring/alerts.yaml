@@ -12,7 +12,7 @@ groups:
         # Loading a large model takes a long time, and is no fault while it advances.
         expr: >
           moeray_healthy == 0
-          unless on (instance) (delta(moeray_worker_load_progress[5m]) > 0 and moeray_worker_up == 0)
+          unless on (instance) (delta(moeray_worker_loaded_ratio[5m]) > 0 and moeray_worker_up == 0)
         for: 2m
         labels: { severity: critical }
         annotations:
@@ -32,7 +32,7 @@ groups:
           summary: "Accepted requests ended as {{ $labels.finished_reason }}. See the server's log."
 
       - alert: MoerayWorkerDown
-        expr: moeray_worker_up == 0 unless delta(moeray_worker_load_progress[5m]) > 0
+        expr: moeray_worker_up == 0 unless delta(moeray_worker_loaded_ratio[5m]) > 0
         for: 5m
         labels: { severity: warning }
         annotations:
@@ -78,4 +78,4 @@ groups:
           summary: "{{ $labels.worker }} reads its weights at under half the best worker's speed."
 
       - record: moeray:expert_bandwidth:rate5m
-        expr: rate(moeray_expert_bytes_total[5m]) / (rate(moeray_expert_seconds_total[5m]) > 0.05)
+        expr: rate(moeray_expert_read_bytes_total[5m]) / (rate(moeray_expert_seconds_total[5m]) > 0.05)

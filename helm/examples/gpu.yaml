@@ -1,8 +1,9 @@
 # One machine: attention on its GPU, and the experts in its RAM.
 image: registry.example.com/moeray:cuda
-model: DeepSeek-V3-Q4_K_M-00001-of-00009.gguf
-models:
-  persistentVolumeClaim: { claimName: models, readOnly: true }
+model:
+  volume:
+    persistentVolumeClaim: { claimName: models, readOnly: true }
+  path: DeepSeek-V3-Q4_K_M-00001-of-00009.gguf
 cache:
   volume:
     persistentVolumeClaim: { claimName: moeray-cache }

@@ -1,8 +1,9 @@
 # No GPU. Three machines hold two copies of the experts, so serving outlives any one of them.
 image: registry.example.com/moeray:cpu
-model: DeepSeek-V3-Q4_K_M-00001-of-00009.gguf
-models:
-  nfs: { server: files.example.com, path: /models }
+model:
+  volume:
+    nfs: { server: files.example.com, path: /models }
+  path: DeepSeek-V3-Q4_K_M-00001-of-00009.gguf
 apiKeySecret: moeray
 main:
   cpu: 32

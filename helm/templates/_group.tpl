@@ -47,7 +47,7 @@ template:
     volumes:
       - name: models
         {{- $claim := dict "persistentVolumeClaim" (dict "claimName" "models" "readOnly" true) }}
-        {{- toYaml ($values.models | default $claim) | nindent 8 }}
+        {{- toYaml ($values.model.volume | default $claim) | nindent 8 }}
       {{- if $main }}
       - name: cache
         {{- toYaml ($values.cache.volume | default (dict "emptyDir" dict)) | nindent 8 }}

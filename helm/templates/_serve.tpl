@@ -1,6 +1,6 @@
 {{/* The Serve config: the same applications as in deploy/serve-hosts.yaml. */}}
 {{- define "moeray.serveConfig" -}}
-{{- $model := printf "/models/%s" .Values.model }}
+{{- $model := printf "/models/%s" .Values.model.path }}
 {{- $hosts := list }}
 {{- $names := dict }}
 {{- range .Values.expertHosts }}

@@ -25,7 +25,7 @@ tests:
       - &up { series: 'up{job="moeray", instance="a"}', values: 1x90 }
       - { series: 'moeray_healthy{instance="a"}', values: 0x90 }
       - { series: 'moeray_worker_up{instance="a", worker="w"}', values: 0x90 }
-      - { series: 'moeray_worker_load_progress{instance="a", worker="w"}', values: 0+0.01x60 0.6x29 }
+      - { series: 'moeray_worker_loaded_ratio{instance="a", worker="w"}', values: 0+0.01x60 0.6x29 }
     promql_expr_test:
       - { expr: *firing, eval_time: 60m, exp_samples: [] }
       - expr: *firing
@@ -111,13 +111,13 @@ tests:
     interval: 1m
     input_series:
       - *up
-      - { series: 'moeray_expert_bytes_total{worker="fast"}', values: 0+3000x30 }
+      - { series: 'moeray_expert_read_bytes_total{worker="fast"}', values: 0+3000x30 }
       - { series: 'moeray_expert_seconds_total{worker="fast"}', values: 0+30x30 }
-      - { series: 'moeray_expert_bytes_total{worker="slow"}', values: 0+2000x30 }
+      - { series: 'moeray_expert_read_bytes_total{worker="slow"}', values: 0+2000x30 }
       - { series: 'moeray_expert_seconds_total{worker="slow"}', values: 0+50x30 }
-      - { series: 'moeray_expert_bytes_total{worker="small"}', values: 0+900x30 }
+      - { series: 'moeray_expert_read_bytes_total{worker="small"}', values: 0+900x30 }
       - { series: 'moeray_expert_seconds_total{worker="small"}', values: 0+10x30 }
-      - { series: 'moeray_expert_bytes_total{worker="idle"}', values: 0+1x30 }
+      - { series: 'moeray_expert_read_bytes_total{worker="idle"}', values: 0+1x30 }
       - { series: 'moeray_expert_seconds_total{worker="idle"}', values: 0+1x30 }
     promql_expr_test:
       - expr: *firing

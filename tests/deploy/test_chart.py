@@ -20,7 +20,7 @@ HOST = {"name": "a", "cpu": 8, "memory": "64Gi"}
 VALUES = EXAMPLES | {
     "defaults": {},
     "unusual": {
-        "model": "a: folder/#1",
+        "model": {"path": "a: folder/#1"},
         "imagePullSecrets": [{"name": "pull"}],
         "rayTokenSecret": "ray",
         "upgradeStrategy": "NewCluster",
@@ -195,8 +195,8 @@ def test_adding_and_retiring_hosts_restarts_nothing(helm):
     ("values", "said"),
     [
         ({"expertHost": [HOST]}, "expertHost"),
-        ({"model": "/models/v3.gguf"}, "model"),
-        ({"models": {"claimName": "models"}}, "claimName"),
+        ({"model": {"path": "/models/v3.gguf"}}, "model"),
+        ({"model": {"volume": {"claimName": "models"}}}, "claimName"),
         ({"apiKeySecret": ""}, "apiKeySecret"),
         ({"cache": {"size": 200}}, "size"),
         ({"cache": {"size": "200Gi"}}, "size"),

@@ -37,7 +37,7 @@ class Deployed(Service):
         main["args"] |= {"model": self._model, "threads": 1, **own, **args}
         config["applications"] = [main]
         for node in hosts:
-            given = {"model": self._model, "node": node, "threads": 1, "bandwidth": 10}
+            given = {"model": self._model, "node": node, "threads": 1, "memory_bandwidth": 10}
             entry = {"name": f"experts-{node}", "args": given | hosts[node]}
             config["applications"].append(examples[0] | entry)
         self.network.deploy(config)

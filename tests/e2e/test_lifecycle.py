@@ -24,7 +24,7 @@ def test_experts_in_process_and_a_killed_launcher(models, tmp_path):
         assert set(server.ready().workers()) == {"router", "attention-0"}
         assert server.workers()["attention-0"]["isa"] == "portable"
         assert_serves_right(server, models.reference("v3"))
-        assert server.metric("expert_bytes_total") > server.metric("expert_seconds_total") > 0
+        assert server.metric("expert_read_bytes_total") > server.metric("expert_seconds_total") > 0
         messages = [{"role": "user", "content": "hello"}]
         said = server.client.chat.completions.create(model=NAME, messages=messages, max_tokens=1)
         assert said.usage.prompt_tokens == 1

@@ -50,7 +50,7 @@ class Prometheus:
 
     def settle(self, tokens):
         """Keep to a scrape that has these tokens. On a busy machine, some miss a worker."""
-        whole = "count(moeray_worker_resident_bytes) == count(moeray_worker_up)"
+        whole = "count(moeray_worker_resident_memory_bytes) == count(moeray_worker_up)"
         query = f"timestamp(moeray_healthy) and on () {whole} and on () {GENERATED} == {tokens}"
         self._at = ""
         [self._at] = eventually(lambda: self.values(query))

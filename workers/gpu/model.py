@@ -67,11 +67,9 @@ class GpuModel(SplitModel):
 
     def counters(self) -> dict[str, float]:
         experts = [part.experts for part in self.parts]
-        choices, hits = sum(e.hot.choices for e in experts), sum(e.hot.hits for e in experts)
         return self._host_counters() | {
-            "gpu_expert_choices": choices,
-            "gpu_expert_hits": hits,
-            "gpu_expert_hit_rate": hits / max(choices, 1),
+            "gpu_expert_choices": sum(e.hot.choices for e in experts),
+            "gpu_expert_hits": sum(e.hot.hits for e in experts),
             "gpu_expert_swaps": sum(e.hot.swaps for e in experts),
             "gpu_streamed_bytes": sum(e.streamed_bytes for e in experts),
             "gpu_stream_from": min(e.stream_from for e in experts),
