@@ -7,7 +7,7 @@ import sys
 import threading
 from pathlib import Path
 
-PIPE_VARIABLE = "MOERAY_LOG_PIPE"
+PIPE_VARIABLE = "_MOERAY_LOG_PIPE"
 
 
 def pipe_in(folder: Path) -> Path:
