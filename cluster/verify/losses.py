@@ -66,11 +66,9 @@ class Trial:
 
     @classmethod
     def of(cls, model: Model, text: Sequence[int]) -> "Trial":
-        return cls(
-            predictions(model, text[:-1]),
-            rate(model, text, model.capacity.step_tokens),
-            rate(model, text[:DECODED_TOKENS], 1),
-        )
+        """The prompt is timed twice, since a first step of its size compiles a GPU's kernels."""
+        prefill = max(rate(model, text, model.capacity.step_tokens) for _ in range(2))
+        return cls(predictions(model, text[:-1]), prefill, rate(model, text[:DECODED_TOKENS], 1))
 
 
 def report(trained: Trial, traded: Trial, text: Sequence[int]) -> str:
