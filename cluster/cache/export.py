@@ -57,7 +57,8 @@ class PageForm:
             raise DamagedExport("a block does not belong to its tokens")
         if _shapes(block.arrays) != self.arrays:
             raise DamagedExport("a block does not have this model's shape")
-        if not all(np.isfinite(read_values(array)).all() for array in block.arrays.values()):
+        values = (read_values(a) if name == "kv" else a for name, a in block.arrays.items())
+        if not all(np.isfinite(each).all() for each in values):
             raise DamagedExport("a block holds NaN or infinite values")
         return block
 

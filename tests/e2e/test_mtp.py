@@ -7,7 +7,7 @@ from tests.support.next_token import Predicting
 from tests.support.oracle import random_tokens
 
 
-def test_it_drafts_and_outlives_an_expert_worker(tmp_path):
+def test_it_drafts_outlives_an_expert_worker_and_moves_prefixes(tmp_path):
     reference, prompt = Predicting.agreeing("v3"), random_tokens(100, 256)
     flags = "--speculate", "mtp", "--expert-workers", 2, "--deterministic"
     with Server(reference.gguf(tmp_path / "model.gguf"), tmp_path, *flags) as server:
@@ -20,4 +20,10 @@ def test_it_drafts_and_outlives_an_expert_worker(tmp_path):
         second = server.complete(prompt, 100, logprobs=1)
         assert second.usage.prompt_tokens_details.cached_tokens == 64
         assert second.choices[0].logprobs == first.choices[0].logprobs
+
+        server.http.post(
+            "/cache/warm?name=a", json={"prompt": prompt}, timeout=60
+        ).raise_for_status()
+        exported = server.http.get("/cache/export?name=a").content
+        server.http.put("/cache/import?name=b", content=exported).raise_for_status()
         assert server.stop(signal.SIGINT) == 0
