@@ -112,10 +112,10 @@ def engine(args: argparse.Namespace) -> None:
         drafter = ModelDrafter(model, checkpoint.spec.vocab_size)
     models = [load_model(checkpoint, CAPACITY, pool) for _ in range(2)]
     sampling = Sampling(temperature=args.temperature)
-    for name, texts in WORKLOADS.items():
+    for name in args.workloads:
         models.reverse()  # one may have been luckier with its memory
         steppers = {"off": Stepper(models[0]), "on": Stepper(models[1], drafter=drafter)}
-        prompts = [template.encode([{"role": "user", "content": text}]) for text in texts]
+        prompts = [template.encode([{"role": "user", "content": text}]) for text in WORKLOADS[name]]
         requests = [Request(str(p), p, sampling, args.tokens, stops) for p in prompts]
         totals = Totals()
         for first in range(0, len(requests), args.streams):
@@ -157,9 +157,9 @@ def servers(args: argparse.Namespace) -> None:
     ]
     for _, http in clients:
         stream(http, "Say hello.", args)
-    for name, texts in WORKLOADS.items():
+    for name in args.workloads:
         totals = Totals()
-        for text in texts:
+        for text in WORKLOADS[name]:
             for side, http in clients:
                 totals.add(side, *stream(http, text, args))
             clients.reverse()
@@ -212,6 +212,7 @@ def main() -> None:
     own, remote, costs, scan = map(add, (engine, servers, steps, search))
     for each in (own, remote):
         each.add_argument("--tokens", type=int, default=320, help="the most in a reply")
+        each.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
         each.add_argument("--temperature", type=float, default=0)
     own.add_argument("model", type=Path)
     own.add_argument("--draft", type=Path, help="a draft model; by default, n-grams")
