@@ -137,6 +137,11 @@ class Settings(BaseModel):
         workers = [] if self.device == "cpu" else self.device.split(",")
         return tuple(tuple(int(name[5:] or 0) for name in each.split("+")) for each in workers)
 
+    @field_validator("speculate", mode="before")
+    @classmethod
+    def _off_in_yaml(cls, source: Any) -> Any:
+        return "off" if source is False else source
+
     @field_validator("device")
     @classmethod
     def _names_devices(cls, device: str | None) -> str | None:

@@ -3,7 +3,7 @@
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -21,9 +21,12 @@ from moeray.workers.engine.messages import Request
 from moeray.workers.engine.sampling import Floats, Sampler
 from moeray.workers.engine.stepper import Stepper
 from moeray.workers.models.step import Capacity, Model, Span
+from moeray.workers.speculation.costs import FreeCosts
+from moeray.workers.speculation.drafter import Drafter, Guess, Kept
 
 REPLY_TOKENS = 32
 ODD_CHUNK = 100
+MISS_EVERY = 5
 NEIGHBOURS = 3
 NEIGHBOUR_PROMPT = PAGE_TOKENS - 4
 NEIGHBOUR_TOKENS = 2 * PAGE_TOKENS + 12
@@ -127,7 +130,14 @@ def preempted(model: Model, script: Script) -> Floats:
     return logits
 
 
-ENGINE_PATHS = (chunked, batched, cached, restored, preempted)
+def drafted(model: Model, script: Script) -> Floats:
+    run = Run(model, drafter=Fallible(script, model.spec.vocab_size))
+    logits, stats = run.answer(script), run.stepper.stats()
+    _require(0 < stats.accepted_tokens < stats.draft_tokens, "no draft was partly accepted")
+    return logits
+
+
+ENGINE_PATHS = (chunked, batched, cached, restored, preempted, drafted)
 
 
 def _first_token(script: Script) -> Script:
@@ -160,10 +170,36 @@ class Reader(Sampler):
         return self.script.reply[position - len(self.script.prompt)]
 
 
+class Fallible:
+    """A `Drafter` that knows the script, and gets some positions wrong."""
+
+    def __init__(self, script: Script, vocab_size: int) -> None:
+        self._tokens, self._vocab_size = [*script.prompt, *script.reply], vocab_size
+
+    def follow(self, kept: Sequence[Kept], seconds: float) -> None:
+        pass
+
+    def extend(self, drafts: Mapping[Job, Sequence[int]]) -> dict[Job, Guess]:
+        return {job: self._guess(job.length + len(draft)) for job, draft in drafts.items()}
+
+    def forget(self, job: Job) -> None:
+        pass
+
+    def _guess(self, position: int) -> Guess:
+        wrong = position % MISS_EVERY == 0
+        return Guess((self._tokens[position] + wrong) % self._vocab_size, grade=0)
+
+
 class Run:
     """A new engine on a wiped pool, so that what an earlier one left can hide no fault."""
 
-    def __init__(self, model: Model, folder: Path | None = None, **limits: Any) -> None:
+    def __init__(
+        self,
+        model: Model,
+        folder: Path | None = None,
+        drafter: Drafter | None = None,
+        **limits: Any,
+    ) -> None:
         blank = {name: np.zeros_like(array) for name, array in model.read_page(0).items()}
         for page in range(model.capacity.pages):
             model.write_page(page, blank)
@@ -171,7 +207,9 @@ class Run:
         seed.set_result(b"verify")
         self._model = Narrowed(model, replace(model.capacity, **limits))
         store = DiskStore(folder, sys.maxsize) if folder else None
-        self.stepper = Stepper(self._model, store, seed)
+        self.stepper = Stepper(self._model, store, seed, drafter=drafter)
+        if self.stepper.speculator:
+            self.stepper.speculator.costs = FreeCosts()
 
     def __enter__(self) -> "Run":
         return self

@@ -11,7 +11,7 @@ from tests.gpu.rig import NEVER
 def test_every_path_passes(cuda, models):
     passed, error = verify(models.folder("v3"), "--device", "cuda", "--hot-experts", "4")
     assert error is None
-    assert passed[-6:] == [f"gpu {path.__name__}" for path in (paths.plain, *paths.ENGINE_PATHS)]
+    assert passed[-7:] == [f"gpu {path.__name__}" for path in (paths.plain, *paths.ENGINE_PATHS)]
 
 
 @pytest.mark.parametrize("faulty", [False, True])

@@ -78,3 +78,17 @@ class Costs:
             self._normal + PRIOR, self._target + USUAL_WEIGHT * USUAL_EXPONENT
         )
         self.steps = np.exp2(DOUBLINGS @ exponents.clip(min=0)).tolist()
+
+
+class FreeCosts(Costs):
+    """For checks: every draft with a chance is verified, whatever the clock says."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.steps = [1.0] * len(self.steps)
+
+    def measure_round(self, seconds: float) -> None:
+        pass
+
+    def measure_step(self, streams: int, tokens: int, seconds: float) -> None:
+        pass

@@ -1,4 +1,5 @@
 import pytest
+import yaml
 
 from moeray.cluster.hosts.identity import experts_identity
 from moeray.cluster.hosts.survey import survey
@@ -84,3 +85,7 @@ def test_a_draft_model_is_in_the_plan(models):
 def test_a_misspelled_source_of_drafts_is_refused(models):
     with pytest.raises(UserError, match=r"--speculate takes off, ngram, .* ngrams does not exist"):
         prepared(models.folder("v2"), speculate="ngrams")
+
+
+def test_yaml_can_turn_drafts_off():
+    assert Settings(**yaml.safe_load("model: m\nspeculate: off")).speculate == "off"

@@ -10,7 +10,16 @@ from moeray.workers.errors import UserError
 from moeray.workers.models.decoder import Decoder
 from tests.support.edits import copy_folder, edit_tensors
 
-PATHS = ["chunked", "batched", "cached", "restored", "preempted", "split experts", *ISAS[1:]]
+PATHS = [
+    "chunked",
+    "batched",
+    "cached",
+    "restored",
+    "preempted",
+    "drafted",
+    "split experts",
+    *ISAS[1:],
+]
 
 
 def verify(model, *flags):
@@ -26,13 +35,13 @@ def test_a_sound_model_passes_on_every_path(models):
 
 def test_a_dense_model_has_no_experts_to_split(models, monkeypatch):
     monkeypatch.setattr(checks, "ISAS", ())
-    assert verify(models.folder("qwen2")) == (PATHS[:5], None)
+    assert verify(models.folder("qwen2")) == (PATHS[:6], None)
 
 
 def test_with_deterministic_one_bit_fails(models, monkeypatch):
     monkeypatch.setattr(checks, "ISAS", ())
     flags = "--deterministic", "--kv-dtype", "q8"
-    assert verify(models.folder("v3"), *flags) == (PATHS[:6], None)
+    assert verify(models.folder("v3"), *flags) == (PATHS[:7], None)
     forward = Decoder.forward
 
     def nudged_in_a_batch(model, spans):

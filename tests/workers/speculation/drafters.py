@@ -2,7 +2,7 @@
 
 import random
 
-from moeray.workers.speculation.costs import Costs
+from moeray.workers.speculation.costs import FreeCosts
 from moeray.workers.speculation.drafter import Guess
 from tests.workers.engine.fakes import Driver
 
@@ -33,19 +33,6 @@ class Oracle:
         assert len(job.tokens) + drafted <= 64 * len(job.pages)
         text, at = self.texts[job.request.id], job.length + drafted
         return Guess(text[at] if at < len(text) and self._rng.random() < self.share else WRONG, 0)
-
-
-class FreeCosts(Costs):
-    round = 0.0
-
-    def measure_round(self, seconds):
-        pass
-
-    def measure_step(self, streams, tokens, seconds):
-        pass
-
-    def _fit(self):
-        self.steps = [1.0] * 17
 
 
 def eager(drafter, model=None, *arguments, **options):
