@@ -1,6 +1,6 @@
 """Drafts looked up in the prompt and in earlier output.
 
-There is no index to build or keep: one vectorized scan of 100,000 tokens takes microseconds, and
+There is no index to build or keep: one vectorized scan of 100,000 tokens takes about 0.1 ms, and
 none is needed while a passage is being copied.
 """
 
