@@ -33,6 +33,7 @@ class Costs:
         self._normal, self._target = np.zeros((OCTAVES, OCTAVES)), np.zeros(OCTAVES)
         self._last = (0, 0, 0.0)
         self._pairs: list[tuple[int, int, float]] = []  # tokens before, after, and the times' ratio
+        self._recorded: set[int] = set()
         self._steps_seen = self._drafted_steps = 0
         self._rounds: deque[float] = deque(maxlen=9)
         self._unit_seconds = math.inf
@@ -55,6 +56,10 @@ class Costs:
         self.round_seconds = median(self._rounds)
 
     def measure_step(self, streams: int, tokens: int, seconds: float) -> None:
+        if tokens not in self._recorded:
+            self._recorded.add(tokens)
+            if seconds > 2**MOST_SURPRISE * self._unit_seconds * self.steps[tokens]:
+                return  # on a GPU, a size's first step also records its graph
         last_streams, last_tokens, last_seconds = self._last
         self._last, self._unit_seconds = (streams, tokens, seconds), seconds / self.steps[tokens]
         self._drafted_steps = self._drafted_steps + 1 if tokens > streams else 0

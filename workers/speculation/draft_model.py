@@ -16,6 +16,7 @@ from moeray.kernels.ops import PAGE_TOKENS, pages_for
 from moeray.workers.engine.job import Job
 from moeray.workers.engine.keys import root_key
 from moeray.workers.models.step import Model, Span
+from moeray.workers.speculation.costs import MOST_TOKENS
 from moeray.workers.speculation.drafter import Guess, Kept, likeliest
 
 NEAR_TOKENS = 16  # a job that is no further behind catches up within its first guess
@@ -41,6 +42,8 @@ class ModelDrafter:
         self._spare_seconds = 0.0
 
     def follow(self, kept: Sequence[Kept], seconds: float) -> None:
+        if len(kept) >= MOST_TOKENS:  # such a step has no room for drafts
+            return
         self._spare_seconds += CATCH_UP_SHARE * seconds
         stops = {each.job: each.stop for each in kept if self._serves(each.job, 0)}
         for job in sorted(stops, key=lambda job: stops[job] - self._known(job)):

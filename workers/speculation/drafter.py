@@ -33,7 +33,7 @@ class Drafter(Protocol):
         """Take note of a step that lasted `seconds`, prompt chunks included.
 
         The model's buffers are as the step left them, and the pages that it filled are not yet
-        shared. They are committed even if this raises ExpertsUnavailable.
+        shared. They are committed even if this raises.
         """
 
     def extend(self, drafts: Mapping[Job, Sequence[int]]) -> Mapping[Job, Guess]:

@@ -1,14 +1,13 @@
 """How many tokens to draft for each stream: as many as give the most tokens per second."""
 
+import logging
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 from moeray.workers.engine.job import Job
 from moeray.workers.engine.scheduler import Chunk, Scheduler
-from moeray.workers.errors import ExpertsUnavailable
 from moeray.workers.speculation.costs import MOST_TOKENS, Costs
 from moeray.workers.speculation.drafter import Drafter, Guess, Kept
 from moeray.workers.speculation.odds import Odds
@@ -16,6 +15,8 @@ from moeray.workers.speculation.odds import Odds
 HOPELESS = 0.05  # a token with a lower chance is not even considered
 PROBE_SHARE = 0.01  # of the time may go to guesses that only measure the odds
 PROBE_ROUNDS = 8  # in a row, since a drafter's first after a pause is dearer than the rest
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False, slots=True)
@@ -84,8 +85,10 @@ class Speculator:
     def learn(self, chunks: Sequence[Chunk], kept: Sequence[Kept], seconds: float) -> None:
         """From a step whose tokens have been sampled."""
         started = time.perf_counter()
-        with suppress(ExpertsUnavailable):  # the next step will find them gone
+        try:
             self.drafter.follow(kept, seconds)
+        except Exception:  # the step's tokens are right all the same
+            log.exception("The drafter could not follow a step")
         self.seconds += time.perf_counter() - started
         self._doubted.clear()
         if not self._drafts:

@@ -74,3 +74,10 @@ def test_a_hiccup_or_a_slower_machine_is_not_taken_for_the_cost_of_drafts():
         tokens = (1, 2, 4, 8, 16)[step % 5]
         costs.measure_step(1, tokens, tokens**0.3 * (1 + step / 50) * (100 if step == 190 else 1))
     assert costs.steps[1:] == pytest.approx([tokens**0.3 for tokens in range(1, 17)], rel=0.1)
+
+
+def test_the_recording_of_a_graph_is_not_taken_for_it_either():
+    costs = Costs()
+    for step, tokens in enumerate([1, 2, 1, 4, 1, 2, 1, 4, 1, 1]):
+        costs.measure_step(1, tokens, 50 if step in (1, 3) else 1)
+    assert costs.steps[4] < 1.2

@@ -124,6 +124,12 @@ def test_it_catches_up_on_a_restored_prompt_within_its_share_of_each_step(tmp_pa
     assert is_always_right(driver)
 
 
+def test_it_rests_while_steps_have_no_room_for_drafts(unhurried):
+    draft, driver = twins()
+    driver.run(*(greedy(str(n), [n], 40) for n in range(16)))
+    assert not draft.steps
+
+
 def test_it_stops_at_its_own_context(unhurried):
     draft, driver = twins(context=128)
     driver.answer(greedy("a", prompt_of(60), 100))

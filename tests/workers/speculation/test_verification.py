@@ -146,14 +146,14 @@ def test_a_drafted_step_is_not_measured_as_a_prompt():
 
 
 @pytest.mark.parametrize("where", ["model", "extend", "follow"])
-def test_lost_experts_void_only_a_step(where, monkeypatch):
+def test_a_passing_failure_costs_at_most_a_step(where, monkeypatch):
     driver, rng = eager(oracle := oracle_for(REQUEST), model_of()), random.Random(1)
     owner, name = (driver.model, "after_step") if where == "model" else (oracle, where)
     works = getattr(owner, name)
 
     def flaky(*arguments):
         if rng.random() < 0.2:
-            raise ExpertsUnavailable("gone")
+            raise (OSError if where == "follow" else ExpertsUnavailable)("gone")
         return works(*arguments)
 
     monkeypatch.setattr(owner, name, flaky)
