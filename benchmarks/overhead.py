@@ -86,6 +86,7 @@ def main() -> None:
         sys.exit(__doc__)
     with tempfile.TemporaryDirectory() as cache:
         command = [sys.executable, "-m", "moeray.cluster.cli", "serve", "--cache-dir", cache]
+        command += ["--speculate", "off"]  # so that each token is a step
         started = time.perf_counter()
         server = subprocess.Popen(
             [*command, *sys.argv[1:]],
