@@ -28,7 +28,7 @@ def refusal(model, *flags):
         (["--context-shift", 4000], "too little to drop"),
         (["--context-shift", 0, "--deterministic"], "rules out"),
         (["--device", "cuda", "--deterministic"], "only on the CPU"),
-        (["--device", "cuda", "--kv-dtype", "q8"], "only as bf16"),
+        (["--device", "cuda:0+cuda:1", "--deferred-experts", 1], "cannot cross GPUs"),
     ],
 )
 def test_a_bad_flag(models, flags, said):
