@@ -1,11 +1,11 @@
 # make run     serve a model: make run MODEL=path/to/model.gguf FLAGS="--port 8080"
-# make test    run the tests: make test TESTS="tests/kernels -x"
+# make test    run all but the slow tests, or those given: make test TESTS="tests/kernels -x"
 # Every target sets up .venv first, and rebuilds the kernels if their sources have changed.
 
 PYTHON ?= python3
 MODEL = ibm-granite/granite-3.1-1b-a400m-instruct
 FLAGS = --quantize q8
-TESTS =
+TESTS = -m "not slow"
 
 # Packages are installed without bytecode, so each process would compile them anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -25,6 +25,7 @@ test: .venv/installed-dev
 	$(BIN)/pytest $(TESTS)
 
 test-long: .venv/installed-dev
+	$(BIN)/pytest -m slow
 	$(BIN)/pytest tests/workers/engine/test_long_context.py --long-context 131072 --timeout 0
 
 test-builds: .venv/installed-dev

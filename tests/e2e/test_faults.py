@@ -10,6 +10,8 @@ from tests.cluster.scripted import eventually
 from tests.e2e.disturbance import reply
 from tests.e2e.server import Server
 
+pytestmark = pytest.mark.slow
+
 TOKENS = 1000
 
 
