@@ -9,6 +9,8 @@ from tests.cluster.scripted import eventually
 from tests.e2e.server import KEY, Server, moeray
 from tests.support.oracle import random_tokens
 
+pytestmark = pytest.mark.slow
+
 PROMPT = random_tokens(3000, 256)
 SLOW = "--deterministic", "--isa", "portable"  # so that a prefill can be caught halfway
 

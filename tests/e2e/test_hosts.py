@@ -21,7 +21,10 @@ from tests.e2e.server import NAME, PATIENCE, Service
 DEPLOY = Path(__file__).parents[2] / "deploy"
 EXPERTS = 16
 
-pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="network namespaces need root")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(os.geteuid() != 0, reason="network namespaces need root"),
+]
 
 
 class Deployed(Service):

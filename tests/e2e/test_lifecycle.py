@@ -16,6 +16,8 @@ from tests.e2e.checks import assert_serves_right
 from tests.e2e.disturbance import reply
 from tests.e2e.server import NAME, PATIENCE, Server, free_port
 
+pytestmark = pytest.mark.slow
+
 
 def test_experts_in_process_and_a_killed_launcher(models, tmp_path):
     (template := tmp_path / "chat.jinja").write_bytes(b"\xef\xbb\xbf{{ messages[0].content }}\r\n")

@@ -10,6 +10,8 @@ import pytest
 from moeray.workers.errors import UserError
 from moeray.workers.gpu.cards import Card
 
+pytestmark = pytest.mark.slow
+
 SHARED_KIB = {"80": 163, "86": 99, "89": 99, "90": 227, "120": 99}  # that a program may have
 KERNELS = {
     *("vector_product", "matrix_product", "embed", "rms_norm", "rotate", "store", "route"),

@@ -15,6 +15,8 @@ from tests.support.oracle import logprobs, random_tokens
 from tests.workers.engine.fakes import request_of
 from tests.workers.speculation.drafters import eager
 
+pytestmark = pytest.mark.slow
+
 
 def test_it_takes_its_memory_from_the_first_card(models):
     target, draft = (open_checkpoint(models.folder(family))[0] for family in ("v3", "granite"))

@@ -14,6 +14,8 @@ from moeray.workers.gpu import load as gpu_load
 from tests.gpu.rig import CPUS, NEVER
 from tests.support.oracle import logprobs
 
+pytestmark = pytest.mark.slow
+
 PROMPT, REPLY_TOKENS = [5, 9], 3
 
 

@@ -184,7 +184,7 @@ void check_hosts(Cpu& cpu) {
       require(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0, "socketpair");
       const Session session(ends[0], team, {kWidth, 1}, apart, 0.001);
       const auto link = std::make_shared<Link>("host", 60);
-      link->connect(ends[1]);
+      link->connect(ends[1], apart);  // so that both ways of waiting are tried
       PooledClient client({kWidth, 1}, apart);
       client.follow({link}, {{0}});
       for (int round = 0; round < 3; ++round) {
