@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from moeray.kernels import _native
 
 PANEL_ROWS = 32
+SLAB_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,19 @@ def allocate(size: int, huge_pages: bool = True) -> NDArray[np.uint8]:
     if huge_pages and os.path.exists("/sys/kernel/mm/transparent_hugepage"):
         memory.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(memory, np.uint8, size)
+
+
+class Arena:
+    """Memory for matrices that stay. With a mapping each, small ones would get no huge pages."""
+
+    def __init__(self) -> None:
+        self._free = allocate(0)
+
+    def take(self, size: int) -> NDArray[np.uint8]:
+        if size > len(self._free):
+            self._free = allocate(max(size, SLAB_BYTES))
+        taken, self._free = self._free[:size], self._free[size + -size % mmap.PAGESIZE :]
+        return taken
 
 
 def pack(

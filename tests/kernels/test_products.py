@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from moeray.kernels.cpu import CpuOps, Pool
-from moeray.kernels.matrix import FORMATS, Matrix, allocate, pack, packed_bytes, unpack
+from moeray.kernels.matrix import FORMATS, Arena, Matrix, allocate, pack, packed_bytes, unpack
 from tests.kernels.cases import CPUS, error, exact_inputs, stored, weights
 
 every_format = pytest.mark.parametrize("format", FORMATS)
@@ -140,6 +140,18 @@ def test_halving_rounds_as_gguf_does(target, rng):
     kind = gguf.GGMLQuantizationType[target]
     expected = gguf.dequantize(gguf.quantize(values, kind), kind)
     np.testing.assert_array_equal(unpack(pack("F32", values.view("u1"), 256, to=target)), expected)
+
+
+def test_an_arena_puts_matrices_side_by_side_and_never_overlaps_them(monkeypatch):
+    monkeypatch.setattr("moeray.kernels.matrix.SLAB_BYTES", 1 << 20)
+    arena, sizes = Arena(), [100, 70_000, 1_000_000, 3_000_001, 64, 65_536]
+    pieces = [arena.take(size) for size in sizes]
+    for number, piece in enumerate(pieces):
+        piece += number + 1
+    assert [len(piece) for piece in pieces] == sizes
+    assert all((piece == number + 1).all() for number, piece in enumerate(pieces))
+    assert all(piece.ctypes.data % 4096 == 0 for piece in pieces)
+    assert 0 < pieces[1].ctypes.data - pieces[0].ctypes.data <= 65_536
 
 
 def test_bad_arguments_raise(ops, rng):

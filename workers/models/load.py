@@ -1,6 +1,7 @@
 """Builds a decoder that runs on the CPU."""
 
 from moeray.kernels.cpu import CpuOps, Pool
+from moeray.kernels.matrix import Arena
 from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.expert_shard import ExpertShard
 from moeray.workers.models.decoder import Decoder
@@ -24,5 +25,5 @@ def load_model(
     `overlap` pays where the experts have cores of their own.
     """
     experts = experts or LocalExperts(ExpertShard(checkpoint, pool, 0, 1, quantize, progress))
-    weights = WeightLoader(checkpoint, CpuOps(pool), pool, quantize, progress)
+    weights = WeightLoader(checkpoint, CpuOps(pool), pool, quantize, progress, Arena().take)
     return Decoder(weights, experts, capacity, overlap)

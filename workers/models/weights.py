@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moeray.kernels.cpu import Pool
-from moeray.kernels.matrix import Matrix, pack, packed_bytes
+from moeray.kernels.matrix import Matrix, allocate, pack, packed_bytes
 from moeray.kernels.ops import LatentMatrices, Ops, Tensor, Weights
 from moeray.workers.checkpoints.checkpoint import Checkpoint, is_routed
 from moeray.workers.checkpoints.stored import StoredTensor
@@ -79,6 +79,7 @@ class WeightLoader:
     pool: Pool
     quantize: Quantize = None
     progress: Progress | None = None
+    memory: Callable[[int], NDArray[np.uint8]] = allocate  # for packed matrices
     index: int | None = None  # of the layer whose tensors are meant
 
     @property
@@ -120,7 +121,7 @@ class WeightLoader:
             absorb = self._pack_floats(keys, _absorb_format(joint, self.quantize))
             rows = joint.raw().reshape(heads, joint.rows // heads, -1)[:, nope:]
             to = packed_format("attn_v_b", joint.format, self.quantize)
-            value = pack(joint.format, rows.reshape(-1, rows.shape[2]), rank, self.pool, to=to)
+            value = self._pack_rows(joint.format, rows.reshape(-1, rows.shape[2]), rank, to)
         else:
             k, v = self._take("attn_k_b"), self._take("attn_v_b")
             by_head = k.floats().reshape(heads, rank, nope).transpose(0, 2, 1)
@@ -137,8 +138,12 @@ class WeightLoader:
 
     def _pack(self, name: str, tensor: StoredTensor) -> Matrix:
         to = packed_format(self.prefix + name, tensor.format, self.quantize)
-        return pack(tensor.format, tensor.raw(), tensor.columns, self.pool, to=to)
+        return self._pack_rows(tensor.format, tensor.raw(), tensor.columns, to)
 
     def _pack_floats(self, values: NDArray[np.float32], to: str) -> Matrix:
         values = np.ascontiguousarray(values)
-        return pack("F32", values.view(np.uint8), values.shape[1], self.pool, to=to)
+        return self._pack_rows("F32", values.view(np.uint8), values.shape[1], to)
+
+    def _pack_rows(self, format: str, raw: NDArray[np.uint8], columns: int, to: str) -> Matrix:
+        memory = self.memory(packed_bytes(to, len(raw), columns))
+        return pack(format, raw, columns, self.pool, to=to, memory=memory)
