@@ -22,7 +22,7 @@ import numpy as np
 import uvicorn
 
 from moeray.cluster.api.app import create_app
-from moeray.cluster.api.backend import Stream
+from moeray.cluster.channels.stream import Stream
 from moeray.cluster.api.listener import listen
 from moeray.cluster.api.model import ModelCard
 from moeray.cluster.channels.link_client import LinkClient

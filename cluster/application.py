@@ -20,7 +20,7 @@ from moeray.cluster.roles.host_expert import HostExpertWorker
 from moeray.cluster.roles.router import Router
 from moeray.cluster.roles.worker import FLUSH_SECONDS
 from moeray.cluster.settings import NODE_LABEL, DeploySettings, HostSettings, default_api_key
-from moeray.kernels.cpu import INVARIANT_ISAS
+from moeray.kernels.isa import INVARIANT_ISAS
 
 OPEN_REQUESTS = 1024  # through Serve's proxy; its default of 5 would cap the batch
 HANDOVER_SECONDS = 3600  # for a leaving host's experts to load elsewhere

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -10,11 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moeray.kernels import _native
-from moeray.kernels.isa import INVARIANT_ISAS, ISAS, trusted_isa
+from moeray.kernels.isa import INVARIANT_ISAS, trusted_isa
 from moeray.kernels.matrix import Matrix, allocate
 from moeray.kernels.ops import LatentMatrices, Tensor
-
-__all__ = ["INVARIANT_ISAS", "ISAS", "CpuOps", "Pool", "ceilings", "read_rate"]
 
 KEPT_PROGRAMS = 32
 
@@ -84,27 +81,3 @@ class CpuOps:
         if len(self._programs) > KEPT_PROGRAMS:
             del self._programs[next(iter(self._programs))]
         self.pool.run(program)
-
-
-def ceilings(pool: Pool) -> tuple[float, float]:
-    """Per second on these cores: bytes read from memory, and 8-bit vector operations."""
-    return read_rate(pool), _best_rate(lambda: pool.multiply_registers(200 * len(pool.cpus)))
-
-
-def read_rate(pool: Pool) -> float:
-    memory = allocate(1 << 30)
-    memory.fill(1)
-
-    def read() -> float:
-        pool.read_memory(memory)
-        return len(memory)
-
-    return _best_rate(read)
-
-
-def _best_rate(work: Callable[[], float]) -> float:
-    rates = []
-    for _ in range(8):
-        began = time.perf_counter()
-        rates.append(work() / (time.perf_counter() - began))
-    return max(rates)

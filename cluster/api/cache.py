@@ -11,7 +11,8 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from moeray.cluster.api.anthropic.request import MessagesRequest
-from moeray.cluster.api.backend import Backend, Unavailable
+from moeray.cluster.api.backend import Backend
+from moeray.cluster.channels.stream import Unavailable
 from moeray.cluster.api.bodies import read_body
 from moeray.cluster.api.disconnect import unless_disconnected
 from moeray.cluster.api.errors import ApiError

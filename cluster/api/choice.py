@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from moeray.cluster.api.backend import Unavailable
+from moeray.cluster.channels.stream import Unavailable
 from moeray.cluster.api.spacing import marked
 from moeray.cluster.text import Answer, Call, Part, Reader, Thought
 from moeray.workers.engine.messages import Event, Finish, Score

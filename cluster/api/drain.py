@@ -6,7 +6,7 @@ import termios
 import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from moeray.cluster.api.backend import SHUTTING_DOWN, Unavailable
+from moeray.cluster.channels.stream import SHUTTING_DOWN, Unavailable
 from moeray.cluster.api.refusals import error_response
 
 WATCHED_PATHS = ("/health", "/cluster", "/metrics")  # these answer to the end

@@ -3,7 +3,7 @@
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from moeray.cluster.api.backend import Unavailable
+from moeray.cluster.channels.stream import Unavailable
 from moeray.cluster.api.choice import GenerationFailed
 from moeray.cluster.api.model import ContextExceeded
 from moeray.workers.engine.messages import QueueFull

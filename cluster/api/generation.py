@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 
-from moeray.cluster.api.backend import Backend, Stream
+from moeray.cluster.api.backend import Backend
+from moeray.cluster.channels.stream import Stream
 from moeray.cluster.api.choice import FAILURES, Choice, Piece, Tally
 from moeray.cluster.api.model import ServedModel
 from moeray.cluster.api.order import Order

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgpack
 
-from moeray.cluster.api.backend import Stream, Unavailable
+from moeray.cluster.channels.stream import Stream, Unavailable
 from moeray.cluster.channels.link import (
     PATIENCE_SECONDS,
     REFUSALS,

@@ -1,7 +1,7 @@
 """Settings that this CPU, or other settings, rule out."""
 
 from moeray.cluster.settings import Settings
-from moeray.kernels.cpu import INVARIANT_ISAS, ISAS
+from moeray.kernels.isa import INVARIANT_ISAS, ISAS
 from moeray.workers.errors import UserError
 
 

@@ -20,7 +20,7 @@ from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.vocabulary import Vocabulary
 from moeray.workers.engine.engine import Engine
 from moeray.workers.engine.fingerprint import start_key_seed
-from moeray.workers.engine.samplers import samplers_for
+from moeray.workers.engine.guided_samplers import samplers_for
 from moeray.workers.plan import Plan
 from moeray.workers.transports.pooled import Table
 

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
-from moeray.cluster.api.backend import SHUTTING_DOWN, Stream, Unavailable
+from moeray.cluster.channels.stream import SHUTTING_DOWN, Stream, Unavailable
 from moeray.cluster.channels.link_client import LinkClient
 from moeray.cluster.routing.affinity import Affinity, Trace
 from moeray.cluster.routing.journal import Journal

@@ -4,7 +4,7 @@ import asyncio
 from dataclasses import replace
 from typing import Any
 
-from moeray.cluster.api.backend import Stream, Unavailable
+from moeray.cluster.channels.stream import Stream, Unavailable
 from moeray.cluster.channels.peer import Peer, Unreachable
 from moeray.cluster.hosts.coordinator import Coordinator
 from moeray.cluster.hosts.watcher import HostWatcher

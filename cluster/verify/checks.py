@@ -11,7 +11,8 @@ from moeray.cluster.planning.blueprint import Blueprint
 from moeray.cluster.verify import paths
 from moeray.cluster.verify.losses import Trial
 from moeray.cluster.verify.paths import PathFailed, Script
-from moeray.kernels.cpu import ISAS, Pool
+from moeray.kernels.cpu import Pool
+from moeray.kernels.isa import ISAS
 from moeray.kernels.ops import pages_for
 from moeray.workers.engine.sampling import Floats, logprobs
 from moeray.workers.errors import ExpertsUnavailable, UserError

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from torch.nn.functional import rms_norm
 
-from moeray.kernels.cpu import ISAS
+from moeray.kernels.isa import ISAS
 from moeray.kernels.ops import PAGE_TOKENS
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.models.step import Span

@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from moeray.cluster.roles.worker import FIND_SECONDS
-from moeray.kernels.cpu import INVARIANT_ISAS
+from moeray.kernels.isa import INVARIANT_ISAS
 from tests.cluster.scripted import eventually
 from tests.e2e.checks import assert_serves_right
 from tests.e2e.disturbance import reply, under_load

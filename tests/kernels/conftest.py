@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from moeray.kernels.cpu import ISAS, CpuOps, Pool
+from moeray.kernels.cpu import CpuOps, Pool
+from moeray.kernels.isa import ISAS
 from tests.kernels.cases import CPUS
 
 

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from moeray.kernels import kv
-from moeray.kernels.cpu import INVARIANT_ISAS, CpuOps, Pool
+from moeray.kernels.cpu import CpuOps, Pool
+from moeray.kernels.isa import INVARIANT_ISAS
 from moeray.kernels.matrix import pack
 from moeray.kernels.ops import PAGE_TOKENS, Batch, LatentMatrices
 from tests.kernels.cases import CPUS, bf16, error

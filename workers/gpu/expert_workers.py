@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from moeray.workers.expert_shard import ExpertShard
-from moeray.workers.gpu.staging import Order, Stager
+from moeray.workers.gpu.staging import StageOrder, Stager
 from moeray.workers.transports.experts import Experts
 from moeray.workers.transports.local import LocalExperts
 from moeray.workers.transports.mailbox import Address, MailboxServer
@@ -19,7 +19,7 @@ class ExpertWorkers(Protocol):
     def addresses(self) -> Sequence[Address]:
         """Their mailboxes as of now; none if the transport has none."""
 
-    def stage(self, order: Order) -> None:
+    def stage(self, order: StageOrder) -> None:
         """Return once every worker has written its slices, or raise ExpertsUnavailable."""
 
 
@@ -32,5 +32,5 @@ class LocalWorker:
         self.experts: Experts = LocalExperts(shard)
         self.addresses = [self._server.address]
 
-    def stage(self, order: Order) -> None:
+    def stage(self, order: StageOrder) -> None:
         self._stager.stage(order)

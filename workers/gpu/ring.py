@@ -16,7 +16,7 @@ from moeray.kernels.gpu.ops import sleeping_event
 from moeray.workers.gpu.packed import PackedExpert
 from moeray.workers.gpu.pinned import Pinned
 from moeray.workers.gpu.plan import RING_HEADER_BYTES, RING_SLOTS
-from moeray.workers.gpu.staging import Order, Owner
+from moeray.workers.gpu.staging import StageOrder, Owner
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Ring:
     """While the GPU computes with one slot, the next crosses the bus and a third is staged."""
 
     def __init__(
-        self, device: torch.device, slot_bytes: int, owner: Owner, stage: Callable[[Order], None]
+        self, device: torch.device, slot_bytes: int, owner: Owner, stage: Callable[[StageOrder], None]
     ) -> None:
         self._streams = torch.get_device_module(device)
         self.copy_stream = self._streams.Stream()
@@ -88,5 +88,5 @@ class Ring:
         slot.host.numpy()[: 4 * len(group)].view(np.int32)[:] = group
         start = slot.start + RING_HEADER_BYTES
         self._stage(
-            Order(self._owner, self._path, next(self._numbers), start, layer, group, packed)
+            StageOrder(self._owner, self._path, next(self._numbers), start, layer, group, packed)
         )

@@ -18,7 +18,7 @@ Owner: TypeAlias = tuple[int, int]  # of a ring: an attention worker, and its ca
 
 
 @dataclass(frozen=True)
-class Order:
+class StageOrder:
     """Write these experts, one after another, from byte `start` of the ring."""
 
     owner: Owner
@@ -40,7 +40,7 @@ class Stager:
         self._rings: dict[Owner, tuple[int, NDArray[np.uint8]]] = {}
         self._last: dict[Owner, int] = {}
 
-    def stage(self, order: Order) -> None:
+    def stage(self, order: StageOrder) -> None:
         with self._lock:
             # An order that its owner gave up on would overwrite a slot that is in use again.
             if order.number <= self._last.get(order.owner, 0):
@@ -55,14 +55,14 @@ class Stager:
             for copy in copies:
                 copy.result()
 
-    def _ring(self, order: Order) -> NDArray[np.uint8]:
+    def _ring(self, order: StageOrder) -> NDArray[np.uint8]:
         inode = os.stat(order.path).st_ino
         if order.owner not in self._rings or self._rings[order.owner][0] != inode:
             self._rings[order.owner] = inode, np.asarray(np.memmap(order.path, np.uint8, "r+"))
         return self._rings[order.owner][1]
 
     def _pairs(
-        self, order: Order, expert: int, target: NDArray[np.uint8]
+        self, order: StageOrder, expert: int, target: NDArray[np.uint8]
     ) -> list[tuple[NDArray[np.uint8], NDArray[np.uint8]]]:
         """Targets and sources: some of gate's and up's panels, and a part of each of down's."""
         first, *matrices = self._shard.slice(order.layer, expert)

@@ -107,7 +107,7 @@ class Workspace:
             )
 
         positions = np.concatenate(
-            [np.arange(s.start, s.start + len(s.tokens), dtype=np.int32) for s in spans]
+            [np.arange(s.start, s.stop, dtype=np.int32) for s in spans]
         )
         pages = page_table(spans)
 

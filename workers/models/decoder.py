@@ -81,10 +81,10 @@ class Decoder:
         def work() -> None:
             experts = OneStep(self.experts) if len(parts) > 1 else self.experts
             # The first half stays ahead, so the second finds its keys in the cache.
-            for _ in zip_longest(*(self.layers(part, experts) for part in parts)):
+            for _ in zip_longest(*(self.run_layers(part, experts) for part in parts)):
                 pass
 
-        lengths = [(len(span.tokens), span.start + len(span.tokens)) for span in spans]
+        lengths = [(len(span.tokens), span.stop) for span in spans]
         rows = [len(part.logits) for part in parts]
         self.ops.run((len(spans), tokens, *rows), lengths, work)
         if not self._ends:
@@ -94,7 +94,7 @@ class Decoder:
             logits *= self.spec.logit_scale
         return logits
 
-    def layers(self, b: Buffers, experts: Experts) -> Iterator[None]:
+    def run_layers(self, b: Buffers, experts: Experts) -> Iterator[None]:
         """The forward pass. It pauses wherever the routed experts are at work."""
         ops, spec = self.ops, self.spec
         if self._begins:

@@ -3,7 +3,7 @@ import dataclasses
 
 import pytest
 
-from moeray.cluster.api.backend import Unavailable
+from moeray.cluster.channels.stream import Unavailable
 from moeray.cluster.channels.link_client import LinkClient
 from moeray.cluster.channels.link_server import LinkServer
 from moeray.workers.engine.engine import Engine

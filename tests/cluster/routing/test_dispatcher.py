@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import pytest
 
-from moeray.cluster.api.backend import Stream, Unavailable
+from moeray.cluster.channels.stream import Stream, Unavailable
 from moeray.cluster.channels.link import LinkAddress
 from moeray.cluster.channels.link_server import LinkServer
 from moeray.cluster.placement import Seat

@@ -4,7 +4,7 @@ from typer.testing import CliRunner
 
 from moeray.cluster.cli import app
 from moeray.cluster.verify import checks
-from moeray.kernels.cpu import ISAS
+from moeray.kernels.isa import ISAS
 from moeray.workers import expert_shard
 from moeray.workers.errors import UserError
 from moeray.workers.models.decoder import Decoder

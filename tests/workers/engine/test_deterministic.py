@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from moeray.cluster.verify import paths
-from moeray.kernels.cpu import INVARIANT_ISAS, Pool
+from moeray.kernels.cpu import Pool
+from moeray.kernels.isa import INVARIANT_ISAS
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.models.load import load_model
 from tests.support.oracle import assert_right, logprobs, random_tokens
