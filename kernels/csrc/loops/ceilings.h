@@ -15,15 +15,17 @@ inline int32_t read_memory(const uint8_t* data, size_t bytes) {
 inline double multiply_registers(int rounds) {
   using D = Dot<Layout{.low_bits = 4}>;
   constexpr int tokens = 6;
-  I weights[2] = {}, sums[tokens][2] = {}, all = {};
+  I stored[2] = {}, sums[tokens][2] = {}, all = {};
   int32_t values[tokens] = {};
+  asm volatile("" : : "r"(stored) : "memory");
+  const I first = stored[0], second = stored[1];  // loading them each round would set the pace
   for (int round = 0; round < rounds; ++round) {
-    asm volatile("" : : "r"(weights), "r"(values) : "memory");
+    asm volatile("" : : "r"(values) : "memory");
     MOERAY_UNROLL
     for (int t = 0; t < tokens; ++t) {
       const I four = splat(values[t]);
-      sums[t][0] = D::add(sums[t][0], weights[0], four);
-      sums[t][1] = D::add(sums[t][1], weights[1], four);
+      sums[t][0] = D::add(sums[t][0], first, four);
+      sums[t][1] = D::add(sums[t][1], second, four);
     }
   }
   for_each_sum<tokens, 2>([&](int t, int s) { all |= sums[t][s]; });
