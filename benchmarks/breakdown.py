@@ -16,8 +16,8 @@ from typing import Any
 
 import numpy as np
 
-from moeray.kernels.cpu import CpuOps, Pool
 from moeray.kernels.ceilings import ceilings
+from moeray.kernels.cpu import CpuOps, Pool
 from moeray.kernels.ops import pages_for
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.demands import Demands

@@ -22,11 +22,11 @@ import numpy as np
 import uvicorn
 
 from moeray.cluster.api.app import create_app
-from moeray.cluster.channels.stream import Stream
 from moeray.cluster.api.listener import listen
 from moeray.cluster.api.model import ModelCard
 from moeray.cluster.channels.link_client import LinkClient
 from moeray.cluster.channels.link_server import LinkServer
+from moeray.cluster.channels.stream import Stream
 from moeray.kernels.ops import PAGE_TOKENS
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.engine.engine import Engine

@@ -12,10 +12,9 @@ from dataclasses import replace
 import numpy as np
 
 from moeray.kernels import _native
-from moeray.kernels.cpu import Pool
 from moeray.kernels.ceilings import ceilings
-from moeray.kernels.isa import ISAS
-from moeray.kernels.isa import sample_matrix
+from moeray.kernels.cpu import Pool
+from moeray.kernels.isa import ISAS, sample_matrix
 from moeray.kernels.matrix import FORMATS, Matrix, allocate
 
 WIDTH, INNER = 7168, 2048

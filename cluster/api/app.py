@@ -44,8 +44,9 @@ def create_app(
     app.include_router(cache_routes(generator, backend))
     app.include_router(operations_routes(backend, metrics))
     gather_schemas(app)
-    for kind in (*EXPECTED, Exception):  # Starlette also logs the last
+    for kind in EXPECTED:
         app.add_exception_handler(kind, _answer)
+    app.add_exception_handler(Exception, _answer_unexpected)
     if door:
         app.add_middleware(door.guard)
     if api_key:
@@ -56,3 +57,10 @@ def create_app(
 
 async def _answer(request: Request, error: Exception) -> Response:
     return error_response(error, request.scope)
+
+
+async def _answer_unexpected(request: Request, error: Exception) -> Response:
+    """Starlette logs the error, and sends this from outside the middleware that adds the id."""
+    response = error_response(error, request.scope)
+    response.raw_headers += request.state.log_entry.headers
+    return response

@@ -12,7 +12,6 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from moeray.cluster.api.anthropic.request import MessagesRequest
 from moeray.cluster.api.backend import Backend
-from moeray.cluster.channels.stream import Unavailable
 from moeray.cluster.api.bodies import read_body
 from moeray.cluster.api.disconnect import unless_disconnected
 from moeray.cluster.api.errors import ApiError
@@ -25,6 +24,7 @@ from moeray.cluster.api.responses.request import ResponsesRequest
 from moeray.cluster.cache import blockfile, export
 from moeray.cluster.cache.catalog import Catalog, NoSuchPrefix
 from moeray.cluster.cache.prefix import Prefix, checked_name
+from moeray.cluster.channels.stream import Unavailable
 from moeray.kernels.ops import PAGE_TOKENS
 from moeray.workers.engine.blocks import CALL_BYTES
 from moeray.workers.engine.keys import root_key

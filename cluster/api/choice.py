@@ -4,10 +4,11 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from moeray.cluster.channels.stream import Unavailable
 from moeray.cluster.api.spacing import marked
+from moeray.cluster.channels.stream import Unavailable
 from moeray.cluster.text import Answer, Call, Part, Reader, Thought
 from moeray.workers.engine.messages import Event, Finish, Score
+from moeray.workers.errors import UserError
 
 FAILURES = ("cancelled", "unavailable", "error")
 
@@ -54,6 +55,8 @@ class Choice:
         tally = self.tally
         if event.finish in FAILURES:
             tally.finish = event.finish
+            if event.invalid:
+                raise UserError(event.error)
             kind = Unavailable if event.finish == "unavailable" else GenerationFailed
             raise kind(event.error or "The request was cancelled.")
         tally.cached_tokens = event.cached_tokens

@@ -6,8 +6,8 @@ import termios
 import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from moeray.cluster.channels.stream import SHUTTING_DOWN, Unavailable
 from moeray.cluster.api.refusals import error_response
+from moeray.cluster.channels.stream import SHUTTING_DOWN, Unavailable
 
 WATCHED_PATHS = ("/health", "/cluster", "/metrics")  # these answer to the end
 

@@ -3,9 +3,9 @@
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from moeray.cluster.channels.stream import Unavailable
 from moeray.cluster.api.choice import GenerationFailed
 from moeray.cluster.api.model import ContextExceeded
+from moeray.cluster.channels.stream import Unavailable
 from moeray.workers.engine.messages import QueueFull
 from moeray.workers.errors import UserError
 

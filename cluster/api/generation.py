@@ -10,10 +10,10 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 
 from moeray.cluster.api.backend import Backend
-from moeray.cluster.channels.stream import Stream
 from moeray.cluster.api.choice import FAILURES, Choice, Piece, Tally
 from moeray.cluster.api.model import ServedModel
 from moeray.cluster.api.order import Order
+from moeray.cluster.channels.stream import Stream
 from moeray.cluster.text import Conversation, Reader
 from moeray.workers.engine.messages import Request, Sampling
 
@@ -144,7 +144,7 @@ class Generator:
         prompt = model.render(order.prompt)
         request = Request(
             "",
-            model.fitting(prompt.tokens),
+            model.fitting(prompt.tokens, order.scores_prompt),
             sampling,
             order.max_tokens and min(order.max_tokens, model.card.longest),
             [*order.stop_tokens, *(() if order.ignore_eos else vocabulary.stop_ids)],

@@ -64,12 +64,13 @@ class ServedModel:
             raise ContextExceeded(None, self.card.longest) from None
         return ChatPrompt(list(prompt), "answering")
 
-    def fitting(self, tokens: Sequence[int]) -> Sequence[int]:
+    def fitting(self, tokens: Sequence[int], scored: bool = False) -> Sequence[int]:
         """Raises unless the model knows these tokens, and they leave room for a reply."""
         if not tokens:
             raise UserError("The prompt is empty. Send at least one token.")
-        if len(tokens) >= self.card.longest:
-            raise ContextExceeded(len(tokens), self.card.longest)
+        longest = self.card.context if scored else self.card.longest  # a shift would drop scores
+        if len(tokens) >= longest:
+            raise ContextExceeded(len(tokens), longest)
         self.require_known(tokens)
         return tokens
 

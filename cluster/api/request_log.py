@@ -26,6 +26,11 @@ class LogEntry:
     status: int = 499  # the client left before any
     generation: Generation | None = None
 
+    @property
+    def headers(self) -> list[tuple[bytes, bytes]]:
+        """OpenAI's client reads the first, and Anthropic's the second."""
+        return [(name, self.id.encode()) for name in (b"x-request-id", b"request-id")]
+
     def __str__(self) -> str:
         fields = {"id": self.id} | (self._of(self.generation) if self.generation else {})
         fields["total"] = f"{time.monotonic() - self.started:.2f}s"
@@ -59,9 +64,7 @@ class LogRequests:
         async def note(message: Message) -> None:
             if message["type"] == "http.response.start":
                 entry.status = message["status"]
-                # OpenAI's client reads the first, and Anthropic's the second.
-                ids = [(name, entry.id.encode()) for name in (b"x-request-id", b"request-id")]
-                message["headers"] = [*message["headers"], *ids]
+                message["headers"] = [*message["headers"], *entry.headers]
             await send(message)
 
         try:
@@ -70,6 +73,6 @@ class LogRequests:
             entry.status = 500
             raise
         finally:
-            polled = scope["method"] in ("GET", "HEAD") and entry.status in (200, 503)
-            if not polled:
+            usual = entry.status == 200 or (entry.status, scope["path"]) == (503, "/health")
+            if not (usual and scope["method"] in ("GET", "HEAD")):
                 log.info("%s %s %s", scope["method"], quote(scope["path"][:100]), entry)

@@ -14,8 +14,8 @@ from moeray.cluster.bench.suite import HEADING, Suite
 from moeray.cluster.embedded.launcher import host
 from moeray.cluster.planning.blueprint import Blueprint, prepare
 from moeray.cluster.settings import Settings
-from moeray.kernels.cpu import Pool
 from moeray.kernels.ceilings import ceilings
+from moeray.kernels.cpu import Pool
 from moeray.workers.engine.background import Background
 from moeray.workers.errors import UserError
 from moeray.workers.rates import Rates, Speeds

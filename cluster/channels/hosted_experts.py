@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from moeray.kernels.cpu import Pool
 from moeray.workers.errors import ExpertsUnavailable
-from moeray.workers.gpu.staging import Order
+from moeray.workers.gpu.staging import StageOrder
 from moeray.workers.models.spec import ModelSpec
 from moeray.workers.transports.experts import Experts
 from moeray.workers.transports.pooled import PooledExperts, Table
@@ -26,7 +26,7 @@ class HostedExperts:
         self._report = report
         report(stalled=True)
 
-    def stage(self, order: Order) -> None:
+    def stage(self, order: StageOrder) -> None:
         raise ExpertsUnavailable("Experts on other hosts cannot be copied to a GPU.")
 
     def counters(self) -> dict[str, float]:

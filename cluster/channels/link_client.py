@@ -6,13 +6,13 @@ from typing import Any
 
 import msgpack
 
-from moeray.cluster.channels.stream import Stream, Unavailable
 from moeray.cluster.channels.link import (
     PATIENCE_SECONDS,
     REFUSALS,
     LinkAddress,
     pack,
 )
+from moeray.cluster.channels.stream import Stream, Unavailable
 from moeray.workers.engine.messages import Event, Request
 
 

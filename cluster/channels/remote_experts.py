@@ -8,7 +8,7 @@ from moeray.cluster.channels.peer import Peer, Unreachable
 from moeray.cluster.placement import Placement, Seat
 from moeray.kernels.cpu import Pool
 from moeray.workers.errors import ExpertsUnavailable
-from moeray.workers.gpu.staging import Order
+from moeray.workers.gpu.staging import StageOrder
 from moeray.workers.transports.callback import CallbackExperts
 from moeray.workers.transports.experts import Experts
 from moeray.workers.transports.mailbox import MailboxExperts
@@ -42,7 +42,7 @@ class RemoteExperts:
     def addresses(self) -> list[Any]:
         return self._attached if self._mailbox else []
 
-    def stage(self, order: Order) -> None:
+    def stage(self, order: StageOrder) -> None:
         try:
             calls = [peer.send("stage", order) for peer in self._peers]
             for peer, call in zip(self._peers, calls, strict=True):

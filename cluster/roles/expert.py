@@ -9,7 +9,7 @@ from moeray.cluster.settings import Settings
 from moeray.kernels.cpu import Pool
 from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.expert_shard import ExpertShard
-from moeray.workers.gpu.staging import Order, Stager
+from moeray.workers.gpu.staging import StageOrder, Stager
 from moeray.workers.transports.mailbox import MailboxServer
 
 
@@ -52,5 +52,5 @@ class ExpertWorker(Worker):
     def counters(self) -> dict[str, float]:
         return super().counters() | self._shard.counters()
 
-    def stage(self, order: Order) -> None:
+    def stage(self, order: StageOrder) -> None:
         self._stager.stage(order)

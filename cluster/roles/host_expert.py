@@ -10,8 +10,8 @@ from moeray.cluster.hosts.survey import Survey
 from moeray.cluster.roles.worker import Worker
 from moeray.cluster.settings import HostSettings
 from moeray.cluster.status import Share
-from moeray.kernels.cpu import Pool
 from moeray.kernels.ceilings import read_rate
+from moeray.kernels.cpu import Pool
 from moeray.workers.errors import ExpertsUnavailable
 from moeray.workers.expert_shard import ExpertShard
 from moeray.workers.models.step import Capacity

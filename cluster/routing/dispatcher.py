@@ -2,23 +2,26 @@
 
 import asyncio
 import contextlib
+import logging
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
-from moeray.cluster.channels.stream import SHUTTING_DOWN, Stream, Unavailable
 from moeray.cluster.channels.link_client import LinkClient
+from moeray.cluster.channels.stream import SHUTTING_DOWN, Stream, Unavailable
 from moeray.cluster.routing.affinity import Affinity, Trace
 from moeray.cluster.routing.journal import Journal
 from moeray.cluster.status import Report, can_serve
-from moeray.workers.engine.messages import Event, Finish, QueueFull, Request
+from moeray.workers.engine.messages import Event, QueueFull, Request
 from moeray.workers.errors import UserError
 
 RETRY_SECONDS = 0.2
 WATCH_SECONDS = 1.0
 MOST_WAITING = 256  # requests that have no worker
 MOST_LOSSES = 3  # with no progress in between, after which the request is taken to be the cause
+
+log = logging.getLogger(__name__)
 
 Opened = tuple[LinkClient, Stream]
 Place = Callable[[Request], Awaitable[Opened | None]]
@@ -34,13 +37,19 @@ class Dispatcher:
         self._linking = asyncio.Lock()
         self._carried: set[asyncio.Task[None]] = set()  # the loop holds tasks only weakly
         self._waiting = 0
-        self._watching: asyncio.Task[None] | None = None  # from when the model has first served
+        self._has_loaded = False
+        self._watching: asyncio.Task[None] | None = None
+
+    def observe(self, reports: Sequence[Report]) -> None:
+        """The first load may end, and a worker die, before any request has come."""
+        self._has_loaded = self._has_loaded or can_serve(reports)
 
     async def open(self, request: Request, live: bool, session: str) -> Stream:
         """Before the first load has ended a request is refused. Later it waits out a restart."""
-        if not self._watching:
-            _require_loaded(self._reports())
-            self._watching = asyncio.create_task(self._watch())
+        self.observe(reports := self._reports())
+        if not self._has_loaded:
+            raise _not_ready(reports)
+        self._watching = self._watching or asyncio.create_task(self._watch())
         choice = len(self._attention()) > 1
         place = partial(
             self._place, live, self._affinity.trace(request, session) if choice else None
@@ -71,9 +80,8 @@ class Dispatcher:
                         f"{MOST_LOSSES} attention workers in a row died on it. {last.error}"
                     )
                 self.counters["resumed_requests"] += 1
-        except (Unavailable, UserError) as error:
-            finish: Finish = "error" if isinstance(error, UserError) else "unavailable"
-            out.put(Event(journal.request.id, finish=finish, error=str(error)))
+        except Exception as error:
+            out.put(_ending(journal.request.id, error))
 
     async def _await_worker(self, request: Request, place: Place) -> Opened:
         deadline = time.monotonic() + self._recovery
@@ -98,7 +106,8 @@ class Dispatcher:
         """None if no worker answers."""
         links, full = await self._live_links(), None
         loads = {name: len(link.streams) for name, link in links.items()}
-        for name in self._affinity.rank(trace, loads) if trace else links:
+        ranked = self._affinity.rank(trace, loads) if trace else list(links)
+        for name in ranked:
             if trace:
                 self._affinity.note(trace, name)
             try:
@@ -107,6 +116,8 @@ class Dispatcher:
                 full = error
             except Unavailable:
                 pass  # it has died, and Ray has yet to say so
+        if trace and ranked:  # it went nowhere, so its prefix is still where it was
+            self._affinity.note(trace, ranked[0])
         if full:
             raise full
         return None
@@ -155,8 +166,16 @@ def _cancel(task: asyncio.Task[None], opened: Opened | None) -> None:
         opened[1].close()
 
 
-def _require_loaded(reports: Sequence[Report]) -> None:
-    if not can_serve(reports):
-        late = [f"{r.seat.name} is {r.status.state}" for r in reports if not r.status.ready]
-        why = ", ".join(late) or "the expert hosts do not hold every expert yet"
-        raise Unavailable(f"The model is not ready: {why}. Try again shortly.")
+def _not_ready(reports: Sequence[Report]) -> Unavailable:
+    late = [f"{r.seat.name} is {r.status.state}" for r in reports if not r.status.ready]
+    why = ", ".join(late) or "the expert hosts do not hold every expert yet"
+    return Unavailable(f"The model is not ready: {why}. Try again shortly.")
+
+
+def _ending(id: str, error: Exception) -> Event:
+    if isinstance(error, Unavailable):
+        return Event(id, finish="unavailable", error=str(error))
+    if isinstance(error, UserError):
+        return Event(id, finish="error", error=str(error), invalid=True)
+    log.error("A request could not be carried", exc_info=error)
+    return Event(id, finish="error", error=f"The router failed with {type(error).__name__}.")

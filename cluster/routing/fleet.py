@@ -4,8 +4,8 @@ import asyncio
 from dataclasses import replace
 from typing import Any
 
-from moeray.cluster.channels.stream import Stream, Unavailable
 from moeray.cluster.channels.peer import Peer, Unreachable
+from moeray.cluster.channels.stream import Stream, Unavailable
 from moeray.cluster.hosts.coordinator import Coordinator
 from moeray.cluster.hosts.watcher import HostWatcher
 from moeray.cluster.placement import Placement, Seat
@@ -42,7 +42,9 @@ class Fleet:
         self._dispatcher.draining = True
 
     def reports(self) -> list[Report]:
-        return [self._own_report(), *map(self._report, self._all())]
+        reports = [self._own_report(), *map(self._report, self._all())]
+        self._dispatcher.observe(reports)
+        return reports
 
     async def measure(self) -> list[Report]:
         asked = [asyncio.to_thread(self._measure, peer) for peer in self._all()]

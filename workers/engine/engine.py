@@ -69,12 +69,10 @@ class Engine:
     def submit(self, request: Request) -> None:
         """Unless this raises UserError or QueueFull, events follow, and the last has a finish."""
         self._check(request)
+        self._require_room(request.id)  # before hashing and compiling too, which can take seconds
         job, sampler = Job(request, self.context, self._window), self._samplers(request)
         with self._lock:
-            if request.id in self._open:
-                raise UserError(f"Request {request.id!r} is still open. Use another id.")
-            if len(self._open) >= self._max_requests:
-                raise QueueFull(f"{len(self._open)} requests are open. Try again shortly.")
+            self._require_room(request.id)
             self._open[request.id] = job
             if self._stopped:
                 self._stop("unavailable", self._stopped)
@@ -104,6 +102,12 @@ class Engine:
         self._stop("unavailable", "The server is shutting down.")
         self._inbox.put(lambda: None)
         self._thread.join(timeout)
+
+    def _require_room(self, id: str) -> None:
+        if id in self._open:
+            raise UserError(f"Request {id!r} is still open. Use another id.")
+        if len(self._open) >= self._max_requests:
+            raise QueueFull(f"{len(self._open)} requests are open. Try again shortly.")
 
     def _check(self, request: Request) -> None:
         if not request.prompt:

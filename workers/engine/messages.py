@@ -72,6 +72,7 @@ class Event:
     # With `scores_prompt`: those of the prompt's next tokens. The first token has none.
     prompt_scores: Sequence[Score] = ()
     resumable: bool = False  # with a failure: the engine is gone, and another could go on
+    invalid: bool = False  # with finish "error": the request itself is at fault
 
 
 @dataclass(slots=True)

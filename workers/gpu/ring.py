@@ -16,7 +16,7 @@ from moeray.kernels.gpu.ops import sleeping_event
 from moeray.workers.gpu.packed import PackedExpert
 from moeray.workers.gpu.pinned import Pinned
 from moeray.workers.gpu.plan import RING_HEADER_BYTES, RING_SLOTS
-from moeray.workers.gpu.staging import StageOrder, Owner
+from moeray.workers.gpu.staging import Owner, StageOrder
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,11 @@ class Ring:
     """While the GPU computes with one slot, the next crosses the bus and a third is staged."""
 
     def __init__(
-        self, device: torch.device, slot_bytes: int, owner: Owner, stage: Callable[[StageOrder], None]
+        self,
+        device: torch.device,
+        slot_bytes: int,
+        owner: Owner,
+        stage: Callable[[StageOrder], None],
     ) -> None:
         self._streams = torch.get_device_module(device)
         self.copy_stream = self._streams.Stream()

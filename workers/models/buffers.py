@@ -106,9 +106,7 @@ class Workspace:
                 f"{ends[-1]} tokens, {len(spans)} spans and {len(rows)} logits exceed {limit}"
             )
 
-        positions = np.concatenate(
-            [np.arange(s.start, s.stop, dtype=np.int32) for s in spans]
-        )
+        positions = np.concatenate([np.arange(s.start, s.stop, dtype=np.int32) for s in spans])
         pages = page_table(spans)
 
         cuts = [ends[-1] * part // parts for part in range(parts + 1)]

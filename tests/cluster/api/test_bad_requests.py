@@ -1,11 +1,13 @@
 import codecs
 import json
+from dataclasses import replace
 from functools import reduce
 
 import pytest
 
 from moeray.cluster.text import Tokenizer
-from tests.cluster.scripted import CARD
+from moeray.workers.engine.messages import Event
+from tests.cluster.scripted import CARD, ScriptedServer
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
@@ -152,3 +154,19 @@ def test_unknown_and_null_fields_are_ignored(scripted, path):
 def test_a_body_from_a_windows_file_is_read(scripted):
     body = codecs.BOM_UTF8 + json.dumps(GOOD[TEXT], indent=1).replace("\n", "\r\n").encode()
     assert scripted.http.post(TEXT, content=body).json()["choices"][0]["text"] == "hello world"
+
+
+def test_a_prompt_to_be_scored_must_fit_without_a_shift():
+    body = {"prompt": [5] * (CARD.context + 1)}
+    with ScriptedServer(replace(CARD, shifts=True)) as server:
+        assert server.http.post(TEXT, json=body).is_success
+        response = server.http.post(TEXT, json=body | {"echo": True, "logprobs": 1})
+    assert response.json()["error"]["code"] == "context_length_exceeded"
+
+
+def test_a_request_that_is_found_bad_after_a_wait_gets_a_400(scripted, monkeypatch):
+    def submit(request):
+        scripted.engine.emit([Event(request.id, finish="error", error="No.", invalid=True)])
+
+    monkeypatch.setattr(scripted.engine, "submit", submit)
+    assert refusal(scripted.http.post(TEXT, json=GOOD[TEXT])) == "No."

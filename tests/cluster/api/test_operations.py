@@ -87,3 +87,11 @@ def test_each_request_has_one_line_in_the_log_and_no_prompt(scripted, caplog):
     )
     assert refused.startswith("POST /v1/completions 404 id=") and " total=" in refused
     assert "marmalade" not in caplog.text and "/health" not in caplog.text
+
+
+def test_an_unexpected_failure_can_be_found_in_the_log_by_its_id(scripted, caplog, monkeypatch):
+    caplog.set_level(logging.INFO, "moeray.requests")
+    monkeypatch.setattr(scripted, "reports", lambda: 1 / 0)
+    reply = scripted.http.get("/cluster", headers={"connection": "close"})
+    assert reply.status_code == 500
+    assert f"GET /cluster 500 id={reply.headers['x-request-id']}" in caplog.text

@@ -3,9 +3,9 @@ import dataclasses
 
 import pytest
 
-from moeray.cluster.channels.stream import Unavailable
 from moeray.cluster.channels.link_client import LinkClient
 from moeray.cluster.channels.link_server import LinkServer
+from moeray.cluster.channels.stream import Unavailable
 from moeray.workers.engine.engine import Engine
 from moeray.workers.engine.messages import Event
 from moeray.workers.errors import UserError

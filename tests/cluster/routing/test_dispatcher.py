@@ -9,16 +9,16 @@ from dataclasses import replace
 
 import pytest
 
-from moeray.cluster.channels.stream import Stream, Unavailable
 from moeray.cluster.channels.link import LinkAddress
 from moeray.cluster.channels.link_server import LinkServer
+from moeray.cluster.channels.stream import Stream, Unavailable
 from moeray.cluster.placement import Seat
 from moeray.cluster.routing import dispatcher
 from moeray.cluster.routing.dispatcher import MOST_LOSSES, Dispatcher
 from moeray.cluster.status import Report, Status
 from moeray.workers.engine.engine import Engine
 from moeray.workers.engine.messages import QueueFull, Sampling
-from moeray.workers.errors import ExpertsUnavailable
+from moeray.workers.errors import ExpertsUnavailable, UserError
 from tests.cluster.scripted import eventually
 from tests.e2e.server import free_port
 from tests.workers.engine.fakes import FakeModel, expected, prompt_of, request_of
@@ -171,6 +171,40 @@ def test_a_worker_that_is_dead_or_full_is_passed_over():
     assert tokens(asyncio.run(workers.ask())) == expected(REQUEST)
     with pytest.raises(QueueFull):
         asyncio.run(Workers(1).start(0, max_requests=0).ask())
+
+
+def test_a_conversation_that_every_worker_refused_returns_to_its_own():
+    async def run():
+        await workers.ask(REQUEST, "key")
+        for engine in workers.engines:
+            engine._max_requests = 0
+        with pytest.raises(QueueFull):
+            await workers.ask(REQUEST, "key")
+        for engine in workers.engines:
+            engine._max_requests = 1
+        await workers.ask(REQUEST, "key")
+
+    workers = Workers(2).start(0).start(1)
+    asyncio.run(run())
+    assert workers.latest.worker == "attention-0"
+
+
+@pytest.mark.parametrize("error", [None, UserError("a bad schema"), KeyError("a bug")])
+def test_the_first_request_waits_out_a_restart_and_then_ends_as_it_would_have(error, monkeypatch):
+    async def refuse(*_):
+        raise error
+
+    async def run():
+        asyncio.get_running_loop().call_later(0.1, workers.start, 0)
+        return (await workers.ask())[-1]
+
+    if error:
+        monkeypatch.setattr(dispatcher.LinkClient, "open", refuse)
+    workers = Workers(1)
+    workers.dispatcher.observe([Report(Seat(role="attention"), Status("ready"))])
+    last = asyncio.run(run())
+    assert last.finish == ("error" if error else "length")
+    assert last.invalid == isinstance(error, UserError)
 
 
 def test_closing_a_stream_at_once_cancels_it():

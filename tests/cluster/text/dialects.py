@@ -19,8 +19,8 @@ from moeray.cluster.text import (
 from moeray.cluster.text.dialects import DIALECTS
 from moeray.workers.checkpoints.bpe import BYTE_CHARACTERS
 from moeray.workers.checkpoints.vocabulary import Vocabulary
-from moeray.workers.engine.messages import Request, Sampling
 from moeray.workers.engine.guided_samplers import samplers_for
+from moeray.workers.engine.messages import Request, Sampling
 from tests.support.text import BOS, EOS, make_tokenizer
 
 # As the vocabularies have them: added, and not flagged as special.

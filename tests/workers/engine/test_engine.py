@@ -81,6 +81,7 @@ def test_the_queue_is_bounded_and_cancel_stops_within_a_chunk(served):
     with pytest.raises(UserError, match="still open"):
         served.engine.submit(request_of("a", [1]))
     served.engine.submit(request_of("b", [1]))
+    served.engine._samplers = None  # a full engine compiles no grammar
     with pytest.raises(QueueFull):
         served.engine.submit(request_of("c", [1]))
     for id in ("a", "a", "b", "unknown"):

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from moeray.workers.checkpoints.vocabulary import Vocabulary
-from moeray.workers.engine.messages import Guidance, Request, Sampling
 from moeray.workers.engine.guided_samplers import samplers_for
+from moeray.workers.engine.messages import Guidance, Request, Sampling
 from moeray.workers.errors import UserError
 from tests.support.text import EOS, TURN, make_tokenizer
 
