@@ -24,7 +24,9 @@ class Card:
 def find_card(index: int) -> Card:
     """`index` counts as torch does, so CUDA_VISIBLE_DEVICES applies."""
     if missing := [name for name in ("torch", "triton", "pynvml") if not find_spec(name)]:
-        raise UserError(f"A GPU needs {' and '.join(missing)}. Run: pip install 'moeray[gpu]'")
+        raise UserError(
+            f"A GPU needs {', '.join(missing)}. In moeray's checkout, run: pip install '.[gpu]'"
+        )
     import pynvml
     import torch
 
