@@ -1,6 +1,7 @@
 """The environment that makes Ray private, silent and light."""
 
 import importlib.util
+import os
 import site
 from collections.abc import Mapping
 from pathlib import Path
@@ -79,12 +80,15 @@ def private_environment(folder: Path, inherited: Mapping[str, str]) -> dict[str,
     }
     moved = dict.fromkeys(["HOME", "TMPDIR", "RAY_TMPDIR"], str(folder))
     moved[PIPE_VARIABLE] = str(pipe_in(folder))
-    if not _ray_is_compiled():  # then compiling it is most of every worker's start, and restart
+    if not _ray_keeps_bytecode(inherited):  # compiling it is most of every worker's start
         kept |= {"PYTHONDONTWRITEBYTECODE": ""}
         kept.setdefault("PYTHONPYCACHEPREFIX", str(folder / "bytecode"))
     return kept_at_home | kept | moved | PRIVATE | UNDISTURBED | QUIET
 
 
-def _ray_is_compiled() -> bool:
+def _ray_keeps_bytecode(inherited: Mapping[str, str]) -> bool:
+    """It has some, or this start will leave some for the next."""
     spec = importlib.util.find_spec("ray")
-    return bool(spec and spec.cached and Path(spec.cached).exists())
+    assert spec and spec.origin and spec.cached
+    writable = os.access(Path(spec.origin).parent, os.W_OK)
+    return Path(spec.cached).exists() or (writable and not inherited.get("PYTHONDONTWRITEBYTECODE"))

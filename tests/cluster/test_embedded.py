@@ -1,4 +1,6 @@
+import importlib.util
 import io
+import py_compile
 import subprocess
 import sys
 
@@ -21,9 +23,22 @@ def test_the_load_shows_the_time_left(monkeypatch, terminal, said):
     assert said in out.getvalue()
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-def test_workers_share_bytecode_if_the_installation_has_none(monkeypatch, tmp_path, compiled):
-    monkeypatch.setattr(environment, "_ray_is_compiled", lambda: compiled)
-    private = environment.private_environment(tmp_path, {"PYTHONDONTWRITEBYTECODE": "1"})
-    subprocess.run([sys.executable, "-S", "-c", "import keyword"], env=private, check=True)
-    assert any(tmp_path.rglob("keyword.*.pyc")) != compiled
+@pytest.mark.parametrize(
+    ("compiled", "forbidden", "beside_ray", "shared"),
+    [(False, "1", False, True), (False, "", True, False), (True, "1", True, False)],
+)
+def test_bytecode_is_temporary_only_if_the_installation_cannot_keep_it(
+    monkeypatch, tmp_path, compiled, forbidden, beside_ray, shared
+):
+    source, folder = tmp_path / "ray.py", tmp_path / "private"
+    source.touch()
+    folder.mkdir()
+    if compiled:
+        py_compile.compile(source)
+    spec = importlib.util.spec_from_file_location("ray", source)
+    monkeypatch.setattr(importlib.util, "find_spec", lambda _: spec)
+    private = environment.private_environment(folder, {"PYTHONDONTWRITEBYTECODE": forbidden})
+    command = [sys.executable, "-S", "-c", "import ray"]
+    subprocess.run(command, env=private, cwd=tmp_path, check=True)
+    assert (tmp_path / "__pycache__").exists() == beside_ray
+    assert any(folder.rglob("ray.*.pyc")) == shared
