@@ -19,11 +19,11 @@ from typing import Any
 
 import httpx
 import numpy as np
-import uvicorn
 
 from moeray.cluster.api.app import create_app
 from moeray.cluster.api.listener import listen
 from moeray.cluster.api.model import ModelCard
+from moeray.cluster.api.server import HttpServer
 from moeray.cluster.channels.link_client import LinkClient
 from moeray.cluster.channels.link_server import LinkServer
 from moeray.cluster.channels.stream import Stream
@@ -68,7 +68,7 @@ class IdleWorker:
 
 def serve(card: ModelCard, listener: socket.socket) -> None:
     worker: Any = IdleWorker(card)
-    uvicorn.Server(uvicorn.Config(create_app(card, worker), log_config=None)).run([listener])
+    HttpServer(create_app(card, worker)).run([listener])
 
 
 def turns() -> Iterator[list[dict[str, Any]]]:

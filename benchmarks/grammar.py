@@ -12,7 +12,15 @@ from dataclasses import replace
 from pathlib import Path
 from queue import SimpleQueue
 
-from moeray.cluster.text import ChatFormat, Conversation, Tokenizer, Tool, ToolChoice, Turn
+from moeray.cluster.text import (
+    ChatFormat,
+    Constraint,
+    Conversation,
+    Tokenizer,
+    Tool,
+    ToolChoice,
+    Turn,
+)
 from moeray.kernels.cpu import Pool
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.engine.engine import Engine
@@ -41,8 +49,8 @@ CITIES = {
 TURNS = [Turn("user", "Describe five cities in JSON: name, population, climate and history.")]
 TOOLS = [Tool(f"save_{number}", "Saves cities", CITIES) for number in range(3)]
 CASES = {
-    "`json_object`": Conversation(TURNS, schema={"type": "object"}),
-    "`json_schema`": Conversation(TURNS, schema=CITIES),
+    "`json_object`": Conversation(TURNS, constraint=Constraint("json", {"type": "object"})),
+    "`json_schema`": Conversation(TURNS, constraint=Constraint("json", CITIES)),
     "A required call": Conversation(TURNS, TOOLS, ToolChoice("required")),
 }
 

@@ -20,12 +20,12 @@ import uuid
 from typing import Any
 
 import psutil
-import uvicorn
 
 from moeray.cluster.api.app import create_app
 from moeray.cluster.api.drain import Door
 from moeray.cluster.api.listener import listen
 from moeray.cluster.api.model import ModelCard
+from moeray.cluster.api.server import HttpServer
 from moeray.cluster.channels.link import LinkAddress
 from moeray.cluster.channels.link_server import LinkServer
 from moeray.cluster.placement import Seat
@@ -63,7 +63,7 @@ def route(card: ModelCard, address: LinkAddress, listener: socket.socket, cpu: i
     # Both as under `moeray serve`.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     gc.freeze()
-    uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False)).run([listener])
+    HttpServer(app).run([listener])
 
 
 class Engine:

@@ -6,9 +6,10 @@ from fastapi import FastAPI
 from starlette.requests import Request
 from starlette.responses import Response
 
+from moeray.cluster.api.access import Access
 from moeray.cluster.api.anthropic.routes import anthropic_routes
-from moeray.cluster.api.api_key import RequireApiKey
 from moeray.cluster.api.backend import Backend
+from moeray.cluster.api.bodies import Bodies, TimeOutUploads
 from moeray.cluster.api.cache import cache_routes
 from moeray.cluster.api.drain import Door
 from moeray.cluster.api.endpoints import Endpoints
@@ -29,28 +30,28 @@ from moeray.cluster.api.tokens import token_routes
 def create_app(
     card: ModelCard,
     backend: Backend,
-    api_key: str | None = None,
+    access: Access | None = None,
     seed: int | None = None,
     heartbeat: float = HEARTBEAT_SECONDS,
     door: Door | None = None,
 ) -> FastAPI:
     metrics = Metrics(card.name)
     generator = Generator(ServedModel(card), backend, seed, metrics.record)
-    endpoints = Endpoints(generator, heartbeat)
+    endpoints = Endpoints(generator, Bodies(card.longest), heartbeat)
     # FastAPI's own pages about the API load their scripts from other hosts.
     app = FastAPI(title="moeray", version=version("moeray"), docs_url=None, redoc_url=None)
     for routes in (openai_routes, responses_routes, anthropic_routes, token_routes):
         app.include_router(routes(endpoints))
-    app.include_router(cache_routes(generator, backend))
+    app.include_router(cache_routes(endpoints, backend))
     app.include_router(operations_routes(backend, metrics))
     gather_schemas(app)
     for kind in EXPECTED:
         app.add_exception_handler(kind, _answer)
     app.add_exception_handler(Exception, _answer_unexpected)
+    app.add_middleware(TimeOutUploads)
     if door:
         app.add_middleware(door.guard)
-    if api_key:
-        app.add_middleware(RequireApiKey, key=api_key)
+    app.add_middleware((access or Access()).guard)
     app.add_middleware(LogRequests)
     return app
 

@@ -1,82 +1,85 @@
-"""Reading a request's JSON, within a limit, and saying what is wrong with it."""
+"""Requests' bodies, from their first byte until they are tokens: how large, how slow, how many."""
 
 import asyncio
-import codecs
-import re
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import TypeVar
 
-from pydantic import BaseModel, ValidationError
-from pydantic_core import ErrorDetails, from_json
 from starlette.requests import Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from moeray.cluster.api.disconnect import while_connected
 from moeray.cluster.api.errors import ApiError
+from moeray.cluster.api.validation import too_long
+from moeray.cluster.offload import offload
+from moeray.workers.engine.messages import QueueFull
 
 SPARE_BYTES = 1 << 20
 BYTES_PER_TOKEN = 32  # several times what text takes, even escaped
-MEDIA = {
-    **dict.fromkeys(["image", "image_url", "input_image"], "images"),
-    **dict.fromkeys(["input_audio", "audio_url", "video_url"], "audio and video"),
-    **dict.fromkeys(["file", "input_file", "document"], "files"),
-}
-# Inside a string these quotes would be escaped, so text that only mentions an image has no match.
-_IMAGE = re.compile(rb'"(?:url|image_url|media_type)"\s*:\s*"(?:data:)?image\\?/')
+HELD_BYTES = 64 << 20  # of all bodies together, unless that is under HELD_BODIES of the largest
+HELD_BODIES = 4
+SILENT_SECONDS = 30.0
+SECONDS_PER_BYTE = 1e-6  # more than a body takes to become tokens, so that few are under way
 
-Body = TypeVar("Body", bound=BaseModel)
+T = TypeVar("T")
 
 
-async def read_body(request: Request, schema: type[Body], context: int) -> Body:
-    """The limit follows the context, so that nobody waits for a hopeless prompt's tokens."""
-    limit = SPARE_BYTES + BYTES_PER_TOKEN * context
-    data = bytearray()
-    async for part in request.stream():
-        data += part
-        if len(data) > limit:
-            raise _too_long(data, limit, context)
-    return await asyncio.to_thread(_parsed, data, schema)  # a long history takes tens of ms
+class Bodies:
+    """When they take too much memory, the largest gives way: small requests always get in."""
+
+    def __init__(self, context: int) -> None:
+        self._context = context
+        # It follows the context, so that nobody waits for a hopeless prompt's tokens.
+        self._limit = SPARE_BYTES + BYTES_PER_TOKEN * context
+        self._room = max(HELD_BYTES, HELD_BODIES * self._limit)
+        self._held: dict[asyncio.Timeout, int] = {}  # a request's own way to be ended; its bytes
+
+    async def process(self, request: Request, work: Callable[[bytearray], T]) -> T:
+        """Read the body, and do `work` on it off the loop, for as long as the client stays."""
+        data = bytearray()
+        try:
+            async with asyncio.timeout(None) as holder:
+                self._held[holder] = 0
+                async for part in request.stream():
+                    data += part
+                    if len(data) > self._limit:
+                        raise too_long(data, self._limit, self._context)
+                    self._count(holder, len(part))
+                offloaded = offload(work, data, expected=len(data) * SECONDS_PER_BYTE)
+                return await while_connected(request.receive, offloaded)
+        except TimeoutError:
+            raise QueueFull("Too many large requests are arriving. Try again shortly.") from None
+        finally:
+            self._room += self._held.pop(holder, 0)
+            del data  # an error's traceback would keep it until the next collection
+
+    def _count(self, holder: asyncio.Timeout, more: int) -> None:
+        if holder in self._held:
+            self._held[holder] += more
+            self._room -= more
+        while self._room < 0:
+            largest = max(self._held, key=self._held.__getitem__)
+            self._room += self._held.pop(largest)
+            largest.reschedule(0)
 
 
-def _parsed(data: bytearray, schema: type[Body]) -> Body:
-    try:
-        fields = from_json(data.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
-    except ValueError as error:
-        raise ApiError(400, f"The body is not valid JSON: {error}.") from None
-    try:
-        return schema.model_validate(fields)
-    except ValidationError as error:
-        errors = sorted(error.errors(include_url=False), key=lambda e: e["type"].endswith("_type"))
-    found = [_complaint(fields, details) for details in errors]
-    # Of a union's members, the one that got furthest is the one that was meant.
-    path, why = max(found, key=lambda complaint: len(complaint[0]))
-    param = ".".join(map(str, path))[:200] or None
-    raise ApiError(400, f"{param or 'The body'}: {why[:400]}.", param=param)
+class TimeOutUploads:
+    """A body may be slow, but not silent."""
 
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
 
-def _complaint(fields: Any, details: ErrorDetails) -> tuple[list[str | int], str]:
-    """Follows the location through the body, which leaves out the names of unions' members."""
-    path, node, steps = [], fields, list(details["loc"])
-    missing = [steps.pop()] if details["type"] == "missing" else []
-    for step in steps:
-        if step in (range(len(node)) if isinstance(node, list) else _keys(node)):
-            path.append(step)
-            node = node[step]
-        if "type" in _keys(node) and (media := MEDIA.get(str(node["type"]))):
-            return [*path, "type"], f"Send only text: {media} are not supported yet"
-    why = "Input should be an object" if details["type"] == "model_type" else details["msg"]
-    return path + missing, why.removeprefix("Value error, ")
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        uploading = scope["type"] == "http"
 
+        async def timed() -> Message:
+            nonlocal uploading
+            try:
+                async with asyncio.timeout(SILENT_SECONDS if uploading else None):
+                    message = await receive()
+            except TimeoutError:
+                why = f"No more of the body has come for {SILENT_SECONDS:g} seconds."
+                raise ApiError(408, why) from None
+            uploading = message.get("more_body", False)
+            return message
 
-def _keys(node: Any) -> Any:
-    return node if isinstance(node, dict) else ()
-
-
-def _too_long(data: bytearray, limit: int, context: int) -> ApiError:
-    if _IMAGE.search(data):  # shortening the history would not help
-        return ApiError(
-            400, f"The request is over {limit} bytes, and images are not supported yet."
-        )
-    return ApiError(
-        400,
-        f"The request is over {limit} bytes, too long for the maximum context length of "
-        f"{context} tokens. Shorten it, or raise --max-context.",
-        code="context_length_exceeded",
-    )
+        await self._app(scope, timed, send)

@@ -7,15 +7,14 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter
 from pydantic import Discriminator, RootModel, Tag
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from moeray.cluster.api.anthropic.request import MessagesRequest
 from moeray.cluster.api.backend import Backend
-from moeray.cluster.api.bodies import read_body
-from moeray.cluster.api.disconnect import unless_disconnected
+from moeray.cluster.api.disconnect import while_connected
+from moeray.cluster.api.endpoints import Endpoints
 from moeray.cluster.api.errors import ApiError
-from moeray.cluster.api.generation import Generator
 from moeray.cluster.api.openai.chat_request import ChatRequest
 from moeray.cluster.api.openai.requests import CompletionRequest
 from moeray.cluster.api.openapi import takes
@@ -50,8 +49,8 @@ class WarmRequest(RootModel[Any]):
     ]
 
 
-def cache_routes(generator: Generator, backend: Backend) -> APIRouter:
-    routes, handlers = APIRouter(prefix="/cache"), _Handlers(generator, backend)
+def cache_routes(endpoints: Endpoints, backend: Backend) -> APIRouter:
+    routes, handlers = APIRouter(prefix="/cache"), _Handlers(endpoints, backend)
     routes.get("")(handlers.listing)
     routes.delete("")(handlers.on_name(Catalog.remove))
     routes.post("/pin")(handlers.on_name(Catalog.pin))
@@ -63,9 +62,9 @@ def cache_routes(generator: Generator, backend: Backend) -> APIRouter:
 
 
 class _Handlers:
-    def __init__(self, generator: Generator, backend: Backend) -> None:
-        self._generator, self._backend = generator, backend
-        self._card = generator.model.card
+    def __init__(self, endpoints: Endpoints, backend: Backend) -> None:
+        self._endpoints, self._backend = endpoints, backend
+        self._card = endpoints.model.card
 
     async def listing(self) -> Response:
         return JSONResponse(await self._catalog(Catalog.listing))
@@ -78,10 +77,7 @@ class _Handlers:
 
     async def warm(self, request: Request, name: str = "") -> Response:
         checked_name(name)
-        order, *others = (await read_body(request, WarmRequest, self._card.context)).root.orders()
-        if others:
-            raise UserError("A name stands for one prefix. Send one prompt.")
-        tokens = list(await asyncio.to_thread(self._generator.model.encode, order.prompt))
+        order, tokens = await self._endpoints.process(request, WarmRequest, self._encoded)
         if not PAGE_TOKENS <= len(tokens) < self._card.context:
             raise UserError(
                 f"The prompt has {len(tokens)} tokens. A named prefix needs from {PAGE_TOKENS} to "
@@ -98,8 +94,7 @@ class _Handlers:
         )
         await self._catalog(Catalog.admit, prefix, True)
         only_prompt = Order(tokens, max_tokens=0, cache_salt=order.cache_salt)
-        if not await unless_disconnected(request.receive, self._generator.run(only_prompt)):
-            raise ClientDisconnect
+        await while_connected(request.receive, self._endpoints.generator.run(only_prompt))
         return await self._add(prefix, SAVE_SECONDS)
 
     async def download(self, name: str = "") -> Response:
@@ -140,6 +135,12 @@ class _Handlers:
             await self._backend.call("cache", "save", blocks)
         await reader.end()
         return await self._add(prefix, 0)
+
+    def _encoded(self, body: WarmRequest) -> tuple[Order, list[int]]:
+        order, *others = body.root.orders()
+        if others:
+            raise UserError("A name stands for one prefix. Send one prompt.")
+        return order, list(self._endpoints.model.encode(order.prompt))
 
     async def _add(self, prefix: Prefix, patience: float) -> Response:
         """Name a prefix once all of its blocks are stored."""

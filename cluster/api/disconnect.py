@@ -2,22 +2,25 @@
 
 import asyncio
 from collections.abc import Coroutine
-from typing import Any
+from typing import Any, TypeVar
 
+from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
+T = TypeVar("T")
 
-async def unless_disconnected(receive: Receive, work: Coroutine[Any, Any, object]) -> bool:
-    """Once the body has been read. False if the client left first, which cancels the work."""
+
+async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
+    """Once the body has been read. If the client leaves first: cancels, and ClientDisconnect."""
     working, watching = asyncio.create_task(work), asyncio.create_task(_until_disconnect(receive))
     try:
         await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
     finally:
         working.cancel()
         watching.cancel()
-    if working.done():
-        working.result()
-    return working.done()
+    if not working.done():
+        raise ClientDisconnect
+    return working.result()
 
 
 async def _until_disconnect(receive: Receive) -> None:

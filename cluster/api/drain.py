@@ -1,9 +1,5 @@
 """What a server that is about to stop still owes its clients."""
 
-import fcntl
-import termios
-
-import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from moeray.cluster.api.refusals import error_response
@@ -32,14 +28,3 @@ class Door:
                 self.inside -= 1
 
         return guarded
-
-
-def has_unsent_bytes(server: uvicorn.Server) -> bool:
-    """On the server's loop. The kernel's count too, since a container takes them with it."""
-    nothing = bytes(4)
-    return any(
-        transport.get_write_buffer_size()
-        or fcntl.ioctl(transport.get_extra_info("socket"), termios.TIOCOUTQ, nothing) != nothing
-        for transport in (connection.transport for connection in server.server_state.connections)
-        if transport.get_write_buffer_size() or not transport.is_closing()
-    )

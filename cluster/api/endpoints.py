@@ -1,6 +1,5 @@
 """What every route that generates does alike."""
 
-import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
@@ -8,15 +7,16 @@ from typing import TypeVar
 from starlette.requests import Request
 from starlette.responses import Response
 
-from moeray.cluster.api.bodies import read_body
-from moeray.cluster.api.errors import ApiError
+from moeray.cluster.api.bodies import Bodies
 from moeray.cluster.api.fields import GenerationRequest
 from moeray.cluster.api.generation import Generation, Generator
 from moeray.cluster.api.model import ServedModel
 from moeray.cluster.api.replies import EventReply, WholeReply
+from moeray.cluster.api.validation import Body, parsed
 from moeray.cluster.api.writer import Writer
 
-Body = TypeVar("Body", bound=GenerationRequest)
+T = TypeVar("T")
+Asked = TypeVar("Asked", bound=GenerationRequest)
 # Together, since subagents share their agent's session and have conversations of their own.
 SESSION_HEADERS = (
     "x-claude-code-session-id",
@@ -31,32 +31,34 @@ SESSION_HEADERS = (
 @dataclass(frozen=True)
 class Endpoints:
     generator: Generator
+    bodies: Bodies
     heartbeat: float
 
     @property
     def model(self) -> ServedModel:
         return self.generator.model
 
-    def require_served(self, name: str | None) -> None:
-        served = self.model.card.name
-        if name and name != served:
-            why = f"The model {name[:200]!r} is not served here. Ask for {served!r}."
-            raise ApiError(404, why, param="model", code="model_not_found")
+    async def process(self, request: Request, schema: type[Body], work: Callable[[Body], T]) -> T:
+        """Do `work` on the request's body, off the event loop."""
 
-    async def read(self, request: Request, schema: type[Body]) -> Body:
-        body = await read_body(request, schema, self.model.card.longest)
-        self.require_served(body.model)
-        return body
+        def on_body(data: bytearray) -> T:
+            body = parsed(data, schema)
+            self.model.require_served(getattr(body, "model", None))
+            return work(body)
+
+        return await self.bodies.process(request, on_body)
 
     async def generate(
         self,
         request: Request,
-        schema: type[Body],
-        writer_for: Callable[[Generation, Body, ServedModel], Writer],
+        schema: type[Asked],
+        writer_for: Callable[[Generation, Asked, ServedModel], Writer],
     ) -> Response:
-        body = await self.read(request, schema)
-        orders, entry = await asyncio.to_thread(body.orders), request.state.log_entry
-        entry.generation = await self.generator.start(orders, entry.id, _session(request, body))
+        body, prompts = await self.process(
+            request, schema, lambda body: (body, self.generator.prepare(body.orders()))
+        )
+        entry = request.state.log_entry
+        entry.generation = await self.generator.start(prompts, entry.id, _session(request, body))
         writer = writer_for(entry.generation, body, self.model)
         return EventReply(writer, self.heartbeat) if body.stream else WholeReply(writer)
 

@@ -4,15 +4,16 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from moeray.cluster.api.choice import GenerationFailed
-from moeray.cluster.api.model import ContextExceeded
+from moeray.cluster.api.model import ContextExceeded, NotServed
 from moeray.cluster.channels.stream import Unavailable
 from moeray.workers.engine.messages import QueueFull
 from moeray.workers.errors import UserError
 
 _STATUSES: dict[type[Exception], tuple[int, str | None]] = {
     ContextExceeded: (400, "context_length_exceeded"),
+    NotServed: (404, "model_not_found"),
     UserError: (400, None),
-    ClientDisconnect: (400, None),
+    ClientDisconnect: (499, None),
     QueueFull: (429, "rate_limit_exceeded"),
     GenerationFailed: (500, None),
     Unavailable: (503, None),
@@ -40,7 +41,8 @@ class ApiError(Exception):
             return cls(error.status_code, error.detail)
         for kind, (status, code) in _STATUSES.items():
             if isinstance(error, kind):
-                return cls(status, str(error), code=code, sizes=getattr(error, "sizes", None))
+                param, sizes = getattr(error, "param", None), getattr(error, "sizes", None)
+                return cls(status, str(error), param=param, code=code, sizes=sizes)
         return cls(500, f"The server failed with {type(error).__name__}. Its log has the details.")
 
 

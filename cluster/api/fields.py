@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Protocol, TypeVar
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from moeray.cluster.api.order import Order, Prompt
+from moeray.cluster.offload import checkpoint
 from moeray.cluster.text import Conversation, Turn
 from moeray.cluster.text.limits import MAX_DEPTH
 
@@ -56,6 +57,7 @@ class Fields(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, fields: Any) -> Any:
+        checkpoint()
         if not isinstance(fields, dict):
             return fields
         for name, idle in cls.unsupported.items():

@@ -1,7 +1,6 @@
 """From orders to the engine's requests, and from their events to one stream of pieces."""
 
 import asyncio
-import math
 import random
 import time
 import uuid
@@ -13,9 +12,9 @@ from moeray.cluster.api.backend import Backend
 from moeray.cluster.api.choice import FAILURES, Choice, Piece, Tally
 from moeray.cluster.api.model import ServedModel
 from moeray.cluster.api.order import Order
+from moeray.cluster.api.preparation import Prepared, prepare
 from moeray.cluster.channels.stream import Stream
-from moeray.cluster.text import Conversation, Reader
-from moeray.workers.engine.messages import Request, Sampling
+from moeray.cluster.offload import offload
 
 
 @dataclass(frozen=True)
@@ -108,15 +107,18 @@ class Generator:
         self._seeds = random.Random(seed)  # for requests that bring none
         self._ended = ended
 
+    def prepare(self, orders: Sequence[Order]) -> list[Prepared]:
+        """Off the event loop."""
+        return [prepare(self.model, order, self._seeds.getrandbits(63)) for order in orders]
+
     async def start(
-        self, orders: Sequence[Order], id: str | None = None, session: str = ""
+        self, prompts: Sequence[Prepared], id: str | None = None, session: str = ""
     ) -> Generation:
         """Its choices are each order's `n` in turn. If one is refused, none runs."""
         started, generation = time.monotonic(), Generation(id or uuid.uuid4().hex, self._ended)
-        seeds = [self._seeds.getrandbits(63) for _ in orders]
-        prepared = await asyncio.to_thread(list, map(self._prepare, orders, seeds))
         try:
-            for order, (request, new_reader) in zip(orders, prepared, strict=True):
+            for prepared in prompts:
+                order, request, new_reader = prepared.order, prepared.request, prepared.new_reader
                 for repeat in range(order.n):
                     index = len(generation.choices)
                     sampling = replace(request.sampling, seed=request.sampling.seed ^ repeat)
@@ -132,32 +134,5 @@ class Generator:
 
     async def run(self, order: Order) -> None:
         """For its effect on the cache: the reply is dropped."""
-        with closing(await self.start([order])) as generation:
+        with closing(await self.start(await offload(self.prepare, [order]))) as generation:
             await generation.take_all()
-
-    def _prepare(self, order: Order, seed: int) -> tuple[Request, Callable[[], Reader]]:
-        model, chat = self.model, order.prompt
-        vocabulary = model.card.vocabulary
-        sampling = Sampling(**{"seed": seed, **vocabulary.sampling, **order.sampling})
-        bias = dict(sampling.logit_bias)
-        model.require_known([*order.stop_tokens, *bias])
-        prompt = model.render(order.prompt)
-        request = Request(
-            "",
-            model.fitting(prompt.tokens, order.scores_prompt),
-            sampling,
-            order.max_tokens and min(order.max_tokens, model.card.longest),
-            [*order.stop_tokens, *(() if order.ignore_eos else vocabulary.stop_ids)],
-            cache_salt=order.cache_salt,
-            scores_prompt=order.scores_prompt,
-            reports_progress=order.streamed,
-        )
-        if not isinstance(chat, Conversation):
-            return request, lambda: Reader(model.tokenizer, order.stop)
-        bias |= dict.fromkeys(model.chat.banned(chat), -math.inf)
-        request = replace(
-            request,
-            sampling=replace(sampling, logit_bias=tuple(bias.items())),
-            guidance=model.chat.guidance(chat, prompt.opening),
-        )
-        return request, lambda: model.chat.reader(chat, prompt.opening, order.stop)

@@ -1,7 +1,7 @@
 """The model as clients know it: its name, its limits and its text."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from moeray.cluster.api.order import DeferredTool, Prompt
 from moeray.cluster.text import ChatFormat, ChatPrompt, Conversation, Tokenizer
@@ -24,6 +24,21 @@ class ContextExceeded(UserError):
         self.sizes = (tokens, longest - 1) if tokens else None
 
 
+class NotServed(UserError):
+    param = "model"
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """The server's, for what a request leaves out. They come before the checkpoint's."""
+
+    sampling: Mapping[str, float] = field(default_factory=dict)  # named as in `Sampling`
+    max_tokens: int | None = None
+    thinking: bool | None = None
+    thinking_budget: int | None = None
+    effort: str | None = None
+
+
 @dataclass(frozen=True)
 class ModelCard:
     """Plain data, so that it can be sent to the router."""
@@ -34,6 +49,8 @@ class ModelCard:
     vocabulary: Vocabulary
     chat_template: str | None = None  # in place of the vocabulary's
     shifts: bool = False  # whether the engine makes room in a full context
+    aliases: tuple[str, ...] = ()  # further names
+    defaults: Defaults = Defaults()
 
     @property
     def longest(self) -> int:
@@ -46,6 +63,11 @@ class ServedModel:
         self.card = card
         self.tokenizer = Tokenizer(card.vocabulary)
         self.chat = ChatFormat(self.tokenizer, card.chat_template)
+
+    def require_served(self, name: str | None) -> None:
+        served = self.card.name
+        if name and name not in (served, *self.card.aliases):
+            raise NotServed(f"The model {name[:200]!r} is not served here. Ask for {served!r}.")
 
     def encode(self, prompt: Prompt) -> Sequence[int]:
         return self.fitting(self.render(prompt).tokens)

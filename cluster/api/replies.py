@@ -3,12 +3,13 @@
 import asyncio
 import logging
 from collections.abc import Iterable
-from contextlib import closing
+from contextlib import closing, suppress
 
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from moeray.cluster.api.disconnect import unless_disconnected
+from moeray.cluster.api.disconnect import while_connected
 from moeray.cluster.api.errors import EXPECTED, ApiError
 from moeray.cluster.api.fields import Json
 from moeray.cluster.api.writer import Writer, json_response
@@ -29,8 +30,8 @@ class _Reply(Response):
         self._writer = writer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with closing(self._writer.generation):
-            await unless_disconnected(receive, self._write(scope, receive, send))
+        with closing(self._writer.generation), suppress(ClientDisconnect):
+            await while_connected(receive, self._write(scope, receive, send))
 
     async def _write(self, scope: Scope, receive: Receive, send: Send) -> None:
         raise NotImplementedError

@@ -1,15 +1,12 @@
 """/tokenize and /detokenize, in vLLM's shapes."""
 
-import asyncio
-
 from fastapi import APIRouter
 from pydantic import model_validator
 from starlette.requests import Request
 from starlette.responses import Response
 
-from moeray.cluster.api.bodies import read_body
 from moeray.cluster.api.endpoints import Endpoints
-from moeray.cluster.api.fields import Fields, Json, Many
+from moeray.cluster.api.fields import Fields, Many
 from moeray.cluster.api.openai.chat_request import ChatRequest, Message
 from moeray.cluster.api.openai.spelling import spell
 from moeray.cluster.api.openapi import takes
@@ -37,30 +34,31 @@ class DetokenizeRequest(Fields):
 def token_routes(endpoints: Endpoints) -> APIRouter:
     routes, model = APIRouter(), endpoints.model
 
-    def tokenized(body: TokenizeRequest) -> Json:
+    def tokenized(body: TokenizeRequest) -> Response:
         if body.prompt is None:
             tokens = model.render(body.conversation(), any_length=True).tokens
         else:
             tokens = model.tokenizer.encode(body.prompt, body.add_special_tokens)
         spelled = [spell(model.tokenizer, t) for t in tokens] if body.return_token_strs else None
-        return {
-            "count": len(tokens),
-            "max_model_len": model.card.context,
-            "tokens": tokens,
-            "token_strs": spelled,
-        }
+        return json_response(
+            {
+                "count": len(tokens),
+                "max_model_len": model.card.context,
+                "tokens": tokens,
+                "token_strs": spelled,
+            }
+        )
+
+    def detokenized(body: DetokenizeRequest) -> Response:
+        model.require_known(body.tokens)
+        return json_response({"prompt": model.tokenizer.decode(body.tokens)})
 
     @routes.post("/tokenize", openapi_extra=takes(TokenizeRequest))
     async def tokenize(request: Request) -> Response:
-        body = await endpoints.read(request, TokenizeRequest)
-        return json_response(await asyncio.to_thread(tokenized, body))
+        return await endpoints.process(request, TokenizeRequest, tokenized)
 
     @routes.post("/detokenize", openapi_extra=takes(DetokenizeRequest))
     async def detokenize(request: Request) -> Response:
-        body = await read_body(request, DetokenizeRequest, model.card.longest)
-        endpoints.require_served(body.model)
-        model.require_known(body.tokens)
-        text = await asyncio.to_thread(model.tokenizer.decode, body.tokens)
-        return json_response({"prompt": text})
+        return await endpoints.process(request, DetokenizeRequest, detokenized)
 
     return routes

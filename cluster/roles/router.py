@@ -1,21 +1,20 @@
 """The router: the HTTP API, in front of the workers."""
 
 import asyncio
-import contextlib
 import gc
 import os
-from collections.abc import Iterator
 from typing import Any
 
 import ray
-import uvicorn
 from fastapi import FastAPI
 
+from moeray.cluster.api.access import Access
 from moeray.cluster.api.app import create_app
-from moeray.cluster.api.drain import Door, has_unsent_bytes
+from moeray.cluster.api.drain import Door
 from moeray.cluster.api.listener import listen
 from moeray.cluster.api.model import ModelCard
 from moeray.cluster.api.request_log import log_requests_to
+from moeray.cluster.api.server import HttpServer
 from moeray.cluster.embedded.terminal import log_handler
 from moeray.cluster.hosts.coordinator import Coordinator
 from moeray.cluster.placement import Placement
@@ -24,7 +23,6 @@ from moeray.cluster.routing.fleet import Fleet
 from moeray.cluster.settings import Settings
 from moeray.cluster.status import Status
 
-KEEP_ALIVE_SECONDS = 90  # longer than clients keep an idle connection
 LAST_BYTES_SECONDS = 0.2  # for Serve's proxy to pass them on
 
 
@@ -46,7 +44,9 @@ class Router:
         own = Status("ready", os.getpid(), host, progress=1.0, notices=notices)
         self._fleet = Fleet(own, settings.recovery_timeout, coordinator)
         self._door = Door()
-        self._app = create_app(card, self._fleet, settings.api_key, settings.seed, door=self._door)
+        self._app = create_app(
+            card, self._fleet, Access.of(settings), settings.seed, door=self._door
+        )
         self._serving: asyncio.Task[None] | None = None
         gc.freeze()  # or each full collection stalls every stream while it walks the imports
 
@@ -57,15 +57,8 @@ class Router:
         self._loop = asyncio.get_running_loop()
         self._fleet.follow(Placement.model_validate(table))
         if self._settings.port is not None and self._serving is None:
-            config = uvicorn.Config(
-                self._app,
-                lifespan="off",
-                log_config=None,
-                access_log=False,
-                timeout_keep_alive=KEEP_ALIVE_SECONDS,
-            )
             listener = listen(self._settings.host, self._settings.port)
-            self._server = _GuestServer(config)
+            self._server = HttpServer(self._app)
             self._serving = asyncio.create_task(self._server.serve([listener]))
 
     async def check_health(self) -> None:
@@ -96,11 +89,4 @@ class Router:
         await asyncio.sleep(LAST_BYTES_SECONDS)
 
     def _owes_nothing(self) -> bool:
-        return not (self._door.inside or (self._serving and has_unsent_bytes(self._server)))
-
-
-class _GuestServer(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """The process's signals are Ray's."""
-        yield
+        return not (self._door.inside or (self._serving and self._server.has_unsent_bytes))

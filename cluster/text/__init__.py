@@ -1,7 +1,7 @@
 """From messages to tokens, and from tokens to thoughts, answers and tool calls."""
 
 from moeray.cluster.text.chat import ChatFormat, ChatPrompt
-from moeray.cluster.text.conversation import Conversation, ToolChoice, Turn
+from moeray.cluster.text.conversation import Constraint, Conversation, ToolChoice, Turn
 from moeray.cluster.text.parts import Answer, Call, Part, Thought, Tool
 from moeray.cluster.text.reader import Reader
 from moeray.cluster.text.template import ChatTemplate
@@ -13,6 +13,7 @@ __all__ = [
     "ChatFormat",
     "ChatPrompt",
     "ChatTemplate",
+    "Constraint",
     "Conversation",
     "Part",
     "Reader",

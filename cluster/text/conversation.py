@@ -42,11 +42,17 @@ class ToolChoice:
 
 
 @dataclass(frozen=True)
+class Constraint:
+    kind: Literal["json", "regex", "choice", "grammar"]
+    value: Any  # a JSON schema; a pattern; a list of texts; a grammar in GBNF or Lark
+
+
+@dataclass(frozen=True)
 class Conversation:
     turns: Sequence[Turn]
     tools: Sequence[Tool] = ()
     choice: ToolChoice = ToolChoice()
-    schema: Mapping[str, Any] | None = None  # of the answer, which is then JSON
+    constraint: Constraint | None = None  # on the answer
     effort: str | None = None  # "none" turns thinking off, and any other turns it on
     thinking: bool | None = None  # overrides `effort`; with neither, the template decides
     thinking_budget: int | None = None

@@ -37,7 +37,7 @@ def grammar_for(
     if unknown := set(choice.names) - {tool.name for tool in chat.tools}:
         raise UserError(f"tool_choice names {min(unknown)[:200]!r}, which is not among the tools.")
     tools = [tool for tool in tools if not choice.names or tool.name in choice.names]
-    schema = None if required else chat.schema
+    schema = None if required or not chat.constraint else chat.constraint.value
     is_free = not required and schema is None
     if is_free and not choice.names and not any(tool.strict for tool in tools):
         return None

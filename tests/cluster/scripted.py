@@ -7,12 +7,13 @@ from queue import SimpleQueue
 import anthropic
 import httpx
 import openai
-import uvicorn
 from tokenizers import Tokenizer
 
+from moeray.cluster.api.access import Access
 from moeray.cluster.api.app import create_app
 from moeray.cluster.api.listener import listen
 from moeray.cluster.api.model import ModelCard
+from moeray.cluster.api.server import HttpServer
 from moeray.cluster.channels.link_client import LinkClient
 from moeray.cluster.channels.link_server import LinkServer
 from moeray.cluster.placement import Seat
@@ -103,7 +104,7 @@ class ScriptedEngine:
 class ScriptedServer:
     placement_version = 1
 
-    def __init__(self, card=CARD, **options):
+    def __init__(self, card=CARD, api_key=None, **options):
         self.name = card.name
         self.tokenizer = Tokenizer.from_str(card.vocabulary.tokenizer_json)
         self._worker = LinkServer("127.0.0.1", "attention-0", coalesce=0)
@@ -114,10 +115,10 @@ class ScriptedServer:
         listener = listen("127.0.0.1", 0)
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         self.http = httpx.Client(base_url=self.url, trust_env=False, timeout=30)
-        self.client = openai_client(self.url, options.get("api_key") or "none")
-        self.anthropic = anthropic_client(self.url, options.get("api_key") or "none")
-        config = uvicorn.Config(create_app(card, self, **options), log_config=None)
-        self._server = uvicorn.Server(config)
+        self.client = openai_client(self.url, api_key or "none")
+        self.anthropic = anthropic_client(self.url, api_key or "none")
+        options.setdefault("access", Access(api_key))
+        self._server = HttpServer(create_app(card, self, **options))
         self._thread = threading.Thread(target=self._server.run, args=([listener],), daemon=True)
         self._thread.start()
 

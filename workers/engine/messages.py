@@ -26,6 +26,7 @@ class Sampling:
     repetition_penalty: float = 1.0  # counts the prompt too
     logprobs: int | None = None  # how many alternatives to report, from the model's raw logits
     logit_bias: Sequence[tuple[int, float]] = ()  # (token, added to its logit); -inf bans it
+    min_tokens: int = 0  # generated before a stop token may be
 
 
 @dataclass(frozen=True, slots=True)

@@ -21,7 +21,7 @@ from moeray.cluster.api.fields import (
 )
 from moeray.cluster.api.order import DeferredTool, Order
 from moeray.cluster.api.spacing import replayed
-from moeray.cluster.text import Call, Conversation, Tool, ToolChoice, Turn
+from moeray.cluster.text import Call, Constraint, Conversation, Tool, ToolChoice, Turn
 from moeray.cluster.text.conversation import merged
 
 # Claude Code begins `system` with a line that differs every time, which would defeat the cache.
@@ -172,7 +172,7 @@ class MessagesRequest(ConversationRequest):
             turns,
             tools=tools,
             choice=self.tool_choice.choice(),
-            schema=form.document if form else None,
+            constraint=Constraint("json", form.document) if form else None,
             effort=self.output_config.effort,
             continued=turns[-1].role == "assistant" and not turns[-1].calls,
         )

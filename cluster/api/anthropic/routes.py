@@ -1,7 +1,5 @@
 """/v1/messages and /v1/messages/count_tokens."""
 
-import asyncio
-
 from fastapi import APIRouter
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
@@ -21,9 +19,10 @@ def anthropic_routes(endpoints: Endpoints) -> APIRouter:
 
     @routes.post("/count_tokens", openapi_extra=takes(MessagesRequest))
     async def count_tokens(request: Request) -> Response:
-        body = await endpoints.read(request, MessagesRequest)
-        render = endpoints.model.render
-        prompt = await asyncio.to_thread(lambda: render(body.conversation(), any_length=True))
-        return JSONResponse({"input_tokens": len(prompt.tokens)})
+        def count(body: MessagesRequest) -> int:
+            return len(endpoints.model.render(body.conversation(), any_length=True).tokens)
+
+        tokens = await endpoints.process(request, MessagesRequest, count)
+        return JSONResponse({"input_tokens": tokens})
 
     return routes

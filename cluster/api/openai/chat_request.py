@@ -19,7 +19,7 @@ from moeray.cluster.api.fields import (
 from moeray.cluster.api.openai.requests import Alternatives, ChoicesRequest
 from moeray.cluster.api.order import Order
 from moeray.cluster.api.spacing import replayed
-from moeray.cluster.text import Call, Conversation, Tool, ToolChoice, Turn
+from moeray.cluster.text import Call, Constraint, Conversation, Tool, ToolChoice, Turn
 
 ANY_OBJECT = {"type": "object"}
 
@@ -104,8 +104,9 @@ class ResponseFormat(Fields):
         return self
 
     @property
-    def document(self) -> Document | None:
-        return None if self.type == "text" else (self.json_schema or JsonSchema()).document
+    def constraint(self) -> Constraint | None:
+        schema = self.json_schema or JsonSchema()
+        return None if self.type == "text" else Constraint("json", schema.document)
 
 
 class Reasoning(Fields):
@@ -145,7 +146,7 @@ class ChatRequest(ChoicesRequest, ConversationRequest):
             [message.turn() for message in self.messages],
             tools=[tool.function.tool() for tool in self.tools],
             choice=choice,
-            schema=self.response_format.document,
+            constraint=self.response_format.constraint,
             effort=self.reasoning_effort or self.reasoning.effort,
             variables={"add_generation_prompt": opens_reply} | self.chat_template_kwargs,
             continued=self.continue_final_message,

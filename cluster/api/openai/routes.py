@@ -38,7 +38,7 @@ def openai_routes(endpoints: Endpoints) -> APIRouter:
 
     @routes.get("/models/{name:path}")
     async def model(name: str) -> Response:
-        endpoints.require_served(name)
+        endpoints.model.require_served(name)
         return JSONResponse(listing)
 
     return routes

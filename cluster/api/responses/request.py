@@ -9,7 +9,7 @@ from moeray.cluster.api.openai.chat_request import JsonSchema, Reasoning
 from moeray.cluster.api.order import Order
 from moeray.cluster.api.responses.items import Item
 from moeray.cluster.api.responses.tools import AnyTool, HostedTool, full_name, offered
-from moeray.cluster.text import Conversation, ToolChoice, Turn
+from moeray.cluster.text import Constraint, Conversation, ToolChoice, Turn
 from moeray.cluster.text.conversation import merged
 
 
@@ -70,11 +70,12 @@ class ResponsesRequest(ConversationRequest):
             choice = ToolChoice(named, (), self.parallel_tool_calls)
         else:
             choice = named.choice(self.parallel_tool_calls)
+        form = self.text.format
         return self._conversation(
             turns,
             tools=[entry.tool() for entry in offered(self.tools)],
             choice=choice,
-            schema=None if self.text.format.type == "text" else self.text.format.document,
+            constraint=None if form.type == "text" else Constraint("json", form.document),
             effort=self.reasoning.effort,
         )
 

@@ -2,7 +2,7 @@ import socket
 
 import pytest
 
-from moeray.cluster.api.drain import Door, has_unsent_bytes
+from moeray.cluster.api.drain import Door
 from tests.cluster.scripted import ScriptedServer, eventually
 
 
@@ -40,7 +40,7 @@ def test_a_reply_is_owed_until_a_slow_reader_has_it(served):
     client.sendall(head("/v1/completions", body) + body)
     received = client.recv(1)
     eventually(lambda: door.inside == 0)
-    assert has_unsent_bytes(server._server)
+    assert server._server.has_unsent_bytes
     while b'"usage"' not in received:
         received += client.recv(1 << 16)
-    eventually(lambda: not has_unsent_bytes(server._server))
+    eventually(lambda: not server._server.has_unsent_bytes)

@@ -1,13 +1,27 @@
-"""The guard behind `--api-key`."""
+"""Who may use the server."""
 
 import hmac
+from dataclasses import dataclass, field
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from moeray.cluster.api.errors import ApiError
 from moeray.cluster.api.refusals import error_response
+from moeray.cluster.settings import Settings
 
 OPEN_PATH = "/health"  # probes hold no key
+
+
+@dataclass(frozen=True)
+class Access:
+    key: str | None = field(default=None, repr=False)
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Access":
+        return cls(settings.api_key)
+
+    def guard(self, app: ASGIApp) -> ASGIApp:
+        return RequireApiKey(app, self.key) if self.key else app
 
 
 class RequireApiKey:

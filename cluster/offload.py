@@ -1,0 +1,80 @@
+"""CPU work off the event loop, such that one request's long work holds up no other request.
+
+Python runs one thread at a time, so more busy threads only starve the loop. Short work starts at
+once. Long work takes turns at its checkpoints, shortest first, and ends at one if cancelled.
+"""
+
+import asyncio
+import itertools
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar, copy_context
+from typing import Any, ClassVar, TypeVar
+
+T = TypeVar("T")
+
+SLICE_SECONDS = 0.01
+
+_threads = ThreadPoolExecutor(1024, "offload")  # made as needed; nearly all of them wait
+_current: ContextVar["_Work | None"] = ContextVar("work", default=None)
+
+
+async def offload(function: Callable[..., T], *args: Any, expected: float = 0.0) -> T:
+    """`expected` is a guess at its seconds. Work that keeps to an equal guess runs in order."""
+    work, loop = _Work(expected), asyncio.get_running_loop()
+    try:
+        return await loop.run_in_executor(_threads, copy_context().run, work.run, function, args)
+    finally:
+        work.cancel()
+
+
+def checkpoint() -> None:
+    """For every loop whose length a client decides. It may wait, so hold no lock."""
+    if (work := _current.get()) and time.monotonic() >= work.due:
+        work.take_turn()
+
+
+class _Work:
+    _lock = threading.Lock()
+    _long: ClassVar[dict["_Work", tuple[float, int]]] = {}  # the least has the turn
+    _arrivals = itertools.count()
+
+    def __init__(self, expected: float) -> None:
+        self.due = 0.0
+        self._expected, self._arrival = expected, next(self._arrivals)
+        self._cancelled = False
+        self._go = threading.Event()
+
+    def run(self, function: Callable[..., T], args: tuple[Any, ...]) -> T:
+        _current.set(self)
+        self._began = time.thread_time()
+        try:
+            self.take_turn()
+            return function(*args)
+        finally:
+            with self._lock:
+                if self._long.pop(self, None):
+                    self._wake_next()
+
+    def take_turn(self) -> None:
+        seconds = max(self._expected, time.thread_time() - self._began)
+        if seconds >= SLICE_SECONDS:
+            with self._lock:
+                self._long[self] = seconds, self._arrival
+                self._go.clear()
+                self._wake_next()
+            if not self._cancelled:
+                self._go.wait()
+        if self._cancelled:
+            raise asyncio.CancelledError
+        self.due = time.monotonic() + SLICE_SECONDS
+
+    def cancel(self) -> None:
+        self._cancelled = True
+        self._go.set()
+
+    def _wake_next(self) -> None:
+        if self._long:
+            min(self._long, key=self._long.__getitem__)._go.set()
