@@ -83,8 +83,10 @@ class Settings(BaseModel):
         1, "Processes for attention, each with its own KV pool.", ge=1, le=16
     )
     cache_dir: Path = flag(default_cache_dir, "Where prefixes are kept. Default: ~/.cache/moeray.")
-    cache_size: ByteSize = flag(
-        ByteSize(DEFAULT_CACHE_BYTES), "Disk for prefixes, such as 50GB. 0 keeps none.", ge=0
+    cache_size: ByteSize | None = flag(
+        None,
+        "Disk for prefixes, such as 50GB. 0 keeps none. Default: the folder's limit, or 20GiB.",
+        ge=0,
     )
     served_model_name: str | None = flag(
         None, "The name that clients use. Default: from MODEL.", min_length=1
@@ -169,9 +171,9 @@ class Settings(BaseModel):
 
     @field_validator("cache_size")
     @classmethod
-    def _has_a_unit(cls, size: ByteSize) -> ByteSize:
+    def _has_a_unit(cls, size: ByteSize | None) -> ByteSize | None:
         """A forgotten unit would evict every stored block."""
-        if 0 < size < 10**6:
+        if size and size < 10**6:
             raise ValueError(f"{size:d} bytes is too little. Give a unit, as in 50GB, or 0")
         return size
 

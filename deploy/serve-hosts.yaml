@@ -10,7 +10,7 @@ applications:
       host: 127.0.0.1
       port: 8000
       cache_dir: /var/cache/moeray
-      cache_size: 200GB
+      # cache_size: 200GB # without it, the folder keeps the limit that it has
       node: head # as in `ray start --labels moeray-node=head`, or a node's address
       expert_hosts: true
       expert_replicas: 1

@@ -9,4 +9,4 @@ applications:
       host: 127.0.0.1
       port: 8000
       cache_dir: /var/cache/moeray
-      cache_size: 200GB
+      # cache_size: 200GB # without it, the folder keeps the limit that it has

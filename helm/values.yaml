@@ -10,7 +10,7 @@ model:
 
 cache:
   volume: {} # a volume source; without one, prefixes are lost with the pod
-  size: 20GB
+  size: null # such as 200GB; without one, the limit that the volume remembers, or 20GiB
 
 apiKeySecret: moeray # a Secret whose `api-key` clients must send
 rayTokenSecret: "" # a Secret whose `auth_token` guards Ray; without one, KubeRay makes it

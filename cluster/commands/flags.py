@@ -41,9 +41,7 @@ def takes_settings(
 
 def _parameter(name: str, field: FieldInfo, hidden: bool) -> inspect.Parameter:
     kind, default = field.annotation, None if field.default_factory else field.default
-    if isinstance(default, ByteSize):
-        kind, default = str, default.human_readable()
-    elif kind == tuple[ByteSize, ...] | None:
+    if kind in (ByteSize | None, tuple[ByteSize, ...] | None):
         kind = str
     if field.is_required():
         option = typer.Argument(help=field.description)

@@ -93,7 +93,7 @@ def prepare(
         threads=settings.threads or topology.default_threads,
         attention_workers=len(settings.gpus) or settings.attention_workers,
         expert_workers=settings.expert_workers if holds_experts else 0,
-        cache=settings.cache_size > 0,
+        cache=settings.cache_size != 0,
         gpu=bool(settings.gpus),
     )
     plan = _plan(settings, checkpoint, draft, placement, gpu_bytes, memory)

@@ -17,7 +17,7 @@ def host_notices(settings: Settings, topology: Topology) -> Iterator[str]:
         yield f"--threads {threads} is more than the CPUs; using {len(topology.cpus)}."
     if not (settings.api_key or is_loopback(settings.host)):
         yield f"Anyone who reaches {settings.host} can use the model. Set --api-key."
-    if settings.cache_size and not _can_write_in(settings.cache_dir):
+    if settings.cache_size != 0 and not _can_write_in(settings.cache_dir):
         yield f"No prefix can be saved in {settings.cache_dir}. Check --cache-dir."
 
 

@@ -13,7 +13,7 @@
 {{- end }}
 {{- $args := dict "model" $model "node" "main" "host" "0.0.0.0" "port" 8000 }}
 {{- $_ := set $args "cache_dir" "/var/cache/moeray/prefixes" }}
-{{- $_ = set $args "cache_size" .Values.cache.size }}
+{{- if not (kindIs "invalid" .Values.cache.size) }}{{ $_ = set $args "cache_size" .Values.cache.size }}{{ end }}
 {{- $_ = set $args "drain_timeout" .Values.drainSeconds }}
 {{- $_ = set $args "expert_hosts" (not (empty $hosts)) }}
 {{- $_ = set $args "expert_replicas" .Values.expertReplicas }}
