@@ -18,6 +18,7 @@ import json
 import math
 import re
 import struct
+from pathlib import Path
 
 import numpy as np
 import xxhash
@@ -35,6 +36,11 @@ PLAIN_TYPE = re.compile(r"\|[iu]1|<[iuf][248]")
 
 class DamagedBlock(Exception):
     pass
+
+
+def root_in(folder: Path) -> Path:
+    """Where a cache folder keeps its blocks."""
+    return folder / f"blocks-{FORMAT}"
 
 
 def encode(block: Block) -> list[bytes | memoryview]:

@@ -23,7 +23,7 @@ class BlockReader:
 
     def __init__(self, folder: Path) -> None:
         self.damaged = 0
-        self._root = folder / f"blocks-{blockfile.FORMAT}"
+        self._root = blockfile.root_in(folder)
 
     def count(self, keys: Iterable[bytes]) -> int:
         """As `match`, but it is not a use."""

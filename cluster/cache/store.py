@@ -14,9 +14,9 @@ from pathlib import Path
 from moeray.cluster.cache import blockfile
 from moeray.cluster.cache.blockfile import DamagedBlock
 from moeray.cluster.cache.index import Entry, Index
+from moeray.cluster.cache.limit import Limit
 from moeray.cluster.cache.names import Names
 from moeray.cluster.cache.reader import BlockReader
-from moeray.cluster.settings import DEFAULT_CACHE_BYTES
 from moeray.workers.engine.blocks import Block
 from moeray.workers.private_files import PARTIAL_SUFFIX, write_private
 
@@ -44,14 +44,15 @@ class DiskStore(BlockReader):
     The index serves eviction alone, so neither reads nor writes wait for it to be built.
     """
 
-    def __init__(self, folder: Path, max_bytes: int = DEFAULT_CACHE_BYTES) -> None:
+    def __init__(self, folder: Path, max_bytes: int | None = None) -> None:
+        """Without `max_bytes`, the folder keeps the limit that it has."""
         super().__init__(folder)
         self.names = Names(folder)
-        self._max_bytes = max_bytes
+        self.limit = Limit(folder, max_bytes)
         self._evicted = 0
         self._refused = 0
         self._error: str | None = None
-        self._lock = threading.Lock()  # held to change the index or the next two
+        self._lock = threading.Lock()  # held to change the limit, the index or the next two
         self._index = Index()
         self._indexed = False  # until then, a parent could pass for a leaf
         self._written = 0  # bytes, since the last scan began
@@ -61,6 +62,7 @@ class DiskStore(BlockReader):
         """Skips a block whose parent is gone. Raises OSError if the disk refuses."""
         try:
             with self._lock:
+                self.limit.refresh()
                 self._index.pin(self.names.pinned_keys())
                 refused = [b.key for b in blocks if self._wants(b) and not self._write(b)]
                 self._refused += len(refused)
@@ -68,7 +70,8 @@ class DiskStore(BlockReader):
             self._error = str(error)
             raise
         self._error = None
-        if self._written > RESCAN_SHARE * self._max_bytes and not self._scanner.is_alive():
+        stale = self._written > RESCAN_SHARE * self.limit.bytes or not self.limit.known
+        if stale and not self._scanner.is_alive():
             self._start_scan()
         return refused
 
@@ -90,7 +93,7 @@ class DiskStore(BlockReader):
         return StoreStats(
             len(index.entries),
             index.bytes,
-            self._max_bytes,
+            self.limit.bytes if self.limit.known else max(self.limit.bytes, index.bytes),
             self._evicted,
             self._refused,
             self.damaged,
@@ -106,8 +109,8 @@ class DiskStore(BlockReader):
         parts, now = blockfile.encode(block), time.time_ns()
         size = sum(map(len, parts))
         self._index.remove(block.key)
-        limit = min(self._max_bytes, self._index.bytes + self._room_to_grow())
-        if limit < size <= self._max_bytes:
+        limit = min(self.limit.bytes, self._index.bytes + self._room_to_grow())
+        if limit < size <= self.limit.bytes:
             raise OSError(errno.ENOSPC, "The disk is nearly full", str(self._root))
         self._index.put(block.key, Entry(block.parent, size, now))
         try:
@@ -127,8 +130,8 @@ class DiskStore(BlockReader):
         return max(0, shutil.disk_usage(folder).free - SPARE_DISK_BYTES)
 
     def _trim(self, limit: int) -> None:
-        index = self._index
-        while self._indexed and index.bytes > limit and (key := index.oldest_leaf()):
+        index, sure = self._index, self._indexed and self.limit.known
+        while sure and index.bytes > limit and (key := index.oldest_leaf()):
             with suppress(FileNotFoundError):
                 used = os.stat(self._path(key)).st_mtime_ns
                 if used > index.entries[key].used:
@@ -160,9 +163,10 @@ class DiskStore(BlockReader):
             for key in gone:
                 self._index.remove(key)
             self._indexed = True
-            self._index.pin(self.names.pinned_keys())
+            self.limit.measured(self._index.bytes)
             try:
-                self._trim(self._max_bytes)
+                self._index.pin(self.names.pinned_keys())
+                self._trim(self.limit.bytes)
             except OSError as error:
                 self._error = str(error)
 

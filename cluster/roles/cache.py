@@ -16,7 +16,7 @@ class CacheService(Worker):
         self._settings = settings
 
     def start(self) -> None:
-        self._store = DiskStore(self._settings.cache_dir, int(self._settings.cache_size))
+        self._store = DiskStore(self._settings.cache_dir, self._settings.cache_size)
         self._note_error()
 
     def load(self, keys: Sequence[bytes]) -> list[Block]:

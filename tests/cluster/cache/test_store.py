@@ -41,7 +41,7 @@ def keys(name):
 
 
 def files(folder):
-    return [path for path in folder.rglob("*") if path.is_file()]
+    return list(folder.glob("blocks-1/*/*"))
 
 
 def path_of(folder, key):
