@@ -2,6 +2,7 @@
 
 from moeray.cluster.text.chat import ChatFormat, ChatPrompt
 from moeray.cluster.text.conversation import Constraint, Conversation, ToolChoice, Turn
+from moeray.cluster.text.grammar import text_guidance
 from moeray.cluster.text.parts import Answer, Call, Part, Thought, Tool
 from moeray.cluster.text.reader import Reader
 from moeray.cluster.text.template import ChatTemplate
@@ -22,4 +23,5 @@ __all__ = [
     "Tool",
     "ToolChoice",
     "Turn",
+    "text_guidance",
 ]

@@ -25,7 +25,7 @@ class CallReader:
     def __init__(self, dialect: Dialect, tokenizer: Tokenizer) -> None:
         self._dialect = dialect
         self._markers = markers = Markers(tokenizer)
-        self.stand_ins = markers.stand_ins
+        self.stand_ins, self.spell_out = markers.stand_ins, markers.spell_out
         self.starts = tuple(map(markers.mark, filter(None, [dialect.start, dialect.other_start])))
         self._end = markers.mark(dialect.end)
         self._ends = tuple(map(markers.mark, filter(None, [dialect.end, dialect.other_end])))

@@ -80,12 +80,28 @@ class ChatFormat:
         unwanted = chat.tools and not chat.callable_tools
         return [*self._call_starts, *self._other_starts] if unwanted else []
 
-    def reader(self, chat: Conversation, opening: Opening, stop: Sequence[str]) -> Reader:
+    def reader(
+        self,
+        chat: Conversation,
+        opening: Opening,
+        stop: Sequence[str],
+        *,
+        keep_control: bool = False,
+        keep_stop: bool = False,
+    ) -> Reader:
         calls = self._calls if chat.callable_tools else None
         trims = self._knows_thoughts and not chat.continued
-        parser = ReplyParser(opening == "thinking", calls, chat.tools, trims)
+        parser = ReplyParser(opening == "thinking", calls, chat.tools, trims, keep_control)
         stand_ins = calls.stand_ins if calls else None
-        return Reader(self._tokenizer, stop, parser, stand_ins, chat.choice.parallel)
+        return Reader(
+            self._tokenizer,
+            stop,
+            parser,
+            stand_ins,
+            chat.choice.parallel,
+            keep_control=keep_control,
+            keep_stop=keep_stop,
+        )
 
     def _opening(self, prompt: str) -> Opening:
         if prompt.endswith(THINK):

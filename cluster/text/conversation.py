@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Any, Literal
 
 from moeray.cluster.text.parts import Call, Tool
@@ -20,17 +21,14 @@ class Turn:
 def merged(pieces: Iterable[Turn]) -> list[Turn]:
     """A reply may come back in several pieces, which were one turn."""
     turns: list[Turn] = []
-    for turn in pieces:
-        if turns and turn.role == turns[-1].role == "assistant":
-            last = turns[-1]
-            turns[-1] = replace(
-                last,
-                content="\n".join(filter(None, [last.content, turn.content])),
-                thought="\n".join(filter(None, [last.thought, turn.thought])) or None,
-                calls=[*last.calls, *turn.calls],
-            )
-        else:
-            turns.append(turn)
+    for role, group in groupby(pieces, lambda turn: turn.role):
+        run = list(group)
+        if role == "assistant":
+            content = "\n".join(turn.content for turn in run if turn.content)
+            thought = "\n".join(turn.thought for turn in run if turn.thought) or None
+            calls = [call for turn in run for call in turn.calls]
+            run = [replace(run[0], content=content, thought=thought, calls=calls)]
+        turns += run
     return turns
 
 

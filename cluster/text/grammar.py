@@ -1,16 +1,26 @@
-"""The grammar that holds a reply to a schema or to tool calls, in llguidance's Lark."""
+"""The grammar that holds a reply to a constraint or to tool calls, in llguidance's Lark."""
 
 import json
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+from llguidance import regex_to_lark
+from llguidance.gbnf_to_lark import any_to_lark
+
+from moeray.cluster.offload import checkpoint
 from moeray.cluster.text import schemas
-from moeray.cluster.text.conversation import Conversation
+from moeray.cluster.text.conversation import Constraint, Conversation
 from moeray.cluster.text.dialects import FIELD, Dialect, frame
-from moeray.cluster.text.limits import MAX_GRAMMAR_CHARACTERS, check_schemas, too_large
+from moeray.cluster.text.limits import (
+    MAX_GRAMMAR_CHARACTERS,
+    check_constraint,
+    check_schemas,
+    too_large,
+)
 from moeray.cluster.text.parts import Tool
 from moeray.cluster.text.tokenizer import Tokenizer
+from moeray.workers.engine.messages import Guidance
 from moeray.workers.errors import UserError
 
 # With no line breaks, a model that wants one after `{` settles for `{}`. With any number of them,
@@ -37,19 +47,47 @@ def grammar_for(
     if unknown := set(choice.names) - {tool.name for tool in chat.tools}:
         raise UserError(f"tool_choice names {min(unknown)[:200]!r}, which is not among the tools.")
     tools = [tool for tool in tools if not choice.names or tool.name in choice.names]
-    schema = None if required or not chat.constraint else chat.constraint.value
-    is_free = not required and schema is None
+    constraint = None if required else chat.constraint
+    is_free = not required and constraint is None
     if is_free and not choice.names and not any(tool.strict for tool in tools):
         return None
     if chat.continued and not is_free:
         raise UserError("A continued message cannot be held to a schema or to a tool call.")
     rules = _Rules(dialect, tokenizer, holds_all=required)
-    check_schemas([schema, *(t.parameters for t in tools if rules.holds(t))], enforced=True)
-    replies = [] if schema is None else [rules.json(schema, strict=True)]
+    held = [tool.parameters for tool in tools if rules.holds(tool)]
+    check_schemas([*held, constraint and constraint.kind == "json" and constraint.value], True)
+    replies = [rules.add(_expression(constraint))] if constraint else []
     if tools:
         replies.append(rules.calls(tools, choice.parallel, after_text=is_free))
     lead = r"/\n{1,2}/? " if gap and not is_free else ""
     return "\n".join([f"start: {lead}({' | '.join(replies)})", *rules.lines])
+
+
+def text_guidance(constraint: Constraint) -> Guidance:
+    """For a completion that is no chat, and so has no thought and no calls."""
+    return Guidance(f"start: {_expression(constraint)}")
+
+
+def _expression(constraint: Constraint) -> str:
+    check_constraint(constraint)
+    value = constraint.value
+    match constraint.kind:
+        case "json":
+            return _json(value, strict=True)
+        case "regex":
+            return f"/{regex_to_lark(value, 'd')}/" if value else '""'
+        case "choice":
+            return " | ".join(map(_text, value))
+        case "grammar":
+            try:
+                return f"%lark {{\n{any_to_lark(value)}\n}}"
+            except Exception as error:
+                raise UserError(f"The grammar is neither GBNF nor Lark: {error}") from None
+
+
+def _json(schema: Mapping[str, Any], strict: bool) -> str:
+    options = _SPACING if strict else _SPACING | _LENIENT
+    return f"%json {json.dumps({**schema, 'x-guidance': options})}"
 
 
 class _Rules:
@@ -67,8 +105,7 @@ class _Rules:
         return self._holds_all or tool.strict
 
     def json(self, schema: Mapping[str, Any], strict: bool) -> str:
-        options = _SPACING if strict else _SPACING | _LENIENT
-        return self._rule(f"%json {json.dumps({**schema, 'x-guidance': options})}")
+        return self.add(_json(schema, strict))
 
     def calls(self, tools: Sequence[Tool], parallel: bool, after_text: bool) -> str:
         """With `after_text`, any text may come first, and the calls may be left out."""
@@ -78,7 +115,7 @@ class _Rules:
         if dialect.other_start:
             starts.append(before.replace(dialect.start, dialect.other_start))
         start = " | ".join(map(self._text_until if after_text else self._literal, starts))
-        body = self._rule(" | ".join(map(self._body, tools)))
+        body = self.add(" | ".join(map(self._body, tools)))
         more = f"({self._literal(between)} {body})*" if parallel else ""
         calls = f"({start}) {body} {more} {self._literal(after)}"
         return f"{calls} | {_ANY_TEXT}" if after_text else calls
@@ -97,7 +134,7 @@ class _Rules:
             return self.json({"type": "object"}, strict=False)
         opening, _, closing = self._dialect.parameter.partition("$value")
         opener = self._filled(opening, {"key": _ANY_KEY, "string": '("true" | "false")'})
-        return self._rule(f"{opener} {self._text_until(closing)}") + "*"
+        return self.add(f"{opener} {self._text_until(closing)}") + "*"
 
     def _object(self, tool: Tool) -> str:
         """A tool has no use for parameters that it does not list."""
@@ -166,7 +203,7 @@ class _Rules:
         self.lines.append(f"{name}: {_ANY_TEXT} {_text(first)}")
         if rest:
             return f"{name} {self._literal(closing.removeprefix(first))}"
-        return self._rule(name, "[lazy]")
+        return self.add(name, "[lazy]")
 
     def _filled(self, form: str, fields: Mapping[str, str]) -> str:
         pieces = enumerate(FIELD.split(form))
@@ -176,7 +213,8 @@ class _Rules:
         pieces = self._tokenizer.split(text)
         return " ".join(f"<[{p}]>" if isinstance(p, int) else _text(p) for p in pieces)
 
-    def _rule(self, expression: str, attributes: str = "") -> str:
+    def add(self, expression: str, attributes: str = "") -> str:
+        checkpoint()
         self._size += len(expression)
         if self._size > MAX_GRAMMAR_CHARACTERS:
             raise too_large(f"{MAX_GRAMMAR_CHARACTERS:,} characters")

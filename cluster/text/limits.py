@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from moeray.cluster.offload import checkpoint
+from moeray.cluster.text.conversation import Constraint
 from moeray.workers.errors import UserError
 
 MAX_DEPTH = 64  # of objects and lists, in any schema
@@ -10,11 +12,27 @@ MAX_DEPTH = 64  # of objects and lists, in any schema
 MAX_KEYS = 1_000
 MAX_VALUES = 20_000
 MAX_GRAMMAR_CHARACTERS = 2_000_000
+MAX_CHOICES = 10_000
+MAX_CONSTRAINT_CHARACTERS = 200_000  # in a pattern, a grammar, or all the choices
+
+
+def check_constraint(constraint: Constraint) -> None:
+    kind, value = constraint.kind, constraint.value
+    if kind == "json":
+        return check_schemas([value], enforced=True)
+    texts = value if kind == "choice" else [value]
+    if not 0 < len(texts) <= MAX_CHOICES:
+        raise UserError(f"There are {len(texts):,} choices. Send 1 to {MAX_CHOICES:,}.")
+    if sum(map(len, texts)) > MAX_CONSTRAINT_CHARACTERS:
+        raise UserError(
+            f"The {kind} has more than {MAX_CONSTRAINT_CHARACTERS:,} characters. Shorten it."
+        )
 
 
 def check_schemas(schemas: Iterable[Any], enforced: bool) -> None:
     level, values = list(schemas), 0
     for _ in range(MAX_DEPTH + 1):
+        checkpoint()
         values += len(level)
         objects = [node for node in level if isinstance(node, Mapping)]
         if enforced and values > MAX_VALUES:

@@ -1,6 +1,7 @@
 """A dialect's markers, in the text that a `Detokenizer` with their stand-ins gives."""
 
 import re
+from collections.abc import Mapping
 
 from moeray.cluster.text.dialects import FIELD
 from moeray.cluster.text.tokenizer import Tokenizer
@@ -21,10 +22,10 @@ class Markers:
     So a model that spells a marker out, as when it quotes a file, does not make a call.
     """
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self.stand_ins: dict[int, str] = {}
+    def __init__(self, tokenizer: Tokenizer, taken: Mapping[int, str] | None = None) -> None:
+        self.stand_ins = dict(taken or {})
         self._tokenizer = tokenizer
-        self._spellings: dict[int, str] = {}
+        self._spellings = {ord(s): tokenizer.decode([token]) for token, s in self.stand_ins.items()}
 
     def mark(self, text: str) -> str:
         return "".join(

@@ -1,6 +1,5 @@
 """A chat reply's text to thoughts, answers and calls, the same however the text is cut."""
 
-import re
 from collections import deque
 from collections.abc import Callable, Sequence
 
@@ -10,7 +9,6 @@ from moeray.cluster.text.endings import Ending
 from moeray.cluster.text.parts import Answer, Call, Part, Thought, Tool
 from moeray.cluster.text.stops import find_first
 
-_STAND_IN = re.compile("[\ud800-\udfff]")
 # Reading again what a garbled call swallowed has to stay cheap, as other streams wait meanwhile.
 MAX_REREADS = 16
 _REREAD_CHARACTERS = 256  # at a time
@@ -23,10 +21,19 @@ class ReplyParser:
     """
 
     def __init__(
-        self, thinking: bool, calls: CallReader | None, tools: Sequence[Tool], trims: bool = False
+        self,
+        thinking: bool,
+        calls: CallReader | None,
+        tools: Sequence[Tool],
+        trims: bool = False,
+        keep_control: bool = False,
     ) -> None:
         """`thinking` says that the prompt has opened a thought. `trims` drops first line breaks."""
         self._calls = calls
+        self._leftovers = {  # stand-ins that turn out to be part of no call
+            ord(stand_in): calls.spell_out(stand_in) if calls and keep_control else ""
+            for stand_in in (calls.stand_ins.values() if calls else ())
+        }
         self._tools = {tool.name: tool for tool in tools}
         self._openers = (*calls.starts, *calls.wrappers) if calls else ()
         self._thought_ends = (THOUGHT, *(calls.sure_starts.values() if calls else ()))
@@ -157,7 +164,7 @@ class ReplyParser:
     def _emit(self, kind: type[Thought | Answer], text: str) -> None:
         if kind is Thought:
             self._thought.append(text)
-        if not (text := _STAND_IN.sub("", text).lstrip(self._skipped)):
+        if not (text := text.translate(self._leftovers).lstrip(self._skipped)):
             return
         self._skipped = ""
         if kind is Thought:

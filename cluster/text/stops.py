@@ -19,7 +19,9 @@ def find_first(text: str, markers: Sequence[str]) -> tuple[int, str | None]:
 class Stops:
     """Lets text through until a stop string."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(self, stops: Sequence[str], keep: bool = False) -> None:
+        """With `keep`, the stop string is let through too."""
+        self._keep = keep
         self.met: str | None = None
         self._stops = [text for text in stops if text]
         self._held = ""
@@ -31,7 +33,7 @@ class Stops:
         text = self._held + new
         at, self.met = find_first(text, self._stops)
         self._held = "" if self.met else text[at:]
-        return text[:at]
+        return text[:at] + (self.met if self.met and self._keep else "")
 
     def flush(self) -> str:
         text, self._held = self._held, ""

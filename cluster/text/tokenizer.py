@@ -113,6 +113,9 @@ class Tokenizer:
             self.marker_ids.get(piece, piece) for piece in self._any_marker.split(text) if piece
         ]
 
+    def has_marker(self, text: str) -> bool:
+        return bool(self._any_marker.search(text))
+
     def token_bytes(self, token: int) -> bytes:
         """Not always whole characters. Empty for an id that only pads the model's vocabulary."""
         if token in self._added:

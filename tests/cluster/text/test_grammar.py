@@ -6,7 +6,7 @@ from dataclasses import replace
 import jsonschema
 import pytest
 
-from moeray.cluster.text import Answer, Call, Thought, Tool, ToolChoice, limits
+from moeray.cluster.text import Answer, Call, Constraint, Thought, Tool, ToolChoice, limits
 from moeray.cluster.text.call_writer import write_calls
 from moeray.workers.errors import UserError
 from tests.cluster.text.dialects import (
@@ -48,6 +48,10 @@ EDIT = {
 }
 
 
+def fitting(schema):
+    return Constraint("json", schema)
+
+
 def reply(name, chat, wished="", seed=0):
     return read(format_of(name), generate(format_of(name), chat, wished, seed), chat)
 
@@ -74,7 +78,7 @@ def test_a_random_model_makes_the_named_call_with_valid_arguments(name):
 
 
 @every_dialect
-@pytest.mark.parametrize("chat", [REQUIRED, STRICT, replace(ASKED, schema=EDIT)])
+@pytest.mark.parametrize("chat", [REQUIRED, STRICT, replace(ASKED, constraint=fitting(EDIT))])
 def test_a_model_that_calls_properly_is_left_alone(name, chat):
     wished = f"<think>the fox</think>\n\n{REPLIES[name]}".replace("Rome", "a <b> </c")
     assert TOKENIZER.decode(generate(format_of(name), chat, wished)) == wished
@@ -115,17 +119,20 @@ def test_only_allowed_tools_can_be_called(name):
 
 
 def test_an_answer_fits_its_schema_after_a_thought_of_limited_length():
-    chat = replace(ASKED, tools=[], schema=EDIT, thinking=True, thinking_budget=2)
+    chat = replace(ASKED, tools=[], constraint=fitting(EDIT), thinking=True, thinking_budget=2)
     thought, answer = reply("qwen3", chat, "the quick brown fox")
     assert thought == Thought("the quick")
     jsonschema.validate(json.loads(answer.text), EDIT)
 
 
 def test_an_answer_may_be_compact_or_indented_but_not_padded():
-    chat, value = replace(ASKED, tools=[], schema={"type": "object"}), {"a": [1, {"b": None}]}
+    chat, value = (
+        replace(ASKED, tools=[], constraint=fitting({"type": "object"})),
+        {"a": [1, {"b": None}]},
+    )
     for text in (json.dumps(value, indent=4), json.dumps(value, separators=(",", ":"))):
         assert reply("qwen3", chat, text) == [Answer(text)]
-    chat = replace(chat, schema=EDIT)
+    chat = replace(chat, constraint=fitting(EDIT))
     assert "\n\n" not in reply("qwen3", chat, "{" + "\n" * 20)[0].text
 
 
@@ -168,13 +175,16 @@ def wide(count):
         (requiring({"properties": {"x": {"type": ["string", "integer"]}}}), "string or number"),
         (requiring({"oneOf": [{"required": ["x"]}]}), "oneOf"),
         (requiring({"required": ["x"]}), "undescribed x"),
-        (replace(ASKED, schema={"not": {"type": "null"}}), "not"),
-        (replace(ASKED, schema={"type": 5}), "cannot be enforced"),
-        (replace(ASKED, schema=nested(limits.MAX_DEPTH + 1)), "levels deep"),
+        (replace(ASKED, constraint=fitting({"not": {"type": "null"}})), "not"),
+        (replace(ASKED, constraint=fitting({"type": 5})), "cannot be enforced"),
+        (replace(ASKED, constraint=fitting(nested(limits.MAX_DEPTH + 1))), "levels deep"),
         (replace(ASKED, tools=[Tool("f", None, nested(500))]), "levels deep"),
         (requiring(wide(limits.MAX_KEYS + 1)), "keys in one object"),
-        (replace(ASKED, schema={"enum": [0] * limits.MAX_VALUES}), "values"),
-        (replace(ASKED, schema={"const": "a" * limits.MAX_GRAMMAR_CHARACTERS}), "characters"),
+        (replace(ASKED, constraint=fitting({"enum": [0] * limits.MAX_VALUES})), "values"),
+        (
+            replace(ASKED, constraint=fitting({"const": "a" * limits.MAX_GRAMMAR_CHARACTERS})),
+            "characters",
+        ),
         (replace(REQUIRED, tools=[]), "no function tools"),
         (replace(ASKED, choice=ToolChoice("required", ["other"])), "'other'"),
     ],
