@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 
 from moeray.workers.checkpoints.bpe import BYTE_CHARACTERS, SPLITS, build_tokenizer
 from moeray.workers.checkpoints.files import Fields, damaged, read_text
+from moeray.workers.checkpoints.fill_in import OLDER_KEYS, SPELLINGS, fill_in_fields
 from moeray.workers.errors import UserError
 
 # These end a turn wherever they exist. Kimi's GGUFs name only the end of a document.
@@ -36,6 +37,11 @@ class Vocabulary:
     prefix_ids: tuple[int, ...]  # what precedes a prompt that has no template
     stop_ids: frozenset[int]
     sampling: Mapping[str, Any]  # only the defaults that the checkpoint sets
+    # The markers in `PREFIX text SUFFIX text MIDDLE`, after which the model writes what is missing.
+    fill_in: tuple[int, int, int] | None = None
+    # What precedes the name of a repository, and that of each file, in such a prompt's context.
+    fill_in_extra: tuple[int | None, int | None] = (None, None)
+    fill_in_stops: frozenset[int] = frozenset()  # which end a middle, besides `stop_ids`
 
 
 def gguf_vocabulary(metadata: Fields) -> Vocabulary:
@@ -62,7 +68,7 @@ def gguf_vocabulary(metadata: Fields) -> Vocabulary:
 
     roles = {
         role: index
-        for role in (*_NAMED.values(), "eot", "eom")
+        for role in (*_NAMED.values(), "eot", "eom", *SPELLINGS, *OLDER_KEYS)
         if 0 <= (index := keys.get(f"{role}_token_id", int, -1)) < len(tokens)
     }
     sampling = metadata.under("general.sampling")
@@ -82,6 +88,7 @@ def gguf_vocabulary(metadata: Fields) -> Vocabulary:
             for name, (kind, key) in _SAMPLING.items()
             if key in sampling
         },
+        **fill_in_fields(ids.get, roles),
     )
 
 
@@ -119,6 +126,7 @@ def folder_vocabulary(config: Fields, vocab_size: int) -> Vocabulary:
             for name, (kind, _) in _SAMPLING.items()
             if name in generation
         },
+        **fill_in_fields(tokenizer.token_to_id, {}),
     )
 
 
