@@ -3,13 +3,29 @@
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
+from moeray.cluster.api.model import Defaults
+from moeray.cluster.cache.limit import limit_of
 from moeray.cluster.placement import Seat
 from moeray.cluster.planning.blueprint import Blueprint
 from moeray.cluster.planning.sketch import Share
+from moeray.cluster.settings import Settings
 from moeray.kernels.ops import PAGE_TOKENS
 from moeray.workers.gpu.plan import CardPlan, GpuPlan
 from moeray.workers.plan import GB
 from moeray.workers.rates import Rates, Speeds
+
+_NEXT_LINE = "\n" + " " * 15
+# The settings that change the answer, when they are off their defaults.
+_CHANGES = {
+    "quantize": "float weights are rounded while loading",
+    "kv_dtype": "the KV cache is rounded",
+    "context_shift": "a full context drops its older tokens",
+    "experts_per_token": "in place of the model's number",
+    "expert_scale": "in place of the model's factor",
+    "deferred_experts": "that many of each token's experts join a layer late",
+    "chat_template": "in place of the model's template",
+    "seed": "requests without a seed get the same ones at each start",
+}
 
 
 def summarize(blueprint: Blueprint, numbered_cpus: bool = True) -> str:
@@ -23,7 +39,7 @@ def summarize(blueprint: Blueprint, numbered_cpus: bool = True) -> str:
                 lines += _on_gpu(plan, card, gpu)
         else:
             lines[0] += f", and up to {pool}"
-        rows[seat.name] = f"\n{'':15}".join(lines)
+        rows[seat.name] = _NEXT_LINE.join(lines)
     for seat in placement.of("expert"):
         rows[seat.name] = f"{_where(seat, numbered_cpus)}: {ram[seat.name] / GB:.1f} GB"
     if draft := blueprint.draft:
@@ -32,8 +48,16 @@ def summarize(blueprint: Blueprint, numbered_cpus: bool = True) -> str:
             f"{draft.spec.layers} layers, on attention's {where} and counted there"
         )
     if placement.of("cache"):
-        folder = str(settings.cache_dir).encode(errors="replace").decode()
-        rows["cache"] = f"up to {settings.cache_size / GB:.1f} GB in {folder}"
+        folder = _printable(settings.cache_dir)
+        limit = limit_of(settings.cache_dir, settings.cache_size)
+        size = "no less than is now" if limit is None else f"up to {limit / GB:.1f} GB"
+        rows["cache"] = f"{size} in {folder}"
+    if changes := _changes(settings):
+        rows["changes"] = _NEXT_LINE.join(changes)
+    if defaults := _defaults(blueprint.card.defaults):
+        rows["defaults"] = ", ".join(defaults)
+    if blueprint.card.aliases:
+        rows["also named"] = ", ".join(blueprint.card.aliases)
     kind = f"{spec.routing.active} of {spec.routing.experts} experts"
     title = (
         f"{blueprint.card.name}: {spec.main_layers} layers{' and MTP' * spec.mtp}, "
@@ -74,6 +98,26 @@ def summarize_rates(blueprint: Blueprint, speeds: Speeds) -> str:
                 f"bound by {rate.bound}"
             )
     return "\n".join(lines)
+
+
+def _changes(settings: Settings) -> list[str]:
+    return [
+        f"--{name.replace('_', '-')} {_printable(value)}: {effect}"
+        for name, effect in _CHANGES.items()
+        if (value := getattr(settings, name)) != Settings.model_fields[name].default
+    ]
+
+
+def _defaults(defaults: Defaults) -> list[str]:
+    """The server's own, for what a request leaves out."""
+    values = dict(vars(defaults))
+    values = {**values.pop("sampling"), **values}
+    return [f"{name} {str(value).lower()}" for name, value in values.items() if value is not None]
+
+
+def _printable(value: object) -> str:
+    """A path may hold bytes that are no text."""
+    return str(value).encode(errors="replace").decode()
 
 
 def _on_gpu(plan: GpuPlan, card: CardPlan, gpu: int) -> list[str]:
