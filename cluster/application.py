@@ -3,15 +3,18 @@
 import ipaddress
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import ray
 from ray import serve
+from ray.serve.context import _get_global_client
 
 from moeray.cluster.hosts.coordinator import Coordinator
 from moeray.cluster.hosts.identity import experts_identity
 from moeray.cluster.hosts.survey import survey
 from moeray.cluster.placement import Placement, Seat
+from moeray.cluster.planning.api_key import UNSEEN_SHELL, with_key
 from moeray.cluster.planning.blueprint import Blueprint, prepare
 from moeray.cluster.roles.attention import AttentionWorker
 from moeray.cluster.roles.cache import CacheService
@@ -19,7 +22,7 @@ from moeray.cluster.roles.expert import ExpertWorker
 from moeray.cluster.roles.host_expert import HostExpertWorker
 from moeray.cluster.roles.router import Router
 from moeray.cluster.roles.worker import FLUSH_SECONDS
-from moeray.cluster.settings import NODE_LABEL, DeploySettings, HostSettings, default_api_key
+from moeray.cluster.settings import NODE_LABEL, DeploySettings, HostSettings
 from moeray.kernels.isa import INVARIANT_ISAS
 
 OPEN_REQUESTS = 1024  # through Serve's proxy; its default of 5 would cap the batch
@@ -31,10 +34,11 @@ log = logging.getLogger("ray.serve")
 
 
 def build(settings: DeploySettings) -> serve.Application:
-    if "port" not in settings.model_fields_set:  # Serve's proxy has the default one
-        settings = settings.model_copy(update={"port": None})
+    proxy_host = _proxy_host()
+    if "port" not in settings.model_fields_set or settings.port is None:  # the proxy has it
+        settings = settings.model_copy(update={"port": None, "host": proxy_host or settings.host})
     node = settings.node or ray.util.get_node_ip_address()
-    return assemble(*_run_on(node, _prepare_with_coordinator, settings), node)
+    return assemble(*_run_on(node, _prepare_with_coordinator, settings, proxy_host), node)
 
 
 def build_host(settings: HostSettings) -> serve.Application:
@@ -72,10 +76,21 @@ def assemble(
     return deploy(placement.seat("router"), serve.ingress()(Router), *known, *workers)
 
 
-def _prepare_with_coordinator(settings: DeploySettings) -> tuple[Blueprint, Coordinator | None]:
-    # The settings were read on whichever node Serve chose, which may not have the key.
-    key = settings.api_key or default_api_key()
-    blueprint = prepare(settings.model_copy(update={"api_key": key}))
+def _proxy_host() -> str | None:
+    """It counts beside a port too: an application can get a route without being built again."""
+    client = _get_global_client(raise_if_no_controller_running=False)
+    if client is None or ray.get(client._controller.get_proxy_location.remote()) == "Disabled":
+        return None
+    return client.http_config.host
+
+
+def _prepare_with_coordinator(
+    settings: DeploySettings, proxy_host: str | None
+) -> tuple[Blueprint, Coordinator | None]:
+    blueprint = prepare(with_key(settings, proxy_host))
+    if not (blueprint.settings.api_key or settings.no_api_key):
+        notice = f"There is no API key, so only this host is served. {UNSEEN_SHELL}"
+        blueprint = replace(blueprint, notices=(*blueprint.notices, notice))
     if not settings.expert_hosts:
         return blueprint, None
     checkpoint = blueprint.checkpoint
@@ -88,9 +103,9 @@ def _prepare_with_coordinator(settings: DeploySettings) -> tuple[Blueprint, Coor
     )
 
 
-def _run_on(node: str, work: Callable[[Any], T], settings: Any) -> T:
+def _run_on(node: str, work: Callable[..., T], *args: Any) -> T:
     """Waits for as long as the node takes to join."""
-    call = ray.remote(max_calls=1, **_pinned_to(node))(work).remote(settings)
+    call = ray.remote(max_calls=1, **_pinned_to(node))(work).remote(*args)
     while not ray.wait([call], timeout=30)[0]:
         log.warning("Still waiting for the node %r. `ray list nodes` shows those there are.", node)
     return ray.get(call)

@@ -12,6 +12,7 @@ from moeray.cluster.commands.cache import cache
 from moeray.cluster.commands.chat import chat
 from moeray.cluster.commands.plan import plan
 from moeray.cluster.commands.serve import serve
+from moeray.cluster.commands.spellings import KnowsOtherServers
 from moeray.cluster.commands.verify import verify
 from moeray.workers.errors import UserError
 
@@ -21,10 +22,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(serve)
-app.command()(plan)
-app.command()(verify)
-app.command()(bench)
+for takes_settings in (serve, plan, verify, bench):
+    app.command(cls=KnowsOtherServers)(takes_settings)
 app.command()(chat)
 app.add_typer(cache, name="cache")
 

@@ -1,17 +1,37 @@
 """The one settings model: each field is a flag of `moeray serve`, and an `args` key of Serve's."""
 
 import os
-import re
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ByteSize, ConfigDict, Field, field_validator
+from pydantic import (
+    BaseModel,
+    ByteSize,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 
+from moeray.cluster import values
+from moeray.cluster.values import LocalPath, OnOrOff, Tokens
 from moeray.workers.trades import Trades
 
 API_KEY_VARIABLE = "MOERAY_API_KEY"
 NODE_LABEL = "moeray-node"
-DEFAULT_CACHE_BYTES = 20 << 30
+DRAFT_SOURCES = "off", "ngram", "mtp"  # any other is a model
+SAMPLING = (
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+)
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 def default_cache_dir() -> Path:
@@ -28,6 +48,10 @@ def flag(default: Any, help: str, **limits: Any) -> Any:
     return Field(**given, description=help, validate_default=True, **limits)
 
 
+def request_default(name: str) -> Any:
+    return flag(None, f"The {name} of requests that set none. Default: the model's.")
+
+
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
@@ -37,12 +61,17 @@ class Settings(BaseModel):
     host: str = flag("127.0.0.1", "The address to listen on.", min_length=1)
     # None leaves HTTP to Serve's proxy.
     port: int | None = flag(8000, "The port to listen on.", ge=1, le=65535)
-    api_key: str | None = flag(
+    api_key: values.Key | None = flag(
         default_api_key, f"Require this key of clients. Default: ${API_KEY_VARIABLE}.", repr=False
     )
-    threads: int | None = flag(None, "Compute threads. Default: one per physical core.", ge=1)
-    max_context: int | None = flag(
-        None, "Tokens in a prompt and its reply. Default: the model's limit, or what fits.", ge=2
+    api_key_file: LocalPath | None = flag(None, "Require the key that this file holds.")
+    no_api_key: bool = flag(False, "Require no key, even beyond loopback.")
+    allow_origin: values.Origins = flag(
+        (), "Admit web pages from here, such as http://localhost:3000. Repeat it for each."
+    )
+    threads: values.Threads = flag(None, "Compute threads. Default: one per physical core.")
+    max_context: values.Context = flag(
+        None, "Tokens in a prompt and its reply, as in 128k. Default: the model's, or what fits."
     )
     quantize: Literal["q8", "q4"] | None = flag(
         None, "Round float weights to 8 or 4 bits while loading."
@@ -50,14 +79,14 @@ class Settings(BaseModel):
     kv_dtype: Literal["bf16", "q8"] = flag(
         "bf16", "The KV cache's type. q8 holds 1.9 times the tokens, less exactly."
     )
-    kv_tokens: int | None = flag(
+    kv_tokens: Tokens | None = flag(
         None, "Tokens in a KV pool, which requests share. Default: two contexts, if they fit.", ge=2
     )
     deterministic: bool = flag(False, "The same logits, bit for bit, whatever else is running.")
-    context_shift: int | None = flag(
+    context_shift: Tokens | None = flag(
         None, "At a full context, keep this many first tokens, drop old ones and go on.", ge=0
     )
-    speculate: str = flag(
+    speculate: Annotated[str, OnOrOff] = flag(
         "ngram",
         "Where drafts come from: off, ngram, mtp, or a draft model's path or name.",
         min_length=1,
@@ -82,17 +111,35 @@ class Settings(BaseModel):
     attention_workers: int = flag(
         1, "Processes for attention, each with its own KV pool.", ge=1, le=16
     )
-    cache_dir: Path = flag(default_cache_dir, "Where prefixes are kept. Default: ~/.cache/moeray.")
-    cache_size: ByteSize | None = flag(
+    cache_dir: LocalPath = flag(
+        default_cache_dir, "Where prefixes are kept. Default: ~/.cache/moeray."
+    )
+    cache_size: values.DiskSize | None = flag(
         None,
         "Disk for prefixes, such as 50GB. 0 keeps none. Default: the folder's limit, or 20GiB.",
-        ge=0,
     )
-    served_model_name: str | None = flag(
-        None, "The name that clients use. Default: from MODEL.", min_length=1
+    served_model_name: values.Names = flag(
+        (), "The name that clients use. Repeat it for further names. Default: from MODEL."
     )
-    chat_template: Path | None = flag(None, "A Jinja file to use in place of the model's.")
-    seed: int | None = flag(None, "Makes the seeds of requests that bring none repeatable.")
+    chat_template: LocalPath | None = flag(None, "A Jinja file to use in place of the model's.")
+    seed: values.Seed = flag(None, "Makes the seeds of requests that bring none repeatable.")
+    temperature: float | None = request_default("temperature")
+    top_k: int | None = request_default("top_k")
+    top_p: float | None = request_default("top_p")
+    min_p: float | None = request_default("min_p")
+    presence_penalty: float | None = request_default("presence_penalty")
+    frequency_penalty: float | None = request_default("frequency_penalty")
+    repetition_penalty: float | None = request_default("repetition_penalty")
+    max_tokens: values.Length = flag(
+        None, "The most tokens in a reply, for requests that set none. Default: no limit."
+    )
+    reasoning: Annotated[Literal["on", "off", "auto"], OnOrOff] = flag(
+        "auto", "Whether the model thinks, for requests that do not say."
+    )
+    reasoning_budget: values.Budget = flag(
+        None, "The most tokens of thought, for requests that set none. Default: no limit."
+    )
+    reasoning_effort: Effort | None = request_default("reasoning effort")
     transport: Literal["auto", "object-ref"] = flag(
         "auto", "How activations reach the expert workers. object-ref, through Ray, is slower."
     )
@@ -105,12 +152,12 @@ class Settings(BaseModel):
     isa: str | None = flag(
         None, "The kernels' instruction set, such as avx2. Default: this CPU's best."
     )
-    device: str | None = flag(
+    device: values.Devices | None = flag(
         None,
         "Where attention runs: cpu (the default), cuda, cuda:0,cuda:1 for a worker on each, or "
         "cuda:0+cuda:1 to split one worker's layers.",
     )
-    gpu_memory: tuple[ByteSize, ...] | None = flag(
+    gpu_memory: values.GpuSizes | None = flag(
         None, "The most to use of each GPU, such as 24GB or 24GB+16GB. Default: what is free."
     )
     gpu_layers: int = flag(0, "Keep this many layers' experts on the GPU, and not in RAM.", ge=0)
@@ -124,7 +171,7 @@ class Settings(BaseModel):
 
     @property
     def draft_model(self) -> str | None:
-        return None if self.speculate in ("off", "ngram", "mtp") else self.speculate
+        return None if self.speculate in DRAFT_SOURCES else self.speculate
 
     @property
     def trades(self) -> Trades:
@@ -139,56 +186,22 @@ class Settings(BaseModel):
         workers = [] if self.device == "cpu" else self.device.split(",")
         return tuple(tuple(int(name[5:] or 0) for name in each.split("+")) for each in workers)
 
-    @field_validator("speculate", mode="before")
-    @classmethod
-    def _off_in_yaml(cls, source: Any) -> Any:
-        return "off" if source is False else source
+    @property
+    def sampling(self) -> dict[str, float]:
+        return self.model_dump(include=set(SAMPLING), exclude_none=True)
 
-    @field_validator("device")
+    @field_validator(*SAMPLING)
     @classmethod
-    def _names_devices(cls, device: str | None) -> str | None:
-        if device is None:
+    def _as_in_a_request(cls, value: float | None, info: ValidationInfo) -> float | None:
+        if value is None:
             return None
-        if not re.fullmatch(r"cpu|cuda|cuda:\d{1,3}([,+]cuda:\d{1,3}){0,15}", device):
-            raise ValueError("Use cpu, cuda, cuda:1, or several as cuda:0,cuda:1 or cuda:0+cuda:1")
-        if len({worker.count("+") for worker in device.split(",")}) > 1:
-            raise ValueError("Give every attention worker as many GPUs")
-        return device
+        from moeray.cluster.api.fields import SamplingFields  # slow, and seldom needed
 
-    @field_validator("gpu_memory", mode="before")
-    @classmethod
-    def _one_for_each_card(cls, sizes: Any) -> Any:
-        if isinstance(sizes, str):
-            return sizes.split("+")
-        return [sizes] if isinstance(sizes, int | float) else sizes
-
-    @field_validator("gpu_memory")
-    @classmethod
-    def _leaves_room(cls, sizes: tuple[ByteSize, ...] | None) -> tuple[ByteSize, ...] | None:
-        if sizes is not None and not (0 < len(sizes) <= 16 and min(sizes) > 0):
-            raise ValueError("Give from 1 to 16 sizes, each above 0")
-        return sizes
-
-    @field_validator("cache_size")
-    @classmethod
-    def _has_a_unit(cls, size: ByteSize | None) -> ByteSize | None:
-        """A forgotten unit would evict every stored block."""
-        if size and size < 10**6:
-            raise ValueError(f"{size:d} bytes is too little. Give a unit, as in 50GB, or 0")
-        return size
-
-    @field_validator("cache_dir", "chat_template")
-    @classmethod
-    def _anchor(cls, path: Path | None) -> Path | None:
-        """Workers have another home and working directory."""
-        return path and Path(os.path.expanduser(path)).absolute()
-
-    @field_validator("api_key")
-    @classmethod
-    def _fits_a_header(cls, key: str | None) -> str | None:
-        if key is not None and not (key and all("!" <= character <= "~" for character in key)):
-            raise ValueError("Use printable ASCII characters, without spaces")
-        return key
+        name = str(info.field_name)
+        try:
+            return getattr(SamplingFields.model_validate({name: value}), name)
+        except ValidationError as error:
+            raise ValueError(error.errors()[0]["msg"].removeprefix("Value error, ")) from None
 
 
 class DeploySettings(Settings):

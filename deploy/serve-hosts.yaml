@@ -9,6 +9,7 @@ applications:
       model: &model /models/DeepSeek-V3-Q4_K_M-00001-of-00009.gguf
       host: 127.0.0.1
       port: 8000
+      # api_key_file: /etc/moeray/api-key # on the router's node; needed beyond loopback
       cache_dir: /var/cache/moeray
       # cache_size: 200GB # without it, the folder keeps the limit that it has
       node: head # as in `ray start --labels moeray-node=head`, or a node's address

@@ -13,6 +13,8 @@ cache:
   size: null # such as 200GB; without one, the limit that the volume remembers, or 20GiB
 
 apiKeySecret: moeray # a Secret whose `api-key` clients must send
+apiKeyFile: "" # in its place, a file in the main pod, as in /models/api-key
+noApiKey: false # in place of both: anyone who reaches the Service may use it
 rayTokenSecret: "" # a Secret whose `auth_token` guards Ray; without one, KubeRay makes it
 
 # The flags of `moeray serve`, as in {max_context: 131072, kv_dtype: q8}.

@@ -1,43 +1,125 @@
 """Who may use the server."""
 
 import hmac
+import ipaddress
+import re
 from dataclasses import dataclass, field
 
+from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
+from starlette.middleware.errors import ServerErrorMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from moeray.cluster.api.errors import ApiError
+from moeray.cluster.api.listener import is_loopback
 from moeray.cluster.api.refusals import error_response
 from moeray.cluster.settings import Settings
 
 OPEN_PATH = "/health"  # probes hold no key
+LOCAL_NAMES = "localhost", "host.docker.internal"  # and those below them: nobody can register one
+OTHER_SITES = "cross-site", "same-site"  # another port is the same site
+EXPOSED_HEADERS = "x-request-id", "request-id", "retry-after"
+LONGEST_QUOTE = 200
 
 
 @dataclass(frozen=True)
 class Access:
     key: str | None = field(default=None, repr=False)
+    origins: tuple[str, ...] = ()  # of the web pages that may call, or "*"
+    needs_no_key: bool = False  # even beyond loopback
+    on_loopback: bool = True
 
     @classmethod
     def of(cls, settings: Settings) -> "Access":
-        return cls(settings.api_key)
+        on_loopback = is_loopback(settings.host)
+        return cls(settings.api_key, settings.allow_origin, settings.no_api_key, on_loopback)
 
     def guard(self, app: ASGIApp) -> ASGIApp:
-        return RequireApiKey(app, self.key) if self.key else app
+        async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+            refusal = None if scope["type"] == "lifespan" else self._refusal(scope)
+            await (error_response(refusal, scope) if refusal else app)(scope, receive, send)
 
+        if not self.origins:
+            return guarded
+        return CORSMiddleware(
+            ServerErrorMiddleware(guarded, _answer),  # or a page could not read a 500
+            allow_origins=self.origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            allow_private_network=True,
+            expose_headers=EXPOSED_HEADERS,
+        )
 
-class RequireApiKey:
-    def __init__(self, app: ASGIApp, key: str) -> None:
-        self._app = app
-        self._key = key.encode()
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan" or scope["path"] == OPEN_PATH or self._admits(scope):
-            return await self._app(scope, receive, send)
+    def _refusal(self, scope: Scope) -> ApiError | None:
+        headers = Headers(scope=scope)
+        if why := self._against_the_page(headers):
+            return ApiError(403, why, code="origin_not_allowed")
+        if not self.key:
+            why = self._against_the_address(scope["server"][0], headers.get("host", "localhost"))
+            return ApiError(403, why, code="host_not_allowed") if why else None
+        if scope["path"] == OPEN_PATH or _offers(self.key, headers):
+            return None
         why = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
-        refusal = error_response(ApiError(401, why, code="invalid_api_key"), scope)
-        await refusal(scope, receive, send)
+        return ApiError(401, why, code="invalid_api_key")
 
-    def _admits(self, scope: Scope) -> bool:
-        headers = dict(scope["headers"])
-        scheme, _, bearer = headers.get(b"authorization", b"").partition(b" ")
-        offered = [bearer if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"")]
-        return any(hmac.compare_digest(key.strip(), self._key) for key in offered)
+    def _against_the_page(self, headers: Headers) -> str | None:
+        origin = headers.get("origin")
+        if "*" in self.origins or origin in self.origins:
+            return None
+        if origin is None:  # as for an image, a script or a link
+            foreign = headers.get("sec-fetch-site") in OTHER_SITES
+            return "Another site may not embed or link to this server." if foreign else None
+        host = headers.get("host", "").lower()
+        if origin.lower() in (f"http://{host}", f"https://{host}"):
+            return None
+        return (
+            f"Web pages from {origin[:LONGEST_QUOTE]!r} may not use this server. To admit an app "
+            "of yours, start the server with --allow-origin and the app's origin."
+        )
+
+    def _against_the_address(self, reached: str, host: str) -> str | None:
+        """Without a key. Serve's proxy may listen where the settings do not say."""
+        if not is_loopback(reached):
+            return (
+                None
+                if self.needs_no_key
+                else (
+                    "This server has no API key, so it answers only on loopback. Give it a key, or "
+                    "--no-api-key if it is meant to be open."
+                )
+            )
+        name = _name_in(host)
+        if not self.on_loopback or _is_local(name):
+            return None
+        if any(o == "*" or _name_in(o.partition("://")[2]) == name for o in self.origins):
+            return None
+        return (
+            f"This server has no API key, so it does not answer to the name "
+            f"{name[:LONGEST_QUOTE]!r}. Behind a proxy or a tunnel, start it with --api-key, or "
+            "admit that name with --allow-origin https://NAME."
+        )
+
+
+def _name_in(host: str) -> str:
+    return re.sub(r"\.?(:\d*)?$", "", host.lower(), count=1)
+
+
+def _is_local(name: str) -> bool:
+    """Whoever owns a name can point it at loopback, and so be its own origin. Nobody owns these."""
+    try:
+        ipaddress.ip_address(name.strip("[]"))
+    except ValueError:
+        return any(f".{name}".endswith(f".{local}") for local in LOCAL_NAMES)
+    return True
+
+
+def _offers(key: str, headers: Headers) -> bool:
+    scheme, _, bearer = headers.get("authorization", "").partition(" ")
+    offered = [bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+    return any(hmac.compare_digest(each.strip().encode(), key.encode()) for each in offered)
+
+
+async def _answer(request: Request, error: Exception) -> Response:
+    return error_response(error, request.scope)

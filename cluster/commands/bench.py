@@ -1,16 +1,17 @@
 """`moeray bench`."""
 
+import secrets
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from moeray.cluster.commands.flags import takes_settings
+from moeray.cluster.commands.flags import KEY_SOURCES, takes_settings
 from moeray.cluster.settings import Settings
 from moeray.workers.errors import UserError
 
 MOST_STREAMS = 64
-OVERRIDDEN = {"host", "port", "cache_dir", "cache_size", "speculate"}
+OVERRIDDEN = {"host", "port", "cache_dir", "cache_size", "speculate", "allow_origin", *KEY_SOURCES}
 
 
 @takes_settings(heeds=Settings.model_fields.keys() - OVERRIDDEN)
@@ -39,7 +40,7 @@ def bench(
         _numbers("--streams", streams, range(1, MOST_STREAMS + 1)),
         repeats,
     )
-    run(settings, suite, json)
+    run(settings.model_copy(update={"api_key": secrets.token_hex()}), suite, json)
 
 
 def _numbers(flag: str, text: str, allowed: range) -> list[int]:

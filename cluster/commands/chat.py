@@ -11,37 +11,53 @@ import httpx
 import typer
 
 from moeray.cluster.commands.client import DEFAULT_URL, ApiKey, Refused, Url, checked, connect
+from moeray.cluster.commands.piped import piped_text
+from moeray.workers.errors import UserError
 
 
 def chat(
     message: Annotated[
-        str | None, typer.Argument(help="Answer this and exit. Without it, hold a conversation.")
+        list[str] | None,
+        typer.Argument(
+            help="Answer this, with whatever is piped in, and exit. A last - waits for standard "
+            "input. Without a message, hold a conversation."
+        ),
     ] = None,
     url: Url = DEFAULT_URL,
     api_key: ApiKey = None,
     system: Annotated[str | None, typer.Option(help="Begin with this system prompt.")] = None,
     temperature: Annotated[
         float | None,
-        typer.Option(help="How random the replies are, from 0 to 2. Default: the model's."),
+        typer.Option(help="How random the replies are, from 0 to 2. Default: the server's."),
     ] = None,
     max_tokens: Annotated[
-        int | None, typer.Option(help="The most tokens in a reply. Default: no limit.")
+        int | None, typer.Option(help="The most tokens in a reply. Default: the server's.")
     ] = None,
 ) -> None:
     """Talk to a running server. Ctrl-C stops a reply, and Ctrl-D leaves."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    single = _with_input(message) if message and any(message) else None
     history = [{"role": "system", "content": system}] if system else []
     options = {"temperature": temperature, "max_tokens": max_tokens, "stream": True}
     with connect(url, api_key, "OpenAI's API") as client:
         options["model"] = checked(client.get("/v1/models")).json()["data"][0]["id"]
-        for line in [message] if message else _typed_lines():
+        for line in [single] if single else _typed_lines():
             asked = [*history, {"role": "user", "content": line}]
             try:
                 history = [*asked, _answer(client, options | {"messages": asked})]
             except Refused as error:
-                if message or not sys.stdin.isatty():
+                if single or not sys.stdin.isatty():
                     raise
                 print(error, file=sys.stderr)
+
+
+def _with_input(words: list[str]) -> str:
+    """The input comes first, so that the next question about it finds it cached."""
+    expected = words[-1] == "-"
+    parts = piped_text(expected).rstrip("\n"), " ".join(words[:-1] if expected else words)
+    if not (text := "\n\n".join(part for part in parts if part.strip())):
+        raise UserError("There is nothing to send: the message and standard input are empty.")
+    return text
 
 
 def _typed_lines() -> Iterator[str]:

@@ -2,17 +2,23 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Set
-from typing import Any
+from collections.abc import Callable, Iterator, Set
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
 
 import typer
 from pydantic import ByteSize, ValidationError
 from pydantic.fields import FieldInfo
 
+from moeray.cluster.commands.config import Given, read_config
+from moeray.cluster.commands.spellings import OTHER_SPELLINGS
 from moeray.cluster.settings import Settings
 from moeray.workers.errors import UserError
 
 Command = Callable[..., None]
+
+KEY_SOURCES = {"api_key", "api_key_file", "no_api_key"}
+METAVARS = {int: "N", float: "X", Path: "PATH", ByteSize: "SIZE"}
 
 
 def takes_settings(
@@ -25,13 +31,16 @@ def takes_settings(
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
-        def run(**given: Any) -> None:
+        def run(model_flag: str | None, config: Path | None, **given: Any) -> None:
             flags = {name: given.pop(name) for name in Settings.model_fields}
-            command(_validated(flags), **given)
+            if model_flag is not None:
+                if flags["model"] is not None:
+                    raise UserError(f"Two models are given: {flags['model']} and {model_flag}.")
+                flags["model"] = model_flag
+            command(_settings(flags, read_config(config) if config else {}), **given)
 
         _, *own = inspect.signature(command).parameters.values()
-        fields = Settings.model_fields.items()
-        parameters = [_parameter(name, field, name not in heeds) for name, field in fields] + own
+        parameters = [*_parameters(heeds), *own]
         run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return run
@@ -39,27 +48,56 @@ def takes_settings(
     return decorate
 
 
-def _parameter(name: str, field: FieldInfo, hidden: bool) -> inspect.Parameter:
-    kind, default = field.annotation, None if field.default_factory else field.default
-    if kind in (ByteSize | None, tuple[ByteSize, ...] | None):
-        kind = str
-    if field.is_required():
-        option = typer.Argument(help=field.description)
-    else:
-        option = typer.Option(default, _flag(name), help=field.description, hidden=hidden)
-    return inspect.Parameter(
-        name, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=option, annotation=kind
-    )
+def _parameters(heeds: Set[str]) -> Iterator[inspect.Parameter]:
+    """None has a default, so that one left out does not override the config."""
+    fields = dict(Settings.model_fields)
+    model = typer.Argument(None, metavar="MODEL", help=fields.pop("model").description)
+    yield _parameter("model", str, model)
+    model = typer.Option(None, *OTHER_SPELLINGS["model"], metavar="MODEL", help="MODEL, as a flag.")
+    yield _parameter("model_flag", str, model)
+    config = "A YAML or JSON file of these flags, spelled as cache_dir. Flags come before it."
+    yield _parameter("config", Path, typer.Option(None, "--config", metavar="FILE", help=config))
+    for name, field in fields.items():
+        flags = _flag(name), *OTHER_SPELLINGS.get(name, ())
+        default = f" Default: {field.default}." * bool(field.default and not field.default_factory)
+        help = f"{field.description}{default}"
+        kind, metavar = _kind(field)
+        option = typer.Option(None, *flags, help=help, metavar=metavar, hidden=name not in heeds)
+        yield _parameter(name, kind, option)
 
 
-def _validated(flags: dict[str, Any]) -> Settings:
+def _parameter(name: str, kind: Any, option: Any) -> inspect.Parameter:
+    position = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    return inspect.Parameter(name, position, default=option, annotation=kind | None)
+
+
+def _kind(field: FieldInfo) -> tuple[Any, str | None]:
+    """Values reach `Settings` as they were typed, since it knows how each may be written."""
+    for kind in (field.annotation, *get_args(field.annotation)):
+        if kind is bool or get_origin(kind) is Literal:
+            return kind, None
+    return list[str] if field.default == () else str, _metavar(field.annotation) or "TEXT"
+
+
+def _metavar(kind: Any) -> str | None:
+    inner = map(_metavar, get_args(kind))
+    return METAVARS.get(kind) if isinstance(kind, type) else next(filter(None, inner), None)
+
+
+def _settings(flags: dict[str, Any], config: dict[str, Given]) -> Settings:
+    typed = {name: Given(value, _flag(name)) for name, value in flags.items() if value is not None}
+    if typed.keys() & KEY_SOURCES:
+        config = {name: each for name, each in config.items() if name not in KEY_SOURCES}
+    given = config | typed
+    if "model" not in given:
+        raise UserError("Name a MODEL: a GGUF file, a safetensors folder, or a hub name.")
     try:
-        return Settings(**{name: value for name, value in flags.items() if value is not None})
+        return Settings(**{name: each.value for name, each in given.items()})
     except ValidationError as error:
         first = error.errors()[0]
         name, why = str(first["loc"][0]), first["msg"].removeprefix("Value error, ")
-        raise UserError(f"{'MODEL' if name == 'model' else _flag(name)}: {why}.") from None
+        raise UserError(f"{given[name].where if name in given else _flag(name)}: {why}.") from None
 
 
 def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    return "MODEL" if name == "model" else "--" + name.replace("_", "-")

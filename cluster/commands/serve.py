@@ -1,6 +1,7 @@
 """`moeray serve`."""
 
 from moeray.cluster.commands.flags import takes_settings
+from moeray.cluster.planning.api_key import with_key
 from moeray.cluster.settings import Settings
 
 
@@ -12,4 +13,4 @@ def serve(settings: Settings) -> None:
     """
     from moeray.cluster.embedded.launcher import launch  # other commands need no kernels
 
-    launch(settings)
+    launch(with_key(settings))

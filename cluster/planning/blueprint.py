@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from moeray.cluster.api.model import ModelCard
+from moeray.cluster.api.model import Defaults, ModelCard
 from moeray.cluster.placement import Placement, place
 from moeray.cluster.planning.conflicts import require_compatible
 from moeray.cluster.planning.gpu_memory import usable_gpu_bytes
@@ -108,13 +108,32 @@ def prepare(
     if memory is None:
         notices += advice(placement)
 
-    name = settings.served_model_name or _default_name(settings.model)
+    name, *aliases = settings.served_model_name or [_default_name(settings.model)]
     context, vocab_size = plan.capacity.context, checkpoint.spec.vocab_size
     shifts = Window.of(context, settings.context_shift) is not None
-    card = ModelCard(name, context, vocab_size, vocabulary, chat_template, shifts=shifts)
+    card = ModelCard(
+        name,
+        context,
+        vocab_size,
+        vocabulary,
+        chat_template,
+        shifts=shifts,
+        aliases=tuple(aliases),
+        defaults=_defaults(settings),
+    )
     blueprint = Blueprint(settings, card, checkpoint, placement, plan, tuple(notices), draft)
     require_room_on_nodes(placement, blueprint.ram_bytes(), _nodes(topology, memory))
     return blueprint
+
+
+def _defaults(settings: Settings) -> Defaults:
+    return Defaults(
+        sampling=settings.sampling,
+        max_tokens=settings.max_tokens,
+        thinking={"on": True, "off": False}.get(settings.reasoning),
+        thinking_budget=settings.reasoning_budget,
+        effort=settings.reasoning_effort,
+    )
 
 
 def _open_draft(model: str, target: Vocabulary, fetch: Fetch) -> Checkpoint:

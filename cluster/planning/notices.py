@@ -15,8 +15,15 @@ from moeray.workers.trades import differences
 def host_notices(settings: Settings, topology: Topology) -> Iterator[str]:
     if (threads := settings.threads or 0) > len(topology.cpus):
         yield f"--threads {threads} is more than the CPUs; using {len(topology.cpus)}."
-    if not (settings.api_key or is_loopback(settings.host)):
-        yield f"Anyone who reaches {settings.host} can use the model. Set --api-key."
+    keyless = settings.no_api_key or not (settings.api_key or settings.api_key_file)
+    if keyless and not is_loopback(settings.host):
+        yield (
+            f"Anyone who reaches {settings.host} can use the model."
+            if settings.no_api_key
+            else f"To listen on {settings.host}, `serve` needs --api-key, or --no-api-key."
+        )
+    if keyless and "*" in settings.allow_origin:
+        yield "Any web page that you open can use the model. Name your app's origin, or set a key."
     if settings.cache_size != 0 and not _can_write_in(settings.cache_dir):
         yield f"No prefix can be saved in {settings.cache_dir}. Check --cache-dir."
 

@@ -67,11 +67,13 @@ template:
             {{- with .own.gpus }}
             nvidia.com/gpu: {{ quote . }}
             {{- end }}
+        {{- if not (or $values.noApiKey $values.apiKeyFile) }}
         env:
           # The settings are read on whichever node Serve picks to build the application.
           - name: MOERAY_API_KEY
             valueFrom:
               secretKeyRef: { name: {{ quote $values.apiKeySecret }}, key: api-key }
+        {{- end }}
         {{- if $head }}
         ports:
           - { name: gcs-server, containerPort: 6379 }

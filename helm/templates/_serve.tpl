@@ -17,6 +17,15 @@
 {{- $_ = set $args "drain_timeout" .Values.drainSeconds }}
 {{- $_ = set $args "expert_hosts" (not (empty $hosts)) }}
 {{- $_ = set $args "expert_replicas" .Values.expertReplicas }}
+{{- if and .Values.noApiKey .Values.apiKeyFile }}
+  {{- fail "Give apiKeyFile or noApiKey, but not both." }}
+{{- else if .Values.noApiKey }}
+  {{- $_ = set $args "no_api_key" true }}
+{{- else if .Values.apiKeyFile }}
+  {{- $_ = set $args "api_key_file" .Values.apiKeyFile }}
+{{- else if not .Values.apiKeySecret }}
+  {{- fail "Anyone who reaches the Service could use the model. Name an apiKeySecret or an apiKeyFile. If it is meant to be open, set noApiKey: true." }}
+{{- end }}
 {{- $devices := list }}
 {{- range until (int .Values.main.gpus) }}{{ $devices = append $devices (printf "cuda:%d" .) }}{{ end }}
 {{- $_ = set $args "device" (join "," $devices | default "cpu") }}

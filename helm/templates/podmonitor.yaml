@@ -15,8 +15,12 @@ spec:
   podMetricsEndpoints:
     - port: api
       interval: {{ .Values.podMonitor.interval }}
+      {{- if not .Values.noApiKey }}
       authorization:
-        credentials: { name: {{ quote .Values.apiKeySecret }}, key: api-key }
+        credentials:
+          name: {{ required "The PodMonitor needs the key in a Secret. Name it as apiKeySecret." .Values.apiKeySecret | quote }}
+          key: api-key
+      {{- end }}
       relabelings:
         # The alerts expect this job, and the dashboard an instance that outlives its pod.
         - { targetLabel: job, replacement: moeray }

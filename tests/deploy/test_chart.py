@@ -29,6 +29,9 @@ VALUES = EXAMPLES | {
             "quantize": "q4",
             "kv_tokens": 4_000_000,
             "served_model_name": "no",
+            "max_context": "128k",
+            "temperature": 0,
+            "reasoning": False,
             "speculate": "mtp",
         },
         "main": {"gpus": 2, "runtimeClassName": "nvidia", "nodeSelector": {"gpu": "true"}},
@@ -139,6 +142,28 @@ def test_the_key_is_on_every_node_that_might_build_the_application(release):
         assert key["valueFrom"]["secretKeyRef"] == {"name": "moeray", "key": "api-key"}
 
 
+@pytest.mark.parametrize(
+    ("values", "args"),
+    [
+        ({"apiKeyFile": "/models/key"}, (Path("/models/key"), False)),
+        ({"noApiKey": True}, (None, True)),
+    ],
+)
+def test_a_key_file_or_an_open_server_needs_no_secret(helm, values, args):
+    release = render(helm, values | {"podMonitor": {"enabled": True}})
+    assert (release.main.api_key_file, release.main.no_api_key) == args
+    assert "secretKeyRef" not in json.dumps(release.cluster)
+    [endpoint] = release.objects["PodMonitor"]["spec"]["podMetricsEndpoints"]
+    assert ("authorization" in endpoint) != release.main.no_api_key
+
+
+def test_no_default_lowers_the_limit_that_a_cache_remembers(helm):
+    assert render(helm, {}).main.cache_size is None
+    for file in ROOT.glob("deploy/serve*.yaml"):
+        args = yaml.safe_load(file.read_text())["applications"][0]["args"]
+        assert DeploySettings(**args).cache_size is None
+
+
 def test_probes_allow_an_hours_load_and_need_no_proxy(release):
     startup = release.containers["main"]["startupProbe"]
     assert startup["periodSeconds"] * startup["failureThreshold"] >= 3600
@@ -172,6 +197,7 @@ def test_values_reach_the_settings(helm):
     release = render(helm, VALUES["unusual"])
     main, [host] = release.main, release.hosts
     assert (main.gpus, main.kv_tokens, main.cache_size) == (((0,), (1,)), 4_000_000, 0)
+    assert (main.max_context, main.temperature, main.reasoning) == (131072, 0, "off")
     assert release.containers["main"]["resources"]["limits"]["nvidia.com/gpu"] == "2"
     assert main.model == host.model == "/models/a: folder/#1"
     assert (host.node, host.quantize, host.speculate) == ("experts-7", "q4", "mtp")
@@ -197,7 +223,13 @@ def test_adding_and_retiring_hosts_restarts_nothing(helm):
         ({"expertHost": [HOST]}, "expertHost"),
         ({"model": {"path": "/models/v3.gguf"}}, "model"),
         ({"model": {"volume": {"claimName": "models"}}}, "claimName"),
-        ({"apiKeySecret": ""}, "apiKeySecret"),
+        ({"apiKeySecret": ""}, "noApiKey: true"),
+        ({"apiKeySecret": None}, "noApiKey: true"),
+        ({"noApiKey": "false"}, "noApiKey"),
+        ({"noApiKey": True, "apiKeyFile": "/models/key"}, "not both"),
+        ({"apiKeyFile": "key"}, "apiKeyFile"),
+        ({"apiKeyFile": "/key", "apiKeySecret": "", "podMonitor": {"enabled": True}}, "PodMonitor"),
+        ({"settings": {"no_api_key": True}}, "no_api_key"),
         ({"cache": {"size": 200}}, "size"),
         ({"cache": {"size": "200Gi"}}, "size"),
         ({"settings": {"max-context": 4096}}, "max-context"),
@@ -227,6 +259,7 @@ def test_the_chart_keeps_up_with_the_code():
     main, host = schema["settings"], schema["expertHosts"]["items"]["properties"]["settings"]
     fixed = {"model", "node", "host", "port", "api_key", "device", "drain_timeout"}
     fixed |= {"cache_dir", "cache_size", "expert_hosts", "expert_replicas", "serves"}
+    fixed |= {"api_key_file", "no_api_key"}
     assert set(main["propertyNames"]["enum"]) == DeploySettings.model_fields.keys() - fixed
     fixed |= {"quantize", "experts_per_token", "speculate"}  # a host takes the main application's
     assert set(host["propertyNames"]["enum"]) == HostSettings.model_fields.keys() - fixed
