@@ -4,7 +4,9 @@
 
 PYTHON ?= python3
 MODEL = ibm-granite/granite-3.1-1b-a400m-instruct
-FLAGS = --quantize q8
+FLAGS =
+# Only the demo is packed to 8 bits. A MODEL that is given runs as it is.
+PACKING = $(if $(filter file,$(origin MODEL)),--quantize q8)
 TESTS = -m "not slow"
 
 # Packages are installed without bytecode, so each process would compile them anew.
@@ -16,13 +18,17 @@ INSTALL := $(BIN)/pip install --no-compile --constraint constraints.txt
 EDITABLE := $(INSTALL) --no-build-isolation --config-settings build-dir=.venv/build --editable
 NATIVE := $(shell find kernels/csrc -type f)
 
-.PHONY: run test test-long test-builds test-install lint format
+.PHONY: run test test-rest test-long test-builds test-install lint format
 
 run: .venv/installed
-	exec $(BIN)/moeray serve "$(MODEL)" $(FLAGS)
+	exec $(BIN)/moeray serve "$(MODEL)" $(PACKING) $(FLAGS)
 
 test: .venv/installed-dev
 	$(BIN)/pytest $(TESTS)
+
+# What `make test` leaves out or skips. It needs helm and Prometheus.
+test-rest: .venv/installed-gpu
+	$(BIN)/pytest -m "slow or tools" --require-tools
 
 test-long: .venv/installed-dev
 	$(BIN)/pytest -m slow
@@ -58,3 +64,8 @@ SOURCES = $(shell find kernels tests benchmarks -name '*.h' -o -name '*.c' -o -n
 .venv/installed-dev: .venv/created pyproject.toml CMakeLists.txt $(NATIVE)
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(EDITABLE) ".[dev]"
 	touch .venv/installed $@
+
+.venv/installed-gpu: .venv/installed-dev
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(EDITABLE) ".[dev,gpu]"
+	$(BIN)/python -c "import flashinfer"
+	touch $@

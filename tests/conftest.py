@@ -45,6 +45,11 @@ def pytest_addoption(parser):
     parser.addoption("--require-tools", action="store_true", help="fail without helm or Prometheus")
 
 
+def pytest_itemcollected(item):
+    if "tool" in item.fixturenames:
+        item.add_marker(pytest.mark.tools)
+
+
 @pytest.fixture(scope="session")
 def tool(request):
     """Finds a program that pip does not install."""

@@ -88,6 +88,7 @@ def test_one_graph_serves_every_length(cuda, heads, kernels, random):
     ],
     ids=["absent", "refuses", "q8"],
 )
+@pytest.mark.tools
 def test_the_fallback_is_announced_once(
     device, heads, kv_dtype, cause, random, monkeypatch, caplog
 ):

@@ -18,6 +18,7 @@ from tests.gpu.reference import BFLOAT16, assert_near, causal_attention, paged_a
 from tests.gpu.test_attention import DECODE, GROUPED, LATENT, MIXED, problem
 
 flashinfer = pytest.importorskip("flashinfer")
+pytestmark = pytest.mark.tools
 
 CPU = torch.device("cpu")
 MLA = "flashinfer.mla._batch_mla._backends"

@@ -1,5 +1,6 @@
 import os
 import re
+import sys
 from dataclasses import replace
 
 import gguf
@@ -205,3 +206,9 @@ def test_the_command_plans_for_the_cpu(moeray, tiny):
 def test_bad_settings_are_refused(moeray, tiny, flags, message):
     with pytest.raises(UserError, match=message):
         moeray("plan", tiny[0], *flags.split())
+
+
+def test_a_gpu_without_the_extra_is_refused_with_the_remedy(moeray, tiny, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pynvml", None)
+    with pytest.raises(UserError, match=r"not installed: nvidia-ml-py\..*'\.\[gpu\]'"):
+        moeray("plan", tiny[0], "--device", "cuda")

@@ -6,6 +6,8 @@ from importlib.util import find_spec
 from moeray.kernels.gpu.limits import OLDEST_ARCHITECTURE
 from moeray.workers.errors import UserError
 
+_PACKAGES = {"torch": "torch", "triton": "triton", "pynvml": "nvidia-ml-py"}  # by module
+
 
 @dataclass(frozen=True)
 class Card:
@@ -23,9 +25,10 @@ class Card:
 
 def find_card(index: int) -> Card:
     """`index` counts as torch does, so CUDA_VISIBLE_DEVICES applies."""
-    if missing := [name for name in ("torch", "triton", "pynvml") if not find_spec(name)]:
+    if missing := [package for module, package in _PACKAGES.items() if not find_spec(module)]:
         raise UserError(
-            f"A GPU needs {', '.join(missing)}. In moeray's checkout, run: pip install '.[gpu]'"
+            f"A GPU needs packages that are not installed: {', '.join(missing)}. Install moeray "
+            "again with its gpu extra, as in `pip install '.[gpu]'`, or use --device cpu."
         )
     import pynvml
     import torch
