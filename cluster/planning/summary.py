@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from moeray.cluster.api.model import Defaults
-from moeray.cluster.cache.limit import limit_of
+from moeray.cluster.cache.limit import DEFAULT_CACHE_BYTES, limit_of
 from moeray.cluster.placement import Seat
 from moeray.cluster.planning.blueprint import Blueprint
 from moeray.cluster.planning.sketch import Share
@@ -50,8 +50,8 @@ def summarize(blueprint: Blueprint, numbered_cpus: bool = True) -> str:
     if placement.of("cache"):
         folder = _printable(settings.cache_dir)
         limit = limit_of(settings.cache_dir, settings.cache_size)
-        size = "no less than is now" if limit is None else f"up to {limit / GB:.1f} GB"
-        rows["cache"] = f"{size} in {folder}"
+        more = ", or what it holds if that is more" if limit is None else ""
+        rows["cache"] = f"up to {(limit or DEFAULT_CACHE_BYTES) / GB:.1f} GB in {folder}{more}"
     if changes := _changes(settings):
         rows["changes"] = _NEXT_LINE.join(changes)
     if defaults := _defaults(blueprint.card.defaults):

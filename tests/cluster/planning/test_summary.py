@@ -1,0 +1,54 @@
+from dataclasses import replace
+
+import pytest
+
+from moeray.cluster.api.model import Defaults
+from moeray.cluster.cache.limit import Limit
+from moeray.cluster.planning.blueprint import prepare
+from moeray.cluster.planning.summary import summarize
+from moeray.cluster.settings import Settings
+from tests.support.text import TEMPLATE
+
+
+@pytest.fixture
+def prepared(models, tmp_path):
+    fixed = {"model": str(models.folder("v2")), "cache_dir": tmp_path / "cache"}
+    return lambda **flags: prepare(Settings(**fixed, **flags), memory=10**10)
+
+
+def test_a_model_that_runs_as_published_has_nothing_to_name(prepared):
+    rows = summarize(prepared()).splitlines()[1:]
+    assert [row.split()[0] for row in rows] == ["attention-0", "expert-0", "cache"]
+
+
+@pytest.mark.parametrize(
+    ("setting", "value"),
+    [
+        ("quantize", "q8"),
+        ("kv_dtype", "q8"),
+        ("context_shift", 0),
+        ("experts_per_token", 2),
+        ("expert_scale", 1.5),
+        ("deferred_experts", 1),
+        ("seed", 0),
+    ],
+)
+def test_what_changes_the_answer_is_named(prepared, setting, value):
+    last = summarize(prepared(**{setting: value})).splitlines()[-1]
+    assert last.startswith(f"  changes      --{setting.replace('_', '-')} {value}: ")
+
+
+def test_another_template_and_the_servers_defaults_are_named(prepared, tmp_path):
+    (template := tmp_path / "mine.jinja").write_text(TEMPLATE)
+    blueprint = prepared(chat_template=template)
+    defaults = Defaults({"temperature": 0.0}, max_tokens=64, thinking=False)
+    shown = summarize(replace(blueprint, card=replace(blueprint.card, defaults=defaults)))
+    assert f"--chat-template {template}: " in shown
+    assert "  defaults     temperature 0.0, max_tokens 64, thinking false" in shown
+
+
+def test_the_cache_row_has_the_limit_that_the_folder_remembers(prepared, tmp_path):
+    assert "up to 21.5 GB" in summarize(prepared())
+    Limit(tmp_path / "cache", 200 * 10**9)
+    assert "up to 200.0 GB" in summarize(prepared())
+    assert "up to 5.0 GB" in summarize(prepared(cache_size="5GB"))
