@@ -41,9 +41,7 @@ class Access:
             refusal = None if scope["type"] == "lifespan" else self._refusal(scope)
             await (error_response(refusal, scope) if refusal else app)(scope, receive, send)
 
-        if not self.origins:
-            return guarded
-        return CORSMiddleware(
+        cors = CORSMiddleware(
             ServerErrorMiddleware(guarded, _answer),  # or a page could not read a 500
             allow_origins=self.origins,
             allow_methods=["*"],
@@ -51,6 +49,15 @@ class Access:
             allow_private_network=True,
             expose_headers=EXPOSED_HEADERS,
         )
+
+        async def admit(scope: Scope, receive: Receive, send: Send) -> None:
+            origin = scope["type"] == "http" and Headers(scope=scope).get("origin")
+            await (cors if origin and self._lists(origin) else guarded)(scope, receive, send)
+
+        return admit if self.origins else guarded
+
+    def _lists(self, origin: str | None) -> bool:
+        return "*" in self.origins or origin in self.origins
 
     def _refusal(self, scope: Scope) -> ApiError | None:
         headers = Headers(scope=scope)
@@ -66,7 +73,7 @@ class Access:
 
     def _against_the_page(self, headers: Headers) -> str | None:
         origin = headers.get("origin")
-        if "*" in self.origins or origin in self.origins:
+        if self._lists(origin):
             return None
         if origin is None:  # as for an image, a script or a link
             foreign = headers.get("sec-fetch-site") in OTHER_SITES

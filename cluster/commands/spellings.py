@@ -104,6 +104,8 @@ def _words(given: list[tuple[str, str | None]]) -> Iterator[str]:
         if value is None:
             yield flag
         elif flag in OTHER_SPELLINGS["served_model_name"]:
-            yield from (f"{flag}={name.strip()}" for name in value.split(","))
+            yield from (f"--served-model-name={name.strip()}" for name in value.split(","))
+        elif flag.startswith("--"):
+            yield f"{flag}={value}"
         else:
-            yield f"{flag}={value}" if flag else value
+            yield from (flag, value) if flag else (value,)

@@ -1,9 +1,13 @@
+import os
+import shlex
 import signal
 import subprocess
 
+import pytest
+
 from tests.cluster.api.cards import QWEN
 from tests.cluster.scripted import TOKENIZER, ScriptedServer, tokens_of
-from tests.e2e.server import COMMAND, free_port, moeray, one_message
+from tests.e2e.server import COMMAND, PATIENCE, free_port, moeray, one_message
 
 
 def test_a_conversation_keeps_its_history(scripted):
@@ -12,6 +16,63 @@ def test_a_conversation_keeps_its_history(scripted):
     scripted.engine.requests.get()
     prompt = TOKENIZER.decode(scripted.engine.requests.get().prompt)
     assert prompt == "system\nbeuser\noneassistant\nhello worlduser\ntwoassistant\n"
+
+
+@pytest.fixture
+def shell(scripted, tmp_path):
+    """Runs a line in which `chat` asks the scripted server."""
+
+    def run(line, data=b"", **options):
+        (tmp_path / "file").write_bytes(data)
+        chat = shlex.join([*COMMAND, "chat", "--url", scripted.url])
+        options |= {"cwd": tmp_path, "capture_output": True, "text": True, "timeout": PATIENCE}
+        return subprocess.run(["bash", "-c", line.replace("chat", chat)], **options)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("line", "data", "message"),
+    [
+        ("cat file | chat Explain", b"\xef\xbb\xbf a\r\n\r\nb\r\n", " a\n\nb\n\nExplain"),
+        ("chat Explain <file", "a\r\nb".encode("utf-16"), "a\nb\n\nExplain"),
+        ("cat file | chat -", b"a\nb\n", "a\nb"),
+        ("cat file | chat Explain", b"", "Explain"),
+        ("chat Explain <&-", b"", "Explain"),
+        # This one writes only when it has seen that it is waited for.
+        (
+            "(until [ -s said ]; do sleep .1; done; echo a) | chat Explain 2>said",
+            b"",
+            "a\n\nExplain",
+        ),
+    ],
+)
+def test_what_is_piped_in_is_part_of_one_message(scripted, shell, line, data, message):
+    done = shell(line, data)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "hello world\n", "")
+    assert TOKENIZER.decode(scripted.engine.requests.get().prompt) == f"user\n{message}assistant\n"
+    assert scripted.engine.requests.empty()
+
+
+def test_a_pipe_that_nobody_writes_to_is_not_waited_for(shell):
+    read, write = os.pipe()
+    with open(read) as stdin, open(write, "w"):
+        done = shell("chat hi", stdin=stdin)
+    assert done.stdout == "hello world\n" and "goes alone" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("line", "data", "said"),
+    [
+        ("chat hi <file", b"\x89PNG\r\n", "not UTF-8 text"),
+        ("chat hi <file", b"ELF\0\0", "zero byte"),
+        ("yes | chat hi", b"", "larger than 64 MiB"),
+        ("chat - <file", b"\n", "nothing to send"),
+    ],
+)
+def test_input_that_is_no_message_is_not_sent(scripted, shell, line, data, said):
+    done = shell(line, data)
+    assert done.returncode == 1 and said in done.stderr and scripted.engine.requests.empty()
 
 
 def test_a_thought_is_shown_apart_and_stays_in_the_history():

@@ -22,6 +22,11 @@ eventually(lambda: client._client.get(f"http://127.0.0.1:{port}/health").status_
 fields = {"model": "test", "prompt": [5], "max_tokens": 5, "extra_body": {"ignore_eos": True}}
 whole = client.completions.create(**fields)
 chunks = list(client.completions.create(**fields, stream=True, logprobs=0))
+for header in ("origin", "host"):
+    foreign = client._client.get(
+        f"http://127.0.0.1:{port}/cache", headers={header: "other.example"}
+    )
+    assert foreign.status_code == 403, header
 ray.shutdown()
 cluster.shutdown()
 print(whole.usage.completion_tokens, len(chunks))

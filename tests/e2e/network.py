@@ -14,7 +14,7 @@ import psutil
 import yaml
 
 from moeray.cluster.embedded.environment import private_environment
-from moeray.cluster.settings import NODE_LABEL
+from moeray.cluster.settings import API_KEY_VARIABLE, NODE_LABEL
 from tests.cluster.scripted import eventually
 
 HEAD = "head"
@@ -46,6 +46,7 @@ class Network:
         self._prefix = f"moeray-{secrets.token_hex(4)}-"
         self.environment = private_environment(self.home, os.environ) | variables
         self.environment["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
+        self.environment.pop(API_KEY_VARIABLE, None)
 
     def __enter__(self):
         with contextlib.ExitStack() as undo:
@@ -90,9 +91,15 @@ class Network:
     def connect(self, name, up):
         ip("-n", self._prefix + HEAD, "link", "set", f"to-{name}", "up" if up else "down")
 
-    def deploy(self, config):
+    def deploy(self, config, **variables):
         (file := self.home / "serve.yaml").write_text(yaml.safe_dump(config))
-        assert self._run(HEAD, *SERVE, "deploy", file).wait(120) == 0, self.output
+        self.serve("deploy", file, **variables)
+
+    def serve(self, *args, **variables):
+        """What Serve's command prints, in a shell with these further variables."""
+        before, shell = len(self.output), [f"{name}={value}" for name, value in variables.items()]
+        assert self._run(HEAD, "env", *shell, *SERVE, *args).wait(120) == 0, self.output
+        return self.output[before:]
 
     @property
     def output(self):

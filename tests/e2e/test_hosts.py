@@ -16,7 +16,7 @@ from tests.cluster.scripted import eventually
 from tests.e2e.checks import assert_serves_right
 from tests.e2e.disturbance import reply, under_load
 from tests.e2e.network import Network
-from tests.e2e.server import NAME, PATIENCE, Service
+from tests.e2e.server import KEY, NAME, PATIENCE, Service
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 EXPERTS = 16
@@ -71,9 +71,22 @@ def cluster(models):
         yield Deployed(network, model)
 
 
+def test_a_key_in_the_deploying_shell_alone_opens_no_server(cluster, models):
+    """Serve's proxy listens on every address, unless a config says otherwise."""
+    args = {"model": str(models.folder("v3")), "host": "127.0.0.1", "port": 8001}
+    config = {"applications": [{"import_path": "moeray.cluster.application:build", "args": args}]}
+    cluster.network.deploy(config, MOERAY_API_KEY=KEY)
+    eventually(lambda: "status: DEPLOYING" not in cluster.network.serve("status"), PATIENCE)
+    said = " ".join(cluster.network.serve("status").split())
+    cluster.network.serve("shutdown", "--yes")
+    assert "DEPLOY_FAILED" in said and "api_key_file" in said and "proxy on 0.0.0.0" in said
+
+
 def test_one_machine(cluster, models):
-    cluster.deploy("serve.yaml", drain_timeout=PATIENCE)
+    (key := cluster.network.home / "key").write_text(f"{KEY}\n")
+    cluster.deploy("serve.yaml", drain_timeout=PATIENCE, host="0.0.0.0", api_key_file=str(key))
     cluster.settle()
+    assert cluster.http.get("/cluster", headers={"x-api-key": ""}).status_code == 401
     assert set(cluster.workers()) == {"router", "attention-0", "expert-0", "cache"}
     assert_serves_right(cluster, models.reference("v3"))
 

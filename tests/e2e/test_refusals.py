@@ -20,6 +20,8 @@ def refusal(model, *flags):
         (["--cache-size", 50], "Give a unit"),
         (["--chat-template", "/dev/null"], "never uses `messages`"),
         (["--api-key", ""], "--api-key"),
+        (["--api-key-file", "/dev/null"], "is empty"),
+        (["-ngl", 99], "--device cuda"),
         (["--isa", "abacus"], "portable"),
         (["--max-context", 5000], "at most 4096"),
         (["--chat-template", "absent.jinja"], "absent.jinja"),

@@ -1,6 +1,7 @@
 import pytest
 import yaml
 
+from moeray.cluster.api.model import Defaults
 from moeray.cluster.hosts.identity import experts_identity
 from moeray.cluster.hosts.survey import survey
 from moeray.cluster.planning.blueprint import prepare
@@ -22,6 +23,21 @@ def test_the_default_name_is_the_models_however_it_is_given(models):
     assert prepared(models.gguf("v2")).card.name == "v2-mainline-BF16"
     assert "-of-" in shard.name
     assert prepared(shard).card.name == "v2-mainline-BF16"
+
+
+def test_the_card_has_the_names_and_the_defaults(models):
+    card = prepared(models.folder("v2"), served_model_name="a,b").card
+    assert (card.name, card.aliases, card.defaults) == ("a,b", (), Defaults())
+    thought = {"reasoning": "off", "reasoning_budget": 0, "reasoning_effort": "low"}
+    flags = {"served_model_name": ["a", "b"], "temperature": 0, "top_k": 20, "max_tokens": "1k"}
+    card = prepared(models.folder("v2"), **flags, **thought).card
+    assert (card.name, card.aliases) == ("a", ("b",))
+    assert card.defaults == Defaults({"temperature": 0, "top_k": 20}, 1024, False, 0, "low")
+
+
+@pytest.mark.parametrize(("size", "runs"), [(None, True), ("1GB", True), (0, False)])
+def test_only_a_size_of_zero_runs_no_cache_service(models, size, runs):
+    assert bool(prepared(models.folder("v2"), cache_size=size).placement.of("cache")) == runs
 
 
 @pytest.mark.parametrize(("cache_dir", "noticed"), [("new/cache", False), ("file/cache", True)])
