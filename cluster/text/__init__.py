@@ -5,7 +5,7 @@ from moeray.cluster.text.conversation import Constraint, Conversation, ToolChoic
 from moeray.cluster.text.grammar import text_guidance
 from moeray.cluster.text.parts import Answer, Call, Part, Thought, Tool
 from moeray.cluster.text.reader import Reader
-from moeray.cluster.text.template import ChatTemplate
+from moeray.cluster.text.template import ChatTemplate, template_of
 from moeray.cluster.text.tokenizer import Tokenizer
 
 __all__ = [
@@ -23,5 +23,6 @@ __all__ = [
     "Tool",
     "ToolChoice",
     "Turn",
+    "template_of",
     "text_guidance",
 ]

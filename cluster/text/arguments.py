@@ -9,6 +9,8 @@ from pydantic_core import from_json
 from moeray.cluster.text.parts import Call, Json
 
 _STRING = re.compile(r'"[^"\\]*(?:\\[^\x00-\x1f][^"\\]*)*"?')
+# Half of a surrogate pair, raw or escaped. The group skips whole pairs and escaped backslashes.
+_HALVES = re.compile(r"(?i)(\\\\|\\ud[89ab]..\\ud[c-f]..)|\\ud[89a-f]..|[\ud800-\udfff]")
 _ESCAPES = {code: json.dumps(chr(code))[1:-1] for code in range(0x20)}
 
 
@@ -26,7 +28,7 @@ def loads(text: str) -> Any:
 def arguments_of(call: Call) -> Json:
     """Clients send back calls that other models garbled. Those count as having no arguments."""
     try:
-        arguments = loads(call.arguments)
+        arguments = loads(_HALVES.sub(lambda found: found[1] or "\ufffd", call.arguments))
     except ValueError:
         return {}
     return arguments if isinstance(arguments, dict) else {}

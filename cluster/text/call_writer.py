@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from string import Template
 
+from moeray.cluster.offload import checkpoint
 from moeray.cluster.text.arguments import arguments_of, dumps
 from moeray.cluster.text.dialects import Dialect, frame
 from moeray.cluster.text.parts import Call
@@ -10,6 +11,7 @@ from moeray.cluster.text.parts import Call
 
 def write_calls(dialect: Dialect, calls: Sequence[Call], first_index: int = 0) -> str:
     def arguments(call: Call) -> str:
+        checkpoint()
         if dialect.parameter is None:
             return call.arguments
         return "".join(

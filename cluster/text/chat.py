@@ -2,24 +2,27 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
 
+from moeray.cluster.offload import checkpoint
+from moeray.cluster.text.abilities import KEEP_THOUGHTS
 from moeray.cluster.text.call_reader import CallReader
-from moeray.cluster.text.conversation import Conversation
+from moeray.cluster.text.conversation import Conversation, Turn, merged
 from moeray.cluster.text.dialects import THINK, THOUGHT, frame
 from moeray.cluster.text.grammar import grammar_for
 from moeray.cluster.text.history import History
 from moeray.cluster.text.limits import check_schemas
 from moeray.cluster.text.parser import ReplyParser
+from moeray.cluster.text.parts import Call, Json, Tool
 from moeray.cluster.text.reader import Reader
 from moeray.cluster.text.template import ChatTemplate
-from moeray.cluster.text.tokenizer import Tokenizer
+from moeray.cluster.text.tokenizer import FarTooLong, Tokenizer
+from moeray.cluster.text.turn_order import arranged
 from moeray.cluster.text.turns import TurnEncoder
 from moeray.workers.engine.messages import Guidance, Opening
 from moeray.workers.errors import UserError
 
-# Templates' names for keeping earlier turns' thoughts. Dropping them would lose the cached prefix.
-_KEEP_THOUGHTS = {"clear_thinking": False, "drop_thinking": False, "preserve_thinking": True}
+_MANY_TURNS = 500  # fewer are rendered anyway, so that a refusal can give their exact size
 
 
 @dataclass(frozen=True)
@@ -42,24 +45,24 @@ class ChatFormat:
 
     def prompt(self, chat: Conversation, longest: int | None = None) -> ChatPrompt:
         """Raises FarTooLong for one that is well past `longest` tokens."""
-        turns, tools = chat.turns, chat.tools
-        if chat.continued and not (turns and turns[-1].role == "assistant" and not turns[-1].calls):
-            raise UserError("Only an assistant's message without tool calls can be continued.")
-        check_schemas((tool.parameters for tool in tools), enforced=False)
-        if not self._call_starts:  # no token can be banned, so unwanted tools have to be hidden
-            tools = chat.callable_tools
-        messages, listed = self._history.inputs(turns[:-1] if chat.continued else turns, tools)
-        variables: dict[str, Any] = {"tools": listed, **_KEEP_THOUGHTS}
-        if chat.thinks is not None:
-            variables |= {"thinking": chat.thinks, "enable_thinking": chat.thinks}
-        if chat.effort and chat.thinks:
-            variables["reasoning_effort"] = chat.effort
-        text = self._template.quoted(messages, **{**variables, **chat.variables})
-        opening = self._opening(text.rstrip())
-        if chat.continued:
-            text += THOUGHT * (opening == "thinking") + self._tokenizer.quote(turns[-1].content)
-            opening = "answering"
-        return ChatPrompt(self._turns.encode(text, chat.cache_salt, longest), opening)
+        turns, begun = _apart_from_reply(chat)
+        check_schemas((tool.parameters for tool in chat.tools), enforced=False)
+        variables = _variables(chat)
+        keeps = all(variables[name] == on for name, on in KEEP_THOUGHTS.items())
+        opens = bool(variables.get("add_generation_prompt", True))
+        turns = arranged(turns, self._history.can, keeps, opens)
+        if longest and len(turns) > _MANY_TURNS and self._fewest_tokens(turns) > longest:
+            raise FarTooLong  # some templates go through the whole history for each result
+        # Where no token can be banned, unwanted tools have to be hidden.
+        text = self._rendered(
+            turns, chat.tools if self._call_starts else chat.callable_tools, variables
+        )
+        opening, quote = self._opening(text.rstrip()), self._tokenizer.quote
+        if begun:
+            text += (quote(begun.thought or "") + THOUGHT) * (opening == "thinking")
+            text, opening = text + quote(begun.content), "answering"
+        tokens = self._turns.encode(text, chat.cache_salt, longest)
+        return ChatPrompt(self._tokenizer.with_bos(tokens), opening)
 
     def guidance(self, chat: Conversation, opening: Opening) -> Guidance | None:
         grammar = grammar_for(chat, self.dialect, self._tokenizer, self._knows_thoughts)
@@ -103,6 +106,35 @@ class ChatFormat:
             keep_stop=keep_stop,
         )
 
+    def _rendered(self, turns: Sequence[Turn], tools: Sequence[Tool], variables: Json) -> str:
+        messages, listed = self._history.inputs(turns, tools)
+        return self._template.quoted(messages, **{**listed, **variables})
+
+    def _fewest_tokens(self, turns: Sequence[Turn]) -> int:
+        """A word takes a token at least. A template may drop thoughts, in either field."""
+        (first_call, further_call), count = self._call_tokens, 0
+        for turn in turns:
+            checkpoint()
+            count += len(turn.content.rpartition(THOUGHT)[2].split())
+            count += first_call + further_call * (len(turn.calls) - 1) if turn.calls else 0
+        return count
+
+    @cached_property
+    def _call_tokens(self) -> tuple[int, int]:
+        """What the template adds for a reply's first call and its result, and for a further one."""
+
+        def size(*replies: int) -> int:
+            turns = [question := Turn("user", "a")]
+            for calls in replies:
+                turns += [
+                    Turn("assistant", calls=[Call("f", "{}")] * calls),
+                    *[Turn("tool")] * calls,
+                ]
+            return len(self._tokenizer.encode(self._rendered([*turns, question], (), {})))
+
+        base = size(1) + 2  # a text may share a token with the template at each end
+        return size(1, 1) - base, size(2) - base
+
     def _opening(self, prompt: str) -> Opening:
         if prompt.endswith(THINK):
             return "thinking"
@@ -110,3 +142,24 @@ class ChatFormat:
 
     def _markers_in(self, text: str) -> list[int]:
         return [piece for piece in self._tokenizer.split(text) if isinstance(piece, int)]
+
+
+def _apart_from_reply(chat: Conversation) -> tuple[Sequence[Turn], Turn | None]:
+    """The history, and the beginning of the reply if that is given."""
+    turns, end = chat.turns, len(chat.turns)
+    if not chat.continued:
+        return turns, None
+    while end and turns[end - 1].role == "assistant" and not turns[end - 1].calls:
+        end -= 1
+    if end == len(turns):
+        raise UserError("Only an assistant's message without tool calls can be continued.")
+    return turns[:end], merged(turns[end:])[0]
+
+
+def _variables(chat: Conversation) -> Json:
+    variables: Json = dict(KEEP_THOUGHTS)
+    if chat.thinks is not None:
+        variables |= {"thinking": chat.thinks, "enable_thinking": chat.thinks}
+    if chat.effort and chat.thinks:
+        variables["reasoning_effort"] = chat.effort
+    return {**variables, **chat.variables}

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any, Literal
 
+from moeray.cluster.offload import checkpoint
 from moeray.cluster.text.parts import Call, Tool
 
 
@@ -22,8 +23,9 @@ def merged(pieces: Iterable[Turn]) -> list[Turn]:
     """A reply may come back in several pieces, which were one turn."""
     turns: list[Turn] = []
     for role, group in groupby(pieces, lambda turn: turn.role):
+        checkpoint()
         run = list(group)
-        if role == "assistant":
+        if role == "assistant" and len(run) > 1:
             content = "\n".join(turn.content for turn in run if turn.content)
             thought = "\n".join(turn.thought for turn in run if turn.thought) or None
             calls = [call for turn in run for call in turn.calls]

@@ -6,13 +6,17 @@ from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
+from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import LoopContext
 from jinja2.sandbox import SandboxedEnvironment
 
+from moeray.cluster.offload import checkpoint
+from moeray.cluster.text import deepseek_template
 from moeray.cluster.text.dialects import THINK, THOUGHT
 from moeray.cluster.text.tokenizer import Tokenizer
+from moeray.workers.checkpoints.vocabulary import Vocabulary
 from moeray.workers.errors import UserError
 
 Message = Mapping[str, Any]
@@ -42,12 +46,20 @@ class Arguments(dict[str, Any]):
         return other + self._text
 
 
+def template_of(vocabulary: Vocabulary) -> str | None:
+    """The checkpoint's own, or else ours if the vocabulary shows its format."""
+    if vocabulary.chat_template:
+        return vocabulary.chat_template
+    added = {token["content"] for token in json.loads(vocabulary.tokenizer_json)["added_tokens"]}
+    return deepseek_template.TEMPLATE if added.issuperset(deepseek_template.SIGNS) else None
+
+
 class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, override: str | None = None) -> None:
         self._tokenizer = tokenizer
-        self.source = source = override or tokenizer.vocabulary.chat_template or ""
+        self.source = source = override or template_of(tokenizer.vocabulary) or ""
         try:
-            self._template = _environment().from_string(source) if source else None
+            self._template = _compiled(source) if source else None
         except jinja2.TemplateSyntaxError as error:
             raise UserError(
                 f"The chat template has an error on line {error.lineno}: {error.message} "
@@ -91,6 +103,7 @@ class ChatTemplate:
             message["content"] = content
 
     def _quoted(self, value: Any) -> Any:
+        checkpoint()
         if isinstance(value, Verbatim):
             return str(value)
         if isinstance(value, Arguments):
@@ -109,7 +122,7 @@ class _Generation(Extension):
 
     tags = {"generation"}  # noqa: RUF012
 
-    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
+    def parse(self, parser: Parser) -> list[nodes.Node]:
         next(parser.stream)
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
@@ -122,6 +135,17 @@ class _Sandbox(SandboxedEnvironment):
         if type(obj) is LoopContext and attribute == "index0":
             return obj.index0
         return super().getattr(obj, attribute)
+
+
+def _compiled(source: str) -> jinja2.Template:
+    """With a checkpoint in each of its loops."""
+    environment = _environment()
+    environment.filters["checkpoint"] = jinja2.pass_context(lambda *_: checkpoint())
+    tree = environment.parse(source)
+    for loop in list(tree.find_all(nodes.For)):
+        pause = nodes.Filter(nodes.Const(None), "checkpoint", [], [], None, None)
+        loop.body.insert(0, nodes.ExprStmt(pause).set_lineno(loop.lineno))
+    return environment.from_string(tree.set_environment(environment))
 
 
 def _environment() -> jinja2.Environment:

@@ -8,6 +8,7 @@ from itertools import groupby, pairwise
 import tokenizers
 from tokenizers import AddedToken, normalizers
 
+from moeray.cluster.offload import checkpoint
 from moeray.cluster.text.dialects import THINK, THOUGHT
 from moeray.workers.checkpoints.bpe import spelled_bytes
 from moeray.workers.checkpoints.vocabulary import Vocabulary
@@ -18,7 +19,11 @@ _MARKER_SHAPE = re.compile(r"<[|\uff5c].+[|\uff5c]>")
 # Such as <tool_call>: no user's text may become one, but a model's are text to its reader.
 _TAG_SHAPE = re.compile(r"</?[\w:]+>|\uff5c\w+\uff5c")
 
-_COUNTED_CHARACTERS = 1 << 16  # at a time
+_SLICE_CHARACTERS = 1 << 16  # tokenized at a time
+_TEXT_WEIGHT = 32  # what a text costs beside its characters
+_BETWEEN_WORDS = re.compile(r" (?<=[^\W\d_] )(?=[^\W\d_])")
+_NEARBY = 512  # characters, which is more than any token has
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _CHARACTERS_PER_TOKEN = 8  # twice the usual, so a prompt that fits is rarely gone through twice
 
 
@@ -70,16 +75,52 @@ class Tokenizer:
         """Markers become control tokens, unless they went through `quote`."""
         utf8(text)
         (ids,) = self.encode_each([text])
-        prefix = list(self.vocabulary.prefix_ids) if add_bos else []
+        return self.with_bos(ids) if add_bos else ids
+
+    def with_bos(self, ids: list[int]) -> list[int]:
+        """Exactly one, if the vocabulary asks for it, whether or not the text has written it."""
+        prefix = list(self.vocabulary.prefix_ids)
         return ids if ids[: len(prefix)] == prefix else prefix + ids
 
     def encode_each(self, texts: Sequence[str]) -> Iterator[list[int]]:
+        """Short texts in batches, and long ones in slices."""
+        batch: list[str] = []
+        size = 0
+        for text in texts:
+            if size + len(text) > _SLICE_CHARACTERS:
+                yield from self._encode_batch(batch)
+                batch, size = [], 0
+            if len(text) > _SLICE_CHARACTERS:
+                yield [
+                    token
+                    for piece in self._slices(text)
+                    for token in self._encode_batch([piece])[0]
+                ]
+            else:
+                batch.append(text)
+                size += len(text) + _TEXT_WEIGHT
+        yield from self._encode_batch(batch)
+
+    def _encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         """Only the backend's batch call lets other threads run meanwhile."""
-        return (e.ids for e in self._backend.encode_batch_fast(texts, add_special_tokens=False))
+        checkpoint()
+        return [e.ids for e in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def _slices(self, text: str) -> Iterator[str]:
+        """Cut between words, where the tokenizer shows that it cuts too."""
+        start, at = 0, 0
+        while found := _BETWEEN_WORDS.search(text, at + _SLICE_CHARACTERS):
+            at = found.start()
+            left, right = text[max(start, at - _NEARBY) : at], text[at : at + _NEARBY]
+            before, after, across = self._encode_batch([left, right, left + right])
+            if before + after == across:
+                yield text[start:at]
+                start = at
+        yield text[start:]
 
     def refuse_hopeless(self, texts: Sequence[str], longest: int | None) -> None:
         """Raises FarTooLong, without going through all of them, if they are well past `longest`."""
-        size = _COUNTED_CHARACTERS
+        size = _SLICE_CHARACTERS
         if longest is None or sum(map(len, texts)) <= max(size, _CHARACTERS_PER_TOKEN * longest):
             return
         text, count = "".join(texts), 0
@@ -91,15 +132,16 @@ class Tokenizer:
 
     def cut(self, text: str) -> list[str]:
         """Parts whose tokens, one after another, are those of the whole."""
-        places = (m.start() for m in self._any_added.finditer(text) if m[0] in self._cuts)
+        places = (m.start() for m in _paced(self._any_added.finditer(text)) if m[0] in self._cuts)
         return [text[start:stop] for start, stop in pairwise([0, *places, len(text)])]
 
     def quote(self, text: str) -> str:
         """`text`, such that `encode` finds no marker that begins in it, whatever follows."""
+        text = whole_characters(text)
         if not self._may_begin.search(text):
             return text
         end = len(text.rstrip())  # a template may trim it
-        places = {initial.end() for initial in self._initials.finditer(text)}
+        places = {initial.end() for initial in _paced(self._initials.finditer(text))}
         last = range(max(0, end - self._longest), end)
         places.update(at + 1 for at in last if text[at:end] in self._beginnings)
         return self._wedge.join(text[a:b] for a, b in pairwise([0, *sorted(places), len(text)]))
@@ -125,6 +167,17 @@ class Tokenizer:
     def decode(self, tokens: Iterable[int]) -> str:
         """Control tokens included."""
         return b"".join(map(self.token_bytes, tokens)).decode(errors="replace")
+
+
+def whole_characters(text: str) -> str:
+    """A client that has cut a text within a surrogate pair sends that in every later request."""
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+
+
+def _paced(matches: Iterable[re.Match[str]]) -> Iterator[re.Match[str]]:
+    for match in matches:
+        checkpoint()
+        yield match
 
 
 def utf8(text: str) -> bytes:

@@ -5,6 +5,7 @@ import threading
 from array import array
 from collections import OrderedDict
 
+from moeray.cluster.offload import checkpoint
 from moeray.cluster.text.tokenizer import Tokenizer, utf8
 
 REMEMBERED_BYTES = 64 << 20
@@ -24,7 +25,7 @@ class TurnEncoder:
         """Salts share nothing, so the time that this takes tells none what another has sent."""
         seed = hashlib.sha256(utf8(salt)).digest()
         parts = self._tokenizer.cut(text)
-        keys = [hashlib.sha256(seed + utf8(part)).digest() for part in parts]
+        keys = [_key(seed, part) for part in parts]
         with self._lock:
             found = {key: self._known[key] for key in keys if key in self._known}
         new = {key: part for key, part in zip(keys, parts, strict=True) if key not in found}
@@ -45,6 +46,11 @@ class TurnEncoder:
                 self._known[key] = ids
             while self._room < 0:
                 self._room += _weight(self._known.popitem(last=False)[1])
+
+
+def _key(seed: bytes, part: str) -> bytes:
+    checkpoint()
+    return hashlib.sha256(seed + utf8(part)).digest()
 
 
 def _weight(ids: "array[int]") -> int:

@@ -28,6 +28,7 @@ MARKERS = """
 <think> </think> <tool_call> </tool_call> <arg_key> </arg_key> <arg_value> </arg_value> ｜DSML｜
 <tool_response> </tool_response> <｜tool▁calls▁begin｜> <｜tool▁calls▁end｜> <｜tool▁sep｜>
 <｜tool▁call▁begin｜> <｜tool▁call▁end｜> <｜User｜> <｜Assistant｜> <｜end▁of▁sentence｜>
+<｜begin▁of▁sentence｜>
 <|tool_calls_section_begin|> <|tool_calls_section_end|> <|tool_call_begin|> <|tool_call_end|>
 <|tool_call_argument_begin|> <|im_start|> <|im_end|> <|im_middle|> <|im_user|> <|im_system|>
 <|im_assistant|> <|user|> <|assistant|> <|system|> <|observation|> <|tool_call|> <|start_of_role|>
@@ -91,6 +92,26 @@ REPLIES = {  # of CALLS
 }
 NAMES = [dialect.name for dialect in DIALECTS]
 
+# Those of llama.cpp's collection. The dialect, and what the model writes before its calls.
+TEMPLATES = {
+    "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B": ("deepseek-v3", "So."),
+    "deepseek-ai-DeepSeek-V3.1": ("deepseek-v3.1", "So."),
+    "deepseek-ai-DeepSeek-V3.2": ("deepseek-v3.2", "hm</think>So.\n\n"),
+    "Kimi-K2-Instruct": ("kimi-k2", "So."),
+    "Kimi-K2-Thinking": ("kimi-k2", "<think>hm</think>So."),
+    "GLM-4.6": ("glm-4.5", "\n<think>hm</think>\nSo.\n"),
+    "GLM-4.7-Flash": ("glm-4.7", "hm</think>So."),
+    "MiniMax-M2": ("minimax-m2", "hm\n</think>\n\nSo.\n"),
+    "meta-llama-Llama-3.1-8B-Instruct": ("qwen3", "So."),  # which it is asked to use
+    "Qwen-Qwen2.5-7B-Instruct": ("qwen3", "So.\n"),
+    "Qwen-Qwen3-0.6B": ("qwen3", "<think>\nhm\n</think>\n\nSo.\n"),
+    "Qwen3-Coder": ("qwen3.5", "So.\n\n"),
+    "Qwen3.5-4B": ("qwen3.5", "hm\n</think>\n\nSo.\n\n"),
+    "ibm-granite-granite-3.3-2B-Instruct": ("granite-3.3", "So."),
+    "ibm-granite-granite-4.0": ("qwen3", "So.\n"),
+}
+R1 = "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B"  # it writes no thought back, not even an empty one
+
 # It knows nothing of tools, so all that they need is written for it.
 _TEMPLATE = (
     "{% for m in messages %}<|turn|>{{ m.role }}\n"
@@ -115,10 +136,22 @@ _BYTES = [_IDS[BYTE_CHARACTERS[byte]] for byte in range(256)]
 _samplers = samplers_for(TOKENIZER.vocabulary, SIZE)
 
 
+def template_in(name: str, forgets: bool = False) -> str:
+    """One that `forgets` drops the thoughts before the last user's turn, as many do."""
+    signs = next(dialect.signs for dialect in DIALECTS if dialect.name == name)
+    kept = "m.reasoning_content and 'user' not in messages[loop.index:] | map(attribute='role')"
+    template = _TEMPLATE.replace("if m.reasoning_content", f"if {kept}") if forgets else _TEMPLATE
+    return "{#" + " ".join(signs) + "#}" + template
+
+
 @cache
 def format_of(name: str) -> ChatFormat:
-    signs = next(dialect.signs for dialect in DIALECTS if dialect.name == name)
-    return ChatFormat(TOKENIZER, "{#" + " ".join(signs) + "#}" + _TEMPLATE)
+    return ChatFormat(TOKENIZER, template_in(name))
+
+
+def published(request, name: str) -> str:
+    checkout = request.getfixturevalue("llama_cpp").checkout
+    return (checkout / f"models/templates/{name}.jinja").read_text()
 
 
 def spelled(text: str) -> list[int]:

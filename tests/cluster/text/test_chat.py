@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import transformers
 
-from moeray.cluster.text import Call, ChatFormat, Conversation, ToolChoice, Turn
+from moeray.cluster.text import Answer, Call, ChatFormat, Conversation, Tokenizer, ToolChoice, Turn
 from moeray.workers.errors import UserError
 from tests.cluster.text.dialects import (
     ASKED,
@@ -18,6 +18,7 @@ from tests.cluster.text.dialects import (
     markers_in,
     read,
 )
+from tests.support.text import BOS
 
 every_dialect = pytest.mark.parametrize("name", NAMES)
 
@@ -107,11 +108,20 @@ def test_what_the_template_is_told_about_thinking(settings, shown):
     assert text_of(ChatFormat(TOKENIZER, template), Conversation([], **settings)) == shown
 
 
-def test_half_a_surrogate_pair_in_a_call_is_refused_if_it_would_reach_the_prompt():
-    chat = followed(ASKED, [Call("f", '{"a": "\ud83d"}')])
-    assert '"arguments": {}' in text_of(format_of("qwen3"), chat)
-    with pytest.raises(UserError, match="surrogate"):
-        format_of("kimi-k2").prompt(chat)
+@every_dialect
+@pytest.mark.parametrize("half", ["\ud83d", "\\ud83d"])
+def test_half_a_surrogate_pair_in_a_call_costs_only_that_character(name, half):
+    chat = followed(ASKED, [Answer("\ud83d"), Call("f", f'{{"a": "kept {half}"}}')])
+    assert "kept " in text_of(format_of(name), chat)
+
+
+@pytest.mark.parametrize("template", ["{{ bos_token }}hello", "hello"])
+@pytest.mark.parametrize("adds", [True, False])
+def test_a_vocabulary_that_adds_a_bos_gets_exactly_one(template, adds):
+    bos = TOKENIZER.marker_ids[BOS]
+    tokenizer = Tokenizer(replace(TOKENIZER.vocabulary, prefix_ids=(bos,) * adds))
+    tokens = ChatFormat(tokenizer, template).prompt(Conversation(ASKED.turns)).tokens
+    assert tokens == [bos] * (adds or "bos" in template) + TOKENIZER.encode("hello")
 
 
 def test_only_an_assistant_can_be_continued():

@@ -10,7 +10,9 @@ from moeray.cluster.text import Answer, ChatFormat, Thought, ToolChoice, Turn
 from tests.cluster.text.dialects import (
     ASKED,
     CALLS,
+    R1,
     REPLIES,
+    TEMPLATES,
     TOKENIZER,
     TOOLS,
     followed,
@@ -20,25 +22,6 @@ from tests.cluster.text.dialects import (
     read,
 )
 
-# The dialect, and what the model writes before its calls.
-TEMPLATES = {
-    "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B": ("deepseek-v3", "So."),
-    "deepseek-ai-DeepSeek-V3.1": ("deepseek-v3.1", "So."),
-    "deepseek-ai-DeepSeek-V3.2": ("deepseek-v3.2", "hm</think>So.\n\n"),
-    "Kimi-K2-Instruct": ("kimi-k2", "So."),
-    "Kimi-K2-Thinking": ("kimi-k2", "<think>hm</think>So."),
-    "GLM-4.6": ("glm-4.5", "\n<think>hm</think>\nSo.\n"),
-    "GLM-4.7-Flash": ("glm-4.7", "hm</think>So."),
-    "MiniMax-M2": ("minimax-m2", "hm\n</think>\n\nSo.\n"),
-    "meta-llama-Llama-3.1-8B-Instruct": ("qwen3", "So."),  # which it is asked to use
-    "Qwen-Qwen2.5-7B-Instruct": ("qwen3", "So.\n"),
-    "Qwen-Qwen3-0.6B": ("qwen3", "<think>\nhm\n</think>\n\nSo.\n"),
-    "Qwen3-Coder": ("qwen3.5", "So.\n\n"),
-    "Qwen3.5-4B": ("qwen3.5", "hm\n</think>\n\nSo.\n\n"),
-    "ibm-granite-granite-3.3-2B-Instruct": ("granite-3.3", "So."),
-    "ibm-granite-granite-4.0": ("qwen3", "So.\n"),
-}
-R1 = "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B"  # it writes no thought back, not even an empty one
 # These leave out the tools or how to call them, or change a list, which transformers forbids.
 UNLIKE_TRANSFORMERS = R1, "deepseek-ai-DeepSeek-V3.1", "Kimi", "ibm-granite-granite-3.3", "meta"
 
