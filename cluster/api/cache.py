@@ -2,17 +2,19 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
+from contextlib import contextmanager
 from typing import Annotated, Any
 
 from fastapi import APIRouter
 from pydantic import Discriminator, RootModel, Tag
 from starlette.requests import Request
-from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.responses import JSONResponse, Response
 
 from moeray.cluster.api.anthropic.request import MessagesRequest
 from moeray.cluster.api.backend import Backend
 from moeray.cluster.api.disconnect import while_connected
+from moeray.cluster.api.download import Download
 from moeray.cluster.api.endpoints import Endpoints
 from moeray.cluster.api.errors import ApiError
 from moeray.cluster.api.openai.chat_request import ChatRequest
@@ -21,16 +23,20 @@ from moeray.cluster.api.openapi import takes
 from moeray.cluster.api.order import Order
 from moeray.cluster.api.responses.request import ResponsesRequest
 from moeray.cluster.cache import blockfile, export
-from moeray.cluster.cache.catalog import Catalog, NoSuchPrefix
+from moeray.cluster.cache.catalog import Catalog, Json, NoSuchPrefix
 from moeray.cluster.cache.prefix import Prefix, checked_name
 from moeray.cluster.channels.stream import Unavailable
+from moeray.cluster.offload import offload
 from moeray.kernels.ops import PAGE_TOKENS
 from moeray.workers.engine.blocks import CALL_BYTES
 from moeray.workers.engine.keys import root_key
+from moeray.workers.engine.messages import QueueFull
 from moeray.workers.errors import UserError
 
 POLL_SECONDS = 0.1
 SAVE_SECONDS = 30.0  # for each further block of a warmed prompt to reach the disk
+CALL_SECONDS = 20.0  # for each answer of the cache service
+MOST_TRANSFERS = 4  # imports and exports at once; each holds one call's blocks
 
 
 def _kind(body: Any) -> str:
@@ -65,13 +71,14 @@ class _Handlers:
     def __init__(self, endpoints: Endpoints, backend: Backend) -> None:
         self._endpoints, self._backend = endpoints, backend
         self._card = endpoints.model.card
+        self._transfers = 0
 
-    async def listing(self) -> Response:
-        return JSONResponse(await self._catalog(Catalog.listing))
+    async def listing(self, request: Request) -> Response:
+        return await _answer(request, self._catalog(Catalog.listing))
 
     def on_name(self, operation: Callable[[Catalog, str], Any]) -> Callable[..., Any]:
-        async def handler(name: str = "") -> Response:
-            return JSONResponse(await self._catalog(operation, checked_name(name)))
+        async def handler(request: Request, name: str = "") -> Response:
+            return await _answer(request, self._catalog(operation, checked_name(name)))
 
         return handler
 
@@ -83,58 +90,77 @@ class _Handlers:
                 f"The prompt has {len(tokens)} tokens. A named prefix needs from {PAGE_TOKENS} to "
                 f"{self._card.context - 1}."
             )
+        return await _answer(request, self._warm(name, tokens, order.cache_salt))
+
+    async def download(self, request: Request, name: str = "") -> Response:
+        found = self._catalog(Catalog.whole, checked_name(name))
+        prefix: Prefix = await while_connected(request.receive, found)
+        head = await offload(export.encode_head, prefix)
+        length = len(head) + len(prefix.tokens) // PAGE_TOKENS * prefix.block_bytes
+        return Download(self._exported(prefix, head), length)
+
+    async def upload(self, request: Request, name: str | None = None) -> Response:
+        with self._transfer():
+            reader = export.Reader(request.stream())
+            prefix, form = await reader.head(self._card.context), await self._page_form()
+            if (prefix.seed, prefix.block_bytes) != (form.seed, form.block_bytes):
+                raise UserError(
+                    f"This prefix was made by {prefix.model[:200]!r} with other weights, settings "
+                    "or numerics. Serve the same files with the same --quantize, --kv-dtype, "
+                    "--deterministic and kind of device, or warm it again."
+                )
+            name = prefix.name if name is None else checked_name(name)
+            prefix = prefix.model_copy(update={"name": name, "model": self._card.name})
+            await self._catalog(Catalog.admit, prefix, False)
+            await self._store(reader, prefix, form)
+            return await _answer(request, self._add(prefix, replace=False, patience=0))
+
+    async def _warm(self, name: str, tokens: list[int], salt: str) -> Json:
         form = await self._page_form()
         prefix = Prefix(
             name=name,
             model=self._card.name,
             seed=form.seed,
-            root=root_key(order.cache_salt).hex(),
+            root=root_key(salt).hex(),
             tokens=tokens,
             block_bytes=form.block_bytes,
         )
         await self._catalog(Catalog.admit, prefix, True)
-        only_prompt = Order(tokens, max_tokens=0, cache_salt=order.cache_salt)
-        await while_connected(request.receive, self._endpoints.generator.run(only_prompt))
-        return await self._add(prefix, SAVE_SECONDS)
+        await self._endpoints.generator.run(Order(tokens, max_tokens=0, cache_salt=salt))
+        return await self._add(prefix, replace=True, patience=SAVE_SECONDS)
 
-    async def download(self, name: str = "") -> Response:
-        prefix: Prefix = await self._catalog(Catalog.whole, checked_name(name))
-        head, keys = export.encode_head(prefix), prefix.block_keys()
-
-        async def parts() -> AsyncIterator[bytes]:
-            yield head
+    async def _exported(self, prefix: Prefix, head: bytes) -> AsyncGenerator[bytes, None]:
+        with self._transfer():
+            keys = await offload(prefix.block_keys)
             for places in _calls(prefix):
-                blocks = await self._backend.call("cache", "load", keys[places.start : places.stop])
+                blocks = await self._ask("load", keys[places.start : places.stop])
+                if not places.start:
+                    yield head
                 if len(blocks) < len(places):
-                    return  # short of the stated length, which every client notices
+                    raise Unavailable(f"A block of {prefix.name!r} was damaged or evicted.")
                 for block in blocks:
                     yield b"".join(blockfile.encode(block))
 
-        length = {"content-length": str(len(head) + len(keys) * prefix.block_bytes)}
-        return StreamingResponse(parts(), headers=length, media_type="application/octet-stream")
-
-    async def upload(self, request: Request, name: str | None = None) -> Response:
-        reader = export.Reader(request.stream())
-        prefix, form = await reader.head(), await self._page_form()
-        if (prefix.seed, prefix.block_bytes) != (form.seed, form.block_bytes):
-            raise UserError(
-                f"This prefix was made by {prefix.model[:200]!r} with other weights, settings or "
-                "numerics. Serve the same files with the same --quantize, --kv-dtype, "
-                "--deterministic and kind of device, or warm it again."
-            )
-        name = prefix.name if name is None else checked_name(name)
-        prefix = prefix.model_copy(update={"name": name, "model": self._card.name})
-        await self._catalog(Catalog.admit, prefix, False)
-        keys = prefix.block_keys()
+    async def _store(self, reader: export.Reader, prefix: Prefix, form: export.PageForm) -> None:
+        keys = await offload(prefix.block_keys)
         parents = [None, *keys]
         for places in _calls(prefix):
             blocks = []
             for at in places:
                 data = await reader.take(form.block_bytes)
-                blocks.append(await asyncio.to_thread(form.check, data, keys[at], parents[at]))
-            await self._backend.call("cache", "save", blocks)
+                blocks.append(await offload(form.check, data, keys[at], parents[at]))
+            await self._ask("save", blocks)
         await reader.end()
-        return await self._add(prefix, 0)
+
+    @contextmanager
+    def _transfer(self) -> Iterator[None]:
+        if self._transfers >= MOST_TRANSFERS:
+            raise QueueFull(f"{MOST_TRANSFERS} imports and exports are open. Try again shortly.")
+        self._transfers += 1
+        try:
+            yield
+        finally:
+            self._transfers -= 1
 
     def _encoded(self, body: WarmRequest) -> tuple[Order, list[int]]:
         order, *others = body.root.orders()
@@ -142,9 +168,9 @@ class _Handlers:
             raise UserError("A name stands for one prefix. Send one prompt.")
         return order, list(self._endpoints.model.encode(order.prompt))
 
-    async def _add(self, prefix: Prefix, patience: float) -> Response:
+    async def _add(self, prefix: Prefix, replace: bool, patience: float) -> Json:
         """Name a prefix once all of its blocks are stored."""
-        keys, most, grew_at = prefix.block_keys(), 0, time.monotonic()
+        keys, most, grew_at = await offload(prefix.block_keys), 0, time.monotonic()
         while (stored := await self._catalog(Catalog.stored, keys)) < len(keys):
             if stored > most:
                 most, grew_at = stored, time.monotonic()
@@ -154,7 +180,7 @@ class _Handlers:
                     "cache's disk and /cluster, then try again."
                 )
             await asyncio.sleep(POLL_SECONDS)
-        return JSONResponse(await self._catalog(Catalog.add, prefix))
+        return await self._catalog(Catalog.add, prefix, replace)
 
     async def _page_form(self) -> export.PageForm:
         await self._catalog(Catalog.stored, [])  # without a cache, that is the cause to name
@@ -164,9 +190,23 @@ class _Handlers:
         if not any(report.seat.role == "cache" for report in self._backend.reports()):
             raise UserError("This server keeps no prefixes on disk. Raise its --cache-size from 0.")
         try:
-            return await self._backend.call("cache", "manage", operation, *args)
+            return await self._ask("manage", operation, *args)
         except NoSuchPrefix as error:
             raise ApiError(404, str(error), param="name") from None
+
+    async def _ask(self, method: str, *args: Any) -> Any:
+        try:
+            async with asyncio.timeout(CALL_SECONDS):
+                return await self._backend.call("cache", method, *args)
+        except TimeoutError:
+            raise Unavailable(
+                f"The cache service has not answered in {CALL_SECONDS:g} seconds. Check /cluster, "
+                "then try again."
+            ) from None
+
+
+async def _answer(request: Request, work: Coroutine[Any, Any, Json]) -> Response:
+    return JSONResponse(await while_connected(request.receive, work))
 
 
 def _calls(prefix: Prefix) -> list[range]:

@@ -1,6 +1,7 @@
 """What can be done to the named prefixes of a store. Every result is plain data."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from pydantic import ByteSize
@@ -44,13 +45,11 @@ class Catalog:
 
     def admit(self, prefix: Prefix, replace: bool) -> None:
         """Refuse a prefix that cannot be added, before its blocks are made."""
-        keys, old = prefix.block_keys(), self._names.all().get(prefix.name)
-        if old and not replace and old.block_keys() != keys:
-            raise UserError(f"Another prefix is named {prefix.name!r}. Remove it, or rename this.")
+        self._displaced(prefix, replace)
         pinned = [other for other in self._names.all().values() if other.pinned]
         sizes = {key: p.block_bytes for p in (*pinned, prefix) for key in p.block_keys()}
         needed, allowed = ByteSize(sum(sizes.values())), ByteSize(self._store.stats().max_bytes)
-        if needed > allowed:
+        if needed > allowed and self._store.limit.known:
             raise UserError(
                 f"{prefix.name!r} and the pinned prefixes need {needed.human_readable()}, but the "
                 f"cache holds {allowed.human_readable()}. Unpin some, or raise --cache-size."
@@ -59,24 +58,47 @@ class Catalog:
     def stored(self, keys: Sequence[bytes]) -> int:
         return self._store.count(keys)
 
-    def add(self, prefix: Prefix) -> Json:
-        """A name that was pinned stays so."""
-        old = self._names.all().get(prefix.name)
-        return self._write(prefix, pinned=bool(old and old.pinned))
+    def add(self, prefix: Prefix, replace: bool) -> Json:
+        """The name may have been taken or pinned since `admit`. One that is pinned stays so."""
+        with self._names.locked():
+            old = self._displaced(prefix, replace)
+            return self._write(prefix, pinned=bool(old and old.pinned))
 
     def pin(self, name: str) -> Json:
-        return self._write(self.whole(name), pinned=True)
+        with self._changing(name):
+            return self._write(self.whole(name), pinned=True)
 
     def unpin(self, name: str) -> Json:
-        return self._write(self._find(name), pinned=False)
+        with self._changing(name):
+            return self._write(self._find(name), pinned=False)
 
     def remove(self, name: str) -> Json:
         """Forget a name, and delete the blocks that nothing else needs."""
-        prefix = self._find(name)
-        self._names.delete(name)
-        named = {key for other in self._names.all().values() for key in other.block_keys()}
-        freed = self._store.prune([key for key in prefix.block_keys() if key not in named])
+        with self._changing(name):
+            prefix = self._find(name)
+            self._names.delete(name)
+            named = {key for other in self._names.all().values() for key in other.block_keys()}
+            freed = self._store.prune([key for key in prefix.block_keys() if key not in named])
         return {"name": name, "freed_bytes": freed * prefix.block_bytes}
+
+    def _changing(self, name: str) -> AbstractContextManager[None]:
+        self._find(name)  # without a name there may be no folder to lock
+        return self._names.locked()
+
+    def _displaced(self, prefix: Prefix, replace: bool) -> Prefix | None:
+        """The one that has its name now, if that may give way."""
+        old = self._names.all().get(prefix.name)
+        if old and old.block_keys() != prefix.block_keys():
+            if old.pinned:
+                raise UserError(
+                    f"Another prefix is pinned as {prefix.name!r}. Unpin or remove it, or choose "
+                    "another name."
+                )
+            if not replace:
+                raise UserError(
+                    f"Another prefix is named {prefix.name!r}. Remove it, or rename this."
+                )
+        return old
 
     def _find(self, name: str) -> Prefix:
         if prefix := self._names.all().get(name):

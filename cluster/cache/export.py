@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 
 from moeray.cluster.cache import blockfile
 from moeray.cluster.cache.prefix import Prefix
+from moeray.cluster.offload import offload
 from moeray.kernels.kv import read_values
 from moeray.workers.engine.blocks import Block
 from moeray.workers.errors import UserError
@@ -27,6 +28,8 @@ MAGIC = b"MOERAYPX"
 FORMAT = 1
 HEADER = struct.Struct("<8sII16s")
 RECORD_BYTES = 64 << 20  # millions of tokens
+SPARE_RECORD_BYTES = 4 << 20  # so that a server with a short context can import for others
+RECORD_BYTES_PER_TOKEN = 8
 
 
 class DamagedExport(UserError):
@@ -76,7 +79,7 @@ class Reader:
         self._parts = parts
         self._data = bytearray()
 
-    async def head(self) -> Prefix:
+    async def head(self, context: int) -> Prefix:
         await self._fill(len(MAGIC))
         if not self._data.startswith(MAGIC):
             raise UserError("This is not an exported prefix. Make one with `moeray cache export`.")
@@ -85,19 +88,25 @@ class Reader:
             raise UserError(f"This export has format {version}, not {FORMAT}. Upgrade moeray.")
         if size > RECORD_BYTES:
             raise DamagedExport("its record is too long")
+        if size > SPARE_RECORD_BYTES + RECORD_BYTES_PER_TOKEN * context:
+            raise UserError(
+                f"This prefix is far longer than the context of {context} tokens, or the file is "
+                "damaged. Raise --max-context, or export it again."
+            )
         record = await self.take(size)
         if xxhash.xxh3_128_digest(record) != checksum:
             raise DamagedExport("its record's checksum is wrong")
         try:
-            return Prefix.model_validate_json(record)
+            return await offload(Prefix.model_validate_json, record)
         except ValueError:
             raise DamagedExport("its record is not valid") from None
 
     async def take(self, size: int) -> bytes:
         if not await self._fill(size):
             raise DamagedExport("it is cut short")
-        taken, self._data = self._data[:size], self._data[size:]
-        return bytes(taken)
+        taken = bytes(self._data[:size])
+        del self._data[:size]
+        return taken
 
     async def end(self) -> None:
         if await self._fill(1):

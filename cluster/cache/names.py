@@ -1,15 +1,20 @@
 """Named prefixes as files, which several processes may share."""
 
+import fcntl
 import hashlib
 import logging
 import os
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from moeray.cluster.cache.prefix import Prefix
 from moeray.workers.errors import UserError
 from moeray.workers.private_files import write_private
+
+# Any other error may pass, and is raised: to overlook a record would be to evict what it pins.
+ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError)
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +35,16 @@ class Names:
         self._refresh()
         return self._pinned
 
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """For a change that depends on what was just read. It holds off other processes too."""
+        lock = os.open(self._folder.with_suffix(".lock"), os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+        finally:
+            os.close(lock)
+
     def write(self, prefix: Prefix) -> None:
         write_private(self._path(prefix.name), [prefix.model_dump_json().encode()])
 
@@ -42,9 +57,11 @@ class Names:
     def _refresh(self) -> None:
         """Read only the files that have been replaced."""
         with self._lock:
-            versions = []
-            for path in self._folder.glob("*.json"):
-                with suppress(OSError):
+            paths, versions = [], []
+            with suppress(*ABSENT):
+                paths = [path for path in self._folder.iterdir() if path.suffix == ".json"]
+            for path in paths:
+                with suppress(*ABSENT):
                     status = os.stat(path)
                     versions.append((path, status.st_ino, status.st_ctime_ns))
             if set(versions) != self._seen.keys():
@@ -57,6 +74,6 @@ class Names:
 def _read(path: Path) -> Prefix | None:
     try:
         return Prefix.model_validate_json(path.read_bytes())
-    except (OSError, ValueError, UserError) as error:
+    except (*ABSENT, ValueError, UserError) as error:
         log.warning("The named prefix in %s is unusable: %s", path, type(error).__name__)
         return None

@@ -1,12 +1,15 @@
 """The cache service: prefix blocks on a shared folder."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from moeray.cluster.cache.catalog import Catalog
+from moeray.cluster.cache.disk import Disk
 from moeray.cluster.cache.store import DiskStore
 from moeray.cluster.roles.worker import Worker
 from moeray.cluster.settings import Settings
+from moeray.cluster.status import Status
 from moeray.workers.engine.blocks import Block
 
 
@@ -14,23 +17,25 @@ class CacheService(Worker):
     def __init__(self, settings: Settings) -> None:
         super().__init__()
         self._settings = settings
+        self._disk = Disk()
 
     def start(self) -> None:
         self._store = DiskStore(self._settings.cache_dir, self._settings.cache_size)
-        self._note_error()
 
     def load(self, keys: Sequence[bytes]) -> list[Block]:
-        return self._store.load(keys)
+        return self._disk.call(self._store.load, keys)
 
     def save(self, blocks: Sequence[Block]) -> list[bytes]:
-        try:
-            return self._store.save(blocks)
-        finally:
-            self._note_error()
+        return self._disk.call(self._store.save, blocks)
 
     def manage(self, operation: Callable[..., Any], *args: Any) -> Any:
         """Run a method of `Catalog`."""
-        return operation(Catalog(self._store), *args)
+        return self._disk.call(operation, Catalog(self._store), *args)
+
+    def status(self) -> Status:
+        if not (status := super().status()).ready:
+            return status
+        return replace(status, error=self._disk.error or self._store.stats().error)
 
     def counters(self) -> dict[str, float]:
         stats = self._store.stats()
@@ -41,6 +46,3 @@ class CacheService(Worker):
             "cache_refused": stats.refused,
             "cache_damaged": stats.damaged,
         }
-
-    def _note_error(self) -> None:
-        self.update(error=self._store.stats().error)

@@ -1,5 +1,7 @@
 """A real engine and a real store behind the real HTTP server, without Ray."""
 
+import asyncio
+
 from typer.testing import CliRunner
 
 from moeray.cluster.cache.catalog import Catalog
@@ -17,6 +19,7 @@ SEED = bytes(range(32))
 class CachingServer(ScriptedServer):
     def __init__(self, model, folder, size=1 << 30, seed=SEED):
         super().__init__()
+        self.stuck, self.waiting = set(), 0  # methods that never answer; their open calls
         self.store, self.form = DiskStore(folder, size), PageForm.of(seed, model.read_page(0))
         self._worker = LinkServer("127.0.0.1", "attention-0")
         self.engine = Engine(model, self._worker.emit, store=self.store, seed=seed_of(seed))
@@ -27,6 +30,12 @@ class CachingServer(ScriptedServer):
         super().__exit__()
 
     async def call(self, role, method, *args):
+        if method in self.stuck:
+            self.waiting += 1
+            try:
+                await asyncio.Event().wait()
+            finally:
+                self.waiting -= 1
         if method == "manage":
             return args[0](Catalog(self.store), *args[1:])
         return self.form if method == "page_form" else getattr(self.store, method)(*args)

@@ -131,6 +131,36 @@ def test_a_pin_outlasts_traffic_and_a_smaller_size_until_it_is_lifted(serve, exp
                 server.cache(verb, "doc", *["absent"] * (verb == "export"))
 
 
+def test_warming_replaces_a_name_only_while_it_is_not_pinned(serve, exported):
+    with serve() as server:
+        server.warm("doc", DOCUMENT[:64])
+        server.warm("doc", DOCUMENT, cache_salt="tenant")
+        server.cache("pin", "doc")
+        pinned = server.prefixes()
+        for prompt, salt in (DOCUMENT[::-1], "tenant"), (DOCUMENT[:64], "tenant"), (DOCUMENT, ""):
+            refusal = server.warm("doc", prompt, cache_salt=salt)
+            assert refusal.status_code == 400 and "is pinned" in refusal.text
+        assert server.warm("doc", DOCUMENT, cache_salt="tenant").json() == pinned["doc"]
+        assert server.http.put("/cache/import", content=exported.data).json() == pinned["doc"]
+        assert server.prefixes() == pinned and pinned["doc"]["tokens"] == 192
+
+
+@pytest.mark.parametrize(("verb", "pinned"), [("warm", True), ("import", True), ("import", False)])
+def test_a_name_that_is_taken_meanwhile_is_not_replaced(serve, exported, monkeypatch, verb, pinned):
+    with serve() as server:
+        server.warm("other", DOCUMENT[:64])
+        rival = server.store.names.all()["other"]
+        rival, admit = rival.model_copy(update={"name": "doc", "pinned": pinned}), Catalog.admit
+        monkeypatch.setattr(
+            Catalog, "admit", lambda *args: (admit(*args), server.store.names.write(rival))
+        )
+        if verb == "warm":
+            refusal = server.warm("doc", DOCUMENT)
+        else:
+            refusal = server.http.put("/cache/import", content=exported.data)
+        assert refusal.status_code == 400 and server.store.names.all()["doc"] == rival
+
+
 def test_removing_a_name_keeps_the_blocks_that_others_need(serve):
     with serve() as server:
         server.warm("long", DOCUMENT)
@@ -155,6 +185,7 @@ DAMAGE = {
     "not an exported prefix": lambda data, _: b"\xef\xbb\xbf" + data,
     "has format 2": lambda data, _: data[:8] + b"\2" + data[9:],
     "record is too long": lambda data, _: data[:12] + b"\xff" * 4 + data[16:],
+    "far longer": lambda data, _: data[:12] + (5 << 20).to_bytes(4, "little") + data[16:],
     "cut short": lambda data, size: data[:-size],
     "follows its last block": lambda data, _: data + b"\n",
     "does not belong": lambda data, size: data[: -2 * size] + data[-size:] * 2,
