@@ -56,6 +56,8 @@ def summarize(blueprint: Blueprint, numbered_cpus: bool = True) -> str:
         rows["changes"] = _NEXT_LINE.join(changes)
     if defaults := _defaults(blueprint.card.defaults):
         rows["defaults"] = ", ".join(defaults)
+    if not_applied := blueprint.card.vocabulary.not_applied:
+        rows["not applied"] = f"the checkpoint's {', '.join(not_applied)}"
     if blueprint.card.aliases:
         rows["also named"] = ", ".join(blueprint.card.aliases)
     kind = f"{spec.routing.active} of {spec.routing.experts} experts"

@@ -1,7 +1,7 @@
 """Byte-level BPE tokenizers, for checkpoints that have no tokenizer.json."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gguf.vocab import bytes_to_unicode
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
@@ -78,7 +78,8 @@ SPLITS = {  # by `tokenizer.ggml.pre`
     "minimax-m2": Split((_by_cases("", r"[\r\n/]"),), composes=True, stops=("[e~[",)),
     "qwen2": _QWEN,
     "refact": _DIGITS_APART,
-    "smaug-bpe": _LLAMA,  # the converter's name for Llama 3's, where tokenizer.json adds no BOS
+    # The converter's name for Llama 3's, where tokenizer.json adds no BOS.
+    "smaug-bpe": replace(_LLAMA, adds_bos=False),
     "smollm": _DIGITS_APART,
 }  # fmt: skip
 _CHARACTER_BYTES = {character: byte for byte, character in BYTE_CHARACTERS.items()}

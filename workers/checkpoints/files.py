@@ -3,8 +3,10 @@
 import json
 import math
 import mmap
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,9 +15,11 @@ from moeray.workers.errors import UserError
 T = TypeVar("T")
 _REQUIRED: Any = object()
 _LFS_POINTER = b"version https://git-lfs"
+MEND = "Correct it, or restore the published file."
 
 
 def damaged(path: Path, cause: object) -> UserError:
+    """Only for what our own checks find in a file's bytes, never for a library's exception."""
     return UserError(f"{path} is damaged or cut short: {cause}. Download it again.")
 
 
@@ -44,11 +48,38 @@ def mapped(path: Path) -> Iterator[mmap.mmap]:
 
 
 def read_text(path: Path) -> str:
-    with mapped(path) as data:
-        try:
-            return data[:].decode("utf-8-sig")
-        except UnicodeDecodeError as error:
-            raise damaged(path, error) from None
+    with mapped(path) as file:
+        data = file[:]
+    try:
+        return data.decode("utf-8-sig").replace("\r\n", "\n")
+    except UnicodeDecodeError as error:
+        lines = error.object[: error.start].decode().split("\n")
+        place = f"line {len(lines)}, column {len(lines[-1]) + 1}"
+        if error.end == len(error.object):
+            raise damaged(path, f"it ends within a character, at {place}") from None
+        raise UserError(f"{path} is not UTF-8, at {place}. Save it as UTF-8.") from None
+
+
+def _not_json(path: Path, error: json.JSONDecodeError) -> UserError:
+    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :].strip()
+    cause = error.msg.removesuffix(" at").removesuffix(" starting")
+    if not rest or cause == "Unterminated string":
+        cause = "it is cut short, or lacks a closing quote or bracket"
+    elif before.endswith(",") and rest[0] in "]}":
+        cause = "a trailing comma comes before this bracket"
+    return UserError(
+        f"{path} is not valid JSON, at line {error.lineno}, column {error.colno}: {cause}. {MEND}"
+    )
+
+
+def _without_repeats(path: Path, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A setting that a user adds would lose to the file's own further down."""
+    values = dict(pairs)
+    if len(values) < len(pairs):
+        for key, value in pairs:
+            if value is not None and value != values[key]:
+                raise UserError(f"{path} gives {key!r} twice, with different values. Keep one.")
+    return values
 
 
 class Fields:
@@ -61,13 +92,20 @@ class Fields:
 
     @classmethod
     def from_json(cls, path: Path) -> "Fields":
+        text = read_text(path)
         try:
-            values = json.loads(read_text(path))
-        except (ValueError, RecursionError) as error:
-            raise damaged(path, error) from None
+            values = json.loads(text, object_pairs_hook=partial(_without_repeats, path))
+        except json.JSONDecodeError as error:
+            raise _not_json(path, error) from None
+        except (ValueError, RecursionError):
+            raise UserError(f"{path} has too long a number, or nests too deep. {MEND}") from None
         if not isinstance(values, dict):
-            raise damaged(path, "it is not a JSON object")
+            raise UserError(f"{path} is not a JSON object. {MEND}")
         return cls(path, values)
+
+    @classmethod
+    def optional(cls, path: Path) -> "Fields":
+        return cls.from_json(path) if path.exists() else cls(path, {})
 
     def under(self, prefix: str) -> "Fields":
         return Fields(self.path, self.values, f"{self._prefix}{prefix}.")
@@ -86,9 +124,11 @@ class Fields:
         value: Any = self.values.get(self._prefix + key)
         if value is None and default is not _REQUIRED:
             return default
-        if kind is float and isinstance(value, int):
-            value = float(value)
-        if not isinstance(value, kind):
+        if kind is float and type(value) is int:
+            value = float(value) if abs(value) <= sys.float_info.max else math.inf
+        if kind is int and type(value) is float and value.is_integer():
+            value = int(value)
+        if not isinstance(value, kind) or (kind is int and type(value) is bool):
             raise self.invalid(key, f"of type {kind.__name__}")
         if isinstance(value, float) and not math.isfinite(value):
             raise self.invalid(key, "finite")
@@ -112,7 +152,5 @@ class Fields:
     def invalid(self, key: str, wanted: str) -> UserError:
         key = self._prefix + key
         found = f"{self.values[key]!r:.60}" if key in self.values else "missing"
-        return UserError(
-            f"{self.path}: {key} must be {wanted}, but is {found}. "
-            "Restore the published file, or convert the model again."
-        )
+        remedy = MEND if self.path.suffix == ".json" else "Use another conversion of this model."
+        return UserError(f"{self.path}: {key} must be {wanted}, but is {found}. {remedy}")

@@ -14,11 +14,11 @@ import gguf
 from gguf import GGUFValueType as Kind
 
 from moeray.kernels.matrix import FORMATS
-from moeray.workers.checkpoints.files import Fields, damaged, mapped
+from moeray.workers.checkpoints.files import Fields, damaged, mapped, unsupported
 from moeray.workers.checkpoints.stored import StoredTensor
 from moeray.workers.errors import UserError
 
-_SCALARS = {
+_SCALARS: dict[int, str] = {
     Kind.UINT8: "B",
     Kind.INT8: "b",
     Kind.UINT16: "H",
@@ -39,38 +39,42 @@ _MAX_ITEMS = 2 << 20
 
 
 class _Cursor:
-    def __init__(self, data: mmap.mmap) -> None:
+    def __init__(self, path: Path, data: mmap.mmap) -> None:
+        self._path = path
         self._data = data
-        self._end = min(len(data), _MAX_HEADER_BYTES)
         self.offset = 0
 
     def take(self, size: int) -> bytes:
         start, self.offset = self.offset, self.offset + size
-        if self.offset > self._end:
-            raise ValueError("its header is incomplete")
+        if self.offset > len(self._data):
+            raise damaged(self._path, "its header is incomplete")
+        if self.offset > _MAX_HEADER_BYTES:
+            raise unsupported(self._path, f"a header of more than {_MAX_HEADER_BYTES >> 20} MiB")
         return self._data[start : self.offset]
 
     def numbers(self, code: str, count: int) -> list[Any]:
         return list(struct.unpack(f"<{count}{code}", self.take(count * struct.calcsize(code))))
 
-    def count(self, size: int = 8) -> int:
-        if (count := int.from_bytes(self.take(size), "little")) > _MAX_ITEMS:
-            raise ValueError(f"its header claims a size of {count}")
+    def count(self, size: int = 8, most: int = _MAX_ITEMS) -> int:
+        if (count := int.from_bytes(self.take(size), "little")) > most:
+            raise damaged(self._path, f"its header claims a size of {count}")
         return count
 
     def string(self) -> str:
-        return self.take(self.count()).decode(errors="replace")
+        return self.take(self.count(most=_MAX_HEADER_BYTES)).decode(errors="replace")
 
     def value(self) -> Any:
-        if (kind := Kind(self.count(4))) == Kind.ARRAY:
-            return self._values(Kind(self.count(4)), self.count())
+        if (kind := self.count(4)) == Kind.ARRAY:
+            return self._values(self.count(4), self.count())
         return self._values(kind, 1)[0]
 
-    def _values(self, kind: Kind, count: int) -> list[Any]:
+    def _values(self, kind: int, count: int) -> list[Any]:
         if kind == Kind.ARRAY:
-            raise ValueError("its header nests arrays")
+            raise unsupported(self._path, "arrays within an array in its header")
         if kind == Kind.STRING:
             return [self.string() for _ in range(count)]
+        if kind not in _SCALARS:
+            raise damaged(self._path, f"its header has a value of the unknown type {kind}")
         return self.numbers(_SCALARS[kind], count)
 
 
@@ -81,10 +85,7 @@ def read_header(path: Path) -> tuple[Fields, dict[str, StoredTensor]]:
             raise UserError(
                 f"{path} is not a GGUF file. Give a GGUF file, or a folder of safetensors."
             )
-        try:
-            return _parse(path, _Cursor(data))
-        except ValueError as error:
-            raise damaged(path, error) from None
+        return _parse(path, _Cursor(path, data))
 
 
 def _parse(path: Path, cursor: _Cursor) -> tuple[Fields, dict[str, StoredTensor]]:

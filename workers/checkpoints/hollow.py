@@ -10,6 +10,7 @@ from pathlib import Path
 from huggingface_hub import HfFileSystem
 
 from moeray.workers.checkpoints.gguf_header import read_header
+from moeray.workers.checkpoints.hub_errors import asking_hub
 from moeray.workers.errors import UserError
 
 GGUF_GUESSES = (1 << 20, 8 << 20, 16 << 20, 64 << 20)  # a GGUF header does not state its size
@@ -27,17 +28,24 @@ def fetch_headers(folder: Path, repo: str, names: Iterable[str]) -> Path:
 def _hollow_copy(hub: HfFileSystem, repo: str, folder: Path, name: str) -> None:
     if not (path := folder / name).resolve().is_relative_to(folder.resolve()):
         raise UserError(f"{repo} names a file outside itself: {name}. Choose another model.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with hub.open(f"{repo}/{name}", cache_type="none") as remote, path.open("wb", 0) as copy:
+    with asking_hub(repo):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        remote = hub.open(f"{repo}/{name}", cache_type="none")
+    with remote, path.open("wb", 0) as copy:
+
+        def take(count: int = -1) -> bytes:
+            with asking_hub(repo):
+                copy.write(data := remote.read(count))
+            return data
+
         if path.suffix == ".safetensors":
-            copy.write(size := remote.read(8))
-            copy.write(remote.read(min(int.from_bytes(size, "little"), SAFETENSORS_LIMIT)))
+            take(min(int.from_bytes(take(8), "little"), SAFETENSORS_LIMIT))
         elif path.suffix == ".gguf":
             for guess in GGUF_GUESSES:
-                copy.write(remote.read(guess - copy.tell()))
+                take(guess - copy.tell())
                 with suppress(UserError):  # opening the model reports one that stays
                     read_header(path)
                     break
         else:
-            copy.write(remote.read())
+            take()
         os.truncate(path, remote.size)

@@ -16,14 +16,17 @@ from huggingface_hub.file_download import repo_folder_name
 
 from moeray.workers.checkpoints.gguf_model import first_shards, model_name, open_gguf, shards
 from moeray.workers.checkpoints.hollow import fetch_headers
+from moeray.workers.checkpoints.hub_errors import asking_hub
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.checkpoints.safetensors_model import INDEX, read_config, weight_files
+from moeray.workers.checkpoints.templates import TEMPLATE_FILES
 from moeray.workers.errors import UserError
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?<!\.gguf)(?::([\w.-]+))?", re.ASCII)
 _SETTINGS_FILES = (
     INDEX,
-    "chat_template.jinja",
+    *TEMPLATE_FILES.values(),
+    "added_tokens.json",
     "config.json",
     "generation_config.json",
     "special_tokens_map.json",
@@ -40,7 +43,8 @@ def fetch_whole(repo: str, names: Sequence[str]) -> Path:
     if names and names[0].endswith(".gguf"):
         with _hollow(repo) as folder:
             open_gguf(fetch_headers(folder, repo, names) / names[0])
-    return Path(snapshot_download(repo, allow_patterns=[escape(name) for name in names]))
+    with asking_hub(repo):
+        return Path(snapshot_download(repo, allow_patterns=[escape(name) for name in names]))
 
 
 @contextmanager
@@ -75,19 +79,12 @@ def resolve(model: str, fetch: Fetch = fetch_whole, mtp: bool = False) -> Path:
     try:
         if cached := _cached(repo, quant):
             return cached
-        if mtp:
-            with _hollow(repo) as folder:
-                open_checkpoint(_download(repo, quant, partial(fetch_headers, folder)), mtp)
-        return _download(repo, quant, fetch)
-    except UserError:
-        raise
-    except Exception as error:  # the hub's client lets those of its HTTP library through
-        cause = str(error).strip().partition("\n")[0]
-        raise UserError(
-            f"{model} is not a local path, and could not be downloaded: {cause}\n"
-            "Check the name, the network and the free disk space. "
-            "A gated model needs `hf auth login`."
-        ) from None
+    except OSError as error:
+        raise UserError(f"The hub's cache cannot be read: {error}. Check its access.") from None
+    if mtp:
+        with _hollow(repo) as folder:
+            open_checkpoint(_download(repo, quant, partial(fetch_headers, folder)), mtp)
+    return _download(repo, quant, fetch)
 
 
 def _cached(repo: str, quant: str | None) -> Path | None:
@@ -107,7 +104,8 @@ def _cached(repo: str, quant: str | None) -> Path | None:
 
 
 def _download(repo: str, quant: str | None, fetch: Fetch) -> Path:
-    names = list_repo_files(repo)
+    with asking_hub(repo):
+        names = list_repo_files(repo)
     if not quant and (INDEX in names or "model.safetensors" in names):
         # The weights come last: a model may be refused first, and with them the cache is whole.
         folder = fetch(repo, [name for name in _SETTINGS_FILES if name in names])

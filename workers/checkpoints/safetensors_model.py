@@ -2,7 +2,6 @@
 
 import json
 import math
-import operator
 import re
 from pathlib import Path
 
@@ -71,24 +70,32 @@ def _read_header(path: Path) -> dict[str, StoredTensor]:
             raise damaged(path, "its header is incomplete")
         header = data[8:start]
     try:
-        return {
-            name: _tensor(path, start, name, entry)
-            for name, entry in json.loads(header).items()
-            if not _UNUSED.search(name)
-        }
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        entries = json.loads(header)
+    except (ValueError, RecursionError) as error:
         raise damaged(path, f"its header is invalid ({error})") from None
+    if not isinstance(entries, dict):
+        raise damaged(path, "its header is not a JSON object")
+    return {
+        name: _tensor(path, start, name, entry)
+        for name, entry in entries.items()
+        if not _UNUSED.search(name)
+    }
 
 
-def _tensor(path: Path, start: int, name: str, entry: dict) -> StoredTensor:
-    if entry["dtype"] not in _TYPES:
+def _tensor(path: Path, start: int, name: str, entry: object) -> StoredTensor:
+    match entry:
+        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [begin, end]} if all(
+            type(number) is int and number >= 0 for number in (*shape, begin, end)
+        ):
+            *outer, columns = shape or [1]
+        case _:
+            raise damaged(path, f"its header's entry for {name} is invalid")
+    if dtype not in _TYPES:
         raise UserError(
-            f"{path}: tensor {name} has type {entry['dtype']}, which moeray cannot read. "
+            f"{path}: tensor {name} has type {dtype}, which moeray cannot read. "
             f"Use the model's GGUF, or safetensors that hold only {', '.join(_TYPES)}."
         )
-    *outer, columns = map(operator.index, entry["shape"] or [1])
-    begin, end = map(operator.index, entry["data_offsets"])
-    tensor = StoredTensor(path, start + begin, entry["dtype"], math.prod(outer), columns)
-    if begin < 0 or tensor.nbytes != end - begin:
-        raise ValueError(f"the shape of {name} does not match its size")
+    tensor = StoredTensor(path, start + begin, dtype, math.prod(outer), columns)
+    if tensor.nbytes != end - begin:
+        raise damaged(path, f"the shape of {name} does not match its size")
     return tensor

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from moeray.kernels.matrix import FORMATS
-from moeray.workers.checkpoints.files import Fields, damaged, unsupported
+from moeray.workers.checkpoints.files import Fields, unsupported
 from moeray.workers.checkpoints.stored import EXPONENT_TYPES, Scales, StoredTensor
 from moeray.workers.errors import UserError
 
@@ -85,7 +85,7 @@ def join_scales(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
 def _scaled(name: str, codes: StoredTensor, scales: StoredTensor | None) -> StoredTensor:
     scheme = SCHEMES[codes.format]
     if scales is None:
-        raise damaged(codes.path, f"{name} has no scales")
+        raise unsupported(codes.path, f"{codes.format} values in {name}, which has no scales")
     if scales.format not in scheme.scale_types:
         raise unsupported(codes.path, f"{scales.format} scales for {scheme.format} in {name}")
     rows, columns = codes.rows, codes.columns * scheme.columns_per_item
@@ -94,7 +94,9 @@ def _scaled(name: str, codes: StoredTensor, scales: StoredTensor | None) -> Stor
         if (scales.rows, scales.columns) == (-(-rows // height), -(-columns // width)):
             break
     else:
-        raise damaged(codes.path, f"the scales of {name} do not match its shape")
+        raise unsupported(
+            codes.path, f"scales that do not match the shape of {name} in any known way"
+        )
     # GLM-4.5-Air's one dense layer is no whole number of blocks wide. Float32 holds it exactly.
     widens = scheme is _FP8 and columns % FORMATS["FP8"].block and ".experts." not in name
     return replace(

@@ -16,6 +16,7 @@ Shape = tuple[str, int, int]  # name, rows, columns
 _HEAD_STEP = 32
 _MOST_EXPERTS = 2048
 _MOST_INDEX_DIMS = 256
+_MATCH = "Restore the settings if they were edited, or use another conversion of this model."
 _LAYER = re.compile(r"blk\.(\d+)\.")
 
 
@@ -29,11 +30,13 @@ def checked_tensors(
 
     def take(name: str, rows: int, columns: int) -> StoredTensor:
         if (tensor := left.pop(name, None)) is None:
-            raise UserError(f"{source} lacks the tensor {name}. Download or convert it again.")
+            raise UserError(
+                f"{source} lacks the tensor {name}, which its settings call for. {_MATCH}"
+            )
         if (tensor.rows, tensor.columns) != (rows, columns):
             raise UserError(
                 f"{tensor.path}: tensor {name} is {tensor.rows} x {tensor.columns}, but the "
-                f"model's settings make it {rows} x {columns}. Download or convert it again."
+                f"model's settings make it {rows} x {columns}. {_MATCH}"
             )
         if rows > 1 and columns % (block := FORMATS[tensor.format].block):
             raise unsupported(
@@ -66,17 +69,20 @@ def checked_tensors(
             if bias:
                 yield f"{layer}attn_{part}.bias", bias.value_range(start, stop)
 
+    if design.tied_head and "token_embd" not in left and "output" in left:
+        left["token_embd"] = left.pop("output")
     tensors = {
         "token_embd": take("token_embd", spec.vocab_size, spec.hidden),
         "output_norm": take("output_norm", 1, spec.hidden),
     }
     if spec.rope.stretches:
         left.pop("rope_freqs", None)
-    if design.tied_head:
-        left.pop("output", None)
-    tensors["output"] = (
-        tensors["token_embd"] if design.tied_head else take("output", spec.vocab_size, spec.hidden)
-    )
+    tensors["output"] = tensors["token_embd"]
+    if "output" in left or not design.tied_head:
+        # Fine-tunes often train a head and leave the flag. transformers then keeps the head too.
+        head = take("output", spec.vocab_size, spec.hidden)
+        if not (design.tied_head and head.repeats(tensors["token_embd"])):
+            tensors["output"] = head
     for index in range(spec.layers):
         layer = f"blk.{index}."
         if split := f"{layer}attn_k_b" in left:

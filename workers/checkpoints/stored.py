@@ -15,6 +15,7 @@ _BLOCKS = {kind.name: sizes for kind, sizes in gguf.GGML_QUANT_SIZES.items()}
 _BLOCKS |= dict.fromkeys(("F8_E4M3", *EXPONENT_TYPES), (1, 1))
 # The same for codes whose scales are kept apart.
 _CODE_BLOCKS = {"FP8": (128, 128), "INT4": (32, 16), "MXFP4": (32, 16)}
+_COMPARED_ROWS = 1024  # at a time
 
 
 def _byte_values() -> dict[str, NDArray[np.float32]]:
@@ -98,6 +99,14 @@ class StoredTensor:
         if self.format in EXPONENT_TYPES:
             return np.ldexp(np.float32(1), np.array(self._mapped(), np.int32) - 127)
         return np.array(gguf.dequantize(self.raw(), gguf.GGMLQuantizationType[self.format]))
+
+    def repeats(self, other: "StoredTensor") -> bool:
+        """Whether it is a copy of another of its shape. It reads up to the first difference."""
+        if self.format != other.format or self.scales or other.scales:
+            return False
+        mine, theirs = self._mapped(), other._mapped()
+        spans = (slice(row, row + _COMPARED_ROWS) for row in range(0, self.rows, _COMPARED_ROWS))
+        return all(np.array_equal(mine[span], theirs[span]) for span in spans)
 
     def _mapped(self) -> NDArray[np.uint8]:
         """Mapped for as long as the array lives."""

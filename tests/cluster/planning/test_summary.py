@@ -7,6 +7,7 @@ from moeray.cluster.cache.limit import Limit
 from moeray.cluster.planning.blueprint import prepare
 from moeray.cluster.planning.summary import summarize
 from moeray.cluster.settings import Settings
+from tests.support.edits import copy_folder, edit_json
 from tests.support.text import TEMPLATE
 
 
@@ -45,6 +46,13 @@ def test_another_template_and_the_servers_defaults_are_named(prepared, tmp_path)
     shown = summarize(replace(blueprint, card=replace(blueprint.card, defaults=defaults)))
     assert f"--chat-template {template}: " in shown
     assert "  defaults     temperature 0.0, max_tokens 64, thinking false" in shown
+
+
+def test_a_checkpoints_setting_that_is_not_applied_is_named(models, tmp_path):
+    folder = copy_folder(models.folder("v2"), tmp_path)
+    edit_json(folder / "generation_config.json", typical_p=0.9)
+    shown = summarize(prepare(Settings(model=str(folder)), memory=10**10))
+    assert "  not applied  the checkpoint's typical_p" in shown
 
 
 def test_the_cache_row_has_the_limit_that_the_folder_remembers(prepared, tmp_path):

@@ -187,6 +187,13 @@ def test_a_name_that_the_hub_does_not_know(hub):
     assert "could not be downloaded" in message and "Check the name" in message
 
 
+def test_a_failure_of_our_own_is_not_called_a_failed_download(hub, models):
+    hub.publish(models.folder("v2"))
+    broken = RESOLVE.replace("try:", "sys.modules[resolve.__module__].read_config = None\ntry:")
+    message = hub.resolve(REPO, broken + "except TypeError:\n    print('passed on')")
+    assert message == "passed on"
+
+
 def test_a_local_path_wins_over_a_hub_name(tmp_path, monkeypatch):
     (tmp_path / REPO).mkdir(parents=True)
     monkeypatch.chdir(tmp_path)

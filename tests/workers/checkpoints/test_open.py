@@ -2,18 +2,25 @@
 
 import json
 import pickle
+import re
+import shlex
 import shutil
+import subprocess
+import sys
 from itertools import product
+from pathlib import Path
 
 import gguf
 import numpy as np
 import pytest
 import torch
 
+from moeray.workers.checkpoints.families import kimi
 from moeray.workers.checkpoints.families.deepseek import DEEPSEEK
 from moeray.workers.checkpoints.files import Fields
 from moeray.workers.checkpoints.gguf_header import read_header
 from moeray.workers.checkpoints.open import open_checkpoint
+from moeray.workers.errors import UserError
 from tests.support.edits import ABSENT, copy_folder, edit_json, edit_tensors, edited_gguf
 from tests.support.families import FAMILIES, random_model
 from tests.support.gguf_files import LAYOUTS
@@ -162,7 +169,9 @@ def test_a_checkpoint_is_only_read_and_its_code_never_runs(models, tmp_path, kin
 
 def test_files_saved_on_windows(models, tmp_path):
     folder = copy_folder(models.folder("v2", sharded=True), tmp_path)
+    (template := folder / "chat_template.jinja").write_text("a\n{{ 'b\nc' }}\n")
     clean = open_checkpoint(folder)
+    template.write_text(template.read_text(), encoding="utf-8-sig", newline="\r\n")
     for path in folder.glob("*.json"):
         text = json.dumps(json.loads(path.read_text()), indent=2, ensure_ascii=False)
         path.write_text(text, encoding="utf-8-sig", newline="\r\n")
@@ -243,6 +252,45 @@ def test_what_older_ggufs_omit(models, tmp_path, experts, heads, gating, groups,
     assert (spec.routing.groups, spec.routing.kept_groups, spec.routing.group_best) == groups
     assert spec.routing.scoring == ("sigmoid" if gating else "softmax")
     assert spec.rope.yarn.beta_fast == beta_fast
+
+
+KIMI = {"expert_count": 384, "attention.head_count": 64, "attention.layer_norm_rms_epsilon": 1e-5}
+
+
+@pytest.mark.parametrize(
+    ("keys", "beta_fast"),
+    [
+        ({"general.name": "Kimi K2 Instruct 0905 BF16"}, 1),
+        ({"general.name": "Kimi-K2-Thinking"}, 1),
+        ({"general.name": "Merged", "general.basename": "Kimi-K2"}, 1),
+        ({"tokenizer.ggml.tokens": ["a", "<|reserved_token_163605|>"]}, 1),
+        ({"general.name": "Kimi K2.5"}, 32),
+        ({"general.name": "Kimi_K2_6_BF16", "general.basename": "Kimi-K2"}, 32),
+        ({"general.base_model.0.repo_url": "https://huggingface.co/moonshotai/Kimi-K2.5"}, 32),
+        ({"general.name": "My Coder", "tokenizer.ggml.tokens": ["a", "<|media_pad|>"]}, 32),
+        ({"general.name": "Kimi K2", "tokenizer.ggml.tokens": ["a", "<|media_pad|>"]}, 32),
+        ({"general.name": "Kimi K2 8-bit", "general.basename": "Kimi-K2"}, 1),
+        ({"general.name": "Kimi K2 Thinking REAP", "expert_count": 192}, 1),
+        ({"general.name": "K2 Instruct", "tokenizer.ggml.pre": "kimi-k2", "expert_count": 192}, 1),
+        ({"general.name": "K2 Instruct", "expert_count": 192}, 32),
+        ({"general.name": "Kimi K2.5", "rope.scaling.yarn_beta_fast": 4.0}, 4),
+    ],
+)
+def test_which_kimi_a_gguf_without_beta_fast_is(models, tmp_path, keys, beta_fast):
+    assert older_gguf_spec(models, tmp_path, **KIMI | keys).rope.yarn.beta_fast == beta_fast
+
+
+def test_a_kimi_that_cannot_be_told_is_refused_with_a_remedy_that_works(tmp_path, monkeypatch):
+    model = random_model("k2", rms_norm_eps=1e-5)
+    shape = model.config.n_routed_experts, model.config.num_attention_heads
+    monkeypatch.setattr(kimi, "SHAPE", shape)
+    path = edited_gguf(model, tmp_path, {"deepseek2.rope.scaling.yarn_beta_fast": ABSENT})
+    with pytest.raises(UserError, match=r"lacks rope\.scaling\.yarn_beta_fast") as refusal:
+        opened(path)
+    program, *flags = shlex.split(re.search(r"gguf-new-metadata \S+ '.*?'", str(refusal.value))[0])
+    command = [Path(sys.executable).with_name(program), *flags, path, tmp_path / "copy.gguf"]
+    subprocess.run(command, check=True, capture_output=True)
+    assert opened(tmp_path / "copy.gguf").spec.rope.yarn.beta_fast == 32
 
 
 def test_a_router_bias_implies_sigmoid_gating(models, tmp_path):

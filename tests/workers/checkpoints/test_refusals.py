@@ -19,7 +19,7 @@ from moeray.workers.errors import UserError
 from tests.support.edits import ABSENT, copy_folder, edit_json, edit_tensors, edited_gguf
 from tests.support.families import FAMILIES
 
-REMEDY = re.compile(r"\. (Check|Choose|Download|Give|Keep|Restore|Run|Use) .*\.$")
+REMEDY = re.compile(r"\. (Check|Choose|Correct|Download|Give|Keep|Restore|Run|Save|Use) .*\.$")
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
 
 
@@ -29,6 +29,7 @@ def assert_refused(path, *causes):
     message = str(caught.value)
     assert all(str(cause) in message for cause in causes), message
     assert REMEDY.search(message) and "\n" not in message, message
+    return message
 
 
 @pytest.fixture
@@ -139,6 +140,8 @@ def test_an_unknown_safetensors_type(folder):
         ({"num_experts_per_tok": 17}, "at most 16"),
         ({"n_group": 3}, "a divisor of 16"),
         ({"rms_norm_eps": float("nan")}, "finite"),
+        ({"rms_norm_eps": 10**400}, "finite"),
+        ({"num_experts_per_tok": True}, "num_experts_per_tok must be of type int"),
         ({"hidden_act": "gelu"}, "hidden_act = 'gelu'"),
         ({"attention_bias": True}, "attention_bias"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
@@ -159,7 +162,11 @@ def test_settings_that_cannot_run(folder, changes, cause):
         ({"tokenizer.ggml.pre": "falcon"}, "pre-tokenizer 'falcon'"),
         ({"tokenizer.ggml.pre": ABSENT}, "pre-tokenizer 'none'"),
         ({"tokenizer.ggml.model": "llama"}, "tokenizer.ggml.model = 'llama'"),
-        ({"tokenizer.ggml.merges": ["no such"]}, "tokenizer is invalid"),
+        ({"tokenizer.ggml.merges": ["no such"]}, "unlike 'no such'"),
+        ({"tokenizer.ggml.token_type": [1]}, "token_type must be one for each token"),
+        ({"general.sampling.top_p": 95.0}, "general.sampling.top_p must be from 0 to 1"),
+        ({"general.sampling.temp": "low"}, "general.sampling.temp must be of type float"),
+        ({"deepseek2.rope.scale_linear": 4.0}, "scale_linear = 4.0"),
         ({"tokenizer.ggml.tokens": ["a"] * 1000}, "the tokenizer's 1000 tokens"),
     ],
 )
@@ -176,6 +183,7 @@ _LLAMA3 = FAMILIES["llama"]["rope_parameters"]
     [
         ("qwen2", {"use_sliding_window": True}, "use_sliding_window"),
         ("qwen2", {"partial_rotary_factor": 0.5}, "partial_rotary_factor = 0.5"),
+        ("qwen2", {"rope_scaling": {"factor": 4.0}}, "rope_scaling must be given a rope_type"),
         ("qwen3-moe", {"decoder_sparse_step": 2}, "decoder_sparse_step"),
         ("llama", {"attention_bias": True}, "attention_bias"),
         ("llama", {"head_dim": 10**12}, "heads of more than"),

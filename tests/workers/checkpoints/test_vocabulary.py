@@ -7,7 +7,7 @@ import tiktoken
 import tokenizers
 import transformers
 
-from moeray.cluster.text import Tokenizer
+from moeray.cluster.text import ChatTemplate, Tokenizer
 from moeray.workers.checkpoints.bpe import BYTE_CHARACTERS, SPLITS, build_tokenizer
 from moeray.workers.checkpoints.files import Fields
 from moeray.workers.checkpoints.open import open_checkpoint
@@ -17,6 +17,7 @@ from tests.support.text import (
     BOS,
     EOS,
     TEMPLATE,
+    TOOLS,
     TURN,
     awkward_texts,
     byte_pair_keys,
@@ -150,7 +151,7 @@ def test_qwen_from_gguf_composes_and_cuts_as_transformers_does(tmp_path):
         ("llama-bpe", ["<|end_of_text|>", "<|eom_id|>", "<|eot_id|>"], (0,)),
         ("minimax-m2", ["[e~["], ()),
         ("qwen2", ["<|endoftext|>", "<|im_end|>"], ()),
-        ("smaug-bpe", ["<|end_of_text|>", "<|eom_id|>", "<|eot_id|>"], (0,)),
+        ("smaug-bpe", ["<|end_of_text|>", "<|eom_id|>", "<|eot_id|>"], ()),
     ],
 )
 def test_what_a_gguf_need_not_say(tmp_path, split, stops, prefix):
@@ -169,6 +170,25 @@ def test_generation_defaults_of_a_folder(folder):
     (folder / "generation_config.json").unlink()
     edit_json(folder / "config.json", eos_token_id=7)
     assert vocabulary(folder).stop_ids == {1, 7}
+
+
+def test_without_do_sample_the_default_is_greedy(folder):
+    edit_json(folder / "generation_config.json", do_sample=False, temperature=0.7, top_k=20.0)
+    assert vocabulary(folder).sampling == {"temperature": 0, "top_k": 20}
+    edit_json(folder / "generation_config.json", do_sample=True, presence_penalty=1.5)
+    assert vocabulary(folder).sampling == {"temperature": 0.7, "top_k": 20, "presence_penalty": 1.5}
+
+
+def test_a_stop_that_the_model_cannot_write_is_none(folder):
+    edit_json(folder / "generation_config.json", eos_token_id=[-1, 9, 10**6])
+    assert vocabulary(folder).stop_ids == {1, 9}
+
+
+def test_settings_that_are_not_applied_are_listed(folder, models, tmp_path):
+    edit_json(folder / "generation_config.json", typical_p=0.9, num_beams=1, suppress_tokens=[5])
+    assert vocabulary(folder).not_applied == ("suppress_tokens", "typical_p")
+    path = edited_gguf(models.reference("v2"), tmp_path, {"general.sampling.mirostat": 2})
+    assert vocabulary(path).not_applied == ("mirostat",)
 
 
 def test_generation_defaults_of_a_gguf(models, tmp_path):
@@ -197,6 +217,26 @@ def test_either_tokenizer_file_can_ask_for_bos(folder):
     assert vocabulary(folder).prefix_ids == (0,)
 
 
+def test_bos_need_not_have_a_name(folder):
+    edit_json(folder / "tokenizer_config.json", bos_token=ABSENT, add_bos_token=True)
+    edit_json(folder / "config.json", bos_token_id=2)
+    assert vocabulary(folder).prefix_ids == (2,)
+
+
+@pytest.mark.parametrize(
+    ("template", "prefix"), [(f"{BOS} {TURN} $A", (0, 2)), (f"$A {BOS}", ()), ("$A", ())]
+)
+def test_the_prefix_is_what_tokenizer_json_puts_first(folder, template, prefix):
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        template, special_tokens=[(BOS, 0), (TURN, 2)]
+    )
+    tokenizer.enable_padding("left", pad_id=1, length=8)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    edit_json(folder / "tokenizer_config.json", add_bos_token=False)
+    assert vocabulary(folder).prefix_ids == prefix
+
+
 def test_older_spellings_of_named_tokens(folder):
     (folder / "special_tokens_map.json").write_text(json.dumps({"bos_token": BOS}))
     eos = {"__type": "AddedToken", "content": TURN}
@@ -213,3 +253,54 @@ def test_where_the_chat_template_may_be(folder):
     assert vocabulary(folder).chat_template == "b"
     (folder / "chat_template.jinja").write_text("c", encoding="utf-8-sig")
     assert vocabulary(folder).chat_template == "c"
+
+
+@pytest.mark.parametrize("tools", [None, TOOLS], ids=["plain", "tools"])
+def test_a_template_for_tools_is_chosen_as_in_transformers(folder, models, tmp_path, tools):
+    loop = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    named = {
+        "default": "\n {{ bos_token }}" + loop + "{{ sep_token }}\n  ",
+        "tool_use": "{% macro f(t) %}{{ t | length }}{% endmacro %}{{ f(tools) }}" + loop + ".\n",
+    }
+    messages = [{"role": "user", "content": "hello"}]
+    listed = [{"name": name, "template": text} for name, text in named.items()]
+    edit_json(folder / "tokenizer_config.json", chat_template=listed, sep_token=TURN)
+    reference = transformers.AutoTokenizer.from_pretrained(folder)
+    expected = reference.apply_chat_template(messages, tools, tokenize=False)
+    found = vocabulary(folder)
+    assert ChatTemplate(Tokenizer(found)).render(messages, tools) == expected
+
+    reference.save_pretrained(folder)  # as a file for each
+    keys = {"tokenizer.chat_template": named["default"]}
+    keys["tokenizer.chat_template.tool_use"] = named["tool_use"]
+    for source in (folder, edited_gguf(models.reference("v2"), tmp_path, keys)):
+        assert vocabulary(source).chat_template == found.chat_template
+
+
+@pytest.mark.parametrize(
+    ("markers", "extra"),
+    [
+        (["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"], ["<|repo_name|>", "<|file_sep|>"]),
+        (["<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>"], []),
+        (["<|code_prefix|>", "<|code_suffix|>", "<|code_middle|>"], []),
+    ],
+    ids=["qwen", "deepseek", "glm"],
+)
+def test_fill_in_markers_are_found_by_their_spelling(tmp_path, markers, extra):
+    def found(tokens, **keys):
+        types = [3] * len(tokens)
+        return from_gguf_keys(
+            tmp_path, pre="gpt-2", tokens=tokens, token_type=types, merges=[], **keys
+        )
+
+    tokens = [*reversed(markers), "<|endoftext|>", *extra]
+    whole = found(tokens)
+    assert (whole.fill_in, whole.fill_in_extra) == ((2, 1, 0), (4, 5) if extra else (None, None))
+    assert whole.fill_in_stops == set(range(3, len(tokens)))
+    assert found(tokens[1:]).fill_in is None
+    assert found(tokens, fim_mid_token_id=3, prefix_token_id=0).fill_in == (0, 1, 3)
+
+
+def test_real_granites_fill_in_markers(granite):
+    found = vocabulary(granite)
+    assert Tokenizer(found).decode(found.fill_in) == "<fim_prefix><fim_suffix><fim_middle>"

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from moeray.workers.checkpoints.families import kimi
 from moeray.workers.checkpoints.families.family import (
     Design,
     Family,
@@ -18,16 +19,22 @@ from moeray.workers.checkpoints.families.rope import read_rope
 from moeray.workers.checkpoints.files import Fields
 from moeray.workers.models.spec import Indexer, LatentAttention
 
-_V2_DEFAULTS = {"scoring_func": "softmax", "topk_method": "greedy", "norm_topk_prob": False}
+_V3_DEFAULTS = {"routed_scaling_factor": 2.5, "n_group": 8, "topk_group": 4}
+# What transformers takes for a key that config.json leaves out, where no tensor's shape shows it.
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "deepseek_v2": {"scoring_func": "softmax", "topk_method": "greedy", "norm_topk_prob": False},
+    "deepseek_v3": _V3_DEFAULTS,
+    "deepseek_v32": _V3_DEFAULTS,
+    "glm4_moe_lite": {"routed_scaling_factor": 1.8, "rms_norm_eps": 1e-5},
+    "glm_moe_dsa": {"routed_scaling_factor": 2.5, "rms_norm_eps": 1e-5},
+}
 # What older GGUFs leave out, by the number of experts and of heads in the published models.
 _OMITTED_GROUPS = {(160, 128): (8, 3), (256, 128): (8, 4)}  # V2 and V2.5; V3 and R1
-_OMITTED_BETA_FAST = {(384, 64): 1.0}  # K2
 _MSCALE_KEY = "rope.scaling.yarn_log_multiplier"
 
 
 def design(config: Fields, indexer: Indexer | None = None) -> Design:
-    if config.get("model_type", str) == "deepseek_v2":
-        config = config.with_defaults(**_V2_DEFAULTS)
+    config = config.with_defaults(**_DEFAULTS.get(config.get("model_type", str), {}))
     nope_dims, rope_dims = config.positive("qk_nope_head_dim"), config.positive("qk_rope_head_dim")
     rope, gain = read_rope(config, rope_dims, config.get("rope_interleave", bool, True))
     attention = LatentAttention(
@@ -48,7 +55,9 @@ def config_from_gguf(keys: Fields, tensors: Tensors) -> dict[str, Any]:
     config = common_config(keys)
     shape = keys.positive("expert_count"), config["num_attention_heads"]
     rope = config["rope_parameters"]
-    rope.setdefault("beta_fast", _OMITTED_BETA_FAST.get(shape))
+    if rope.get("rope_type") == "yarn" and "beta_fast" not in rope:
+        metadata = Fields(keys.path, keys.values)
+        rope["beta_fast"] = kimi.beta_fast(metadata, shape, config["rms_norm_eps"])
     if (tenth := keys.get(_MSCALE_KEY, float, 0.0)) > 0.5:
         raise keys.invalid(_MSCALE_KEY, "a tenth of mscale_all_dim")
     rope["mscale"] = rope["mscale_all_dim"] = 10 * tenth

@@ -20,12 +20,7 @@ def read_rope(
 
     If `partial`, the settings may turn fewer than `dims` values.
     """
-    values = config.get("rope_scaling", dict, {}) or config.get("rope_parameters", dict, {})
-    rope = Fields(config.path, values).with_defaults(
-        rope_type=values.get("type") or "default",
-        rope_theta=config.get("rope_theta", float, 10_000.0),
-        partial_rotary_factor=config.get("partial_rotary_factor", float, 1.0),
-    )
+    rope = _settings(config)
     rope.require("rope_type", "default", "yarn", "llama3")
     if not partial:
         rope.require("partial_rotary_factor", 1)
@@ -39,6 +34,27 @@ def read_rope(
         return plain, 1.0
     yarn, gain = _yarn(rope, config.positive("max_position_embeddings"))
     return replace(plain, yarn=yarn), gain
+
+
+def _settings(config: Fields) -> Fields:
+    """Model cards tell users to add `rope_scaling`, also to a file that has `rope_parameters`."""
+    values: dict[str, Any] = {
+        "rope_type": "default",
+        "rope_theta": config.get("rope_theta", float, 10_000.0),
+        "partial_rotary_factor": config.get("partial_rotary_factor", float, 1.0),
+    }
+    for key in ("rope_parameters", "rope_scaling"):
+        given = Fields(config.path, config.get(key, dict, {}))
+        if "full_attention" in given:  # by the kind of layer, and no other kind runs
+            given = given.section("full_attention")
+        given = given.with_defaults(rope_type=given.values.get("type"))
+        values |= {name: value for name, value in given.values.items() if value is not None}
+        untyped = "rope_type" not in given and values["rope_type"] == "default"
+        if untyped and given.get("factor", float, 1.0) != 1:
+            raise config.invalid(key, 'given a rope_type, such as "yarn", for its factor')
+    if (key := "original_max_position_embeddings") in config:  # transformers prefers this one
+        values[key] = config.values[key]
+    return Fields(config.path, values)
 
 
 def _stretches(rope: Fields, plain: Rope) -> tuple[float, ...]:
@@ -89,6 +105,7 @@ def _yarn(rope: Fields, context: int) -> tuple[Yarn, float]:
 
 def rope_from_gguf(rope: Fields) -> dict[str, Any]:
     rope.require("scaling.type", "none", "yarn")
+    rope.require("scale_linear", 0, 1)
     rope.require("scaling.attn_factor", 1)
     rope.require("scaling.yarn_ext_factor", 1)
     rope.require("scaling.yarn_truncate", True)
