@@ -1,13 +1,11 @@
-"""Text as users save it: with a byte order mark, or with any system's line ends."""
+"""UTF-8 as users save it: with a byte order mark, or with Windows' line ends."""
 
-import codecs
 from pathlib import Path
 from typing import BinaryIO
 
 from moeray.workers.errors import UserError
 
 FILE_BYTES = 1 << 20
-UTF16_MARKS = codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE  # PowerShell's `>` writes these
 
 
 def read_file(path: Path, name: str) -> str:
@@ -23,9 +21,9 @@ def read_text(file: BinaryIO, name: str, most_bytes: int) -> str:
     if len(data) > most_bytes:
         raise UserError(f"{name} is larger than {most_bytes >> 20} MiB.")
     try:
-        text = data.decode("utf-16" if data.startswith(UTF16_MARKS) else "utf-8-sig")
+        text = data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
-        raise UserError(f"{name} is not UTF-8 text: see its byte {error.start}.") from None
+        raise UserError(f"{name} is not UTF-8 text, at byte {error.start}. Convert it.") from None
     if "\0" in text:
         raise UserError(f"{name} is not UTF-8 text: it holds a zero byte.")
     return text.replace("\r\n", "\n")

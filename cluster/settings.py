@@ -39,7 +39,9 @@ def default_cache_dir() -> Path:
 
 
 def default_api_key() -> str | None:
-    return os.environ.get(API_KEY_VARIABLE) or None
+    """A secret that was made from a file keeps its line end."""
+    key = os.environ.get(API_KEY_VARIABLE, "")
+    return key.strip() or key or None  # a blank key is an error, and not an open server
 
 
 def flag(default: Any, help: str, **limits: Any) -> Any:

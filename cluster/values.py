@@ -32,7 +32,7 @@ def _switch(value: Any) -> Any:
 
 
 def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else () if value is None else value
+    return value if isinstance(value, list | tuple) else () if value is None else [value]
 
 
 def _distinct(values: tuple[str, ...]) -> tuple[str, ...]:
@@ -41,8 +41,10 @@ def _distinct(values: tuple[str, ...]) -> tuple[str, ...]:
 
 def _origin(text: str) -> str:
     """As a browser would send it."""
-    if text == "*":
+    if text in ("*", "file://"):  # desktop apps send the second
         return text
+    if text == "null":
+        raise ValueError("Any site can send null, so it is not an origin. Serve the page over HTTP")
     if not re.fullmatch(r"[a-zA-Z][-+.\w]*://([-.\w]+|\[[\w:.]+\])(:\d+)?/?", text, re.ASCII):
         raise ValueError(f"{text!r} is not an origin. Write it as http://localhost:3000, or '*'")
     url = urlsplit(text.lower())

@@ -20,6 +20,8 @@ from moeray.cluster.settings import Settings
 OPEN_PATH = "/health"  # probes hold no key
 LOCAL_NAMES = "localhost", "host.docker.internal"  # and those below them: nobody can register one
 OTHER_SITES = "cross-site", "same-site"  # another port is the same site
+# With no origin, these are a link, or a desktop app: a page that may read must send one.
+HARMLESS_MODES = "navigate", "cors"
 EXPOSED_HEADERS = "x-request-id", "request-id", "retry-after"
 LONGEST_QUOTE = 200
 
@@ -66,7 +68,8 @@ class Access:
         if not self.key:
             why = self._against_the_address(scope["server"][0], headers.get("host", "localhost"))
             return ApiError(403, why, code="host_not_allowed") if why else None
-        if scope["path"] == OPEN_PATH or _offers(self.key, headers):
+        route = scope["path"].removeprefix(scope.get("root_path", ""))  # Serve's route prefix
+        if route == OPEN_PATH or _offers(self.key, headers):
             return None
         why = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
         return ApiError(401, why, code="invalid_api_key")
@@ -75,9 +78,10 @@ class Access:
         origin = headers.get("origin")
         if self._lists(origin):
             return None
-        if origin is None:  # as for an image, a script or a link
-            foreign = headers.get("sec-fetch-site") in OTHER_SITES
-            return "Another site may not embed or link to this server." if foreign else None
+        if origin is None:  # as for an image or a script
+            site, mode = headers.get("sec-fetch-site"), headers.get("sec-fetch-mode")
+            embeds = site in OTHER_SITES and mode not in HARMLESS_MODES
+            return "Another site may not embed this server's replies." if embeds else None
         host = headers.get("host", "").lower()
         if origin.lower() in (f"http://{host}", f"https://{host}"):
             return None
@@ -88,17 +92,13 @@ class Access:
 
     def _against_the_address(self, reached: str, host: str) -> str | None:
         """Without a key. Serve's proxy may listen where the settings do not say."""
-        if not is_loopback(reached):
+        if not (is_loopback(reached) or self.needs_no_key):
             return (
-                None
-                if self.needs_no_key
-                else (
-                    "This server has no API key, so it answers only on loopback. Give it a key, or "
-                    "--no-api-key if it is meant to be open."
-                )
+                "This server has no API key, so it answers only on loopback. Give it a key, or "
+                "--no-api-key if it is meant to be open."
             )
         name = _name_in(host)
-        if not self.on_loopback or _is_local(name):
+        if not (self.on_loopback and is_loopback(reached)) or _is_local(name):
             return None
         if any(o == "*" or _name_in(o.partition("://")[2]) == name for o in self.origins):
             return None

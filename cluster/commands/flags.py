@@ -12,7 +12,7 @@ from pydantic.fields import FieldInfo
 
 from moeray.cluster.commands.config import Given, read_config
 from moeray.cluster.commands.spellings import OTHER_SPELLINGS
-from moeray.cluster.settings import Settings
+from moeray.cluster.settings import API_KEY_VARIABLE, Settings
 from moeray.workers.errors import UserError
 
 Command = Callable[..., None]
@@ -96,7 +96,8 @@ def _settings(flags: dict[str, Any], config: dict[str, Given]) -> Settings:
     except ValidationError as error:
         first = error.errors()[0]
         name, why = str(first["loc"][0]), first["msg"].removeprefix("Value error, ")
-        raise UserError(f"{given[name].where if name in given else _flag(name)}: {why}.") from None
+        where = given[name].where if name in given else f"${API_KEY_VARIABLE}"
+        raise UserError(f"{where}: {why}.") from None
 
 
 def _flag(name: str) -> str:

@@ -12,6 +12,7 @@ from moeray.cluster.planning.conflicts import require_compatible
 from moeray.cluster.planning.gpu_memory import usable_gpu_bytes
 from moeray.cluster.planning.notices import host_notices, model_notices, trade_notices
 from moeray.cluster.planning.preflight import advice, require_room_on_nodes
+from moeray.cluster.saved_text import read_file
 from moeray.cluster.settings import Settings
 from moeray.cluster.text import ChatTemplate, Tokenizer
 from moeray.workers.checkpoints.checkpoint import Checkpoint, is_routed
@@ -180,12 +181,7 @@ def _nodes(topology: Topology, memory: int | None) -> dict[int, NodeMemory]:
 def _read_template(path: Path | None) -> str | None:
     if path is None:
         return None
-    try:
-        source = path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise UserError(
-            f"Cannot read the chat template: {error}. Give --chat-template a UTF-8 Jinja file."
-        ) from error
+    source = read_file(path, "The chat template")
     if "messages" not in source:
         raise UserError(f"{path} never uses `messages`. Give --chat-template a chat template.")
     return source

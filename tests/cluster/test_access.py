@@ -33,7 +33,7 @@ def refusal(reply):
 
 @pytest.fixture(scope="module")
 def admitting():
-    origins = ["HTTPS://App.Example:443/", "chrome-extension://abc"]
+    origins = ["HTTPS://App.Example:443/", "chrome-extension://abc", "file://"]
     with ScriptedServer(api_key="k", access=access(api_key="k", allow_origin=origins)) as server:
         yield server
 
@@ -57,11 +57,19 @@ def test_every_route_is_guarded(scripted, header):
 
 
 @pytest.mark.parametrize(
-    ("site", "status"),
-    [("cross-site", 403), ("same-site", 403), ("same-origin", 200), ("none", 200)],
+    ("site", "mode", "status"),
+    [
+        ("cross-site", "no-cors", 403),  # an image or a script
+        ("same-site", "no-cors", 403),
+        ("same-origin", "no-cors", 200),
+        ("none", "navigate", 200),
+        ("cross-site", "navigate", 200),  # a link
+        ("cross-site", "cors", 200),  # a desktop app that has web security off
+    ],
 )
-def test_a_browser_that_sends_no_origin_still_says_where_it_is(scripted, site, status):
-    assert scripted.http.get("/v1/models", headers={"sec-fetch-site": site}).status_code == status
+def test_a_browser_that_sends_no_origin_still_says_where_it_is(scripted, site, mode, status):
+    headers = {"sec-fetch-site": site, "sec-fetch-mode": mode}
+    assert scripted.http.get("/v1/models", headers=headers).status_code == status
 
 
 def test_its_own_origin_and_clients_without_one_are_served(scripted):
@@ -126,6 +134,13 @@ def test_a_listener_that_the_settings_do_not_know_opens_nothing(scripted, no_api
     assert in_process.get("/v1/models", headers={"host": "localhost"}).status_code == status
 
 
+def test_probes_need_no_key_below_a_route_prefix(scripted):
+    app = create_app(CARD, scripted, access(api_key="k"))
+    in_process = TestClient(app, root_path="/llm")
+    assert in_process.get("/llm/health").status_code == 200
+    assert in_process.get("/llm/v1/models").status_code == 401
+
+
 def test_a_key_does_not_admit_a_foreign_page(admitting):
     refusal(post(admitting, origin="https://other.example", x_api_key="k"))
     refusal(post(admitting, origin=f"{APP}.other.example", x_api_key="k"))
@@ -134,7 +149,9 @@ def test_a_key_does_not_admit_a_foreign_page(admitting):
             client.models.list(extra_headers={"origin": "null"})
 
 
-@pytest.mark.parametrize("origin", [APP, "chrome-extension://abc", "https://other.example"])
+@pytest.mark.parametrize(
+    "origin", [APP, "chrome-extension://abc", "file://", "https://other.example"]
+)
 def test_a_preflight_needs_no_key_and_allows_the_clients_headers(admitting, origin):
     sent = {*admitting.client.default_headers, *admitting.anthropic.default_headers}
     asked = {

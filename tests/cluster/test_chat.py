@@ -35,7 +35,7 @@ def shell(scripted, tmp_path):
     ("line", "data", "message"),
     [
         ("cat file | chat Explain", b"\xef\xbb\xbf a\r\n\r\nb\r\n", " a\n\nb\n\nExplain"),
-        ("chat Explain <file", "a\r\nb".encode("utf-16"), "a\nb\n\nExplain"),
+        ("chat Explain <file", b"a\r\nb", "a\nb\n\nExplain"),
         ("cat file | chat -", b"a\nb\n", "a\nb"),
         ("cat file | chat Explain", b"", "Explain"),
         ("chat Explain <&-", b"", "Explain"),

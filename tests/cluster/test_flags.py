@@ -111,6 +111,12 @@ def test_mistakes_are_named(served, line, said):
         served(line)
 
 
+def test_a_bad_variable_is_not_blamed_on_a_flag(served, monkeypatch):
+    monkeypatch.setenv(API_KEY_VARIABLE, "two words")
+    with pytest.raises(UserError, match=f"{API_KEY_VARIABLE}: Use printable"):
+        served("m")
+
+
 def test_a_value_is_not_taken_for_a_flag(served):
     assert served("m --api-key -secret").api_key == "-secret"
 
@@ -161,7 +167,7 @@ ARGS = {
 }
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize(
     ("name", "text"), [("a.yaml", yaml.safe_dump(ARGS)), ("a.json", json.dumps(ARGS, indent="\t"))]
 )
@@ -207,6 +213,7 @@ def test_paths_start_at_the_config(served, config, tmp_path):
         ("a.yaml", "port: 9\napi_key: sesame: 1", "line 2: "),
         ("a.yaml", "port: 9\nnode: head", "line 2: node is only for `serve deploy`"),
         ("a.yaml", (ROOT / "deploy/serve.yaml").read_text(), "under an application's `args`"),
+        ("a.yaml", "served_model_name: 3.10", "line 1: served_model_name: .* string"),
         ("a.yaml", "- port", "keys with values"),
         ("a.yaml", "port: !!python/name:os.getpid", "line 1: "),
         ("a.yaml", "port: \a", "not YAML"),

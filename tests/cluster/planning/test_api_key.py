@@ -43,6 +43,15 @@ def test_the_variable_may_be_only_on_the_routers_node(monkeypatch):
     assert with_key(settings).api_key == "k"
 
 
+def test_a_variable_from_a_secret_may_end_its_line_but_not_be_blank(monkeypatch):
+    settings = DeploySettings(model="m")
+    monkeypatch.setenv(API_KEY_VARIABLE, "k\r\n")
+    assert key_of() == with_key(settings).api_key == "k"
+    monkeypatch.setenv(API_KEY_VARIABLE, "\n")
+    with pytest.raises(UserError, match=f"{API_KEY_VARIABLE}: Use printable"):
+        with_key(settings)
+
+
 def test_a_setting_comes_before_the_variable_and_two_are_refused(monkeypatch, tmp_path):
     monkeypatch.setenv(API_KEY_VARIABLE, "variable")
     (file := tmp_path / "key").write_text("file")
@@ -56,7 +65,7 @@ def test_a_setting_comes_before_the_variable_and_two_are_refused(monkeypatch, tm
             key_of(api_key_file=file, **other)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("text", ["sesame", "sesame\n", "\r\n sesame \r\n\r\n"])
 def test_a_key_file_as_users_save_it(tmp_path, encoding, text):
     (file := tmp_path / "key").write_bytes(text.encode(encoding))
@@ -70,7 +79,7 @@ def test_a_key_file_as_users_save_it(tmp_path, encoding, text):
         (b"\n", "is empty"),
         (b"sesame\nbarley\n", "holds 2 words"),
         ("sésame".encode(), "printable ASCII"),
-        (b"sesame\xff", "not UTF-8"),
+        ("sesame".encode("utf-16"), "not UTF-8"),
         pytest.param(b"sesame" * 200_000, "larger than 1 MiB", id="large"),
     ],
 )
