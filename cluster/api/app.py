@@ -14,12 +14,13 @@ from moeray.cluster.api.cache import cache_routes
 from moeray.cluster.api.drain import Door
 from moeray.cluster.api.endpoints import Endpoints
 from moeray.cluster.api.errors import EXPECTED
-from moeray.cluster.api.generation import Generator
+from moeray.cluster.api.generator import Generator
 from moeray.cluster.api.metrics import Metrics
 from moeray.cluster.api.model import ModelCard, ServedModel
 from moeray.cluster.api.openai.routes import openai_routes
 from moeray.cluster.api.openapi import gather_schemas
 from moeray.cluster.api.operations import operations_routes
+from moeray.cluster.api.paths import AnyPrefix
 from moeray.cluster.api.refusals import error_response
 from moeray.cluster.api.replies import HEARTBEAT_SECONDS
 from moeray.cluster.api.request_log import LogRequests
@@ -36,7 +37,7 @@ def create_app(
     door: Door | None = None,
 ) -> FastAPI:
     metrics = Metrics(card.name)
-    generator = Generator(ServedModel(card), backend, seed, metrics.record)
+    generator = Generator(ServedModel(card), backend, seed, metrics)
     endpoints = Endpoints(generator, Bodies(card.longest), heartbeat)
     # FastAPI's own pages about the API load their scripts from other hosts.
     app = FastAPI(title="moeray", version=version("moeray"), docs_url=None, redoc_url=None)
@@ -52,6 +53,7 @@ def create_app(
     if door:
         app.add_middleware(door.guard)
     app.add_middleware((access or Access()).guard)
+    app.add_middleware(AnyPrefix)
     app.add_middleware(LogRequests)
     return app
 

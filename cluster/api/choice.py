@@ -1,13 +1,16 @@
 """One reply: an engine's events to the pieces that every API is written from."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
+
+import msgpack
 
 from moeray.cluster.api.spacing import marked
 from moeray.cluster.channels.stream import Unavailable
 from moeray.cluster.text import Answer, Call, Part, Reader, Thought
-from moeray.workers.engine.messages import Event, Finish, Score
+from moeray.workers.engine.messages import Event, Finish, Request, Score
 from moeray.workers.errors import UserError
 
 FAILURES = ("cancelled", "unavailable", "error")
@@ -38,18 +41,39 @@ class Tally:
     computed_tokens: int = 0  # of the prompt, cached ones included
     completion_tokens: int = 0
     first_token_at: float | None = None
+    last_token_at: float = 0.0
     finish: Finish | None = None
+
+
+class Scores:
+    """Those of a prompt's tokens. Packed, they take a tenth of the memory."""
+
+    def __init__(self, count: int) -> None:
+        self.missing = count
+        self._batches: list[bytes] = []
+
+    def extend(self, scores: Sequence[Score]) -> None:
+        self._batches.append(msgpack.packb(scores))
+        self.missing -= len(scores)
+
+    def __iter__(self) -> Iterator[Score]:
+        return chain.from_iterable(map(msgpack.unpackb, self._batches))
 
 
 @dataclass
 class Choice:
     index: int
-    prompt: Sequence[int]
+    request: Request
     reader: Reader
     tally: Tally
-    prompt_scores: list[Score] = field(default_factory=list)  # whole by the first piece
+    prompt_scores: Scores  # whole by the first piece
+    repeats: bool  # the prompt of the choice before it, whose scores it shares
     _thoughts: list[str] = field(default_factory=list)
     _answered: bool = False
+
+    @property
+    def awaits_scores(self) -> bool:
+        return self.repeats and self.prompt_scores.missing > 0
 
     def read(self, event: Event) -> Piece | None:
         tally = self.tally
@@ -60,14 +84,16 @@ class Choice:
             kind = Unavailable if event.finish == "unavailable" else GenerationFailed
             raise kind(event.error or "The request was cancelled.")
         tally.cached_tokens = event.cached_tokens
-        self.prompt_scores += event.prompt_scores
+        if event.prompt_scores:
+            self.prompt_scores.extend(event.prompt_scores)
         if event.token is None and not event.finish:
             tally.computed_tokens = min(event.computed, tally.prompt_tokens)
             return None
         tally.computed_tokens = tally.prompt_tokens
         if event.token is not None:
             tally.completion_tokens += 1
-            tally.first_token_at = tally.first_token_at or time.monotonic()
+            tally.last_token_at = time.monotonic()
+            tally.first_token_at = tally.first_token_at or tally.last_token_at
         parts = self._parts(event)
         tally.finish = "stop" if self.reader.stopped else event.finish
         return Piece(

@@ -8,8 +8,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from moeray.cluster.api.bodies import Bodies
+from moeray.cluster.api.disconnect import while_connected
 from moeray.cluster.api.fields import GenerationRequest
-from moeray.cluster.api.generation import Generation, Generator
+from moeray.cluster.api.generation import Generation
+from moeray.cluster.api.generator import Generator
 from moeray.cluster.api.model import ServedModel
 from moeray.cluster.api.replies import EventReply, WholeReply
 from moeray.cluster.api.validation import Body, parsed
@@ -54,13 +56,22 @@ class Endpoints:
         schema: type[Asked],
         writer_for: Callable[[Generation, Asked, ServedModel], Writer],
     ) -> Response:
-        body, prompts = await self.process(
-            request, schema, lambda body: (body, self.generator.prepare(body.orders()))
-        )
         entry = request.state.log_entry
-        entry.generation = await self.generator.start(prompts, entry.id, _session(request, body))
-        writer = writer_for(entry.generation, body, self.model)
-        return EventReply(writer, self.heartbeat) if body.stream else WholeReply(writer)
+
+        def plan(body: Asked) -> tuple[Generation, Response]:
+            generation = self.generator.plan(body.orders(), entry.id, _session(request, body))
+            writer = writer_for(generation, body, self.model)
+            reply = EventReply(writer, self.heartbeat) if body.stream else WholeReply(writer)
+            return generation, reply
+
+        generation, reply = await self.process(request, schema, plan)
+        try:
+            await while_connected(request.receive, generation.start())
+        except BaseException:
+            generation.close()
+            raise
+        entry.generation = generation
+        return reply
 
 
 def _session(request: Request, body: GenerationRequest) -> str:

@@ -1,20 +1,19 @@
-"""From orders to the engine's requests, and from their events to one stream of pieces."""
+"""The replies to one HTTP request: from the engine's events to one stream of pieces."""
 
 import asyncio
-import random
 import time
-import uuid
-from collections.abc import Callable, Sequence
-from contextlib import closing
-from dataclasses import dataclass, replace
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
 
-from moeray.cluster.api.backend import Backend
 from moeray.cluster.api.choice import FAILURES, Choice, Piece, Tally
-from moeray.cluster.api.model import ServedModel
-from moeray.cluster.api.order import Order
-from moeray.cluster.api.preparation import Prepared, prepare
 from moeray.cluster.channels.stream import Stream
-from moeray.cluster.offload import offload
+from moeray.workers.engine.messages import QueueFull, Request
+from moeray.workers.errors import UserError
+
+CHOICES_AT_ONCE = 16  # a step's time grows with its streams, and other clients wait for it
+EVENTS_AT_ONCE = 64  # between turns of the event loop
+MOST_HELD = 1 << 20  # tokens and their alternatives, in a reply that is not streamed
+RETRY_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
@@ -29,110 +28,110 @@ class Usage:
 
 
 class Generation:
-    """The replies to one HTTP request. Always `close` it."""
+    """Always `close` it."""
 
-    def __init__(self, id: str, ended: Callable[[Tally], None]) -> None:
-        self.id = id
-        self.choices: list[Choice] = []
-        self._prompts: list[Tally] = []
-        self._streams: list[Stream] = []
+    def __init__(
+        self,
+        id: str,
+        choices: Sequence[Choice],
+        open: Callable[[Request], Awaitable[Stream]],
+        ended: Callable[[Tally], None],
+    ) -> None:
+        self.id, self.choices = id, choices
+        self.lost_tokens = 0  # of the conversation's earlier prompt, to a changed history
+        self._open, self._ended = open, ended
+        self._unopened = dict(enumerate(choices))
+        self._streams: dict[int, Stream] = {}  # of the choices under way
         self._arrived = asyncio.Event()
         self._alarm: asyncio.TimerHandle | None = None
-        self._ended = ended
+        self._retry_at = 0.0
 
     @property
     def done(self) -> bool:
-        return all(choice.tally.finish for choice in self.choices)
+        return not (self._streams or self._unopened)
 
     @property
     def usage(self) -> Usage:
+        prompts = [choice.tally for choice in self.choices if not choice.repeats]
         return Usage(
-            sum(tally.prompt_tokens for tally in self._prompts),
-            sum(tally.cached_tokens for tally in self._prompts),
-            sum(tally.computed_tokens for tally in self._prompts),
+            sum(tally.prompt_tokens for tally in prompts),
+            sum(tally.cached_tokens for tally in prompts),
+            sum(tally.computed_tokens for tally in prompts),
             sum(choice.tally.completion_tokens for choice in self.choices),
             sum(choice.reader.thought_tokens for choice in self.choices),
         )
 
-    def add(self, choice: Choice, stream: Stream, repeats_prompt: bool) -> None:
-        self.choices.append(choice)
-        self._streams.append(stream)
-        if not repeats_prompt:
-            self._prompts.append(choice.tally)
-        stream.ring(self._arrived)
+    async def start(self) -> None:
+        """Raises if the first choices are refused."""
+        await self._open_more()
 
     async def take(self, until: float | None = None) -> list[Piece]:
         """Return by the loop's time `until`, if with nothing. A failure follows earlier pieces."""
         if until is not None and self._alarm is None:  # a new timer for each token would be dear
             self._alarm = asyncio.get_running_loop().call_at(until, self._wake)
-        await self._arrived.wait()
+        try:
+            await self._open_more()
+        except QueueFull:  # it was accepted, so it waits its turn
+            await asyncio.sleep(RETRY_SECONDS)
+            return []
+        await (asyncio.sleep(0) if self._arrived.is_set() else self._arrived.wait())
         self._arrived.clear()
         pieces: list[Piece] = []
-        for choice, stream in zip(self.choices, self._streams, strict=True):
+        for index, stream in list(self._streams.items()):
+            choice = self.choices[index]
             while stream.events and not choice.tally.finish:
-                if pieces and stream.events[0].finish in FAILURES:
+                if len(pieces) == EVENTS_AT_ONCE or (
+                    pieces and stream.events[0].finish in FAILURES
+                ):
                     self._arrived.set()
                     return pieces
                 if piece := choice.read(stream.events.popleft()):
                     pieces.append(piece)
             if choice.tally.finish:
-                stream.close()  # a stop string ends a reply before the engine does
+                self._streams.pop(index).close()  # a stop string ends it before the engine does
         return pieces
 
     async def take_all(self) -> list[Piece]:
-        pieces = []
+        pieces, held = [], 0
         while not self.done:
-            pieces += await self.take()
+            pieces += (more := await self.take())
+            held += sum(1 + len(piece.top_logprobs) for piece in more)
+            if held > MOST_HELD:
+                raise UserError(
+                    f"The reply has grown past {MOST_HELD:,} tokens and alternatives. "
+                    "Stream it, or ask for fewer."
+                )
         return pieces
 
     def close(self) -> None:
         if self._alarm:
             self._alarm.cancel()
-        for choice, stream in zip(self.choices, self._streams, strict=True):
+        for stream in self._streams.values():
             stream.close()
+        self._streams.clear()
+        for choice in self.choices:
             choice.tally.finish = choice.tally.finish or "cancelled"
-            self._ended(choice.tally)
+            if choice.index not in self._unopened:
+                self._ended(choice.tally)
+
+    async def _open_more(self) -> None:
+        """Raises QueueFull only if no choice is under way."""
+        for choice in list(self._unopened.values()):
+            if len(self._streams) >= (CHOICES_AT_ONCE if time.monotonic() > self._retry_at else 1):
+                return
+            if choice.awaits_scores:
+                continue
+            try:
+                self._streams[choice.index] = stream = await self._open(choice.request)
+            except QueueFull:
+                self._retry_at = time.monotonic() + RETRY_SECONDS
+                if self._streams:
+                    return
+                raise
+            del self._unopened[choice.index]
+            choice.tally.worker = stream.worker
+            stream.ring(self._arrived)
 
     def _wake(self) -> None:
         self._alarm = None
         self._arrived.set()
-
-
-class Generator:
-    def __init__(
-        self, model: ServedModel, backend: Backend, seed: int | None, ended: Callable[[Tally], None]
-    ) -> None:
-        self.model = model
-        self._backend = backend
-        self._seeds = random.Random(seed)  # for requests that bring none
-        self._ended = ended
-
-    def prepare(self, orders: Sequence[Order]) -> list[Prepared]:
-        """Off the event loop."""
-        return [prepare(self.model, order, self._seeds.getrandbits(63)) for order in orders]
-
-    async def start(
-        self, prompts: Sequence[Prepared], id: str | None = None, session: str = ""
-    ) -> Generation:
-        """Its choices are each order's `n` in turn. If one is refused, none runs."""
-        started, generation = time.monotonic(), Generation(id or uuid.uuid4().hex, self._ended)
-        try:
-            for prepared in prompts:
-                order, request, new_reader = prepared.order, prepared.request, prepared.new_reader
-                for repeat in range(order.n):
-                    index = len(generation.choices)
-                    sampling = replace(request.sampling, seed=request.sampling.seed ^ repeat)
-                    own = replace(request, id=f"{generation.id}-{index}", sampling=sampling)
-                    stream = await self._backend.open(own, order.live, session)
-                    tally = Tally(len(request.prompt), started, stream.worker)
-                    choice = Choice(index, own.prompt, new_reader(), tally)
-                    generation.add(choice, stream, repeats_prompt=repeat > 0)
-        except BaseException:
-            generation.close()
-            raise
-        return generation
-
-    async def run(self, order: Order) -> None:
-        """For its effect on the cache: the reply is dropped."""
-        with closing(await self.start(await offload(self.prepare, [order]))) as generation:
-            await generation.take_all()

@@ -102,6 +102,11 @@ class Metrics:
         )
         self._prompt = histogram("request_prompt_tokens", "Length of a prompt", TOKENS)
         self._reply = histogram("request_generation_tokens", "Length of a reply", TOKENS)
+        self.lost_tokens = Counter(
+            *("prefix_lost_tokens", "Tokens that conversations lost to a changed history"),
+            *(["model_name"], "moeray"),
+            registry=registry,
+        ).labels(model_name)
         self._outcomes = {
             **outcomes("request_success", "Requests that ran to their end", SUCCESSES),
             **outcomes("request_failure", "Accepted requests that did not", FAILURES),
@@ -109,17 +114,17 @@ class Metrics:
 
     def record(self, tally: Tally) -> None:
         assert tally.finish
-        now = time.monotonic()
         self._outcomes[tally.finish].inc()
         if tally.first_token_at is None:
             return
         self._first.observe(tally.first_token_at - tally.started)
         if tally.finish in SUCCESSES:
-            self._whole.observe(now - tally.started)
+            self._whole.observe(tally.last_token_at - tally.started)
             self._prompt.observe(tally.prompt_tokens)
             self._reply.observe(tally.completion_tokens)
             if tally.completion_tokens > 1:
-                self._pace.observe((now - tally.first_token_at) / (tally.completion_tokens - 1))
+                seconds = tally.last_token_at - tally.first_token_at
+                self._pace.observe(seconds / (tally.completion_tokens - 1))
 
     def render(self, reports: Sequence[Report]) -> bytes:
         self._reports = reports

@@ -14,8 +14,16 @@ HEADERS = {
 }
 
 
-def error_response(cause: Exception, scope: Scope) -> Response:
+def noted(cause: Exception, scope: Scope) -> ApiError:
+    """As the client gets it. The request's log line will give it too."""
     error = ApiError.of(cause)
+    if entry := scope.get("state", {}).get("log_entry"):
+        entry.error = str(error)
+    return error
+
+
+def error_response(cause: Exception, scope: Scope) -> Response:
+    error = noted(cause, scope)
     is_anthropic = "/v1/messages" in scope["path"] or b"anthropic-version" in dict(scope["headers"])
     body = (anthropic if is_anthropic else openai).error_body(error)
     headers = HEADERS.get(error.status) or getattr(cause, "headers", None)

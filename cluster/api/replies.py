@@ -4,15 +4,18 @@ import asyncio
 import logging
 from collections.abc import Iterable
 from contextlib import closing, suppress
+from itertools import chain
 
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from moeray.cluster.api.disconnect import while_connected
-from moeray.cluster.api.errors import EXPECTED, ApiError
+from moeray.cluster.api.encoding import CHUNK_BYTES, chunks, encode
+from moeray.cluster.api.errors import EXPECTED
 from moeray.cluster.api.fields import Json
-from moeray.cluster.api.writer import Writer, json_response
+from moeray.cluster.api.refusals import noted
+from moeray.cluster.api.writer import Writer
 
 log = logging.getLogger(__name__)
 
@@ -39,9 +42,13 @@ class _Reply(Response):
 
 class WholeReply(_Reply):
     async def _write(self, scope: Scope, receive: Receive, send: Send) -> None:
-        pieces = await self._writer.generation.take_all()
-        body = await asyncio.to_thread(self._writer.whole, pieces)  # logprobs can take seconds
-        await json_response(body)(scope, receive, send)
+        parts = chunks(encode(self._writer.whole(await self._writer.generation.take_all())))
+        first, headers = next(parts), [(b"content-type", b"application/json")]
+        if len(first) < CHUNK_BYTES:
+            headers.append((b"content-length", b"%d" % len(first)))
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await _send_body(send, chain([first], parts))
+        await send({"type": "http.response.body"})
 
 
 class EventReply(_Reply):
@@ -54,25 +61,34 @@ class EventReply(_Reply):
     async def _write(self, scope: Scope, receive: Receive, send: Send) -> None:
         writer, generation, loop = self._writer, self._writer.generation, asyncio.get_running_loop()
 
-        async def emit(data: bytes, more: bool = True) -> None:
-            await send({"type": "http.response.body", "body": data, "more_body": more})
+        async def emit(events: Iterable[Json]) -> bool:
+            return await _send_body(send, chunks(chain.from_iterable(map(writer.frame, events))))
 
         await send({"type": "http.response.start", "status": 200, "headers": EVENT_HEADERS})
         try:
-            await emit(self._framed(writer.begin()))
+            await emit(writer.begin())
             due = loop.time() + self._heartbeat
             while not generation.done:
                 pieces = await generation.take(until=due)
-                data = self._framed(event for piece in pieces for event in writer.write(piece))
-                if data or (loop.time() >= due and not generation.done):
-                    await emit(data or self._framed(writer.heartbeat()))
+                spoke = await emit(event for piece in pieces for event in writer.write(piece))
+                if not spoke and loop.time() >= due and not generation.done:
+                    spoke = await emit(writer.heartbeat())
+                if spoke:
                     due = loop.time() + self._heartbeat
-            last = self._framed(writer.end())
+            await emit(writer.end())
         except Exception as error:  # the status has gone out already
             if not isinstance(error, EXPECTED):
                 log.exception("A stream failed.")
-            last = self._framed(writer.fail(ApiError.of(error)))
-        await emit(last + writer.epilogue, more=False)
+            await emit(writer.fail(noted(error, scope)))
+        await send({"type": "http.response.body", "body": writer.epilogue})
 
-    def _framed(self, events: Iterable[Json]) -> bytes:
-        return b"".join(map(self._writer.frame, events))
+
+async def _send_body(send: Send, parts: Iterable[bytes]) -> bool:
+    """Says whether there was any. A slow client holds it up, and other requests get their turns."""
+    sent = False
+    for part in filter(None, parts):
+        await send({"type": "http.response.body", "body": part, "more_body": True})
+        sent = True
+        if len(part) >= CHUNK_BYTES:
+            await asyncio.sleep(0)
+    return sent

@@ -1,5 +1,6 @@
-"""One line for each request. It holds nothing that a client wrote, but the path."""
+"""One line for each request. Of what a client wrote, it holds the path and what an error quotes."""
 
+import json
 import logging
 import time
 import uuid
@@ -9,6 +10,8 @@ from urllib.parse import quote
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from moeray.cluster.api.generation import Generation
+
+ERROR_CHARACTERS = 300
 
 log = logging.getLogger("moeray.requests")
 
@@ -25,6 +28,7 @@ class LogEntry:
     started: float = field(default_factory=time.monotonic)
     status: int = 499  # the client left before any
     generation: Generation | None = None
+    error: str = ""
 
     @property
     def headers(self) -> list[tuple[bytes, bytes]]:
@@ -34,17 +38,21 @@ class LogEntry:
     def __str__(self) -> str:
         fields = {"id": self.id} | (self._of(self.generation) if self.generation else {})
         fields["total"] = f"{time.monotonic() - self.started:.2f}s"
+        if self.error:
+            fields["error"] = json.dumps(self.error[:ERROR_CHARACTERS])
         return " ".join([str(self.status), *(f"{name}={value}" for name, value in fields.items())])
 
     def _of(self, generation: Generation) -> dict[str, str]:
         usage, tallies = generation.usage, [choice.tally for choice in generation.choices]
         fields = {
-            "worker": ",".join(sorted({tally.worker for tally in tallies})),
+            "worker": ",".join(sorted({tally.worker for tally in tallies} - {""})),
             "prompt": str(usage.prompt),
             "cached": str(usage.cached),
             "output": str(usage.completion),
             "finish": ",".join(sorted({str(tally.finish) for tally in tallies})),
         }
+        if generation.lost_tokens:
+            fields["lost"] = str(generation.lost_tokens)
         if firsts := [tally.first_token_at for tally in tallies if tally.first_token_at]:
             fields["first_token"] = f"{min(firsts) - self.started:.2f}s"
         return fields

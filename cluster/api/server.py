@@ -21,6 +21,7 @@ KEEP_ALIVE_SECONDS = 90  # longer than clients keep an idle connection
 HEADER_SECONDS = 30.0
 HEADER_BYTES = 64 << 10
 UNREAD_SECONDS = 600
+UNSENT_BYTES = 32 << 10  # or the kernel would take megabytes before a stalled reader showed
 MOST_WAITING = 1024  # connections without a whole request
 MOST_UNREAD_BYTES = 128 << 20
 SWITCH_SECONDS = 0.0005  # beside a busy thread, the loop waits this long after each system call
@@ -77,8 +78,9 @@ class _Connection(H11Protocol):
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
-        option = socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * UNREAD_SECONDS
-        transport.get_extra_info("socket").setsockopt(*option)
+        peer = transport.get_extra_info("socket")
+        peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * UNREAD_SECONDS)
+        peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES)
         self._note_progress()
 
     def data_received(self, data: bytes) -> None:

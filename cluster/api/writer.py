@@ -1,13 +1,14 @@
 """What an API has to provide to put a generation in its own shapes."""
 
+import time
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
-from pydantic_core import to_json
 from starlette.responses import Response
 
 from moeray.cluster.api.choice import Piece
+from moeray.cluster.api.encoding import encode
 from moeray.cluster.api.errors import ApiError
 from moeray.cluster.api.fields import Json
 from moeray.cluster.api.generation import Generation
@@ -15,7 +16,10 @@ from moeray.cluster.text import Call, Part
 
 
 class Writer:
-    """One for each reply. Either `whole` is called, or the others, which give events."""
+    """One for each reply. Either `whole` is called, or the others, which give events.
+
+    It is made off the event loop, and used on it. So what may be long in a reply is a `LongList`.
+    """
 
     epilogue = b""
 
@@ -41,8 +45,8 @@ class Writer:
     def fail(self, error: ApiError) -> Iterable[Json]:
         raise NotImplementedError
 
-    def frame(self, event: Json) -> bytes:
-        return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), encode(event))
+    def frame(self, event: Json) -> Iterator[bytes]:
+        return chain([b"event: %b\ndata: " % event["type"].encode()], encode(event), [b"\n\n"])
 
     def _progress(self) -> Json:
         """Named as llama.cpp names it."""
@@ -50,14 +54,31 @@ class Writer:
         counts = {"total": usage.prompt, "cache": usage.cached, "processed": usage.computed}
         return {"prompt_progress": counts}
 
+    def _timings(self) -> Json:
+        """As llama-server's. The prompt's time runs from the request to its first token."""
+        usage, tallies = self.generation.usage, [c.tally for c in self.generation.choices]
+        firsts = [tally.first_token_at for tally in tallies if tally.first_token_at]
+        first = min(firsts, default=time.monotonic())
+        last = max(first, *(tally.last_token_at for tally in tallies))
+        computed = usage.prompt - usage.cached
+        timings = {"cache_n": usage.cached, "prompt_n": computed, "predicted_n": usage.completion}
+        return {
+            "timings": timings
+            | _rates("prompt", computed, first - tallies[0].started)
+            | _rates("predicted", max(usage.completion - 1, 0), last - first)
+        }
 
-def encode(body: Any) -> bytes:
-    # Some clients split lines at U+2028 and U+0085 too.
-    return to_json(body, ensure_ascii=True, inf_nan_mode="null")
+
+def _rates(name: str, tokens: int, seconds: float) -> Json:
+    return {
+        f"{name}_ms": round(1000 * seconds, 3),
+        f"{name}_per_token_ms": round(1000 * seconds / tokens, 3) if tokens else 0.0,
+        f"{name}_per_second": round(tokens / seconds, 3) if seconds else 0.0,
+    }
 
 
 def json_response(body: Json) -> Response:
-    return Response(encode(body), media_type="application/json")
+    return Response(b"".join(encode(body)), media_type="application/json")
 
 
 def joined(pieces: Iterable[Piece]) -> Iterator[Part]:

@@ -1,7 +1,8 @@
 """Requests and tokens between the router and an attention worker.
 
 A Ray call costs over a millisecond of CPU, which the kernels would lose, so these cross one TCP
-connection. It opens with a secret handed out through Ray; then each side sends msgpack arrays:
+connection. Both ends first prove that they hold a secret handed out through Ray; then each side
+sends msgpack arrays:
 
     router:  ["submit", request, live]  ["cancel", id]
     worker:  ["accepted", id]  ["refused", id, kind, message]  ["events", [event, ...]]
@@ -15,16 +16,18 @@ import msgpack
 
 from moeray.workers.engine.messages import Guidance, QueueFull, Request, Sampling
 from moeray.workers.errors import UserError
+from moeray.workers.transports.handshake import HostAddress
 
-PATIENCE_SECONDS = 10  # for the secret, and for a router that has stopped reading
-REFUSALS: dict[str, type[Exception]] = {"invalid": UserError, "full": QueueFull}
+PATIENCE_SECONDS = 10  # for the handshake, and for a router that has stopped reading
+REFUSALS: dict[str, type[Exception]] = {
+    "invalid": UserError,
+    "full": QueueFull,
+    "failed": Exception,
+}
 
 
 @dataclass(frozen=True)
-class LinkAddress:
-    host: str
-    port: int
-    secret: bytes
+class LinkAddress(HostAddress):
     worker: str = "attention"  # its name, for the log
 
 

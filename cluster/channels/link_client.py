@@ -1,6 +1,7 @@
 """The router's end of the link."""
 
 import asyncio
+import socket
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,8 @@ from moeray.cluster.channels.link import (
 )
 from moeray.cluster.channels.stream import Stream, Unavailable
 from moeray.workers.engine.messages import Event, Request
+from moeray.workers.transports.handshake import introduce
+from moeray.workers.transports.wire import Proof
 
 
 class LinkClient(asyncio.Protocol):
@@ -27,11 +30,10 @@ class LinkClient(asyncio.Protocol):
 
     @classmethod
     async def connect(cls, address: LinkAddress) -> "LinkClient":
-        loop = asyncio.get_running_loop()
         try:
-            async with asyncio.timeout(PATIENCE_SECONDS):
-                where = address.host, address.port
-                _, link = await loop.create_connection(lambda: cls(address), *where)
+            peer = await asyncio.to_thread(_introduced, address)
+            loop = asyncio.get_running_loop()
+            _, link = await loop.create_connection(lambda: cls(address), sock=peer)
         except OSError as error:
             raise Unavailable("The attention worker is not answering. Try again.") from error
         return link
@@ -58,7 +60,6 @@ class LinkClient(asyncio.Protocol):
 
     def connection_made(self, transport: Any) -> None:
         self._transport: asyncio.Transport = transport
-        transport.write(self.address.secret)
 
     def data_received(self, data: bytes) -> None:
         self._messages.feed(data)
@@ -98,3 +99,9 @@ class LinkClient(asyncio.Protocol):
     def _cancel(self, request_id: str) -> None:
         if self.streams.pop(request_id, None) and not self.closed:
             self._transport.write(pack(("cancel", request_id)))
+
+
+def _introduced(address: LinkAddress) -> socket.socket:
+    with socket.create_connection((address.host, address.port), PATIENCE_SECONDS) as peer:
+        introduce(peer, address.secret, Proof)
+        return peer.dup()

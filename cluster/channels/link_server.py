@@ -2,23 +2,34 @@
 
 import contextlib
 import dataclasses
-import hmac
-import secrets
+import logging
 import socket
 import threading
 import time
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 import msgpack
 
-from moeray.cluster.channels.link import PATIENCE_SECONDS, LinkAddress, pack, unpack_request
-from moeray.workers.engine.messages import Event, QueueFull, Request
+from moeray.cluster.channels.link import (
+    PATIENCE_SECONDS,
+    REFUSALS,
+    LinkAddress,
+    pack,
+    unpack_request,
+)
+from moeray.workers.engine.background import Background
+from moeray.workers.engine.messages import Event, Request
 from moeray.workers.errors import UserError
+from moeray.workers.transports import wire
+from moeray.workers.transports.handshake import Gate
 
-SECRET_BYTES = 32
 COALESCE_SECONDS = 0.04  # the least time between sends, except for first and last tokens
 MOST_HELD = 64  # tokens of a reply that nobody reads yet; a worker's death loses them
+GUIDED_AT_ONCE = 16  # requests whose grammars are being compiled, or wait to be
+
+log = logging.getLogger(__name__)
 
 
 class Submits(Protocol):
@@ -33,15 +44,14 @@ class LinkServer:
     def __init__(
         self, host: str, name: str = "attention", coalesce: float = COALESCE_SECONDS
     ) -> None:
-        self._listener = socket.create_server((host, 0))
-        port = self._listener.getsockname()[1]
-        self.address = LinkAddress(host, port, secrets.token_bytes(SECRET_BYTES), name)
+        gate = Gate(host, self._admit).address
+        self.address = LinkAddress(gate.host, gate.port, gate.secret, name)
         self._coalesce = coalesce
         self._outboxes: dict[str, _Outbox] = {}
         self._sent_at = 0.0
 
     def start(self, engine: Submits) -> None:
-        threading.Thread(target=self._accept, args=(engine,), name="link", daemon=True).start()
+        self._engine, self._guided = engine, Background("guided", GUIDED_AT_ONCE)
 
     def emit(self, events: list[Event]) -> None:
         """On the engine's thread. Each send wakes the router and a client, on the same cores."""
@@ -62,48 +72,64 @@ class LinkServer:
         for connection, batch in due.items():
             connection.send("events", batch)
 
-    def _accept(self, engine: Submits) -> None:
-        while True:
-            peer, _ = self._listener.accept()
-            threading.Thread(target=self._serve, args=(peer, engine), daemon=True).start()
+    def _admit(self, peer: socket.socket, proof: bytes) -> None:
+        peer.sendall(wire.encode(wire.Proof(proof)))
+        threading.Thread(target=self._serve, args=(peer.dup(),), name="link", daemon=True).start()
 
-    def _serve(self, peer: socket.socket, engine: Submits) -> None:
+    def _serve(self, peer: socket.socket) -> None:
         connection = _Connection(peer)
         try:
             with peer, contextlib.suppress(OSError):
-                if connection.presents(self.address.secret):
-                    self._obey(connection, engine)
+                self._obey(connection)
         finally:
             for request_id, outbox in list(self._outboxes.items()):
                 if outbox.connection is connection:
-                    engine.cancel(request_id)
+                    self._cancel(request_id)
 
-    def _obey(self, connection: "_Connection", engine: Submits) -> None:
+    def _obey(self, connection: "_Connection") -> None:
         messages = msgpack.Unpacker()
         while data := connection.read():
             messages.feed(data)
             for verb, body, *live in messages:
                 if verb == "cancel":
-                    engine.cancel(body)
+                    self._cancel(body)
                 else:
-                    self._submit(unpack_request(body), _Outbox(connection, *live), engine)
+                    self._take(unpack_request(body), _Outbox(connection, *live))
 
-    def _submit(self, request: Request, outbox: "_Outbox", engine: Submits) -> None:
-        self._outboxes[request.id], connection = outbox, outbox.connection
-        try:
-            engine.submit(request)
-        except (UserError, QueueFull) as error:
-            del self._outboxes[request.id]
-            kind = "full" if isinstance(error, QueueFull) else "invalid"
-            connection.send("refused", request.id, kind, str(error))
+    def _take(self, request: Request, outbox: "_Outbox") -> None:
+        self._outboxes[request.id] = outbox
+        if request.guidance and request.guidance.grammar:  # it may take seconds to compile
+            self._guided.submit(partial(self._submit, request, outbox))
         else:
-            connection.send("accepted", request.id)
+            self._submit(request, outbox)
+
+    def _submit(self, request: Request, outbox: "_Outbox") -> None:
+        try:
+            if outbox.cancelled:
+                raise UserError("The request was cancelled.")
+            self._engine.submit(request)
+        except Exception as error:
+            del self._outboxes[request.id]
+            kind = next((k for k, type in REFUSALS.items() if isinstance(error, type)))
+            if kind == "failed":
+                log.exception("A request could not be started")
+            outbox.connection.send("refused", request.id, kind, str(error))
+        else:
+            outbox.connection.send("accepted", request.id)
+            if outbox.cancelled:  # before the engine knew of it
+                self._engine.cancel(request.id)
+
+    def _cancel(self, request_id: str) -> None:
+        if outbox := self._outboxes.get(request_id):
+            outbox.cancelled = True
+            self._engine.cancel(request_id)
 
 
 @dataclass
 class _Outbox:
     connection: "_Connection"
     live: bool  # whether anyone reads the tokens before the last
+    cancelled: bool = False
     started: bool = False  # until the first token, nothing is held
     held: list[Event] = dataclasses.field(default_factory=list)
 
@@ -118,12 +144,6 @@ class _Connection:
         peer.settimeout(PATIENCE_SECONDS)
         self._peer = peer
         self._sending = threading.Lock()
-
-    def presents(self, secret: bytes) -> bool:
-        given = b""
-        while len(given) < len(secret) and (data := self._peer.recv(len(secret) - len(given))):
-            given += data
-        return hmac.compare_digest(given, secret)
 
     def read(self) -> bytes:
         while True:

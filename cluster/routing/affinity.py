@@ -37,7 +37,7 @@ class Affinity:
         self._pages: OrderedDict[int, Seen] = OrderedDict()
 
     def trace(self, request: Request, session: str) -> Trace:
-        key, pages = hash((request.cache_salt, session)) if session else None, _chain(request)
+        key, pages = hash((request.cache_salt, session)) if session else None, page_hashes(request)
         return Trace(key, pages, bool(pages) and pages[-1] not in self._pages)
 
     def rank(self, trace: Trace, loads: Mapping[str, int]) -> list[str]:
@@ -62,7 +62,7 @@ class Affinity:
             _remember(self._pages, trace.pages[-1], Seen(worker, trace.ends_anew))
 
 
-def _chain(request: Request) -> list[int]:
+def page_hashes(request: Request) -> list[int]:
     """A hash for each full page, of all the tokens up to its end."""
     tokens = memoryview(array("i", request.prompt))
     state, chain = xxhash.xxh3_64(seed=hash(request.cache_salt)), []

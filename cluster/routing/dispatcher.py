@@ -19,6 +19,7 @@ from moeray.workers.errors import UserError
 RETRY_SECONDS = 0.2
 WATCH_SECONDS = 1.0
 MOST_WAITING = 256  # requests that have no worker
+MOST_UNREAD = 512  # events, after which a request leaves the engine until its client catches up
 MOST_LOSSES = 3  # with no progress in between, after which the request is taken to be the cause
 
 log = logging.getLogger(__name__)
@@ -72,6 +73,9 @@ class Dispatcher:
                 out.worker, opened = stream.worker, None
                 with contextlib.closing(stream):
                     last = await _forward(stream, journal, out)
+                if last is None:
+                    await _until_read(out)
+                    continue
                 if not last.resumable or (self.draining and link.stopped):
                     return out.put(journal.record(last))
                 journal.losses += 1
@@ -88,9 +92,11 @@ class Dispatcher:
         self._waiting += 1
         try:
             while True:
-                with contextlib.suppress(QueueFull):
+                try:
                     if opened := await place(request):
                         return opened
+                except QueueFull:  # a worker answers, so there will be room
+                    deadline = time.monotonic() + self._recovery
                 if self.draining:
                     raise Unavailable(SHUTTING_DOWN)
                 if time.monotonic() >= deadline:
@@ -151,13 +157,21 @@ class Dispatcher:
             self._drop_stale_links()
 
 
-async def _forward(stream: Stream, journal: Journal, out: Stream) -> Event:
-    """All but the last event, which it returns."""
+async def _forward(stream: Stream, journal: Journal, out: Stream) -> Event | None:
+    """All but the last event, which it returns. None if the reader has fallen behind."""
     while True:
-        for event in await stream.take():
+        events, unread = await stream.take(), len(out.events)
+        for event in events:
             if event.finish:
                 return event
             out.put(journal.record(event))
+        if unread >= MOST_UNREAD:
+            return None
+
+
+async def _until_read(out: Stream) -> None:
+    while out.events:
+        await asyncio.sleep(RETRY_SECONDS)
 
 
 def _cancel(task: asyncio.Task[None], opened: Opened | None) -> None:

@@ -1,7 +1,11 @@
 """The router's view of the workers: the `Backend` behind the HTTP API."""
 
 import asyncio
+import time
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from moeray.cluster.channels.peer import Peer, Unreachable
@@ -17,6 +21,8 @@ from moeray.workers.host_memory import resident_bytes
 
 COUNTERS_SECONDS = 0.8  # a worker slower than this is left out of one scrape
 CALL_SECONDS = 60
+CALLS_AT_ONCE = 8  # for each role, so that a frozen worker holds up only calls to itself
+PROBES_AT_ONCE = 64
 
 
 class Fleet:
@@ -26,6 +32,11 @@ class Fleet:
         self._peers: dict[Seat, Peer] = {}
         self._dispatcher = Dispatcher(self.reports, recovery)
         self._hosts = coordinator and HostWatcher(coordinator, lambda: self._of("attention"))
+        self._callers = defaultdict[str, ThreadPoolExecutor](
+            partial(ThreadPoolExecutor, CALLS_AT_ONCE, "call")
+        )
+        self._probes = ThreadPoolExecutor(PROBES_AT_ONCE, "probe")
+        self._measuring: asyncio.Future[list[Report]] | None = None
 
     @property
     def placement_version(self) -> int:
@@ -47,17 +58,26 @@ class Fleet:
         return reports
 
     async def measure(self) -> list[Report]:
-        asked = [asyncio.to_thread(self._measure, peer) for peer in self._all()]
+        """Scrapes that overlap share one round of calls."""
+        if not self._measuring or self._measuring.done():
+            probe = partial(asyncio.get_running_loop().run_in_executor, self._probes, self._measure)
+            self._measuring = asyncio.gather(*map(probe, self._all()))
         counters = {"resident_bytes": resident_bytes(), **self._dispatcher.counters}
-        return [replace(self._own_report(), counters=counters), *await asyncio.gather(*asked)]
+        own = replace(self._own_report(), counters=counters)
+        return [own, *await asyncio.shield(self._measuring)]
 
     async def open(self, request: Request, live: bool, session: str = "") -> Stream:
         return await self._dispatcher.open(request, live, session)
 
     async def call(self, role: str, method: str, *args: Any) -> Any:
         peer = max(self._of(role), key=lambda peer: peer.status.ready)
+        deadline = time.monotonic() + CALL_SECONDS  # the wait for a thread counts too
+
+        def call() -> Any:
+            return peer.call(method, *args, timeout=deadline - time.monotonic())
+
         try:
-            return await asyncio.to_thread(peer.call, method, *args, timeout=CALL_SECONDS)
+            return await asyncio.wrap_future(self._callers[role].submit(call))
         except Unreachable as error:
             if isinstance(cause := getattr(error.__cause__, "cause", None), UserError):
                 raise cause from None

@@ -91,6 +91,7 @@ class ChatFormat:
         *,
         keep_control: bool = False,
         keep_stop: bool = False,
+        min_tokens: int = 0,
     ) -> Reader:
         calls = self._calls if chat.callable_tools else None
         trims = self._knows_thoughts and not chat.continued
@@ -104,6 +105,7 @@ class ChatFormat:
             chat.choice.parallel,
             keep_control=keep_control,
             keep_stop=keep_stop,
+            min_tokens=min_tokens,
         )
 
     def _rendered(self, turns: Sequence[Turn], tools: Sequence[Tool], variables: Json) -> str:

@@ -28,8 +28,13 @@ class Reader:
         *,
         keep_control: bool = False,
         keep_stop: bool = False,
+        min_tokens: int = 0,
     ) -> None:
-        """`keep_control` and `keep_stop` say whether those are part of the text."""
+        """`keep_control` and `keep_stop` say whether those are part of the text.
+
+        No stop string counts in the first `min_tokens` tokens.
+        """
+        self._owed = min_tokens
         self.calls = 0
         self.thought_tokens = 0
         markers = Markers(tokenizer, stand_ins)
@@ -64,6 +69,8 @@ class Reader:
         """The parts that no later token can change."""
         if self._finished:
             return []
+        self._stops.armed = self._marked_stops.armed = self._owed <= 0
+        self._owed -= 1
         was_thinking = bool(self._parser and self._parser.thinking)
         parts = self._parse(self._marked_stops.push(self._text.push(token)))
         self.thought_tokens += was_thinking or bool(self._parser and self._parser.thinking)

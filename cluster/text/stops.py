@@ -25,13 +25,14 @@ class Stops:
         self.met: str | None = None
         self._stops = [text for text in stops if text]
         self._held = ""
+        self.armed = True
 
     def push(self, new: str) -> str:
         """The text that nothing later can change."""
         if self.met:
             return ""
         text = self._held + new
-        at, self.met = find_first(text, self._stops)
+        at, self.met = find_first(text, self._stops if self.armed else ())
         self._held = "" if self.met else text[at:]
         return text[:at] + (self.met if self.met and self._keep else "")
 

@@ -69,10 +69,11 @@ class Engine:
     def submit(self, request: Request) -> None:
         """Unless this raises UserError or QueueFull, events follow, and the last has a finish."""
         self._check(request)
-        self._require_room(request.id)  # before hashing and compiling too, which can take seconds
+        with self._lock:  # before hashing and compiling too, which can take seconds
+            self._require_room(request)
         job, sampler = Job(request, self.context, self._window), self._samplers(request)
         with self._lock:
-            self._require_room(request.id)
+            self._require_room(request)
             self._open[request.id] = job
             if self._stopped:
                 self._stop("unavailable", self._stopped)
@@ -103,10 +104,13 @@ class Engine:
         self._inbox.put(lambda: None)
         self._thread.join(timeout)
 
-    def _require_room(self, id: str) -> None:
-        if id in self._open:
-            raise UserError(f"Request {id!r} is still open. Use another id.")
-        if len(self._open) >= self._max_requests:
+    def _require_room(self, request: Request) -> None:
+        if request.id in self._open:
+            raise UserError(f"Request {request.id!r} is still open. Use another id.")
+        room, groups = self._max_requests, (job.request.group for job in self._open.values())
+        if request.group and not request.generated and request.group in groups:
+            room //= 2  # further choices leave room for other requests
+        if len(self._open) >= room:
             raise QueueFull(f"{len(self._open)} requests are open. Try again shortly.")
 
     def _check(self, request: Request) -> None:

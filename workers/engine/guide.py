@@ -1,6 +1,7 @@
 """Which tokens a guided reply may go on with."""
 
 import re
+import time
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,6 +9,10 @@ from llguidance import LLMatcher
 from numpy.typing import NDArray
 
 from moeray.workers.engine.messages import Guidance
+
+# Every stream waits while a mask is computed. One usually takes under a millisecond.
+SECONDS_AT_ONCE = 1.0
+SECONDS_PER_TOKEN = 0.03
 
 
 class Guide:
@@ -29,12 +34,15 @@ class Guide:
         # The reader finds a thought's end in its text, so this must too, however it is spelled.
         self._end = b"".join(spellings[token] for token in guidance.thought_end)
         self._recent = b""
+        self._credit = SECONDS_AT_ONCE
 
     @property
     def failure(self) -> str | None:
-        """Why the grammar has been given up. Only a stop token is allowed from then on."""
+        """Why the grammar has been given up. The reply has to end there."""
         if self._matcher and self._matcher.is_error():
             return f"The reply could not be held to its schema ({cause_of(self._matcher)})."
+        if self._credit < 0:
+            return "The schema takes too long to enforce for each token. Simplify it."
         return None
 
     def allowed(self) -> NDArray[np.intp] | None:
@@ -44,7 +52,10 @@ class Guide:
             return self._in_thought()
         if matcher is None:
             return None
+        started = time.thread_time()
         bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+        spent = time.thread_time() - started
+        self._credit = min(self._credit + SECONDS_PER_TOKEN - spent, SECONDS_AT_ONCE)
         if matcher.is_stopped():
             return np.sort(self._stop_tokens)
         mask = np.unpackbits(bits, count=len(self._spellings), bitorder="little").view(bool)

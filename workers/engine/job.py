@@ -1,12 +1,17 @@
 """A request's progress."""
 
+import itertools
 import secrets
 from array import array
+from collections import Counter
+from collections.abc import Iterable
 
 from moeray.kernels.ops import PAGE_TOKENS
 from moeray.workers.engine.keys import page_key, root_key
 from moeray.workers.engine.messages import Finish, Request
 from moeray.workers.engine.window import Window, longest_request
+
+_arrivals = itertools.count()
 
 
 class Job:
@@ -14,6 +19,7 @@ class Job:
 
     def __init__(self, request: Request, context: int, window: Window | None = None) -> None:
         self.request, self.window = request, window
+        self.arrival = next(_arrivals)
         self.tokens = array("i", [*request.prompt, *request.generated])
         self.length = len(self.tokens)  # with those that have left the window
         self.keys: list[bytes] = []  # one for each full page of `tokens`
@@ -96,3 +102,13 @@ class Job:
         ):
             before = self.keys[-1] if self.keys else root_key(self.request.cache_salt)
             self.keys.append(page_key(before, self.tokens[start : start + PAGE_TOKENS]))
+
+
+def by_precedence(jobs: Iterable[Job]) -> list[Job]:
+    """Every request's first open choice, oldest first; then every request's second, and so on."""
+    seen: Counter[str | Job] = Counter()
+    rounds = {}
+    for job in sorted(jobs, key=lambda job: job.arrival):
+        seen[group := job.request.group or job] += 1
+        rounds[job] = seen[group]
+    return sorted(rounds, key=rounds.__getitem__)

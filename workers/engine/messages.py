@@ -27,6 +27,7 @@ class Sampling:
     logprobs: int | None = None  # how many alternatives to report, from the model's raw logits
     logit_bias: Sequence[tuple[int, float]] = ()  # (token, added to its logit); -inf bans it
     min_tokens: int = 0  # generated before a stop token may be
+    penalty_window: int = 0  # the penalties count only this many of the latest tokens; 0 counts all
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +54,7 @@ class Request:
     scores_prompt: bool = False  # report the prompt's logprobs, which no cache holds
     reports_progress: bool = False  # send an event for each chunk of the prompt
     guidance: Guidance | None = None
+    group: str = ""  # the choices of one HTTP request, which give way to other requests
 
 
 @dataclass(frozen=True, slots=True)

@@ -42,7 +42,7 @@ def _generate(job: Job, logits: Floats, sampler: Sampler, totals: Stats) -> Even
     try:
         token = sampler.choose(logits, job.length)
         if sampler.failure:
-            return ending(job, "error", sampler.failure)
+            return replace(ending(job, "error", sampler.failure), invalid=True)
         count = request.sampling.logprobs
         logprob, top = (None, ()) if count is None else logprobs(logits, token, count)
     except Exception as error:

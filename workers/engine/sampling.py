@@ -7,7 +7,7 @@ and only the tokens that can matter are exponentiated or sorted.
 import hashlib
 import itertools
 import math
-from collections import Counter
+from collections import Counter, deque
 
 import numpy as np
 from numpy.typing import NDArray
@@ -134,25 +134,39 @@ class Penalties:
     """Keeps one entry for each distinct token seen, however long the context."""
 
     def __init__(self, request: Request) -> None:
-        self._sampling = request.sampling
-        counts = Counter(request.generated)
-        seen = {*counts, *(request.prompt if request.sampling.repetition_penalty != 1 else ())}
+        self._sampling = sampling = request.sampling
+        window = sampling.penalty_window or None
+        prompt = request.prompt if sampling.repetition_penalty != 1 else ()
+        recent = deque(itertools.chain(prompt, request.generated), window)
+        self._generated = min(len(request.generated), len(recent))  # the end of `recent`
+        seen, generated = Counter(recent), Counter(request.generated[-self._generated :])
+        self._recent = recent if window else None
         self._places = {token: place for place, token in enumerate(seen)}
-        self._ids = np.array(list(self._places), np.intp)
-        self._counts = np.array([counts[token] for token in self._places], np.float32)
+        self._ids = np.array(list(seen), np.intp)
+        self._seen = np.array(list(seen.values()), np.intp)
+        self._counts = np.array([generated[token] for token in seen], np.float32)
 
     def count(self, token: int) -> None:
         place = self._places.setdefault(token, len(self._places))
         if place == len(self._ids):
             self._ids = np.append(self._ids, token)
+            self._seen = np.append(self._seen, 0)
             self._counts = np.append(self._counts, np.float32(0))
+        self._seen[place] += 1
         self._counts[place] += 1
+        if (recent := self._recent) is not None:
+            if len(recent) == recent.maxlen:
+                self._seen[oldest := self._places[recent[0]]] -= 1
+                self._counts[oldest] -= self._generated >= len(recent)
+            recent.append(token)
+            self._generated += 1
 
     def apply(self, logits: Floats) -> Floats:
         sampling = self._sampling
         seen = logits[self._ids]
         repetition = min(max(sampling.repetition_penalty, 1e-12), 1e12)  # keeps logits finite
-        seen = np.where(seen > 0, seen / repetition, seen * repetition)
+        lowered = np.where(seen > 0, seen / repetition, seen * repetition)
+        seen = np.where(self._seen > 0, lowered, seen)
         seen -= sampling.frequency_penalty * self._counts
         seen -= sampling.presence_penalty * np.sign(self._counts)
         penalized = logits.copy()
@@ -170,6 +184,8 @@ class Sampler:
         self._penalties = Penalties(request) if penalized else None
         self._biased = np.array([token for token, _ in s.logit_bias], np.intp)
         self._biases = np.clip([bias for _, bias in s.logit_bias], -MAX_BIAS, MAX_BIAS)
+        self._stop_tokens = list(request.stop_tokens)
+        self._stops_from = len(request.prompt) + s.min_tokens
 
     @property
     def failure(self) -> str | None:
@@ -183,6 +199,9 @@ class Sampler:
         if len(self._biased):
             logits = logits.copy()
             np.add.at(logits, self._biased, self._biases)
+        if position < self._stops_from:
+            logits = logits.copy()
+            logits[self._stop_tokens] = -MAX_BIAS
         key = b"%d:%d" % (self._sampling.seed, position)
         if self._guide and (allowed := self._guide.allowed()) is not None:
             token = int(allowed[self._draw(logits[allowed], key)])

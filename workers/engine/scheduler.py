@@ -1,11 +1,12 @@
 """Which tokens the next step computes, and in which pages. No tensors, no I/O, no clock."""
 
-from collections import deque
+from bisect import bisect
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from moeray.kernels.ops import PAGE_TOKENS, pages_for
-from moeray.workers.engine.job import Job
+from moeray.workers.engine.job import Job, by_precedence
 from moeray.workers.engine.pages import PagePool
 from moeray.workers.engine.window import Window
 from moeray.workers.models.step import Capacity
@@ -37,27 +38,39 @@ class Chunk:
 
 
 class Scheduler:
-    """A job gets its whole prompt's pages when admitted, so only growth ever preempts."""
+    """A job gets its whole prompt's pages when admitted.
+
+    Pages and seats go by precedence. A job may pass one that does not fit yet, but gives way once
+    that is all the other needs, so nobody starts later for having been passed.
+    """
 
     def __init__(self, capacity: Capacity) -> None:
         self.pool = PagePool(capacity.pages)
-        self.waiting: deque[Job] = deque()
-        self.running: list[Job] = []  # oldest first
+        self.waiting: list[Job] = []
+        self.running: list[Job] = []  # by precedence
         self.preemptions = 0
         self._step_tokens, self._step_logits = capacity.step_tokens, capacity.step_logits
         self.seats = min(capacity.step_spans, capacity.step_logits, capacity.step_tokens)
-        self._refused: Job | None = None  # not worth sizing again until pages change hands
+        self._refused: set[Job] = set()  # not worth sizing again until pages change hands
         self._decode_seconds = 0.0
 
     def admit(self) -> list[Job]:
-        """Start waiting jobs in order of arrival, while they fit."""
+        if self._refused.issuperset(self.waiting):
+            return []
+        order = by_precedence([*self.running, *self.waiting])
+        places = {job: place for place, job in enumerate(order)}
+        self.running.sort(key=places.__getitem__)
         admitted = []
-        while self.waiting and len(self.running) < self.seats:
-            job = self.waiting[0]
-            if job is self._refused or not self._reserve(job):
-                self._refused = job
-                break
-            self.running.append(self.waiting.popleft())
+        for job in sorted(self.waiting, key=places.__getitem__):
+            seniors = bisect(self.running, places[job], key=places.__getitem__)
+            if job in self._refused or not self._fits(job, self.running[seniors:]):
+                self._refused.add(job)
+                continue
+            while not self._fits(job):
+                self._preempt(self.running[-1])
+            self._reserve(job)
+            self.waiting.remove(job)
+            self.running.insert(seniors, job)
             admitted.append(job)
         return admitted
 
@@ -113,7 +126,8 @@ class Scheduler:
         filled = range(job.full_pages, computed // PAGE_TOKENS)
         job.advance(computed, reused=reused)
         for index in filled:
-            self._refused = None
+            key = job.keys[index : index + 1]
+            self._refused -= {o for o in self._refused if o.keys[index : index + 1] == key}
             twin = self.pool.find(job.keys[index])
             if twin is None:
                 self.pool.publish(job.pages[index], job.keys[index])
@@ -129,7 +143,7 @@ class Scheduler:
             self.pool.release(job.pages.pop())
         job.computed = 0
         job.restoring = False
-        self._refused = None
+        self._refused.clear()
 
     def shift(self, job: Job, window: Window) -> list[tuple[int, int]]:
         """Drop a stride from a full context. The caller must make the (from, to) moves in order.
@@ -150,6 +164,7 @@ class Scheduler:
             self.pool.release(page)
         del job.pages[window.kept :]
         job.pages.extend(to for _, to in reversed(moves))
+        self._refused.clear()
         job.shift(window)
         job.computed = window.kept * PAGE_TOKENS
         self.commit(job, computed)
@@ -157,7 +172,7 @@ class Scheduler:
 
     def _preempt(self, job: Job) -> None:
         self.remove(job)
-        self.waiting.appendleft(job)
+        self.waiting.append(job)
         self.preemptions += 1
 
     def _pooled(self, job: Job) -> list[int]:
@@ -169,15 +184,20 @@ class Scheduler:
             pages.append(page)
         return pages
 
-    def _reserve(self, job: Job) -> bool:
-        pooled, needed = self._pooled(job), pages_for(len(job.tokens))
-        if needed - sum(self.pool.holders[page] > 0 for page in pooled) > self.pool.free:
+    def _fits(self, job: Job, leaving: Sequence[Job] = ()) -> bool:
+        if len(self.running) - len(leaving) >= self.seats:
             return False
+        holders, released = self.pool.holders, Counter(p for other in leaving for p in other.pages)
+        freed = sum(holders[page] == count for page, count in released.items())
+        shared = sum(holders[page] > released[page] for page in self._pooled(job))
+        return pages_for(len(job.tokens)) - shared <= self.pool.free + freed
+
+    def _reserve(self, job: Job) -> None:
+        pooled, needed = self._pooled(job), pages_for(len(job.tokens))
         for page in pooled:
             self.pool.share(page)
         job.pages.extend(pooled + [self.pool.allocate() for _ in range(needed - len(pooled))])
         job.advance(len(pooled) * PAGE_TOKENS, reused=True)
-        return True
 
     def _reuse(self, job: Job) -> None:
         """Skip pages that others have filled since the job was admitted."""
@@ -185,7 +205,7 @@ class Scheduler:
             self.commit(job, (job.full_pages + len(pooled)) * PAGE_TOKENS, reused=True)
 
     def _grow(self) -> None:
-        """Give a page to each job that has outgrown its own, at the cost of the youngest."""
+        """Give a page to each job that has outgrown its own, at the cost of the last in line."""
         for job in self.running:  # only the list's end is ever removed
             while job.pages and len(job.tokens) > len(job.pages) * PAGE_TOKENS:
                 if self.pool.free:

@@ -9,13 +9,16 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from moeray.kernels._native import HEADER_BYTES
 from moeray.workers.transports import wire
-from moeray.workers.transports.wire import Challenge, Header, Response, Welcome, WireError
+from moeray.workers.transports.wire import Challenge, Header, Proof, Response, Welcome, WireError
 
 NONCE_BYTES = 32
 MAX_STRANGERS = 64
+
+Answer = TypeVar("Answer", Proof, Welcome)
 
 
 @dataclass(frozen=True)
@@ -30,15 +33,15 @@ def prove(secret: bytes, role: bytes, challenge: bytes, response: bytes) -> byte
     return hmac.digest(secret, role + challenge + response, "sha256")
 
 
-def introduce(peer: socket.socket, secret: bytes) -> Welcome:
-    """The client's part."""
+def introduce(peer: socket.socket, secret: bytes, kind: type[Answer]) -> Answer:
+    """The client's part. The server answers with a message of this `kind`."""
     challenge = wire.decode(wire.receive(peer), Challenge)
     if challenge.version != wire.VERSION:
         raise WireError("it runs another version of moeray")
     nonces = challenge.nonce, secrets.token_bytes(NONCE_BYTES)
     peer.sendall(wire.encode(Response(nonces[1], prove(secret, b"client", *nonces))))
-    welcome = wire.decode(wire.receive(peer), Welcome, Header)
-    if not isinstance(welcome, Welcome):
+    welcome = wire.decode(wire.receive(peer), kind, Header)
+    if not isinstance(welcome, kind):
         raise WireError("it has another secret")
     if not hmac.compare_digest(welcome.proof, prove(secret, b"server", *nonces)):
         raise WireError("it does not hold the secret")

@@ -49,7 +49,7 @@ class HostLink:
         try:
             place = address.host, address.port
             with socket.create_connection(place, wire.SILENCE_SECONDS) as peer:
-                welcome = introduce(peer, address.secret)
+                welcome = introduce(peer, address.secret, wire.Welcome)
                 if (welcome.width, welcome.active) != (
                     self._spec.hidden,
                     self._spec.routing.active,

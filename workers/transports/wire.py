@@ -35,7 +35,14 @@ class Response:
 
 
 @dataclass(frozen=True)
+class Proof:
+    proof: bytes
+
+
+@dataclass(frozen=True)
 class Welcome:
+    """An expert host's proof."""
+
     proof: bytes
     width: int
     active: int

@@ -1,17 +1,19 @@
 """A text completion's choices."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain
 
-from moeray.cluster.api.choice import Choice, Piece
+from moeray.cluster.api.choice import Piece
+from moeray.cluster.api.encoding import LongList
 from moeray.cluster.api.fields import Json
 from moeray.cluster.api.generation import Generation
 from moeray.cluster.api.model import ServedModel
 from moeray.cluster.api.openai.requests import CompletionRequest
 from moeray.cluster.api.openai.writer import ChoicesWriter
+from moeray.cluster.offload import checkpoint
 from moeray.cluster.text import Answer
 
-Row = tuple[str, float | None, Json | None, int]
-COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
+Row = tuple[int, float | None, Sequence[tuple[int, float]]]  # a token, its logprob, and others'
 
 
 class TextWriter(ChoicesWriter):
@@ -22,53 +24,56 @@ class TextWriter(ChoicesWriter):
     def __init__(self, generation: Generation, body: CompletionRequest, model: ServedModel) -> None:
         super().__init__(generation, body, model)
         self._scored = body.logprobs is not None
-        prompts = [prompt for prompt in body.prompts for _ in range(body.n)]
-        self._unechoed = dict(enumerate(prompts)) if body.echo else {}
-        self._offsets = [0] * len(prompts)  # the characters that each choice's tokens have begun
+        self._unechoed: dict[int, str] = {}
+        self._offsets = [0] * len(generation.choices)  # characters that each one's tokens began
+        for place, given in enumerate(body.prompts if body.echo else ()):
+            checkpoint()
+            decoded = self._tokenizer.decode(generation.choices[place * body.n].request.prompt)
+            text = given if isinstance(given, str) else decoded
+            for index in range(place * body.n, (place + 1) * body.n):
+                self._unechoed[index] = text
+                self._offsets[index] = len(text) - len(decoded)  # less a start token's length
 
     def _delta(self, piece: Piece) -> Json:
         return self._whole([piece])
 
     def _whole(self, pieces: Sequence[Piece]) -> Json:
         index = pieces[0].choice
-        text, rows = self._echo(self.generation.choices[index])
-        text += "".join(p.text for piece in pieces for p in piece.parts if isinstance(p, Answer))
-        if not self._scored:
-            return {"text": text, "logprobs": None}
-        unwritten = self._tokenizer.control_ids
-        rows += [
-            self._row(index, piece.token, piece.logprob, piece.top_logprobs, unwritten)
-            for piece in pieces
-            if piece.token is not None
-        ]
-        columns = {name: [row[at] for row in rows] for at, name in enumerate(COLUMNS)}
-        return {"text": text, "logprobs": columns}
+        echo = self._unechoed.pop(index, None)
+        text = "".join(p.text for piece in pieces for p in piece.parts if isinstance(p, Answer))
+        logprobs = self._columns(index, echo is not None, pieces) if self._scored else None
+        return {"text": (echo or "") + text, "logprobs": logprobs}
 
-    def _echo(self, choice: Choice) -> tuple[str, list[Row]]:
-        """The prompt, the first time that it is asked for."""
-        if (given := self._unechoed.pop(choice.index, None)) is None:
-            return "", []
-        decoded = self._tokenizer.decode(choice.prompt)
-        text, rows = given if isinstance(given, str) else decoded, []
-        if self._scored:
-            self._offsets[choice.index] = len(text) - len(decoded)  # less a start token's length
-            scores = zip(choice.prompt, [(None, ()), *choice.prompt_scores], strict=True)
-            rows = [self._row(choice.index, token, *score) for token, score in scores]
-        return text, rows
+    def _columns(self, index: int, echoes: bool, pieces: Sequence[Piece]) -> Json:
+        choice = self.generation.choices[index]
+        prompt = choice.request.prompt if echoes else ()
+        reply = [(p.token, p.logprob, p.top_logprobs) for p in pieces if p.token is not None]
 
-    def _row(
-        self,
-        index: int,
-        token: int,
-        logprob: float | None,
-        others: Sequence[tuple[int, float]],
-        unwritten: Container[int] = (),
-    ) -> Row:
-        offset = max(self._offsets[index], 0)
-        if token not in unwritten:
-            self._offsets[index] += sum(
-                b & 0xC0 != 0x80 for b in self._tokenizer.token_bytes(token)
-            )
-        # As at OpenAI, the chosen token is always among the alternatives.
-        top = {self._spell(other): value for other, value in [*others, (token, logprob)]}
-        return self._spell(token), logprob, None if logprob is None else top, offset
+        def rows() -> Iterator[Row]:
+            if prompt:
+                scores = zip(prompt, chain([(None, ())], choice.prompt_scores), strict=True)
+                yield from ((token, *score) for token, score in scores)
+            yield from reply
+
+        tokens = [*prompt, *(token for token, _, _ in reply)]
+        return {
+            "tokens": LongList(map(self._spell, tokens)),
+            "token_logprobs": LongList(logprob for _, logprob, _ in rows()),
+            "top_logprobs": LongList(map(self._alternatives, rows())),
+            "text_offset": LongList(self._places(index, tokens, len(prompt))),
+        }
+
+    def _alternatives(self, row: Row) -> Json | None:
+        """As at OpenAI, the chosen token is always among them."""
+        token, logprob, others = row
+        if logprob is None:
+            return None
+        return {self._spell(other): value for other, value in [*others, (token, logprob)]}
+
+    def _places(self, index: int, tokens: Sequence[int], echoed: int) -> Iterator[int]:
+        """Where each token begins in the text. A control token is in it only if it is echoed."""
+        tokenizer = self._tokenizer
+        for at, token in enumerate(tokens):
+            yield max(self._offsets[index], 0)
+            if at < echoed or token not in tokenizer.control_ids:
+                self._offsets[index] += sum(b & 0xC0 != 0x80 for b in tokenizer.token_bytes(token))

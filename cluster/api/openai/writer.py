@@ -2,8 +2,11 @@
 
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache, partial
+from itertools import chain
 
 from moeray.cluster.api.choice import Piece
+from moeray.cluster.api.encoding import LongList, encode
 from moeray.cluster.api.errors import ApiError
 from moeray.cluster.api.fields import Json
 from moeray.cluster.api.generation import Generation
@@ -11,7 +14,7 @@ from moeray.cluster.api.model import ServedModel
 from moeray.cluster.api.openai.errors import error_body
 from moeray.cluster.api.openai.requests import ChoicesRequest
 from moeray.cluster.api.openai.spelling import spell
-from moeray.cluster.api.writer import Writer, encode
+from moeray.cluster.api.writer import Writer
 
 
 class ChoicesWriter(Writer):
@@ -24,7 +27,7 @@ class ChoicesWriter(Writer):
     def __init__(self, generation: Generation, body: ChoicesRequest, model: ServedModel) -> None:
         super().__init__(generation)
         self._tokenizer = model.tokenizer
-        self._as_ids = body.return_tokens_as_token_ids
+        self._spell = cache(partial(spell, model.tokenizer, as_id=body.return_tokens_as_token_ids))
         self._options = body.stream_options
         self._head = {
             "id": f"{self.id_prefix}-{generation.id}",
@@ -37,12 +40,14 @@ class ChoicesWriter(Writer):
         replies: list[list[Piece]] = [[] for _ in self.generation.choices]
         for piece in pieces:
             replies[piece.choice].append(piece)
-        choices = [self._entry(reply[-1], self._whole(reply)) for reply in replies]
-        return self._head | {"choices": choices, "usage": self._usage()}
+        choices = LongList(self._entry(reply[-1], self._whole(reply)) for reply in replies)
+        return self._head | {"choices": choices, "usage": self._usage()} | self._timings()
 
     def write(self, piece: Piece) -> Iterator[Json]:
         content = self._delta(piece)
-        if piece.finish or content != self.silence:
+        if piece.finish:
+            yield self._chunk(self._entry(piece, content)) | self._timings()
+        elif content != self.silence:
             yield self._chunk(self._entry(piece, content))
 
     def heartbeat(self) -> Iterable[Json]:
@@ -53,13 +58,13 @@ class ChoicesWriter(Writer):
 
     def end(self) -> Iterator[Json]:
         if self._options.include_usage:
-            yield self._head | {"choices": [], "usage": self._usage()}
+            yield self._head | {"choices": [], "usage": self._usage()} | self._timings()
 
     def fail(self, error: ApiError) -> Iterable[Json]:
         return [error_body(error)]
 
-    def frame(self, event: Json) -> bytes:
-        return b"data: %b\n\n" % encode(event)
+    def frame(self, event: Json) -> Iterator[bytes]:
+        return chain([b"data: "], encode(event), [b"\n\n"])
 
     def _whole(self, pieces: Sequence[Piece]) -> Json:
         raise NotImplementedError
@@ -77,9 +82,6 @@ class ChoicesWriter(Writer):
         if self._options.include_usage:
             chunk["usage"] = self._usage() if self._options.continuous_usage_stats else None
         return chunk
-
-    def _spell(self, token: int) -> str:
-        return spell(self._tokenizer, token, self._as_ids)
 
     def _usage(self) -> Json:
         usage = self.generation.usage

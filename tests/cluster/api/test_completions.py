@@ -5,7 +5,8 @@ import socket
 import openai
 import pytest
 
-from moeray.workers.engine.messages import QueueFull, Sampling
+from moeray.workers.engine.messages import Sampling
+from moeray.workers.errors import UserError
 from tests.cluster.scripted import CARD, EOS_ID, ScriptedServer, tokens_of
 from tests.support.text import awkward_texts
 
@@ -167,10 +168,10 @@ def test_if_one_of_n_is_refused_the_others_are_cancelled(scripted, monkeypatch):
 
     def fill_up(request):
         submit(request)
-        scripted.engine.refusal = QueueFull("Try again shortly.")
+        scripted.engine.refusal = UserError("It will not do.")
 
     monkeypatch.setattr(scripted.engine, "submit", fill_up)
-    with pytest.raises(openai.RateLimitError):
+    with pytest.raises(openai.BadRequestError):
         chat(scripted, n=2)
     assert scripted.engine.cancelled.get(timeout=30) == scripted.engine.requests.get().id
 

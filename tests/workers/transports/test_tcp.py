@@ -38,7 +38,7 @@ def dial(closing):
     def connect(address, introduced=True):
         peer = closing(socket.create_connection((address.host, address.port), 60))
         if introduced:
-            handshake.introduce(peer, address.secret)
+            handshake.introduce(peer, address.secret, wire.Welcome)
         return peer
 
     return connect
@@ -120,7 +120,7 @@ def test_the_secret_is_never_sent_and_a_response_works_once(start_host, dial):
             received.append(peer.recv(size))
             return received[-1]
 
-    handshake.introduce(Tapped(), address.secret)
+    handshake.introduce(Tapped(), address.secret, wire.Welcome)
     assert address.secret not in b"".join(sent + received)
     again = dial(address, introduced=False)
     wire.receive(again)

@@ -1,0 +1,82 @@
+"""From orders to a generation."""
+
+import random
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+
+from moeray.cluster.api.backend import Backend
+from moeray.cluster.api.choice import Choice, Scores, Tally
+from moeray.cluster.api.generation import Generation
+from moeray.cluster.api.metrics import Metrics
+from moeray.cluster.api.model import ServedModel
+from moeray.cluster.api.order import Order
+from moeray.cluster.api.preparation import Prepared, prepare
+from moeray.cluster.offload import checkpoint, offload
+from moeray.cluster.routing.histories import Histories
+from moeray.cluster.text import Conversation
+from moeray.workers.errors import UserError
+
+MOST_SCORES = 1 << 22  # of prompts' tokens and their alternatives, at 12 bytes each
+
+
+class Generator:
+    def __init__(
+        self, model: ServedModel, backend: Backend, seed: int | None, metrics: Metrics
+    ) -> None:
+        self.model = model
+        self._backend, self._metrics = backend, metrics
+        self._seeds = random.Random(seed)  # for requests that bring none
+        self._histories = Histories()
+
+    def plan(self, orders: Sequence[Order], id: str, session: str = "") -> Generation:
+        """Its choices are each order's `n` in turn. It can take seconds: keep it off the loop."""
+        started = time.monotonic()
+        prompts = [prepare(self.model, order, self._seeds.getrandbits(63)) for order in orders]
+        _require_few_scores(prompts)
+        opener = partial(self._backend.open, live=any(o.live for o in orders), session=session)
+        choices = list(_choices(prompts, id, started))
+        generation = Generation(id, choices, opener, self._metrics.record)
+        if isinstance(chat := orders[0].prompt, Conversation):
+            question = next((turn.content for turn in chat.turns if turn.role == "user"), "")
+            generation.lost_tokens = self._histories.lost(session or question, prompts[0].request)
+            self._metrics.lost_tokens.inc(generation.lost_tokens)
+        return generation
+
+    async def run(self, order: Order) -> None:
+        """For its effect on the cache: the reply is dropped."""
+        generation = await offload(self.plan, [order], uuid.uuid4().hex)
+        with closing(generation):
+            await generation.start()
+            await generation.take_all()
+
+
+def _choices(prompts: Sequence[Prepared], id: str, started: float) -> Iterator[Choice]:
+    index = 0
+    for prepared in prompts:
+        request, sampling = prepared.request, prepared.request.sampling
+        scores = Scores(len(request.prompt) - 1 if request.scores_prompt else 0)
+        for repeat in range(prepared.order.n):
+            checkpoint()
+            own = replace(
+                request,
+                id=f"{id}-{index}",
+                group=id,
+                sampling=replace(sampling, seed=sampling.seed ^ repeat),
+                scores_prompt=request.scores_prompt and not repeat,
+            )
+            tally = Tally(len(request.prompt), started)
+            yield Choice(index, own, prepared.new_reader(), tally, scores, repeats=repeat > 0)
+            index += 1
+
+
+def _require_few_scores(prompts: Sequence[Prepared]) -> None:
+    scored = [prepared.request for prepared in prompts if prepared.request.scores_prompt]
+    if sum(len(r.prompt) * (1 + (r.sampling.logprobs or 0)) for r in scored) > MOST_SCORES:
+        raise UserError(
+            f"The prompts' tokens and their alternatives are over {MOST_SCORES:,}. "
+            "Lower logprobs, or send fewer prompts at a time."
+        )
