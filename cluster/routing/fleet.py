@@ -60,8 +60,8 @@ class Fleet:
     async def measure(self) -> list[Report]:
         """Scrapes that overlap share one round of calls."""
         if not self._measuring or self._measuring.done():
-            probe = partial(asyncio.get_running_loop().run_in_executor, self._probes, self._measure)
-            self._measuring = asyncio.gather(*map(probe, self._all()))
+            probes = [self._probes.submit(self._measure, peer) for peer in self._all()]
+            self._measuring = asyncio.gather(*map(asyncio.wrap_future, probes))
         counters = {"resident_bytes": resident_bytes(), **self._dispatcher.counters}
         own = replace(self._own_report(), counters=counters)
         return [own, *await asyncio.shield(self._measuring)]

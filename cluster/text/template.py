@@ -145,7 +145,8 @@ def _compiled(source: str) -> jinja2.Template:
     for loop in list(tree.find_all(nodes.For)):
         pause = nodes.Filter(nodes.Const(None), "checkpoint", [], [], None, None)
         loop.body.insert(0, nodes.ExprStmt(pause).set_lineno(loop.lineno))
-    return environment.from_string(tree.set_environment(environment))
+    tree.set_environment(environment)
+    return environment.from_string(tree)
 
 
 def _environment() -> jinja2.Environment:

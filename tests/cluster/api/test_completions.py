@@ -129,7 +129,7 @@ def test_a_client_that_leaves_before_any_token_cancels(scripted, stream):
     scripted.engine.script = []
     body = json.dumps({"prompt": "hello", "stream": stream})
     with socket.create_connection(("127.0.0.1", scripted.http.base_url.port)) as client:
-        head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
+        head = f"POST /completions HTTP/1.1\r\nHost: [::1]\r\nContent-Length: {len(body)}\r\n\r\n"
         client.sendall((head + body).encode())
         request = scripted.engine.requests.get(timeout=30)
     assert scripted.engine.cancelled.get(timeout=30) == request.id

@@ -29,7 +29,7 @@ def test_claude_codes_billing_line_never_reaches_the_prompt(thinker):
     line = "x-anthropic-billing-header: cc_version=2; cch={};".format
     for system in ("be", [text(line(1)), text("be", **EPHEMERAL)], f"{line(2)}\nbe"):
         Messages(thinker, tools=False).ask(system=system)
-        assert thinker.prompt().startswith("<|turn|>system\nbe<|eos|><|turn|>user\n")
+        assert thinker.prompt().startswith("<|bos|><|turn|>system\nbe<|eos|><|turn|>user\n")
 
 
 def test_a_late_system_message_leaves_earlier_turns_in_place(thinker):

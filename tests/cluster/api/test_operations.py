@@ -76,7 +76,7 @@ def test_each_request_has_one_line_in_the_log_and_no_prompt(scripted, caplog):
     caplog.set_level(logging.INFO, "moeray.requests")
     scripted.http.get("/health")
     reply = scripted.http.post("/v1/completions", json={"prompt": "marmalade", "n": 2})
-    scripted.http.post("/v1/completions", json={"prompt": "marmalade", "model": "marmalade"})
+    scripted.http.post("/v1/completions", json={"prompt": "marmalade", "model": "jam"})
     eventually(lambda: " 404 " in caplog.text)
     served, refused = caplog.messages[-2:]
     id, prompt = reply.headers["x-request-id"], reply.json()["usage"]["prompt_tokens"]
@@ -86,6 +86,7 @@ def test_each_request_has_one_line_in_the_log_and_no_prompt(scripted, caplog):
         "finish=stop first_token="
     )
     assert refused.startswith("POST /v1/completions 404 id=") and " total=" in refused
+    assert "error=\"The model 'jam' is not served here." in refused
     assert "marmalade" not in caplog.text and "/health" not in caplog.text
 
 

@@ -10,7 +10,6 @@ import transformers
 
 from moeray.cluster.text import Tokenizer
 from moeray.workers.checkpoints.open import open_checkpoint
-from moeray.workers.checkpoints.safetensors_model import read_config
 from moeray.workers.errors import UserError
 from moeray.workers.models.rope import frequencies
 from tests.support.edits import ABSENT, copy_folder, edit_json, edit_tensors
@@ -78,9 +77,8 @@ def test_a_setting_added_below_the_files_own_null(models, tmp_path):
 
 def spec_or_refusal(folder):
     with contextlib.suppress(UserError):
-        config, family = read_config(folder)
-        design = family.design(config)
-        return design
+        checkpoint = open_checkpoint(folder)[0]
+        return checkpoint.spec, checkpoint.tensors
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -95,7 +93,7 @@ def test_a_setting_left_out_is_that_of_transformers_or_is_refused(models, tmp_pa
             transformers.AutoConfig.from_pretrained(folder).save_pretrained(folder)
             designs[key] = found, spec_or_refusal(folder)
     assert len(designs) > 5
-    assert {key: pair for key, pair in designs.items() if pair[0] != pair[1]} == {}
+    assert [key for key, (ours, theirs) in designs.items() if theirs not in (None, ours)] == []
 
 
 def last_value_differs(tensors):
@@ -125,6 +123,15 @@ def test_the_head_of_a_model_that_says_it_is_tied(models, tmp_path, monkeypatch,
     assert (tensors["output"] == tensors["token_embd"]) == shared  # and so in memory once
 
 
+def with_spare_rows(models, tmp_path):
+    def pad(tensors):
+        for name in {EMBEDDING, HEAD} & tensors.keys():
+            tensors[name] = torch.nn.functional.pad(tensors[name], (0, 0, 0, 8))
+
+    edit_tensors(folder := edited(models, tmp_path, "llama", vocab_size=FREE + 8), pad)
+    return folder
+
+
 def decoder(*entries):
     return {"added_tokens_decoder": {str(FREE + i): entry for i, entry in enumerate(entries)}}
 
@@ -145,7 +152,7 @@ def decoder(*entries):
     ],
 )
 def test_tokens_that_tokenizer_json_lacks_are_those_of_transformers(models, tmp_path, files):
-    folder = edited(models, tmp_path, "llama")
+    folder = with_spare_rows(models, tmp_path)
     for name, values in files.items():
         if not (path := folder / f"{name}.json").exists():
             path.write_text("{}")
@@ -161,7 +168,7 @@ def test_tokens_that_tokenizer_json_lacks_are_those_of_transformers(models, tmp_
 
 
 def test_a_listed_token_keeps_its_id_after_a_gap(models, tmp_path):
-    folder = edited(models, tmp_path, "llama")
+    folder = with_spare_rows(models, tmp_path)
     listed = {str(FREE + 5): {"content": "<a>"}}
     edit_json(folder / "tokenizer_config.json", added_tokens_decoder=listed)
     found = Tokenizer(open_checkpoint(folder)[1])
