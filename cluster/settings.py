@@ -197,7 +197,7 @@ class Settings(BaseModel):
     def _as_in_a_request(cls, value: float | None, info: ValidationInfo) -> float | None:
         if value is None:
             return None
-        from moeray.cluster.api.fields import SamplingFields  # slow, and seldom needed
+        from moeray.cluster.api.requests import SamplingFields  # slow, and seldom needed
 
         name = str(info.field_name)
         try:

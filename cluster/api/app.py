@@ -15,6 +15,7 @@ from moeray.cluster.api.drain import Door
 from moeray.cluster.api.endpoints import Endpoints
 from moeray.cluster.api.errors import EXPECTED
 from moeray.cluster.api.generator import Generator
+from moeray.cluster.api.infill import infill_routes
 from moeray.cluster.api.metrics import Metrics
 from moeray.cluster.api.model import ModelCard, ServedModel
 from moeray.cluster.api.openai.routes import openai_routes
@@ -41,7 +42,7 @@ def create_app(
     endpoints = Endpoints(generator, Bodies(card.longest), heartbeat)
     # FastAPI's own pages about the API load their scripts from other hosts.
     app = FastAPI(title="moeray", version=version("moeray"), docs_url=None, redoc_url=None)
-    for routes in (openai_routes, responses_routes, anthropic_routes, token_routes):
+    for routes in (openai_routes, responses_routes, anthropic_routes, infill_routes, token_routes):
         app.include_router(routes(endpoints))
     app.include_router(cache_routes(endpoints, backend))
     app.include_router(operations_routes(backend, metrics))

@@ -1,6 +1,7 @@
 """Requests' bodies, from their first byte until they are tokens: how large, how slow, how many."""
 
 import asyncio
+import re
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -9,16 +10,18 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from moeray.cluster.api.disconnect import while_connected
 from moeray.cluster.api.errors import ApiError
-from moeray.cluster.api.validation import too_long
-from moeray.cluster.offload import offload
+from moeray.cluster.offload import checkpoint, offload
 from moeray.workers.engine.messages import QueueFull
 
 SPARE_BYTES = 1 << 20
 BYTES_PER_TOKEN = 32  # several times what text takes, even escaped
+MEDIA_BYTES = 32 << 20  # of the pictures and files in a history, besides its text
 HELD_BYTES = 64 << 20  # of all bodies together, unless that is under HELD_BODIES of the largest
 HELD_BODIES = 4
 SILENT_SECONDS = 30.0
 SECONDS_PER_BYTE = 1e-6  # more than a body takes to become tokens, so that few are under way
+
+_MEDIA = re.compile(rb'(?:;base64,|"(?:data|file_data|result)"\s*:\s*")[\w+/=\\]{1024,}')
 
 T = TypeVar("T")
 
@@ -30,27 +33,46 @@ class Bodies:
         self._context = context
         # It follows the context, so that nobody waits for a hopeless prompt's tokens.
         self._limit = SPARE_BYTES + BYTES_PER_TOKEN * context
-        self._room = max(HELD_BYTES, HELD_BODIES * self._limit)
+        self._room = max(HELD_BYTES, HELD_BODIES * self._limit) + MEDIA_BYTES
         self._held: dict[asyncio.Timeout, int] = {}  # a request's own way to be ended; its bytes
 
     async def process(self, request: Request, work: Callable[[bytearray], T]) -> T:
         """Read the body, and do `work` on it off the loop, for as long as the client stays."""
-        data = bytearray()
+        data, limit = bytearray(), self._limit
         try:
             async with asyncio.timeout(None) as holder:
                 self._held[holder] = 0
                 async for part in request.stream():
                     data += part
-                    if len(data) > self._limit:
-                        raise too_long(data, self._limit, self._context)
+                    if limit == self._limit < len(data) and _MEDIA.search(data):
+                        limit += MEDIA_BYTES
+                    if len(data) > limit:
+                        raise self._too_long(limit)
                     self._count(holder, len(part))
-                offloaded = offload(work, data, expected=len(data) * SECONDS_PER_BYTE)
+                offloaded = offload(self._work, work, data, expected=len(data) * SECONDS_PER_BYTE)
                 return await while_connected(request.receive, offloaded)
         except TimeoutError:
             raise QueueFull("Too many large requests are arriving. Try again shortly.") from None
         finally:
             self._room += self._held.pop(holder, 0)
             del data  # an error's traceback would keep it until the next collection
+
+    def _work(self, work: Callable[[bytearray], T], data: bytearray) -> T:
+        text = len(data)
+        for found in _MEDIA.finditer(data) if text > self._limit else ():
+            checkpoint()
+            text -= found.end() - found.start()
+        if text > self._limit:
+            raise self._too_long(self._limit)
+        return work(data)
+
+    def _too_long(self, limit: int) -> ApiError:
+        return ApiError(
+            400,
+            f"The request is over {limit} bytes, too long for the maximum context length of "
+            f"{self._context} tokens. Shorten it, or raise --max-context.",
+            code="context_length_exceeded",
+        )
 
     def _count(self, holder: asyncio.Timeout, more: int) -> None:
         if holder in self._held:

@@ -166,7 +166,7 @@ class _Handlers:
         order, *others = body.root.orders()
         if others:
             raise UserError("A name stands for one prefix. Send one prompt.")
-        return order, list(self._endpoints.model.encode(order.prompt))
+        return order, list(self._endpoints.model.encode(order))
 
     async def _add(self, prefix: Prefix, replace: bool, patience: float) -> Json:
         """Name a prefix once all of its blocks are stored."""

@@ -68,6 +68,7 @@ class Choice:
     tally: Tally
     prompt_scores: Scores  # whole by the first piece
     repeats: bool  # the prompt of the choice before it, whose scores it shares
+    hides_thoughts: bool = False
     _thoughts: list[str] = field(default_factory=list)
     _answered: bool = False
 
@@ -113,4 +114,6 @@ class Choice:
         # A model that ends on a thought has put its answer there. Agents hang on an empty turn.
         if ends and self._thoughts and not (self._answered or self.reader.stopped):
             parts.append(Answer("".join(self._thoughts)))
+        if self.hides_thoughts:
+            parts = [part for part in parts if not isinstance(part, Thought)]
         return [marked(part) if isinstance(part, Call) else part for part in parts]

@@ -9,11 +9,11 @@ from starlette.responses import Response
 
 from moeray.cluster.api.bodies import Bodies
 from moeray.cluster.api.disconnect import while_connected
-from moeray.cluster.api.fields import GenerationRequest
 from moeray.cluster.api.generation import Generation
 from moeray.cluster.api.generator import Generator
 from moeray.cluster.api.model import ServedModel
 from moeray.cluster.api.replies import EventReply, WholeReply
+from moeray.cluster.api.requests import GenerationRequest
 from moeray.cluster.api.validation import Body, parsed
 from moeray.cluster.api.writer import Writer
 

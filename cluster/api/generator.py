@@ -69,7 +69,8 @@ def _choices(prompts: Sequence[Prepared], id: str, started: float) -> Iterator[C
                 scores_prompt=request.scores_prompt and not repeat,
             )
             tally = Tally(len(request.prompt), started)
-            yield Choice(index, own, prepared.new_reader(), tally, scores, repeats=repeat > 0)
+            reader, hides_thoughts = prepared.new_reader(), prepared.order.hides_thoughts
+            yield Choice(index, own, reader, tally, scores, repeat > 0, hides_thoughts)
             index += 1
 
 

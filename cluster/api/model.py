@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from moeray.cluster.api.order import DeferredTool, Prompt
+from moeray.cluster.api.order import DeferredTool, Order, Prompt
 from moeray.cluster.text import ChatFormat, ChatPrompt, Conversation, Tokenizer
+from moeray.cluster.text.fill_in import FillIn
 from moeray.cluster.text.tokenizer import FarTooLong
 from moeray.workers.checkpoints.vocabulary import Vocabulary
 from moeray.workers.engine.window import longest_request
@@ -38,6 +39,14 @@ class Defaults:
     thinking_budget: int | None = None
     effort: str | None = None
 
+    def fill(self, chat: Conversation) -> Conversation:
+        if chat.thinking_budget is None:
+            chat = replace(chat, thinking_budget=self.thinking_budget)
+        if chat.thinks is None:
+            return replace(chat, thinking=self.thinking, effort=self.effort)
+        wants_effort = chat.thinks and not chat.effort and self.effort != "none"
+        return replace(chat, effort=self.effort) if wants_effort else chat
+
 
 @dataclass(frozen=True)
 class ModelCard:
@@ -69,19 +78,23 @@ class ServedModel:
         if name and name not in (served, *self.card.aliases):
             raise NotServed(f"The model {name[:200]!r} is not served here. Ask for {served!r}.")
 
-    def encode(self, prompt: Prompt) -> Sequence[int]:
-        return self.fitting(self.render(prompt).tokens)
+    def encode(self, order: Order) -> Sequence[int]:
+        return self.fitting(self.render(order.prompt, add_bos=order.add_bos).tokens)
 
-    def render(self, prompt: Prompt, any_length: bool = False) -> ChatPrompt:
+    def render(self, prompt: Prompt, any_length: bool = False, add_bos: bool = True) -> ChatPrompt:
         """Gives up on one far past the context. It can take seconds: keep it off the event loop."""
         longest = None if any_length else self.card.longest
         try:
             if isinstance(prompt, Conversation):
                 listed = [tool for tool in prompt.tools if not isinstance(tool, DeferredTool)]
-                return self.chat.prompt(replace(prompt, tools=listed), longest)
+                return self.chat.prompt(
+                    replace(self.card.defaults.fill(prompt), tools=listed), longest
+                )
+            if isinstance(prompt, FillIn):
+                return ChatPrompt(prompt.tokens(self.tokenizer, longest), "answering")
             if isinstance(prompt, str):
                 self.tokenizer.refuse_hopeless([prompt], longest)
-                return ChatPrompt(self.tokenizer.encode(prompt), "answering")
+                return ChatPrompt(self.tokenizer.encode(prompt, add_bos), "answering")
         except FarTooLong:
             raise ContextExceeded(None, self.card.longest) from None
         return ChatPrompt(list(prompt), "answering")

@@ -4,13 +4,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from moeray.cluster.text import Conversation, Tool
+from moeray.cluster.text import Constraint, Conversation, Tool
+from moeray.cluster.text.arguments import dumps
+from moeray.cluster.text.fill_in import FillIn
 
-Prompt = str | Sequence[int] | Conversation
+Prompt = str | Sequence[int] | Conversation | FillIn
 
 
 class DeferredTool(Tool):
     """It is described where the conversation finds it, so the cached list of tools stays put."""
+
+
+def described(tool: Tool) -> str:
+    return dumps(tool.for_template())
 
 
 @dataclass(frozen=True)
@@ -25,9 +31,15 @@ class Order:
     streamed: bool = False
     n: int = 1
     scores_prompt: bool = False
+    usual_tokens: int | None = None  # the API's own `max_tokens`, if the server has no default
+    add_bos: bool = True  # to a prompt of text
+    constraint: Constraint | None = None  # a conversation has its own
+    keep_control: bool = False  # in the text, as `Reader` takes these
+    keep_stop: bool = False
+    hides_thoughts: bool = False
 
     @property
     def live(self) -> bool:
         """Whether a reply's tokens are wanted as they come: to send them, or to end it early."""
         one_call = isinstance(self.prompt, Conversation) and not self.prompt.choice.parallel
-        return self.streamed or bool(self.stop) or one_call
+        return self.streamed or bool(self.stop) or one_call or isinstance(self.prompt, FillIn)

@@ -3,10 +3,13 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 from moeray.cluster.api.model import ServedModel
 from moeray.cluster.api.order import Order
-from moeray.cluster.text import Conversation, Reader
+from moeray.cluster.text import Conversation, Reader, text_guidance
+from moeray.cluster.text.fill_in import FillIn, MiddleReader
 from moeray.workers.engine.messages import Request, Sampling
 
 
@@ -19,28 +22,42 @@ class Prepared:
 
 def prepare(model: ServedModel, order: Order, seed: int) -> Prepared:
     """`seed` is for an order that brings none. It can take seconds: keep it off the event loop."""
-    chat = order.prompt
-    vocabulary = model.card.vocabulary
-    sampling = Sampling(**{"seed": seed, **vocabulary.sampling, **order.sampling})
+    given, vocabulary, defaults = order.prompt, model.card.vocabulary, model.card.defaults
+    sampling = Sampling(
+        **{"seed": seed, **vocabulary.sampling, **defaults.sampling, **order.sampling}
+    )
     bias = dict(sampling.logit_bias)
     model.require_known([*order.stop_tokens, *bias])
-    prompt = model.render(order.prompt)
+    prompt = model.render(given, add_bos=order.add_bos)
+    limit = order.max_tokens
+    if limit is None:
+        limit = defaults.max_tokens or order.usual_tokens
+    ends = vocabulary.stop_ids | (vocabulary.fill_in_stops if isinstance(given, FillIn) else set())
     request = Request(
         "",
         model.fitting(prompt.tokens, order.scores_prompt),
         sampling,
-        order.max_tokens and min(order.max_tokens, model.card.longest),
-        [*order.stop_tokens, *(() if order.ignore_eos else vocabulary.stop_ids)],
+        limit and min(limit, model.card.longest),
+        [*order.stop_tokens, *(() if order.ignore_eos else ends)],
         cache_salt=order.cache_salt,
         scores_prompt=order.scores_prompt,
         reports_progress=order.streamed,
+        guidance=text_guidance(order.constraint) if order.constraint else None,
     )
-    if not isinstance(chat, Conversation):
-        return Prepared(order, request, lambda: Reader(model.tokenizer, order.stop))
+    options: dict[str, Any] = {
+        "keep_control": order.keep_control,
+        "keep_stop": order.keep_stop,
+        "min_tokens": sampling.min_tokens,
+    }
+    if not isinstance(given, Conversation):
+        reader = partial(MiddleReader, given) if isinstance(given, FillIn) else Reader
+        return Prepared(order, request, lambda: reader(model.tokenizer, order.stop, **options))
+    chat = defaults.fill(given)
     bias |= dict.fromkeys(model.chat.banned(chat), -math.inf)
     request = replace(
         request,
         sampling=replace(sampling, logit_bias=tuple(bias.items())),
         guidance=model.chat.guidance(chat, prompt.opening),
     )
-    return Prepared(order, request, lambda: model.chat.reader(chat, prompt.opening, order.stop))
+    new_reader = partial(model.chat.reader, chat, prompt.opening, order.stop, **options)
+    return Prepared(order, request, new_reader)

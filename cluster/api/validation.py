@@ -8,21 +8,20 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails, from_json
 
 from moeray.cluster.api.errors import ApiError
+from moeray.cluster.offload import checkpoint
 
-MEDIA = {
-    **dict.fromkeys(["image", "image_url", "input_image"], "images"),
-    **dict.fromkeys(["input_audio", "audio_url", "video_url"], "audio and video"),
-    **dict.fromkeys(["file", "input_file", "document"], "files"),
-}
-# Inside a string these quotes would be escaped, so text that only mentions an image has no match.
-_IMAGE = re.compile(rb'"(?:url|image_url|media_type)"\s*:\s*"(?:data:)?image\\?/')
+# Half of a surrogate pair. The first two branches skip escaped backslashes and whole pairs.
+_HALVES = re.compile(rb"(?i)\\(?:\\|ud[89ab]..\\ud[c-f]..|(ud[89a-f][0-9a-f]{2}))")
+_ANY_HALF = re.compile(rb"\\u[dD][89a-fA-F]")
 
 Body = TypeVar("Body", bound=BaseModel)
 
 
 def parsed(data: bytearray, schema: type[Body]) -> Body:
     try:
-        fields = from_json(data.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+        fields = from_json(
+            _whole_characters(data.removeprefix(codecs.BOM_UTF8)), allow_inf_nan=False
+        )
     except ValueError as error:
         raise ApiError(400, f"The body is not valid JSON: {error}.") from None
     try:
@@ -44,8 +43,6 @@ def _complaint(fields: Any, details: ErrorDetails) -> tuple[list[str | int], str
         if step in (range(len(node)) if isinstance(node, list) else _keys(node)):
             path.append(step)
             node = node[step]
-        if "type" in _keys(node) and (media := MEDIA.get(str(node["type"]))):
-            return [*path, "type"], f"Send only text: {media} are not supported yet"
     why = "Input should be an object" if details["type"] == "model_type" else details["msg"]
     return path + missing, why.removeprefix("Value error, ")
 
@@ -54,14 +51,11 @@ def _keys(node: Any) -> Any:
     return node if isinstance(node, dict) else ()
 
 
-def too_long(data: bytearray, limit: int, context: int) -> ApiError:
-    if _IMAGE.search(data):  # shortening the history would not help
-        return ApiError(
-            400, f"The request is over {limit} bytes, and images are not supported yet."
-        )
-    return ApiError(
-        400,
-        f"The request is over {limit} bytes, too long for the maximum context length of "
-        f"{context} tokens. Shorten it, or raise --max-context.",
-        code="context_length_exceeded",
-    )
+def _whole_characters(data: bytearray) -> bytes | bytearray:
+    """A client that has cut a text within a surrogate pair sends that in every later request."""
+
+    def mended(found: re.Match[bytes]) -> bytes:
+        checkpoint()
+        return rb"\ufffd" if found[1] else found[0]
+
+    return _HALVES.sub(mended, data) if _ANY_HALF.search(data) else data

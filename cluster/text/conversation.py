@@ -8,10 +8,12 @@ from typing import Any, Literal
 from moeray.cluster.offload import checkpoint
 from moeray.cluster.text.parts import Call, Tool
 
+Role = Literal["system", "user", "assistant", "tool"]
+
 
 @dataclass(frozen=True)
 class Turn:
-    role: Literal["system", "user", "assistant", "tool"]
+    role: Role
     content: str = ""
     thought: str | None = None
     calls: Sequence[Call] = ()

@@ -14,7 +14,7 @@ GO_ON = Turn("user", "Continue.")  # for templates in which only a user's turn o
 # Inside a result, only these say who is speaking.
 LABELS = {"user": "[A message from the user]", "system": "[A system message]"}
 # Claude Code begins its system text with a line that differs every time, through proxies too.
-_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
+BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 
 
 def arranged(
@@ -39,7 +39,7 @@ def _is_idle(last: Turn, opens: bool) -> bool:
 
 
 def _unbilled(systems: Sequence[Turn]) -> list[Turn]:
-    texts = [(turn, _BILLING_LINE.sub("", turn.content)) for turn in systems]
+    texts = [(turn, BILLING_LINE.sub("", turn.content)) for turn in systems]
     return [replace(turn, content=text) for turn, text in texts if text or not turn.content]
 
 

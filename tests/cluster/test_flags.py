@@ -4,14 +4,13 @@ import json
 import re
 import shlex
 from pathlib import Path
-from typing import get_args
 
 import pytest
 import typer
 import yaml
 
 from moeray.cluster import settings
-from moeray.cluster.api import fields
+from moeray.cluster.api.requests import SamplingFields
 from moeray.cluster.cli import app
 from moeray.cluster.commands.spellings import ANSWERS, INSTEAD, OTHER_SPELLINGS
 from moeray.cluster.settings import API_KEY_VARIABLE, DeploySettings, Settings
@@ -122,8 +121,7 @@ def test_a_value_is_not_taken_for_a_flag(served):
 
 
 def test_the_defaults_are_those_that_a_request_can_set():
-    assert get_args(settings.Effort) == get_args(fields.Effort)
-    assert set(settings.SAMPLING) == fields.SamplingFields.model_fields.keys() - {"seed"}
+    assert set(settings.SAMPLING) == SamplingFields.model_fields.keys() - {"seed", "min_tokens"}
 
 
 def recipes_tables():

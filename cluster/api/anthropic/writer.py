@@ -25,7 +25,8 @@ class MessageWriter(Writer):
         self._open: type[Part] | None = None
 
     def whole(self, pieces: Sequence[Piece]) -> Json:
-        return self._message() | {"content": list(map(_block, joined(pieces)))} | self._outcome()
+        content = {"content": list(map(_block, joined(pieces)))}
+        return self._message() | content | self._outcome() | self._timings()
 
     def write(self, piece: Piece) -> Iterator[Json]:
         yield from self._start()
@@ -44,7 +45,8 @@ class MessageWriter(Writer):
 
     def end(self) -> Iterator[Json]:
         yield from self._close_block()
-        yield {"type": "message_delta", "delta": self._outcome(), "usage": self._usage()}
+        last = {"type": "message_delta", "delta": self._outcome(), "usage": self._usage()}
+        yield last | self._timings()
         yield {"type": "message_stop"}
 
     def fail(self, error: ApiError) -> Iterable[Json]:

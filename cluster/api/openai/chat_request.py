@@ -1,134 +1,123 @@
 """What a chat completion takes."""
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
-from moeray.cluster.api.fields import (
-    ConversationRequest,
-    Document,
-    Effort,
-    Fields,
-    Many,
-    Name,
-    Positive,
-    Text,
-    Tools,
-    text_of,
-)
+from moeray.cluster.api.client_tools import tool_of_type
+from moeray.cluster.api.content import Content, require_readable, shown, text_of, thought_of
+from moeray.cluster.api.fields import Document, Fields, Many, Switch, Tools
 from moeray.cluster.api.openai.requests import Alternatives, ChoicesRequest
+from moeray.cluster.api.openai.tools import INPUT, Custom, Function
 from moeray.cluster.api.order import Order
+from moeray.cluster.api.requests import ConversationRequest
 from moeray.cluster.api.spacing import replayed
-from moeray.cluster.text import Call, Constraint, Conversation, Tool, ToolChoice, Turn
+from moeray.cluster.text import Call, Conversation, Tool, ToolChoice, Turn
 
-ANY_OBJECT = {"type": "object"}
-
-
-def _refusals_as_text(content: Any) -> Any:
-    def as_text(part: Any) -> Any:
-        is_refusal = isinstance(part, dict) and part.get("type") == "refusal"
-        return {"type": "text", "text": part.get("refusal")} if is_refusal else part
-
-    return list(map(as_text, content)) if isinstance(content, list) else content
+ROLES: dict[str, Any] = {"developer": "system", "function": "tool"}
 
 
-Content = Annotated[Text, BeforeValidator(_refusals_as_text)]
+class ChatTool(Fields):
+    type: str = "function"
+    function: Function | None = None
+    custom: Custom | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _nested(cls, fields: Any) -> Any:
+        """Some clients write it flat, as Responses does."""
+        if isinstance(fields, dict) and "name" in fields:
+            return {"custom" if fields.get("type") == "custom" else "function": fields} | fields
+        return fields
+
+    @model_validator(mode="after")
+    def _is_defined(self) -> "ChatTool":
+        if self.type in ("function", "custom") and not (self.function or self.custom):
+            raise ValueError(f"A tool of type {self.type} needs the field {self.type}")
+        return self
+
+    def tool(self) -> Tool | None:
+        definition = self.function or self.custom
+        return definition.tool() if definition else tool_of_type(self.type)
 
 
-class Function(Fields):
-    name: Name
-    description: str | None = None
-    parameters: Document | None = None
-    strict: bool = False
-
-    def tool(self) -> Tool:
-        return Tool(self.name, self.description, self.parameters, self.strict)
+class Allowed(Fields):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Tools[ChatTool]
 
 
-class FunctionTool(Fields):
-    type: Literal["function"] = "function"
-    function: Function
+class AllowedTools(Fields):
+    type: Literal["allowed_tools"]
+    allowed_tools: Allowed
 
 
-class CalledFunction(Fields):
+class Called(Fields):
     name: str
     arguments: str | Document = ""
+    input: str | None = None
+
+    def call(self, id: str = "") -> Call:
+        return replayed(
+            self.name, self.arguments if self.input is None else {INPUT: self.input}, id
+        )
 
 
 class ToolCall(Fields):
     id: str = ""
-    function: CalledFunction
+    function: Called
 
-    def call(self) -> Call:
-        return replayed(self.function.name, self.function.arguments, self.id)
+    @model_validator(mode="before")
+    @classmethod
+    def _custom_too(cls, fields: Any) -> Any:
+        is_custom = isinstance(fields, dict) and fields.get("custom")
+        return fields | {"function": fields["custom"]} if is_custom else fields
 
 
 class Message(Fields):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Content | None = None
+    refusal: str = ""
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
+    thinking_blocks: Content = ""  # LiteLLM's
+    reasoning_details: Any = None  # OpenRouter's
     tool_calls: Many[ToolCall] = []
+    function_call: Called | None = None
     tool_call_id: str | None = None
 
     @model_validator(mode="after")
     def _has_content(self) -> "Message":
-        if self.content is None and self.role not in ("assistant", "tool"):
+        if self.content is None and self.role in ("system", "developer", "user"):
             raise ValueError(f"A {self.role} message needs content")
         return self
 
     def turn(self) -> Turn:
+        content = self.content or ""
+        thought = self.reasoning_content or self.reasoning or thought_of(content)
+        thought = thought or thought_of(self.thinking_blocks) or shown(self.reasoning_details)
+        calls = [call.function.call(call.id) for call in self.tool_calls]
         return Turn(
-            "system" if self.role == "developer" else self.role,
-            text_of(self.content or ""),
-            self.reasoning_content or self.reasoning,
-            [call.call() for call in self.tool_calls],
+            ROLES.get(self.role, self.role),
+            text_of(content) or self.refusal,
+            thought or None,
+            calls or ([self.function_call.call()] if self.function_call else []),
             self.tool_call_id,
             self.name,
         )
 
 
-class JsonSchema(Fields):
-    document: Document = Field(default=ANY_OBJECT, alias="schema")
-
-
-class ResponseFormat(Fields):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: JsonSchema | None = None
-
-    @model_validator(mode="after")
-    def _has_its_schema(self) -> "ResponseFormat":
-        if self.type == "json_schema" and self.json_schema is None:
-            raise ValueError("The type json_schema needs the field json_schema")
-        return self
-
-    @property
-    def constraint(self) -> Constraint | None:
-        schema = self.json_schema or JsonSchema()
-        return None if self.type == "text" else Constraint("json", schema.document)
-
-
-class Reasoning(Fields):
-    effort: Effort | None = None
-
-
 class ChatRequest(ChoicesRequest, ConversationRequest):
-    unsupported = {"functions": ([],), "modalities": (["text"],), "audio": ()}
-
     messages: Many[Message] = Field(min_length=1)
-    max_tokens: Positive | None = None
-    max_completion_tokens: Positive | None = None
-    logprobs: bool = False
+    logprobs: Switch = False
     top_logprobs: Alternatives = 0
-    tools: Tools[FunctionTool] = []
-    tool_choice: Literal["auto", "none", "required"] | FunctionTool = "auto"
-    parallel_tool_calls: bool = True
-    response_format: ResponseFormat = ResponseFormat(type="text")
-    reasoning_effort: Effort | None = None
-    reasoning: Reasoning = Reasoning()
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
+    tools: Tools[ChatTool] = []
+    tool_choice: Literal["auto", "none", "required", "any"] | AllowedTools | ChatTool = Field(
+        default="auto", union_mode="left_to_right"
+    )
+    parallel_tool_calls: Switch = True
+    add_generation_prompt: Switch = True
+    continue_final_message: Switch = False
 
     @model_validator(mode="after")
     def _logprobs_agree(self) -> "ChatRequest":
@@ -137,22 +126,28 @@ class ChatRequest(ChoicesRequest, ConversationRequest):
         return self
 
     def conversation(self) -> Conversation:
-        if isinstance(self.tool_choice, str):
-            choice = ToolChoice(self.tool_choice, (), self.parallel_tool_calls)
-        else:
-            choice = ToolChoice("required", [self.tool_choice.function.name], parallel=False)
+        turns = [message.turn() for message in self.messages]
+        asked = max((at for at, t in enumerate(turns) if t.role in ("user", "tool")), default=0)
+        if turns[asked].role == "user":
+            require_readable(self.messages[asked].content or "", f"messages.{asked}.content")
         opens_reply = self.add_generation_prompt or self.continue_final_message
         return self._conversation(
-            [message.turn() for message in self.messages],
-            tools=[tool.function.tool() for tool in self.tools],
-            choice=choice,
-            constraint=self.response_format.constraint,
-            effort=self.reasoning_effort or self.reasoning.effort,
-            variables={"add_generation_prompt": opens_reply} | self.chat_template_kwargs,
+            turns,
+            tools=[tool for entry in self.tools if (tool := entry.tool())],
+            choice=self._choice(),
+            variables={"add_generation_prompt": opens_reply},
             continued=self.continue_final_message,
         )
 
     def orders(self) -> list[Order]:
-        max_tokens = self.max_completion_tokens or self.max_tokens
-        logprobs = self.top_logprobs if self.logprobs else None
-        return [self._order(self.conversation(), max_tokens, self.stop, logprobs, n=self.n)]
+        return [self._chat_order(logprobs=self.top_logprobs if self.logprobs else None, n=self.n)]
+
+    def _choice(self) -> ToolChoice:
+        choice, parallel = self.tool_choice, self.parallel_tool_calls
+        if isinstance(choice, str):
+            return ToolChoice("required" if choice == "any" else choice, (), parallel)
+        if isinstance(choice, ChatTool):
+            named = choice.tool()
+            return ToolChoice("required", [named.name if named else choice.type], parallel=False)
+        names = [tool.name for entry in choice.allowed_tools.tools if (tool := entry.tool())]
+        return ToolChoice(choice.allowed_tools.mode if names else "none", names, parallel)

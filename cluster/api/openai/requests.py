@@ -8,37 +8,37 @@ from moeray.cluster.api.fields import (
     MAX_CHOICES,
     MAX_LOGPROBS,
     Fields,
-    GenerationRequest,
     Many,
-    Stop,
-    Stops,
+    Number,
+    Switch,
+    within,
 )
-from moeray.cluster.api.order import Order
+from moeray.cluster.api.order import Order, Prompt
+from moeray.cluster.api.requests import GenerationRequest
+from moeray.cluster.text.fill_in import FillIn
 
 DEFAULT_TOKENS = 16  # of a text completion, as at OpenAI
 
-Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+Alternatives = Number[Annotated[int, within(ge=0, le=MAX_LOGPROBS)]]
 
 
 class StreamOptions(Fields):
-    include_usage: bool = False
-    continuous_usage_stats: bool = False
+    include_usage: Switch = False
+    continuous_usage_stats: Switch = False
 
 
 class ChoicesRequest(GenerationRequest):
-    n: int = Field(default=1, ge=1, le=MAX_CHOICES)
-    stop: Stop | Stops = []
+    n: Number[Annotated[int, within(ge=1, le=MAX_CHOICES)]] = 1
     stream_options: StreamOptions = StreamOptions()
-    return_tokens_as_token_ids: bool = False
+    return_tokens_as_token_ids: Switch = False
 
 
 class CompletionRequest(ChoicesRequest):
-    unsupported = {"best_of": (1,), "suffix": ("",)}
-
     prompt: str | Many[int] | Many[str] | Many[Many[int]] = Field(union_mode="left_to_right")
-    max_tokens: int = Field(default=DEFAULT_TOKENS, ge=0)
-    echo: bool = False
-    logprobs: Alternatives | None = None
+    suffix: str = ""
+    echo: Switch = False
+    logprobs: Alternatives | bool | None = None
+    add_special_tokens: Switch = True
 
     @property
     def prompts(self) -> list[str | list[int]]:
@@ -47,14 +47,27 @@ class CompletionRequest(ChoicesRequest):
         return given if is_batch else [given]
 
     @model_validator(mode="after")
-    def _is_within_limits(self) -> "CompletionRequest":
+    def _is_consistent(self) -> "CompletionRequest":
         if len(self.prompts) * self.n > MAX_CHOICES:
             raise ValueError(f"Ask for at most {MAX_CHOICES} choices, counting n for each prompt")
+        if self.suffix and (self.echo or not isinstance(self.prompts[0], str)):
+            raise ValueError("suffix needs a prompt of text, and no echo")
+        if isinstance(self.logprobs, bool):
+            self.logprobs = 0 if self.logprobs else None
         return self
 
     def orders(self) -> list[Order]:
-        more = {"n": self.n, "scores_prompt": self.echo and self.logprobs is not None}
         return [
-            self._order(prompt, self.max_tokens, self.stop, self.logprobs, **more)
+            self._order(
+                self._completed(prompt),
+                self.logprobs,
+                n=self.n,
+                scores_prompt=self.echo and self.logprobs is not None,
+                usual_tokens=DEFAULT_TOKENS,
+                add_bos=self.add_special_tokens,
+            )
             for prompt in self.prompts
         ]
+
+    def _completed(self, prompt: str | list[int]) -> Prompt:
+        return FillIn(prompt, self.suffix) if self.suffix and isinstance(prompt, str) else prompt

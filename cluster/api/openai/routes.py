@@ -1,6 +1,6 @@
 """/v1/chat/completions, /v1/completions and /v1/models."""
 
-import time
+from datetime import UTC, datetime
 
 from fastapi import APIRouter
 from starlette.requests import Request
@@ -16,12 +16,22 @@ from moeray.cluster.api.openapi import takes
 
 def openai_routes(endpoints: Endpoints) -> APIRouter:
     routes, card = APIRouter(prefix="/v1"), endpoints.model.card
-    listing = {
-        "id": card.name,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "moeray",
-        "max_model_len": card.context,
+    now = datetime.now(UTC).replace(microsecond=0)
+    listings = {
+        name: {
+            "id": name,
+            "object": "model",
+            "created": int(now.timestamp()),
+            "owned_by": "moeray",
+            "max_model_len": card.context,
+            # For Anthropic's client
+            "type": "model",
+            "display_name": name,
+            "created_at": now.isoformat(),
+            "lifecycle": "active",
+            "max_input_tokens": card.context,
+        }
+        for name in (card.name, *card.aliases)
     }
 
     @routes.post("/chat/completions", openapi_extra=takes(ChatRequest))
@@ -34,11 +44,12 @@ def openai_routes(endpoints: Endpoints) -> APIRouter:
 
     @routes.get("/models")
     async def models() -> Response:
-        return JSONResponse({"object": "list", "data": [listing]})
+        page = {"has_more": False, "first_id": card.name, "last_id": [*listings][-1]}
+        return JSONResponse({"object": "list", "data": [*listings.values()], **page})
 
     @routes.get("/models/{name:path}")
     async def model(name: str) -> Response:
         endpoints.model.require_served(name)
-        return JSONResponse(listing)
+        return JSONResponse(listings[name or card.name])
 
     return routes

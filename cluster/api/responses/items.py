@@ -2,21 +2,28 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Discriminator
+from pydantic import Discriminator, Tag, model_validator
 
-from moeray.cluster.api.fields import Fields, Text, text_of
-from moeray.cluster.api.openai.chat_request import Content
-from moeray.cluster.api.responses.tools import INPUT, full_name
+from moeray.cluster.api.client_tools import CLIENT_TOOLS
+from moeray.cluster.api.constraints import Format
+from moeray.cluster.api.content import Content, left_out, shown, text_of
+from moeray.cluster.api.fields import Document, Fields, Json, Many, OpenFields, Tools
+from moeray.cluster.api.foreign import note_once
+from moeray.cluster.api.openai.tools import INPUT
+from moeray.cluster.api.requests import Reasoning
+from moeray.cluster.api.responses.tools import CALL_FIELDS, AnyTool, full_name
 from moeray.cluster.api.spacing import replayed
 from moeray.cluster.text import Turn
+from moeray.cluster.text.pairing import STRAY_RESULT
 
 # Some clients send back only a thought's `encrypted_content`. Ours is this, then the plain text.
 PLAIN = "plain:"
+_ENVELOPE = ("id", "status", "execution", "caller", "pending_safety_checks", "fingerprint")
 
 
 class MessageItem(Fields):
-    type: Literal["message"] = "message"
-    role: Literal["system", "developer", "user", "assistant"]
+    type: Literal["message", "agent_message"] = "message"  # the second is from another agent
+    role: Literal["system", "developer", "user", "assistant"] = "user"
     content: Content
 
     def turn(self) -> Turn:
@@ -25,8 +32,8 @@ class MessageItem(Fields):
 
 class ReasoningItem(Fields):
     type: Literal["reasoning"]
-    content: Text = ""
-    summary: Text = ""
+    content: Content = ""
+    summary: Content = ""
     encrypted_content: str = ""
 
     def turn(self) -> Turn:
@@ -37,10 +44,10 @@ class ReasoningItem(Fields):
 
 class CallItem(Fields):
     type: Literal["function_call", "custom_tool_call"]
-    call_id: str
+    call_id: str = ""
     name: str
     namespace: str | None = None
-    arguments: str = ""
+    arguments: str | Document = ""
     input: str = ""
 
     def turn(self) -> Turn:
@@ -51,31 +58,131 @@ class CallItem(Fields):
 
 class OutputItem(Fields):
     type: Literal["function_call_output", "custom_tool_call_output"]
-    call_id: str
-    output: Text = ""
+    call_id: str | None = None
+    name: str | None = None
+    output: Content = ""
 
     def turn(self) -> Turn:
-        return Turn("tool", text_of(self.output), call_id=self.call_id)
+        name = None if self.call_id else self.name
+        return Turn("tool", text_of(self.output), call_id=self.call_id, name=name)
 
 
-class HostedItem(Fields):
-    # Left by OpenAI's own servers, earlier in a conversation.
-    type: Literal["web_search_call", "file_search_call", "tool_search_call", "tool_search_output"]
-
-    def turn(self) -> Turn:
-        return Turn("assistant")
+class ToolsItem(Fields):
+    type: Literal["additional_tools", "tool_search_output"]
+    call_id: str | None = None
+    tools: Tools[AnyTool] = []
 
 
-def _typed(item: Any) -> Any:
-    if not isinstance(item, dict):
-        return item
-    if item.get("type") == "item_reference":
-        raise ValueError("Nothing is stored here. Send the item itself, as with store: false")
-    return item if item.get("type") else item | {"type": "message"}
+class Reference(Fields):
+    type: str
+    name: str | None = None
+    namespace: str | None = None
+
+    @property
+    def full_name(self) -> str:
+        return full_name(self.name or self.type, self.namespace)
+
+
+class ToolEntry(Fields):
+    definition: AnyTool | None = None
+    reference: Reference | None = None
+
+
+class ToolUpdate(Fields):
+    replace: Tools[ToolEntry] | None = None
+    add: Tools[ToolEntry] = []
+    remove: Many[Reference] = []
+
+
+class TextOptions(Fields):
+    format: Format | None = None
+    verbosity: Literal["low", "medium", "high"] | None = None
+
+
+class UpdateItem(Fields):
+    type: Literal["configuration_update"]
+    reasoning: Reasoning = Reasoning()
+    text: TextOptions = TextOptions()
+    tools: ToolUpdate = ToolUpdate()
+
+
+class OtherItem(OpenFields):
+    """The call or result of a tool that is named by its type, or a note from OpenAI's servers."""
+
+    type: str
+    call_id: str | None = None
+
+    @model_validator(mode="after")
+    def _stands_alone(self) -> "OtherItem":
+        if self.type == "item_reference":
+            raise ValueError("Nothing is stored here. Send the item itself, as with store: false")
+        return self
+
+    def turn(self) -> Turn | None:
+        fields = {key: value for key, value in self.others.items() if key not in _ENVELOPE}
+        match self.type, fields:
+            case "compaction" | "compaction_summary", _:
+                return Turn("user", left_out("the encrypted summary of what came before"))
+            case _, {"current_time": str(time)} | {"deadline": str(time)}:
+                return Turn("system", f"{self.type.removesuffix('_reminder')}: {time}")
+            case _ if self.type.endswith("_output"):
+                text = _result(fields.get("output", fields.get("result")), self.others)
+                id = self.call_id or self.others.get("id")
+                return Turn("tool", text, call_id=id if isinstance(id, str) else None)
+            case _ if self.call_id:
+                name = self.type.removesuffix("_call")
+                call = replayed(name, _arguments(name, fields), self.call_id)
+                return Turn("assistant", calls=[call])
+        if text := shown(fields):
+            return Turn("user", f"{STRAY_RESULT}\n{text}")
+        note_once("Items of type %r have no text, and are left out.", self.type)
+        return None
+
+
+def _arguments(name: str, item: Json) -> Json:
+    """As the model wrote them: clients add nulls, and put the keys in an order of their own."""
+    place, fixed = CALL_FIELDS.get(name, ("", {}))
+    given = inner if isinstance(inner := item.get(place), dict) else item
+    usual = dict.fromkeys(CLIENT_TOOLS[name][1]["properties"] if name in CLIENT_TOOLS else ())
+    return {k: v for k, v in (usual | given).items() if v not in (None, fixed.get(k))}
+
+
+def _result(output: Any, item: Json) -> str:
+    lines = []
+    for piece in output if isinstance(output, list) else [output]:
+        lines.append(shown(piece))
+        match piece:
+            case {"outcome": {"type": "timeout"}}:
+                lines.append("[The command timed out.]")
+            case {"outcome": {"exit_code": int(code)}} if code:
+                lines.append(f"[Exit code {code}]")
+    if item.get("status") == "failed":
+        lines.append("[The tool failed.]")
+    return "\n".join(filter(None, lines))
+
+
+_KINDS = {
+    **dict.fromkeys(["message", "agent_message"], "said"),
+    **dict.fromkeys(["function_call", "custom_tool_call"], "called"),
+    **dict.fromkeys(["function_call_output", "custom_tool_call_output"], "answered"),
+    **dict.fromkeys(["additional_tools", "tool_search_output"], "offered"),
+    "reasoning": "thought",
+    "configuration_update": "updated",
+}
+
+
+def _kind(item: Any) -> str:
+    kind = item.get("type") if isinstance(item, dict) else getattr(item, "type", None)
+    return _KINDS.get(str(kind or "message"), "other")
 
 
 Item = Annotated[
-    MessageItem | ReasoningItem | CallItem | OutputItem | HostedItem,
-    Discriminator("type"),
-    BeforeValidator(_typed),
+    Annotated[MessageItem, Tag("said")]
+    | Annotated[ReasoningItem, Tag("thought")]
+    | Annotated[CallItem, Tag("called")]
+    | Annotated[OutputItem, Tag("answered")]
+    | Annotated[ToolsItem, Tag("offered")]
+    | Annotated[UpdateItem, Tag("updated")]
+    | Annotated[OtherItem, Tag("other")],
+    Discriminator(_kind),
 ]

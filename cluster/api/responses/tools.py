@@ -1,42 +1,35 @@
 """Responses' kinds of tool, as the plain functions that a chat template knows."""
 
-import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Field, Tag
 
-from moeray.cluster.api.fields import Fields, Json, Name, Tools
-from moeray.cluster.api.openai.chat_request import Function
-from moeray.cluster.text import Call, Tool
+from moeray.cluster.api.client_tools import tool_of_type
+from moeray.cluster.api.fields import Document, Fields, Json, Name, OpenFields, Switch, Tools
+from moeray.cluster.api.openai.tools import Custom, Function
+from moeray.cluster.text import Tool
 
-INPUT = "input"  # the one parameter of a custom tool
 OWN_KINDS = ("function", "custom", "namespace")
+SEARCH = "tool_search"
+# For a tool that is named by its type: where its call has the arguments, and what they always hold.
+CALL_FIELDS: dict[str, tuple[str, Json]] = {
+    "shell": ("action", {}),
+    "local_shell": ("action", {"type": "exec", "env": {}}),
+    "apply_patch": ("operation", {}),
+    SEARCH: ("arguments", {}),
+}
 
 
 class FunctionTool(Function):
     type: Literal["function"]
+    defer_loading: Switch = False
 
 
-class Grammar(Fields):
-    type: str = "text"
-    syntax: str = ""
-    definition: str = ""
-
-
-class CustomTool(Fields):
+class CustomTool(Custom):
     type: Literal["custom"]
-    name: Name
-    description: str | None = None
-    format: Grammar | None = None
-
-    def tool(self) -> Tool:
-        text: Json = {"type": "string"}
-        if (form := self.format) and form.definition:
-            text["description"] = f"Text in this {form.syntax} grammar:\n{form.definition}"
-        schema = {"type": "object", "properties": {INPUT: text}, "required": [INPUT]}
-        return Tool(self.name, self.description, schema)
+    defer_loading: Switch = False
 
 
 class Namespace(Fields):
@@ -46,50 +39,57 @@ class Namespace(Fields):
     tools: Tools[Annotated[FunctionTool | CustomTool, Discriminator("type")]]
 
 
-class HostedTool(Fields):
-    # Such as web_search. OpenAI's servers run these, so the model is not told of them.
+class TypedTool(OpenFields):
     type: str = Field(json_schema_extra={"not": {"enum": [*OWN_KINDS]}})
+    description: str | None = None
+    parameters: Document | None = None
+
+    @property
+    def defer_loading(self) -> bool:
+        return False
+
+    def tool(self) -> Tool | None:
+        match self.type, self.others:
+            case "tool_search", {"execution": "client"}:
+                return Tool(SEARCH, self.description, self.parameters)
+            case "shell", {"environment": {"type": str(place)}} if place != "local":
+                return tool_of_type(f"shell in {place}")
+        return tool_of_type(self.type)
 
 
 def _kind(tool: Any) -> str:
     kind = tool.get("type") if isinstance(tool, dict) else getattr(tool, "type", None)
-    return kind if kind in OWN_KINDS else "hosted"
+    return kind if kind in OWN_KINDS else "typed"
 
 
 AnyTool = Annotated[
     Annotated[FunctionTool, Tag("function")]
     | Annotated[CustomTool, Tag("custom")]
     | Annotated[Namespace, Tag("namespace")]
-    | Annotated[HostedTool, Tag("hosted")],
+    | Annotated[TypedTool, Tag("typed")],
     Discriminator(_kind),
 ]
 
 
 @dataclass(frozen=True)
 class Offered:
-    """A tool as the client knows it."""
+    """A tool as the model knows it, and as the client does."""
 
-    definition: FunctionTool | CustomTool
+    tool: Tool
+    kind: str
+    name: str
     namespace: str | None
-
-    def tool(self) -> Tool:
-        return replace(self.definition.tool(), name=full_name(self.definition.name, self.namespace))
+    deferred: bool  # until a search finds it
 
 
 def offered(tools: Iterable[AnyTool], namespace: str | None = None) -> Iterator[Offered]:
-    for tool in tools:
-        if isinstance(tool, Namespace):
-            yield from offered(tool.tools, tool.name)
-        elif not isinstance(tool, HostedTool):
-            yield Offered(tool, namespace)
+    for entry in tools:
+        if isinstance(entry, Namespace):
+            yield from offered(entry.tools, entry.name)
+        elif tool := entry.tool():
+            known = replace(tool, name=full_name(tool.name, namespace))
+            yield Offered(known, entry.type, tool.name, namespace, entry.defer_loading)
 
 
 def full_name(name: str, namespace: str | None) -> str:
     return f"{namespace.rstrip('_')}__{name}" if namespace else name
-
-
-def custom_input(call: Call) -> str:
-    """A model that misnames the parameter still gets its text to the tool."""
-    values = json.loads(call.arguments)
-    text = values.get(INPUT, next(iter(values.values()), ""))
-    return text if isinstance(text, str) else call.arguments

@@ -1,6 +1,7 @@
 """A reply as a response, or as the events that build one."""
 
 import itertools
+import json
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,17 +9,18 @@ from typing import Any
 
 from moeray.cluster.api.choice import Piece
 from moeray.cluster.api.errors import ApiError
-from moeray.cluster.api.fields import Json
+from moeray.cluster.api.fields import NO_LIMIT, Json
 from moeray.cluster.api.generation import Generation
 from moeray.cluster.api.model import ServedModel
+from moeray.cluster.api.openai.tools import custom_input
 from moeray.cluster.api.responses.items import PLAIN
 from moeray.cluster.api.responses.request import ResponsesRequest
-from moeray.cluster.api.responses.tools import CustomTool, custom_input, offered
+from moeray.cluster.api.responses.tools import CALL_FIELDS, SEARCH
 from moeray.cluster.api.writer import Writer, joined
 from moeray.cluster.text import Answer, Call, Part, Thought
 
 ECHOED = {
-    *("instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "reasoning"),
+    *("instructions", "metadata", "parallel_tool_calls"),
     *("temperature", "tool_choice", "tools", "top_p"),
 }
 TEXT_TYPES = {Answer: "output_text", Thought: "reasoning_text"}
@@ -33,8 +35,10 @@ class ResponseWriter(Writer):
             "created_at": int(time.time()),
             "model": model.card.name,
             "store": False,
+            "max_output_tokens": None if body.max_tokens == NO_LIMIT else body.max_tokens,
+            "reasoning": {"effort": body.reasoning.effort},
         }
-        self._tools = {entry.tool().name: entry for entry in offered(body.tools)}
+        self._tools = body.history.offered
         self._seals_thoughts = "reasoning.encrypted_content" in body.include
         self._numbers = itertools.count()
         self._output: list[Json] = []  # the items that are done
@@ -60,7 +64,9 @@ class ResponseWriter(Writer):
         status = "incomplete" if cut_short else "completed"
         yield from self._close_text(status)
         details = {"reason": "max_output_tokens"} if cut_short else None
-        yield self._snapshot(status, incomplete_details=details, usage=self._usage())
+        yield self._snapshot(
+            status, incomplete_details=details, usage=self._usage(), **self._timings()
+        )
 
     def fail(self, error: ApiError) -> Iterable[Json]:
         return [self._snapshot("failed", error={"code": "server_error", "message": str(error)})]
@@ -92,18 +98,30 @@ class ResponseWriter(Writer):
 
     def _call(self, call: Call) -> Iterator[Json]:
         known = self._tools.get(call.name)
-        if known and isinstance(known.definition, CustomTool):
+        if known and known.kind in CALL_FIELDS:
+            yield from self._typed_call(call, known.kind)
+            return
+        if known and known.kind == "custom":
             kind, field, text = "custom_tool_call", "input", custom_input(call)
         else:
             kind, field, text = "function_call", "arguments", call.arguments
         item = {"id": self._item_id("fc"), "type": kind, "call_id": call.id, "name": call.name}
         if known and known.namespace:
-            item |= {"name": known.definition.name, "namespace": known.namespace}
+            item |= {"name": known.name, "namespace": known.namespace}
         place = {"item_id": item["id"], "output_index": len(self._output)}
         yield self._of_item("added", item | {field: "", "status": "in_progress"})
         yield self._event(f"{kind}_{field}.delta", **place, delta=text)
         yield self._event(f"{kind}_{field}.done", **place, name=item["name"], **{field: text})
         yield self._finished(item | {field: text, "status": "completed"})
+
+    def _typed_call(self, call: Call, kind: str) -> Iterator[Json]:
+        field, fixed = CALL_FIELDS[kind]
+        item = {"id": self._item_id("fc"), "type": f"{kind}_call", "call_id": call.id}
+        whole: Json = item | {field: fixed | json.loads(call.arguments)}
+        if kind == SEARCH:
+            whole["execution"] = "client"
+        yield self._of_item("added", whole | {"status": "in_progress"})
+        yield self._finished(whole | {"status": "completed"})
 
     def _text_item(self, content: list[Json], status: str) -> Json:
         own: Json = {"type": "message", "role": "assistant"}

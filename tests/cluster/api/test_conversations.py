@@ -11,6 +11,7 @@ from moeray.cluster.api.choice import Choice
 from moeray.workers.engine.messages import QueueFull
 from tests.cluster.api.cards import GLM, KIMI, QWEN, qwen_call
 from tests.cluster.api.clients import CITY, CLIENTS, Chat, Messages, Reply, Responses
+from tests.cluster.api.test_bad_requests import GOOD
 from tests.cluster.scripted import ScriptedServer, anthropic_client, openai_client
 
 PARIS, OSLO = qwen_call("weather", '{"city": "Paris"}'), qwen_call("weather", '{"city": "Ōslo"}')
@@ -68,7 +69,7 @@ def test_a_call_that_ends_a_closed_thought_is_made(thinker, api, stream):
 
 def test_a_bug_after_a_stream_has_begun_is_an_error_event(thinker, api, monkeypatch, caplog):
     monkeypatch.setattr(Choice, "_parts", lambda *_: 1 / 0)
-    body = {"messages": api(thinker).history, "input": "hello", "stream": True}
+    body = GOOD[api.path] | {"stream": True}
     response = thinker.http.post(api.path, json=body)
     assert response.status_code == 200 and "failed with ZeroDivisionError" in response.text
     assert "ZeroDivisionError" in caplog.text

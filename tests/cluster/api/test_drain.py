@@ -16,7 +16,9 @@ def served():
 
 
 def head(path, body):
-    return f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n".encode()
+    return (
+        f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n".encode()
+    )
 
 
 def test_a_request_that_is_still_being_sent_is_served_and_a_new_one_refused(served):

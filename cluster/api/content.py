@@ -1,0 +1,143 @@
+"""A message's content, in any API's parts, as the text that the model reads."""
+
+import base64
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, model_validator
+
+from moeray.cluster.api.errors import ApiError
+from moeray.cluster.api.fields import Json, Many, OpenFields
+from moeray.cluster.api.foreign import note_once
+from moeray.cluster.offload import checkpoint
+from moeray.cluster.text.arguments import dumps
+
+TEXTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
+THOUGHTS = ("thinking", "reasoning")
+SILENT = (*THOUGHTS, "redacted_thinking", "fallback", "mcp_tool_listing")
+MEDIA = {
+    **dict.fromkeys(["image", "image_url", "input_image", "computer_screenshot"], "images"),
+    **dict.fromkeys(["audio", "audio_url", "input_audio"], "sounds"),
+    **dict.fromkeys(["video", "video_url", "input_video", "input_video_reference"], "videos"),
+    **dict.fromkeys(["file", "input_file", "document", "container_upload"], "files"),
+}
+# Wherever a part or an item keeps text, in the order in which it is shown.
+TEXT_KEYS = (
+    *("title", "filename", "url", "source", "context", "name", "tool_name", "arguments", "code"),
+    *("text", "refusal", "snippet", "content", "lines", "results", "tabs", "tool_references"),
+    *("output", "outputs", "logs", "stdout", "stderr", "error", "error_code", "message"),
+    "reason",
+)
+LONGEST_UNKNOWN = 2000  # characters of a part that is shown as JSON; a longer one holds media
+_TEXT_FILE = re.compile(r"data:(text/[\w.+-]+|application/(json|xml))(;[\w=-]+)*;base64,")
+_CIPHERTEXT = re.compile(r"gAAAAA[\w=-]+")  # only OpenAI has the key
+
+
+class Part(OpenFields):
+    type: str = "text"
+    text: str | None = None
+
+    @model_validator(mode="after")
+    def _has_its_text(self) -> "Part":
+        if self.type in TEXTS and self.text is None:
+            raise ValueError(f"A part of type {self.type} needs text")
+        return self
+
+    @property
+    def whole(self) -> Json:
+        return {"type": self.type, "text": self.text, **self.others}
+
+    def shown(self) -> str | None:
+        if self.type in TEXTS or self.type in SILENT:
+            return self.text if self.type in TEXTS else None
+        if text := shown(self.whole):
+            return text
+        note_once("Content of type %r has no text, and is shown as JSON or left out.", self.type)
+        text = dumps({"type": self.type, **self.others})
+        return text if len(text) <= LONGEST_UNKNOWN else left_out(self.type[:100])
+
+
+def as_parts(content: Any) -> Any:
+    """Some clients put a tool's result there as it is, whatever JSON that is."""
+
+    def as_part(value: Any) -> Any:
+        if isinstance(value, dict) and value.keys() & {"type", "text"}:
+            return value
+        return {"type": "text", "text": value if isinstance(value, str) else dumps(value)}
+
+    if isinstance(content, str):
+        return content
+    return list(map(as_part, content if isinstance(content, list) else [content]))
+
+
+Content = Annotated[str | Many[Part], BeforeValidator(as_parts)]
+
+
+def text_of(content: str | Iterable[Part]) -> str:
+    if isinstance(content, str):
+        return content
+    return "\n".join(text for part in content if (text := part.shown()) is not None)
+
+
+def thought_of(content: str | Iterable[Part]) -> str:
+    parts = () if isinstance(content, str) else (p for p in content if p.type in THOUGHTS)
+    return "\n".join(shown(part.others.get("thinking", part.text)) for part in parts)
+
+
+def shown(node: Any) -> str:
+    """All the text in it, with a note in place of what the model cannot read."""
+    return "\n".join(filter(None, _texts(node)))
+
+
+def left_out(kind: str) -> str:
+    return f"[Left out: this model cannot read {kind}.]"
+
+
+def require_readable(content: str | Sequence[Part], path: str) -> None:
+    """For the newest question. A note there would be answered as if the model had looked."""
+    for at, part in enumerate(() if isinstance(content, str) else content):
+        if part.type in TEXTS or part.type in SILENT:
+            continue
+        if _is_media(part.whole) or not shown(part.whole):
+            kind, param = MEDIA.get(part.type, "parts of this type"), f"{path}.{at}.type"
+            why = f"{param}: Send only text: {kind} are not supported yet."
+            raise ApiError(400, why, param=param)
+
+
+def _texts(node: Any) -> Iterator[str]:
+    checkpoint()
+    if isinstance(node, str):
+        yield node
+    elif isinstance(node, list):
+        for item in node:
+            yield from _texts(item)
+    elif isinstance(node, dict):
+        if _is_media(node):
+            yield left_out(MEDIA[node["type"]])
+            return
+        for key in TEXT_KEYS:
+            yield from _texts(node.get(key))
+        yield _inline_text(node) or ""
+
+
+def _is_media(node: Json) -> bool:
+    """A file is none if it brings its text along."""
+    kind, source = MEDIA.get(str(node.get("type"))), node.get("source")
+    is_text = isinstance(source, dict) and source.get("type") in ("text", "content")
+    return bool(kind) and not is_text and _inline_text(node) is None
+
+
+def _inline_text(node: Json) -> str | None:
+    match node:
+        case {"type": "text", "data": str(text)}:
+            return text
+        case {"type": "encrypted_content", "encrypted_content": str(text)}:  # Codex's tasks
+            return left_out("encrypted text") if _CIPHERTEXT.fullmatch(text) else text
+        case {"file_data": str(url)} | {"file": {"file_data": str(url)}}:
+            if found := _TEXT_FILE.match(url):
+                try:
+                    return base64.b64decode(url[found.end() :]).decode("utf-8-sig")
+                except ValueError:
+                    return None
+    return None
