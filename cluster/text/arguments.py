@@ -14,6 +14,17 @@ _HALVES = re.compile(r"(?i)(\\\\|\\ud[89ab]..\\ud[c-f]..)|\\ud[89a-f]..|[\ud800-
 _ESCAPES = {code: json.dumps(chr(code))[1:-1] for code in range(0x20)}
 
 
+def unambiguous(pairs: list[tuple[str, Any]]) -> Json:
+    """Two values for one key may be two calls in one. Taking the last would mix them."""
+    values = dict(pairs)
+    if any(values[key] != value for key, value in pairs):
+        raise ValueError
+    return values
+
+
+DECODER = json.JSONDecoder(object_pairs_hook=unambiguous)
+
+
 def dumps(value: Any) -> str:
     """As templates write it."""
     return json.dumps(value, ensure_ascii=False, allow_nan=False)
@@ -42,6 +53,8 @@ def escaped(text: str) -> str:
 def checked(arguments: str) -> str:
     """The model's own spacing is kept, so that the turn renders the same when it comes back."""
     arguments = "{}" if arguments in ("", "null") else escaped(arguments)
-    if not isinstance(loads(arguments), dict):
+    if isinstance(value := loads(arguments), str) and value.startswith("{"):  # encoded twice
+        return checked(value)
+    if not isinstance(DECODER.decode(arguments), dict):
         raise ValueError
     return arguments

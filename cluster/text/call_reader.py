@@ -1,15 +1,17 @@
-"""Tool calls from a dialect's text.
+"""Tool calls from a dialect's text, as models really write it.
 
 transformers has a declarative parser. But it ends a call at an end marker inside an argument,
 raises at a marker that is only mentioned, and takes a call that was cut short for a whole one.
 """
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 
-from moeray.cluster.text.arguments import checked, dumps, escaped, loads
-from moeray.cluster.text.dialects import Dialect
-from moeray.cluster.text.endings import Ending, JsonEnding
+from moeray.cluster.text.arguments import checked, dumps
+from moeray.cluster.text.dialects import FIELD, HERMES, Dialect
+from moeray.cluster.text.endings import Ending, JsonEnding, TagEnding
+from moeray.cluster.text.envelopes import FENCE, read_envelopes
 from moeray.cluster.text.markers import FIELD_PATTERNS, Markers
 from moeray.cluster.text.parameters import ParameterReader
 from moeray.cluster.text.parts import Call, Tool
@@ -26,41 +28,61 @@ class CallReader:
         self._dialect = dialect
         self._markers = markers = Markers(tokenizer)
         self.stand_ins, self.spell_out = markers.stand_ins, markers.spell_out
-        self.starts = tuple(map(markers.mark, filter(None, [dialect.start, dialect.other_start])))
+
+        def marked(*texts: str | None) -> tuple[str, ...]:
+            return tuple(markers.mark(text.strip()) for text in texts if text)
+
+        # Qwen3-Coder's body is an element, which is a call without the tags around it too.
+        head, *_, tail = FIELD.split(dialect.body)
+        own_tags = bool(dialect.parameter and tail)
+        self.body_start = head.strip() if own_tags else None
+        self.trailer = dialect.end if own_tags else ""
+        self.starts = marked(dialect.start, dialect.other_start, self.body_start)
+        self.wrappers = marked(*dialect.section)
         self._end = markers.mark(dialect.end)
-        self._ends = tuple(map(markers.mark, filter(None, [dialect.end, dialect.other_end])))
-        self.wrappers = tuple(markers.mark(text.strip()) for text in dialect.section if text)
+        self._outer_ends = marked(dialect.end, dialect.other_end, dialect.section[1])
+        self._ends = marked(own_tags * tail) + self._outer_ends
+        # What a grammar takes for the beginning of the calls.
+        self.triggers = self.wrappers[:1] or marked(dialect.start, dialect.other_start)
         # Models may go from a thought straight to a call. Only a control token is proof of that.
         openers = (*self.starts, *self.wrappers)
         self.sure_starts = {t: s for t, s in self.stand_ins.items() if s in openers}
-        self._body = re.compile(rf"\s*{markers.pattern(dialect.body)}\s*", re.DOTALL)
+        bodies = dialect.body.removesuffix(own_tags * tail), *dialect.other_bodies
+        self._bodies = [re.compile(rf"\s*{markers.pattern(b)}\s*", re.DOTALL) for b in bodies]
         self._parameters = ParameterReader(dialect, markers) if dialect.parameter else None
         # With no tag around the name, any word after a start marker could pass for a call.
         self._bare_name = bool(dialect.parameter) and dialect.body.startswith("$name")
+        self._knows_envelopes = dialect.enveloped or dialect.start == HERMES.start
 
     def begins(self, text: str, tools: Collection[str]) -> bool | None:
         """Whether a call's body does, or None if it is too early to say.
 
         If not, the model is only mentioning a start marker.
         """
-        if not (first := text.lstrip()[:1]):
+        text = text.lstrip()
+        if not text or (self._dialect.enveloped and FENCE.startswith(text)):
             return None
-        if self._dialect.enveloped:
-            return first in "[{"
-        if (wanted := self._dialect.body.lstrip()[0]) != "$":
-            return first == wanted
+        if self._dialect.enveloped or self._is_envelope(text):
+            return text.startswith(("[", "{", FENCE))
+        if self.body_start:
+            early = self.body_start.startswith(text)
+            return None if early else text.startswith(self.body_start)
+        if self._parameters and not self._bare_name:
+            return text[0] == self._dialect.body.lstrip()[0]
         if not (found := _NAME.match(text)):
             return False
-        if not (self._parameters and self._bare_name):
+        if not self._parameters:
             return True
         rest, opening = text[found.end() :], self._parameters.opening
-        if rest.startswith((opening, self._end)):
+        if rest.startswith((opening, self._end, "{")):
             return rest.startswith(opening) or found["name"] in tools
         return None if opening.startswith(rest) or self._end.startswith(rest) else False
 
-    def ending(self) -> Ending:
-        """For a call that has just begun."""
-        return self._parameters.ending() if self._parameters else JsonEnding(self._ends)
+    def ending(self, text: str) -> Ending:
+        """For a call that has just begun with `text`."""
+        if self._parameters and not self._is_envelope(text):
+            return TagEnding(self._ends, self._parameters.opening, self._parameters.closing)
+        return JsonEnding(self._outer_ends)
 
     def first_end(self, text: str) -> int:
         """Where a garbled call is taken to stop, since its quotes and tags cannot be trusted."""
@@ -69,38 +91,43 @@ class CallReader:
 
     def read(self, text: str, tools: Mapping[str, Tool]) -> list[Call]:
         """From what follows a start, with its end if it has one. Empty if that is no call."""
-        # A list's end is part of its JSON.
-        body = text.removesuffix(self._ends[-1] if self._dialect.listed else self._end)
+        ends = (end for end in self._ends if end != "]")  # a list's end is part of its JSON
+        body = text.removesuffix(next((end for end in ends if text.endswith(end)), ""))
         try:
-            if self._dialect.enveloped:
-                return self._open_envelopes(body)
-            call = self._read_named(body, tools)
-        except ValueError:
+            if self._dialect.enveloped or self._is_envelope(body):
+                calls = read_envelopes(self._markers.spell_out(body))
+                return calls if self._dialect.enveloped or offered(calls, tools) else []
+            calls = [self._read_named(piece, tools) for piece in self._bodies_in(body, tools)]
+        except (ValueError, RecursionError):
             return []
-        is_doubtful = self._bare_name and (body == text or call.arguments == "{}")
-        return [] if is_doubtful and call.name not in tools else [call]
+        is_doubtful = self._bare_name and (body == text or calls[0].arguments == "{}")
+        return [] if is_doubtful and not offered(calls, tools) else calls
 
-    def _open_envelopes(self, body: str) -> list[Call]:
-        found, calls = loads(escaped(self._markers.spell_out(body))), []
-        for envelope in found if found and isinstance(found, list) else [found]:
-            match envelope:
-                case {"name": str(name), "arguments": dict(arguments)} if name:
-                    calls.append(Call(name, dumps(arguments)))
-                case {"name": str(name), "arguments": str(text)} if name:
-                    calls.append(Call(name, checked(text)))
-                # Granite's slip. With more keys, it is a copy of the tool's definition.
-                case {"name": str(name), "parameters": dict(given), **rest} if name and not rest:
-                    calls.append(Call(name, dumps(given)))
-                case {"name": str(name), **rest} if name and rest in ({}, {"arguments": None}):
-                    calls.append(Call(name, "{}"))
-                case _:
-                    raise ValueError
-        return calls
+    def _is_envelope(self, text: str) -> bool:
+        """Models that share Qwen 3's tags fall back into its format."""
+        return self._knows_envelopes and text.lstrip().startswith("{")
+
+    def _bodies_in(self, text: str, tools: Collection[str]) -> Iterator[str]:
+        """Where nothing ends a body, a tool's name after a value begins the next."""
+        start = 0
+        if self._parameters and self._bare_name:
+            closing, opening = map(re.escape, (self._parameters.closing, self._parameters.opening))
+            for found in re.finditer(rf"{closing}{_NAME.pattern}(?={opening}|\Z)", text):
+                if found["name"] in tools:
+                    yield text[start : (start := found.start("name"))]
+        yield text[start:]
 
     def _read_named(self, body: str, tools: Mapping[str, Tool]) -> Call:
-        if not (found := self._body.fullmatch(body)):
-            raise ValueError
-        name, text = found["name"], found["arguments"].strip()
-        if self._parameters:
-            return Call(name, dumps(self._parameters.read(name, text, tools)))
-        return Call(name, checked(self._markers.spell_out(text)))
+        for pattern in self._bodies:
+            found = pattern.fullmatch(body)
+            if found and (pattern is self._bodies[0] or found["name"] in tools):
+                with suppress(ValueError):
+                    name, text = found["name"], found["arguments"].strip()
+                    if self._parameters and not text.startswith("{"):
+                        return Call(name, dumps(self._parameters.read(name, text, tools)))
+                    return Call(name, checked(self._markers.spell_out(text)))
+        raise ValueError
+
+
+def offered(calls: Iterable[Call], tools: Collection[str]) -> bool:
+    return all(call.name in tools for call in calls)

@@ -95,7 +95,8 @@ class ChatFormat:
     ) -> Reader:
         calls = self._calls if chat.callable_tools else None
         trims = self._knows_thoughts and not chat.continued
-        parser = ReplyParser(opening == "thinking", calls, chat.tools, trims, keep_control)
+        guided = bool(chat.choice.names) or any(tool.strict for tool in chat.tools)
+        parser = ReplyParser(opening == "thinking", calls, chat.tools, trims, keep_control, guided)
         stand_ins = calls.stand_ins if calls else None
         return Reader(
             self._tokenizer,

@@ -23,17 +23,22 @@ class Dialect:
     listed: bool = False  # `start` and `end` surround all the calls, in one JSON list
     other_start: str | None = None
     other_end: str | None = None
+    other_bodies: tuple[str, ...] = ()  # slips, which count only with an offered tool's name
     pythonic: bool = False  # the template writes values as Python does: True, False, None
     reminder: str = ""  # what the template leaves out when the client brings a system message
 
 
 _ENVELOPE = '{"name": "$name", "arguments": $arguments}'
+_V3 = "function<｜tool▁sep｜>$name\n```json\n$arguments\n```"
+_V3_1 = "$name<｜tool▁sep｜>$arguments"
+_KIMI_ARGUMENTS = "<|tool_call_argument_begin|>$arguments"
 _DEEPSEEK = Dialect(
     "deepseek-v3.1",
     signs=("<｜tool▁sep｜>",),
     section=("<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"),
     start="<｜tool▁call▁begin｜>",
-    body="$name<｜tool▁sep｜>$arguments",
+    body=_V3_1,
+    other_bodies=(_V3, _V3_1, "function<｜tool▁sep｜>$name\n$arguments"),
     end="<｜tool▁call▁end｜>",
 )
 _GLM = Dialect(
@@ -83,7 +88,7 @@ DIALECTS = (  # the first that fits is taken
         _DEEPSEEK,
         name="deepseek-v3",
         signs=(*_DEEPSEEK.signs, "```json"),
-        body="function<｜tool▁sep｜>$name\n```json\n$arguments\n```",
+        body=_V3,
         between="\n",
     ),
     _DEEPSEEK,
@@ -92,7 +97,10 @@ DIALECTS = (  # the first that fits is taken
         signs=("<|tool_calls_section_begin|>",),
         section=("<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"),
         start="<|tool_call_begin|>",
-        body="functions.$name:$index<|tool_call_argument_begin|>$arguments",
+        body=f"functions.$name:$index{_KIMI_ARGUMENTS}",
+        other_bodies=tuple(
+            name + _KIMI_ARGUMENTS for name in ("$name:$index", "functions.$name", "$name")
+        ),
         end="<|tool_call_end|>",
     ),
     Dialect(

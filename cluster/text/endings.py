@@ -33,21 +33,18 @@ class JsonEnding:
 class TagEnding:
     """Values are not escaped. So an end counts before any parameter, or right after one."""
 
-    def __init__(self, end: str, opening: str, closing: str, tail: str) -> None:
-        """`opening` and `closing` surround a parameter, and `tail` follows the last."""
-        self.markers: Sequence[str] = (end, opening, closing)
-        self._tail = tail
+    def __init__(self, ends: Sequence[str], opening: str, closing: str) -> None:
+        """`opening` and `closing` surround a parameter."""
+        self.markers: Sequence[str] = (*ends, opening, closing)
+        self._outside = True  # of any value, with only white space since the last
         self._opened = False
-        self._since_closing: str | None = None  # without white space; None inside a value
 
     def reached(self, text: str, marker: str | None) -> bool:
-        end, opening, closing = self.markers
-        if self._since_closing is not None:
-            since = self._since_closing + "".join(text.split())
-            self._since_closing = since if self._tail.startswith(since) else None
-        if marker == end and (not self._opened or self._since_closing == self._tail):
+        *ends, opening, closing = self.markers
+        self._outside &= not text.strip()
+        if marker in ends and (self._outside or not self._opened):
             return True
         if marker:
             self._opened |= marker == opening
-            self._since_closing = "" if marker == closing else None
+            self._outside = marker == closing
         return False

@@ -7,7 +7,7 @@ from moeray.cluster.text.dialects import FIELD
 from moeray.cluster.text.tokenizer import Tokenizer
 
 FIELD_PATTERNS = {
-    "name": r'\s*(?P<name>[^\s<>"`{\ud800-\udfff]{1,256})\s*',
+    "name": r'\s*(?P<name>[^\s<>"\x27`{\ud800-\udfff]{1,256})\s*',
     "index": r"\d+\s*",
     "arguments": r"(?P<arguments>.*)",
     "key": r"(?P<key>[^\n<]*?)",
@@ -37,7 +37,7 @@ class Markers:
         return marked.translate(self._spellings)
 
     def pattern(self, form: str) -> str:
-        """White space may vary, except beside a value, where it would be part of it."""
+        """Quotes and white space may vary, except beside a value, which would hold them."""
         pattern = ""
         for at, piece in enumerate(FIELD.split(form)):
             if at % 2 == 0:
@@ -45,7 +45,9 @@ class Markers:
                 pattern += r"\s*".join(map(re.escape, words))
             else:
                 pattern += FIELD_PATTERNS[piece]
-        value = FIELD_PATTERNS["value"]
+        value, flag = FIELD_PATTERNS["value"], rf'\s*string="{FIELD_PATTERNS["string"]}"'
+        pattern = pattern.replace(flag, f"(?:{flag})?")
+        pattern = re.sub(r'(?<!<>)"', "[\"']?", pattern)  # but for the one that a name cannot hold
         return pattern.replace(rf"\s*{value}\s*", rf"\n?{value}\n?")
 
     def _text_of(self, token: int) -> str:

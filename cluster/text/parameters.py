@@ -5,9 +5,8 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from moeray.cluster.text import schemas
-from moeray.cluster.text.arguments import loads
+from moeray.cluster.text.arguments import loads, unambiguous
 from moeray.cluster.text.dialects import FIELD, Dialect
-from moeray.cluster.text.endings import TagEnding
 from moeray.cluster.text.markers import Markers
 from moeray.cluster.text.parts import Json, Tool
 from moeray.cluster.text.stops import find_first
@@ -20,8 +19,10 @@ class ParameterReader:
         assert dialect.parameter
         self._pythonic, self._spell_out = dialect.pythonic, markers.spell_out
         opening, *_, closing = FIELD.split(dialect.parameter)
-        self.opening, self._closing = markers.mark(opening.strip()), markers.mark(closing.strip())
-        self._tail = markers.mark(FIELD.split(dialect.body)[-1].strip())
+        self.opening, self.closing = (
+            markers.mark(opening.strip('" ')),
+            markers.mark(closing.strip()),
+        )
         self._end = markers.mark(dialect.end)
         self._opener = re.compile(markers.pattern(dialect.parameter.partition("$value")[0]))
         head = dialect.start + dialect.body.partition("$arguments")[0]
@@ -30,13 +31,10 @@ class ParameterReader:
         pattern = rf"{markers.pattern(dialect.parameter)}\s*(?={markers.pattern(opening)}|\Z)"
         self._parameter = re.compile(pattern, re.DOTALL)
 
-    def ending(self) -> TagEnding:
-        return TagEnding(self._end, self.opening, self._closing, self._tail)
-
     def read(self, name: str, text: str, tools: Mapping[str, Tool]) -> Json:
         """Raises ValueError if they are garbled."""
         root = tools[name].parameters if name in tools else None
-        described, arguments = schemas.properties(root), {}
+        described, arguments = schemas.properties(root), []
         pairs = self._pairs(text, described)
         unseen = described.keys() - {found["key"] for found, _ in pairs}
         for found, stop in pairs:
@@ -47,8 +45,11 @@ class ParameterReader:
                 kinds = {"string"} if flag == "true" else set()
             else:
                 kinds = schemas.types(described.get(key, schemas.others(root)), root)
-            arguments[key] = _typed(self._spell_out(value), kinds, self._pythonic)
-        return arguments
+            arguments.append((key, _typed(self._spell_out(value), kinds, self._pythonic)))
+        match arguments:  # all of them, wrapped in one that the tool does not have
+            case [("arguments", dict(inner))] if "arguments" not in described and described:
+                return inner
+        return unambiguous(arguments)
 
     def _pairs(self, text: str, described: Collection[str]) -> list[tuple[re.Match[str], int]]:
         """Each parameter, and where its value stops.
@@ -73,7 +74,7 @@ class ParameterReader:
         """Whether, for want of a closing tag, it has swallowed another parameter or call."""
         if any(found["key"] in unseen for found in self._opener.finditer(value)):
             return True
-        at, _ = find_first(value, (self._closing, self._end))
+        at, _ = find_first(value, (self.closing, self._end))
         return any(
             found["name"] in tools or value.startswith(self.opening, found.end())
             for found in self._head.finditer(value, at)

@@ -1,9 +1,11 @@
 """A chat reply's text to thoughts, answers and calls, the same however the text is cut."""
 
+import re
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from moeray.cluster.text.call_reader import CallReader
+from moeray.cluster.text.call_reader import CallReader, offered
+from moeray.cluster.text.code_spans import CodeSpans
 from moeray.cluster.text.dialects import THINK, THOUGHT
 from moeray.cluster.text.endings import Ending
 from moeray.cluster.text.parts import Answer, Call, Part, Thought, Tool
@@ -12,12 +14,14 @@ from moeray.cluster.text.stops import find_first
 # Reading again what a garbled call swallowed has to stay cheap, as other streams wait meanwhile.
 MAX_REREADS = 16
 _REREAD_CHARACTERS = 256  # at a time
+_STAND_IN = re.compile("([\ud800-\udfff])")
 
 
 class ReplyParser:
     """A call is given out whole, once it is known to be one. A garbled one becomes text.
 
     Line breaks around a thought and around calls are the template's, and are dropped.
+    A call inside Markdown's code is only shown, unless the reply ends with it.
     """
 
     def __init__(
@@ -27,8 +31,19 @@ class ReplyParser:
         tools: Sequence[Tool],
         trims: bool = False,
         keep_control: bool = False,
+        guided: bool = False,
     ) -> None:
-        """`thinking` says that the prompt has opened a thought. `trims` drops first line breaks."""
+        """`thinking` says that the prompt has opened a thought. `trims` drops first line breaks.
+
+        `guided` says that a grammar holds the calls, so one that it has not seen begin is none.
+        """
+        self._guided = guided
+        self._triggered = False
+        self._code = CodeSpans()
+        self._shown: list[str] = []  # a marker inside code, and what has followed
+        self._trial: ReplyParser | None = None  # reads that as if it were not inside code
+        self._tried: list[Part] = []
+        self._is_trial = False
         self._calls = calls
         self._leftovers = {  # stand-ins that turn out to be part of no call
             ord(stand_in): calls.spell_out(stand_in) if calls and keep_control else ""
@@ -65,10 +80,13 @@ class ReplyParser:
     def finish(self, cut_short: bool) -> list[Part]:
         """A call that was cut short is dropped."""
         parts: list[Part] = []
-        while self._state == self._in_call and not cut_short:
-            self._call.append(self._held)
-            self._held = ""
-            self._end_call()
+        while self._trial or (self._state == self._in_call and not cut_short):
+            if self._trial:
+                self._end_trial(self._trial, cut_short)
+            else:
+                self._call.append(self._held)
+                self._held = ""
+                self._end_call()
             parts += self.push("")
         if self.thinking:
             self._emit(Thought, self._held.rstrip("\n"))
@@ -81,8 +99,7 @@ class ReplyParser:
 
     def _calls_ending_thought(self) -> list[Part]:
         """Some models call a tool in their thought, and stop. One that text follows is a draft."""
-        parser = ReplyParser(False, self._calls, list(self._tools.values()))
-        parser._state = parser._in_answer
+        parser = self._for_an_answer()
         parts = [part for text in self._thought for part in parser.push(text)]
         calls: list[Part] = []
         for part in parts + parser.finish(cut_short=False):
@@ -91,6 +108,11 @@ class ReplyParser:
             elif part.text.strip():
                 calls.clear()
         return calls
+
+    def _for_an_answer(self) -> "ReplyParser":
+        parser = ReplyParser(False, self._calls, [], guided=self._guided)
+        parser._state, parser._tools = parser._in_answer, self._tools
+        return parser
 
     def _at_start(self) -> bool:
         text = self._held.lstrip()
@@ -114,11 +136,53 @@ class ReplyParser:
             return False
         assert self._calls
         gap, _, self._held = self._held.partition(marker)
-        if marker in self._calls.starts:
-            self._call, self._ending, self._state = [gap + marker], None, self._in_call
-        else:
+        if self._code.quotes(gap) and not self._is_trial:
+            self._trial, self._shown = self._for_an_answer(), [gap + marker]
+            self._trial._is_trial, self._state = True, self._in_code
+            self._tried = self._trial.push(marker)
+            return True
+        self._triggered |= marker in self._calls.triggers
+        if marker not in self._calls.starts:
             self._skipped = " \n"
+        elif self._guided and not self._triggered:
+            self._emit(Answer, gap + marker)
+        else:
+            own = marker if marker == self._calls.body_start else ""
+            self._call, self._held = [gap + marker.removesuffix(own)], own + self._held
+            self._ending, self._state = None, self._in_call
         return True
+
+    def _in_code(self) -> bool:
+        """A character at a time, so that the verdict comes at one place however the text is cut."""
+        assert self._trial
+        for at, character in enumerate(self._held, 1):
+            self._shown.append(character)
+            self._tried += (new := self._trial.push(character))
+            if _has_text(new):
+                self._held = self._held[at:]
+                self._show()
+                return True
+        self._held = ""
+        return False
+
+    def _end_trial(self, trial: "ReplyParser", cut_short: bool) -> None:
+        parts = self._tried + trial.finish(cut_short)
+        calls = [part for part in parts if isinstance(part, Call)]
+        if cut_short or _has_text(parts) or not calls:
+            return self._show()
+        self._trial = None
+        self._give(calls)
+
+    def _show(self) -> None:
+        marker, rest = self._shown[0], "".join(self._shown[1:])
+        self._trial, self._state = None, self._in_answer
+        self._code.open_span()
+        self._emit(Answer, marker)
+        if len(rest) > _REREAD_CHARACTERS and self._rereads >= MAX_REREADS:
+            self._emit(Answer, rest)
+        else:
+            self._rereads += len(rest) > _REREAD_CHARACTERS
+            self._reread(rest)
 
     def _in_call(self) -> bool:
         assert self._calls
@@ -129,7 +193,7 @@ class ReplyParser:
                 self._emit(Answer, self._call[0])
                 self._state = self._in_answer
                 return True
-            self._ending = self._calls.ending()
+            self._ending = self._calls.ending(self._held)
         at, marker = find_first(self._held, self._ending.markers)
         text, self._held = self._held[:at], self._held[at + len(marker or "") :]
         self._call.append(text + (marker or ""))
@@ -141,17 +205,33 @@ class ReplyParser:
         assert self._calls
         self._state = self._in_answer
         start, text = self._call[0], "".join(self._call[1:])
-        if calls := self._calls.read(text, self._tools):
-            self._parts += calls
-            self._skipped, self._blank, self._answered = " \n", "", True
-            return
+        calls = self._calls.read(text, self._tools)
+        is_sure = self._triggered or start.strip() in self._calls.sure_starts.values()
+        if calls and (is_sure or offered(calls, self._tools)):
+            return self._give(calls)
         stop = self._calls.first_end(text) if self._rereads < MAX_REREADS else len(text)
         self._emit(Answer, start + text[:stop])
         if stop < len(text):  # sound calls may be among the rest
-            rest, size = text[stop:] + self._held, _REREAD_CHARACTERS
-            self._waiting.extendleft(rest[n : n + size] for n in range(0, len(rest), size)[::-1])
-            self._held = ""
             self._rereads += 1
+            self._reread(text[stop:])
+
+    def _give(self, calls: Sequence[Call]) -> None:
+        self._parts += calls
+        self._skipped, self._blank, self._answered = " \n", "", True
+        self._state, self._code = self._after_call, CodeSpans()
+
+    def _after_call(self) -> bool:
+        assert self._calls
+        text, trailer = self._held.lstrip(" \n"), self._calls.trailer
+        if not text or (len(text) < len(trailer) and trailer.startswith(text)):
+            return False
+        self._held, self._state = text.removeprefix(trailer), self._in_answer
+        return True
+
+    def _reread(self, text: str) -> None:
+        rest, size = text + self._held, _REREAD_CHARACTERS
+        self._waiting.extendleft(rest[n : n + size] for n in range(0, len(rest), size)[::-1])
+        self._held = ""
 
     def _emit_until(self, kind: type[Thought | Answer], markers: Sequence[str]) -> str | None:
         """Keeps the first marker, or what may become one, and the line breaks before it."""
@@ -164,6 +244,8 @@ class ReplyParser:
     def _emit(self, kind: type[Thought | Answer], text: str) -> None:
         if kind is Thought:
             self._thought.append(text)
+        elif self._calls:
+            text = "".join(map(self._followed, _STAND_IN.split(text)))
         if not (text := text.translate(self._leftovers).lstrip(self._skipped)):
             return
         self._skipped = ""
@@ -174,3 +256,14 @@ class ReplyParser:
         else:
             self._parts.append(Answer(self._blank + text))
             self._blank, self._answered = "", True
+
+    def _followed(self, text: str) -> str:
+        """Inside code, a control token is shown."""
+        assert self._calls
+        text = self._calls.spell_out(text) if self._code.inside else text
+        self._code.push(text)
+        return text
+
+
+def _has_text(parts: Sequence[Part]) -> bool:
+    return any(isinstance(part, Answer) and part.text.strip() for part in parts)

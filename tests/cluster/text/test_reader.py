@@ -49,6 +49,7 @@ def test_however_a_reply_is_cut_it_reads_as_it_does_whole(name):
     calls = CallReader(chat_format.dialect, TOKENIZER)
     sound = TOKENIZER.encode(REPLIES[name])
     texts = [*awkward_texts(20), "<think>", "</think>", "\n\n", "\\", '"', "]", "<", "</"]
+    texts += ["\n```\n", "```json\n", "`"] * 3
     found = 0
     for _ in range(150):
         tokens = []
@@ -162,7 +163,8 @@ def test_a_missing_closing_tag_never_makes_a_wrong_call(name):
         text, *calls = read(format_of(name), garbled + oslo)
         assert "Rome" in text.text and calls == [call]
     unended = rome.replace(format_of(name).dialect.end, "")
-    assert [type(part) for part in read(format_of(name), unended + oslo)] == [Answer]
+    kinds = [Answer] if "glm" in name else [Call, Call]  # the others have a second tag to end it
+    assert [type(part) for part in read(format_of(name), unended + oslo)] == kinds
 
 
 @pytest.mark.parametrize("name", ["glm-4.7", "qwen3.5", "deepseek-v3.2", "minimax-m2"])
