@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +13,7 @@ from moeray.cluster.offload import checkpoint
 from moeray.cluster.text import schemas
 from moeray.cluster.text.conversation import Constraint, Conversation
 from moeray.cluster.text.dialects import FIELD, Dialect, frame
+from moeray.cluster.text.enforceable import FORMATS, enforceable, string_patterns
 from moeray.cluster.text.limits import (
     MAX_GRAMMAR_CHARACTERS,
     check_constraint,
@@ -31,9 +33,12 @@ _ANY_TEXT = "/(?s:.*)/"
 _ANY_KEY = r'/[^\n<>"]+/'
 # What a dialect that writes each parameter by itself, and strings bare, can be held to.
 _IDLE = {"title", "description", "default", "examples", "deprecated", "$schema", "$comment"}
+_IDLE |= {"readOnly", "writeOnly", "nullable", "contentEncoding", "contentMediaType"}
+_IDLE |= {"contentSchema"}
 _SHARED = {"$defs", "definitions"}
 _OF_OBJECTS = _IDLE | _SHARED | {"type", "properties", "required", "additionalProperties"}
 _OF_STRINGS = _IDLE | {"type", "enum", "const", "anyOf", "$ref"}
+_OF_ONE_STRING = {"pattern", "minLength", "maxLength", "format"}
 
 
 def grammar_for(
@@ -73,9 +78,9 @@ def _expression(constraint: Constraint) -> str:
     value = constraint.value
     match constraint.kind:
         case "json":
-            return _json(value, strict=True)
+            return _json(enforceable(value, strict=True), strict=True)
         case "regex":
-            return f"/{regex_to_lark(value, 'd')}/" if value else '""'
+            return _regex(value)
         case "choice":
             return " | ".join(map(_text, value))
         case "grammar":
@@ -83,6 +88,10 @@ def _expression(constraint: Constraint) -> str:
                 return f"%lark {{\n{any_to_lark(value)}\n}}"
             except Exception as error:
                 raise UserError(f"The grammar is neither GBNF nor Lark: {error}") from None
+
+
+def _regex(pattern: str) -> str:
+    return f"/{regex_to_lark(pattern, 'd')}/" if pattern else '""'
 
 
 def _json(schema: Mapping[str, Any], strict: bool) -> str:
@@ -122,6 +131,7 @@ class _Rules:
 
     def _body(self, tool: Tool) -> str:
         if self.holds(tool):
+            tool = replace(tool, parameters=enforceable(tool.parameters or {}, tool.strict))
             arguments = self._tagged(tool) if self._dialect.parameter else self._object(tool)
         else:
             arguments = self._any_arguments
@@ -151,7 +161,7 @@ class _Rules:
         described = schemas.properties(root)
         required = [k for b in schemas.branches(root, root) for k in schemas.listed(b, "required")]
         if tool.strict:
-            self._require_none(tool, root.keys() - _OF_OBJECTS)
+            self._require_none(tool, {k for k in root.keys() - _OF_OBJECTS if k[:2] != "x-"})
             missing = set(map(str, required)) - described.keys()
             self._require_none(tool, [f"the undescribed {key}" for key in missing])
         if not described:
@@ -177,15 +187,22 @@ class _Rules:
         kinds, end = schemas.types(schema, root) or {"string"}, self._literal(closing)
         if "string" not in kinds:
             return form(f"{self.json(_apart(schema, root), tool.strict)} {end}", False)
+        text = self._strict_text(schemas.branches(schema, root), tool) if tool.strict else _ANY_TEXT
         if tool.strict:
-            keywords = {keyword for node in schemas.branches(schema, root) for keyword in node}
-            self._require_none(tool, keywords - _OF_STRINGS)
             self._require_none(tool, [f"string or {kind}" for kind in kinds - {"string", "null"}])
         words = " | ".join(map(_text, schemas.words(schema, root)))
-        forms = [form(f"({words}) {end}" if words else self._text_until(closing), True)]
+        forms = [form(f"({words}) {end}" if words else self._text_until(closing, text), True)]
         if others := sorted(kinds - {"string"}):
             forms.append(form(f"{self.json({'type': others}, strict=False)} {end}", False))
         return " | ".join(forms)
+
+    def _strict_text(self, nodes: Sequence[Mapping[str, Any]], tool: Tool) -> str:
+        """What a bare string may be. Of several kinds of string, that is the first."""
+        keywords = {keyword for node in nodes for keyword in node if not keyword.startswith("x-")}
+        self._require_none(tool, keywords - _OF_STRINGS - _OF_ONE_STRING)
+        self._require_none(tool, {n["format"] for n in nodes if "format" in n} - FORMATS.keys())
+        patterns = next(filter(None, map(string_patterns, nodes)), None)
+        return f"({' & '.join(map(_regex, patterns))})" if patterns else _ANY_TEXT
 
     def _require_none(self, tool: Tool, unenforced: Collection[str]) -> None:
         if unenforced:
@@ -194,13 +211,13 @@ class _Rules:
                 f"{self._dialect.name} call format cannot enforce. Remove that, or `strict`."
             )
 
-    def _text_until(self, closing: str) -> str:
+    def _text_until(self, closing: str, text: str = _ANY_TEXT) -> str:
         """Free text would swallow what follows it, so the two are one lexeme, up to a marker."""
         first, *rest = self._tokenizer.split(closing)
-        if isinstance(first, int):
-            return f"{_ANY_TEXT} {self._literal(closing)}"
         name = f"TEXT_{len(self.lines)}"
-        self.lines.append(f"{name}: {_ANY_TEXT} {_text(first)}")
+        self.lines.append(f"{name}: {text} {'' if isinstance(first, int) else _text(first)}")
+        if isinstance(first, int):
+            return f"{name} {self._literal(closing)}"
         if rest:
             return f"{name} {self._literal(closing.removeprefix(first))}"
         return self.add(name, "[lazy]")

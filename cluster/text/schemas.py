@@ -68,8 +68,7 @@ def words(schema: Any, root: Any) -> list[str]:
 
 def types(schema: Any, root: Any) -> set[str]:
     """Empty if the schema does not say. Integers count as numbers."""
-    names = [
-        n for node in branches(schema, root) for n in listed(node, "type") or [node.get("type")]
-    ]
+    nodes = branches(schema, root)
+    names = [name for node in nodes for name in listed(node, "type") or [node.get("type")]]
     declared = {"number" if n == "integer" else n for n in names if isinstance(n, str)}
-    return declared or set(map(type_of, constants(schema, root)))
+    return declared | set(map(type_of, constants(schema, root)))

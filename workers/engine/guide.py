@@ -96,4 +96,7 @@ class Guide:
 
 def cause_of(matcher: LLMatcher) -> str:
     """Without the place in the grammar, which the user has never seen."""
-    return re.sub(r"^at \d+\(\d+\): ", "", matcher.get_error().partition("\n")[0])[:300]
+    error = matcher.get_error()
+    detail = re.search(r"^error:( .*)", error, re.MULTILINE)  # of a pattern, below its quotation
+    first = re.sub(r"^at \d+\(\d+\): ", "", error.partition("\n")[0])
+    return first[:300] + (detail[1][:200] if detail else "")

@@ -171,7 +171,8 @@ def wide(count):
 @pytest.mark.parametrize(
     ("chat", "cause"),
     [
-        (requiring({"properties": {"x": {"type": "string", "pattern": "^a$"}}}), "pattern"),
+        (requiring({"properties": {"x": {"type": "string", "format": "ipv6"}}}), "ipv6"),
+        (replace(ASKED, constraint=fitting({"pattern": "(?=a)"})), "look-around"),
         (requiring({"properties": {"x": {"type": ["string", "integer"]}}}), "string or number"),
         (requiring({"oneOf": [{"required": ["x"]}]}), "oneOf"),
         (requiring({"required": ["x"]}), "undescribed x"),
