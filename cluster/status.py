@@ -35,6 +35,8 @@ class Status:
     numa_bound: bool = False
     resident_bytes: int | None = None
     notices: tuple[str, ...] = ()  # what to change on its host
+    warnings: tuple[str, ...] = ()  # the latest that it has logged
+    last_exit: str | None = None  # why the process before this one ended, if nobody asked it to
     share: Share | None = None
     table_version: int = 0  # of the expert hosts' table that an attention worker follows
     stalled: bool = False  # an attention worker cannot reach every expert

@@ -44,6 +44,7 @@ def operations_routes(backend: Backend, metrics: Metrics) -> APIRouter:
 
 def _describe(report: Report) -> dict[str, Any]:
     seat, status = report.seat, report.status
+    error = status.error or (None if status.ready else status.last_exit)
     return {
         "name": seat.name,
         "role": seat.role,
@@ -52,7 +53,9 @@ def _describe(report: Report) -> dict[str, Any]:
         "state": status.state,
         "progress": status.progress,
         "restarts": status.restarts,
-        "error": status.error and status.error.encode(errors="replace").decode(),
+        "error": error and error.encode(errors="replace").decode(),
+        "last_exit": status.last_exit,
+        "warnings": status.warnings,
         "cpus": status.cpus or seat.cpus,
         "numa_node": status.numa_node if status.cpus else seat.numa_node,
         "numa_bound": status.numa_bound,

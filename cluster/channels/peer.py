@@ -88,7 +88,7 @@ class Peer:
                 if found.build and self.seat.build in (None, found.build):
                     return actor
         if status.pid is not None and not silent:
-            self._hear(Status("down"))
+            self._hear(Status("down", error="Its process has ended."))
         raise Unreachable(f"{self.seat.name} is not running")
 
     def _hear(self, status: Status) -> None:

@@ -6,7 +6,7 @@ import site
 from collections.abc import Mapping
 from pathlib import Path
 
-from moeray.cluster.embedded.terminal import PIPE_VARIABLE, pipe_in
+from moeray.cluster.embedded.terminal import FOLDER_VARIABLE
 
 PRIVATE = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -78,8 +78,7 @@ def private_environment(folder: Path, inherited: Mapping[str, str]) -> dict[str,
         for name, value in inherited.items()
         if not (name.startswith("RAY_") or name.lower().endswith("_proxy"))
     }
-    moved = dict.fromkeys(["HOME", "TMPDIR", "RAY_TMPDIR"], str(folder))
-    moved[PIPE_VARIABLE] = str(pipe_in(folder))
+    moved = dict.fromkeys(["HOME", "TMPDIR", "RAY_TMPDIR", FOLDER_VARIABLE], str(folder))
     if not _ray_keeps_bytecode(inherited):  # compiling it is most of every worker's start
         kept |= {"PYTHONDONTWRITEBYTECODE": ""}
         kept.setdefault("PYTHONPYCACHEPREFIX", str(folder / "bytecode"))

@@ -21,6 +21,7 @@ from ray.cluster_utils import Cluster
 
 from moeray.cluster.application import assemble
 from moeray.cluster.channels.peer import Unreachable, call_replica
+from moeray.cluster.embedded.process import ending
 from moeray.cluster.planning.preflight import OBJECT_STORE_BYTES
 
 APPLICATION = "moeray"
@@ -55,8 +56,8 @@ def start_ray() -> Cluster:
 def _next_line(cluster: Cluster) -> str:
     assert cluster.head_node
     while not select.select([sys.stdin], [], [], WATCH_SECONDS)[0]:
-        if dead := cluster.head_node.dead_processes():
-            sys.exit(f"its {dead[0][0]} process ended")
+        for name, process in cluster.head_node.dead_processes():
+            raise ChildProcessError(f"its {name} process {ending(process.returncode)}")
     return sys.stdin.readline()
 
 
@@ -92,4 +93,8 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    try:
+        main(Path(sys.argv[1]))
+    except Exception as error:  # Ray's own last words will bury it in the log
+        Path(sys.argv[1], "failure").write_text(str(error) or repr(error), errors="replace")
+        raise

@@ -11,9 +11,10 @@ import httpx
 from rich.console import Console
 
 from moeray.cluster.api.listener import listen, port_in_use, url_of
+from moeray.cluster.embedded.kept_logs import keep_logs
 from moeray.cluster.embedded.loading import Loading
 from moeray.cluster.embedded.process import EmbeddedRay
-from moeray.cluster.embedded.terminal import show_log
+from moeray.cluster.embedded.terminal import REQUESTS, WARNINGS, show_log
 from moeray.cluster.planning.blueprint import Blueprint, prepare
 from moeray.cluster.planning.summary import summarize
 from moeray.cluster.settings import Settings
@@ -64,8 +65,9 @@ def host(
 
     stop, ray = Stop(), EmbeddedRay()
     try:
+        show_log(ray.folder / WARNINGS)
         if shows_requests:
-            show_log(ray.folder)
+            show_log(ray.folder / REQUESTS)
         ray.start(blueprint)
         if not _show_loading(blueprint, url, ray, stop):
             return False
@@ -78,11 +80,22 @@ def host(
             while not ray.drained and not stop.within(DRAINING_SECONDS):
                 ray.check()
         ray.close()
-        if done:
-            work.result()  # raises what the work raised
-        return done
+    except UserError as error:
+        ray.kill()
+        raise UserError(f"{error} {_where_logs_are(ray)}") from None
     finally:
         ray.kill()
+        ray.remove()
+    if done:
+        work.result()  # raises what the work raised
+    return done
+
+
+def _where_logs_are(ray: EmbeddedRay) -> str:
+    try:
+        return f"The logs are in {keep_logs(ray.folder)}"
+    except OSError as error:
+        return f"The logs could not be kept ({error}). Set XDG_STATE_HOME to a writable folder."
 
 
 def _show_loading(blueprint: Blueprint, url: str, ray: EmbeddedRay, stop: Stop) -> bool:
@@ -117,8 +130,7 @@ def _check(workers: list[dict[str, Any]], ray: EmbeddedRay, settings: Settings) 
             raise port_in_use(settings.port)  # another server started at the same time
         if worker["state"] == "failed":
             raise UserError(f"{worker['name']} could not start: {worker['error']}")
-        if worker["restarts"]:
-            raise UserError(
-                f"{worker['name']} died while loading, perhaps for lack of memory. "
-                "Free some, or choose a smaller file or --quantize."
-            )
+        if cause := worker["last_exit"]:
+            advice = " Free some memory, or choose a smaller file or --quantize."
+            summary = cause.partition("\n")[0] + advice * ("out of memory" in cause)
+            raise UserError(f"{worker['name']} died while loading. {summary}")

@@ -5,6 +5,7 @@ import ctypes
 import os
 import pickle
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -20,6 +21,14 @@ from moeray.workers.errors import UserError
 PR_SET_CHILD_SUBREAPER = 36
 LONGEST_TEMP_DIR = 20  # Ray and we add about 85 characters, and a socket's path holds 107
 CLOSE_SECONDS = 8
+DAEMONS = ("raylet", "gcs_server")
+
+
+def ending(status: int) -> str:
+    if status >= 0:
+        return f"ended with status {status}"
+    memory = ", by a user or for lack of memory" if -status == signal.SIGKILL else ""
+    return f"was killed by {signal.Signals(-status).name}{memory}"
 
 
 class EmbeddedRay:
@@ -50,12 +59,16 @@ class EmbeddedRay:
 
     def check(self) -> None:
         """Raises if Ray is gone."""
+        if (failure := self.folder / "failure").exists() and (text := failure.read_text().strip()):
+            raise UserError(f"Ray has stopped: {text.splitlines()[-1].rstrip('.')}.")
         if self._head is None or self._head.poll() is None:
             return
-        lines = (self.folder / "head.log").read_text(errors="replace").strip().splitlines()
-        crashed = self._head.returncode > 0 and lines
-        why = lines[-1] if crashed else f"its head ended with status {self._head.returncode}"
-        raise UserError(f"Ray has stopped: {why}")
+        name, status = "head", self._head.returncode
+        for orphan in psutil.Process().children():  # the head ends at once when its raylet does
+            with contextlib.suppress(psutil.Error):
+                if (own := orphan.name()) in DAEMONS and status > 0 and (found := orphan.wait(0)):
+                    name, status = own, found
+        raise UserError(f"Ray has stopped: its {name} process {ending(status)}.")
 
     def drain(self) -> None:
         """Start refusing new requests. `drained` says when the open ones have had their time."""
@@ -83,4 +96,6 @@ class EmbeddedRay:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.kill()
             psutil.wait_procs(descendants, timeout=1)
+
+    def remove(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""A named pipe that carries the router's log to the launcher's terminal, past Ray's log files."""
+"""Named pipes that carry the workers' logs to the launcher's terminal, past Ray's log files."""
 
 import contextlib
 import logging
@@ -7,17 +7,14 @@ import sys
 import threading
 from pathlib import Path
 
-PIPE_VARIABLE = "_MOERAY_LOG_PIPE"
+FOLDER_VARIABLE = "_MOERAY_LOG_PIPES"
+REQUESTS, WARNINGS = "requests", "warnings"
 
 
-def pipe_in(folder: Path) -> Path:
-    return folder / "terminal"
-
-
-def show_log(folder: Path) -> None:
+def show_log(pipe_path: Path) -> None:
     """The launcher's end."""
-    os.mkfifo(pipe_in(folder))
-    pipe = os.open(pipe_in(folder), os.O_RDWR)  # as a writer too, so that it outlives a router
+    os.mkfifo(pipe_path)
+    pipe = os.open(pipe_path, os.O_RDWR)  # as a writer too, so that it outlives a worker
 
     def copy() -> None:
         with contextlib.suppress(OSError):  # the terminal is gone
@@ -27,12 +24,13 @@ def show_log(folder: Path) -> None:
     threading.Thread(target=copy, name="terminal", daemon=True).start()
 
 
-def log_handler() -> logging.Handler:
-    """The router's end. With no launcher listening, lines go to Ray's log of the process."""
+def pipe_handler(name: str) -> logging.Handler | None:
+    """A worker's end, if a launcher is listening."""
     try:
-        return _PipeHandler(os.open(os.environ[PIPE_VARIABLE], os.O_WRONLY | os.O_NONBLOCK))
+        path = Path(os.environ[FOLDER_VARIABLE], name)
+        return _PipeHandler(os.open(path, os.O_WRONLY | os.O_NONBLOCK))
     except (KeyError, OSError):
-        return logging.StreamHandler()
+        return None
 
 
 class _PipeHandler(logging.Handler):
@@ -42,4 +40,4 @@ class _PipeHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         with contextlib.suppress(OSError):  # a paused terminal loses lines, and stalls no request
-            os.write(self._pipe, f"{self.format(record)}\n".encode())
+            os.write(self._pipe, f"{self.format(record)}\n".encode(errors="replace"))

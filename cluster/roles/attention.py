@@ -127,7 +127,7 @@ class AttentionWorker(Worker):
         if self._engine:
             self._engine.close(FLUSH_SECONDS)
 
-    async def __del__(self) -> None:
+    async def finish(self) -> None:
         if engine := self._engine:
             seconds = self._settings.drain_timeout
             finished = until(lambda: not engine.busy, seconds)

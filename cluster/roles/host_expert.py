@@ -78,7 +78,7 @@ class HostExpertWorker(Worker):
                 self._server.attach(addresses)
                 self._attached = addresses
 
-    async def __del__(self) -> None:
+    async def finish(self) -> None:
         """Serve on until the experts have moved."""
         self._told_at = time.monotonic()
         while self._wanted and time.monotonic() - self._told_at < UNNEEDED_SECONDS:

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import logging
 import os
 from typing import Any
 
@@ -15,8 +16,9 @@ from moeray.cluster.api.listener import listen
 from moeray.cluster.api.model import ModelCard
 from moeray.cluster.api.request_log import log_requests_to
 from moeray.cluster.api.server import HttpServer
-from moeray.cluster.embedded.terminal import log_handler
+from moeray.cluster.embedded.terminal import REQUESTS, pipe_handler
 from moeray.cluster.hosts.coordinator import Coordinator
+from moeray.cluster.logs import WorkerLog
 from moeray.cluster.placement import Placement
 from moeray.cluster.roles.worker import confine_replica_port, until
 from moeray.cluster.routing.fleet import Fleet
@@ -39,7 +41,7 @@ class Router:
     ) -> None:
         host = ray.util.get_node_ip_address()
         confine_replica_port(host)
-        log_requests_to(log_handler())
+        log_requests_to(pipe_handler(REQUESTS) or logging.StreamHandler())
         self._settings = settings
         own = Status("ready", os.getpid(), host, progress=1.0, notices=notices)
         self._fleet = Fleet(own, settings.recovery_timeout, coordinator)
@@ -55,7 +57,9 @@ class Router:
 
     async def reconfigure(self, table: dict[str, Any]) -> None:
         self._loop = asyncio.get_running_loop()
-        self._fleet.follow(Placement.model_validate(table))
+        placement = Placement.model_validate(table)
+        self._fleet.log = self._fleet.log or WorkerLog(placement.seat("router").build)
+        self._fleet.follow(placement)
         if self._settings.port is not None and self._serving is None:
             listener = listen(self._settings.host, self._settings.port)
             self._server = HttpServer(self._app)
@@ -78,6 +82,8 @@ class Router:
 
     async def __del__(self) -> None:
         """Serve calls this before it stops a replica, whose replacement needs the port."""
+        if self._fleet.log:
+            self._fleet.log.exit.clear()
         for listener in self._server.servers if self._serving else ():
             listener.close()
         await self._drain()

@@ -15,6 +15,7 @@ from ray import serve
 from ray.serve._private import replica
 
 from moeray.cluster.channels.peer import Peer
+from moeray.cluster.logs import WorkerLog
 from moeray.cluster.placement import Placement, Role, Seat
 from moeray.cluster.status import Status
 from moeray.workers.errors import UserError
@@ -24,7 +25,7 @@ from moeray.workers.topology import bind, discover
 FLUSH_SECONDS = 5  # for an attention worker's last blocks
 FIND_SECONDS = 2  # after which a worker that has not answered is taken to be gone
 
-logger = logging.getLogger("ray.serve")
+log = logging.getLogger(__name__)
 
 
 class Worker:
@@ -39,6 +40,7 @@ class Worker:
         self._updating = threading.Lock()
         self._expected_bytes = checkpoint_bytes
         self._loaded_bytes = 0
+        self._log: WorkerLog | None = None
         confine_replica_port(self.host)
 
     def reconfigure(self, table: dict[str, Any]) -> None:
@@ -49,6 +51,8 @@ class Worker:
         self._table: dict[str, Any] = table
         self.placement = Placement.model_validate(table).on(discover())
         self.seat = self.placement.seat(serve.get_replica_context().deployment)
+        self._log = WorkerLog(self.seat.build)
+        self.update(last_exit=self._log.exit.previous)
         self.update(state="loading", **self.seat.model_dump(include={"build", "cpus", "numa_node"}))
         threading.Thread(target=self._start, name="load", daemon=True).start()
 
@@ -57,7 +61,7 @@ class Worker:
             raise RuntimeError(status.error)
 
     def status(self) -> Status:
-        return self._status
+        return dataclasses.replace(self._status, warnings=self._log.warnings if self._log else ())
 
     def counters(self) -> dict[str, float]:
         return {"resident_bytes": resident_bytes()}
@@ -71,6 +75,11 @@ class Worker:
 
     async def __del__(self) -> None:
         """Serve calls this before it stops a replica, and limits its time."""
+        if self._log and self._status.state != "failed":
+            self._log.exit.clear()
+        await self.finish()
+
+    async def finish(self) -> None:
         await self.outlast("attention", math.inf)
 
     async def outlast(self, role: Role, seconds: float) -> None:
@@ -82,6 +91,8 @@ class Worker:
 
     def update(self, **changes: Any) -> None:
         with self._updating:
+            if self._log and changes.get("state") == "failed" != self._status.state:
+                self._log.exit.fail(changes["error"])
             self._status = dataclasses.replace(self._status, **changes)
 
     def count_loaded(self, more_bytes: int) -> None:
@@ -96,8 +107,9 @@ class Worker:
             self.update(state="ready", progress=1.0)
             self.keep_up()
         except Exception as error:
-            logger.exception("%s has failed", self.seat.name)
-            why = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+            is_plain = isinstance(error, UserError)
+            log.error("It has failed: %s", error, exc_info=not is_plain)
+            why = str(error) if is_plain else f"{type(error).__name__}: {error}"
             self.update(state="failed", error=why)
 
 

@@ -12,6 +12,7 @@ from moeray.cluster.channels.peer import Peer, Unreachable
 from moeray.cluster.channels.stream import Stream, Unavailable
 from moeray.cluster.hosts.coordinator import Coordinator
 from moeray.cluster.hosts.watcher import HostWatcher
+from moeray.cluster.logs import WorkerLog
 from moeray.cluster.placement import Placement, Seat
 from moeray.cluster.routing.dispatcher import Dispatcher
 from moeray.cluster.status import Report, Status
@@ -28,6 +29,7 @@ PROBES_AT_ONCE = 64
 class Fleet:
     def __init__(self, own: Status, recovery: float, coordinator: Coordinator | None) -> None:
         self.own = own
+        self.log: WorkerLog | None = None
         self._version = 0
         self._peers: dict[Seat, Peer] = {}
         self._dispatcher = Dispatcher(self.reports, recovery)
@@ -92,6 +94,8 @@ class Fleet:
     def _own_report(self) -> Report:
         error = self._hosts.coordinator.error if self._hosts else None
         status = replace(self.own, error=error, resident_bytes=resident_bytes())
+        if self.log:
+            status = replace(status, warnings=self.log.warnings, last_exit=self.log.exit.previous)
         return Report(Seat(role="router"), status)
 
     def _report(self, peer: Peer) -> Report:

@@ -94,7 +94,8 @@ class Server(Service):
                 [*COMMAND, "serve", *map(str, [model, *fixed, *flags])],
                 stdout=log,
                 stderr=log,
-                env=os.environ | {"TMPDIR": str(self.temp), "MOERAY_API_KEY": KEY},
+                env=os.environ
+                | {"TMPDIR": str(self.temp), "MOERAY_API_KEY": KEY, "XDG_STATE_HOME": str(folder)},
             )
 
     def __enter__(self):

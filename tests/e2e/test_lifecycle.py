@@ -41,7 +41,8 @@ def test_object_refs_alone_and_a_dead_raylet(models, tmp_path):
         assert 0 < server.metric("transport_seconds_total") < waited < steps
         next(process for process in server.processes() if process.name() == "raylet").kill()
         assert server.stop(0) == 1
-        assert server.output.splitlines()[-1].startswith("moeray: Ray has stopped")
+        last = server.output.splitlines()[-1]
+        assert last.startswith("moeray: Ray has stopped: its raylet process was killed by SIGKILL")
 
 
 def test_two_attention_workers_share_the_experts(models, tmp_path):
