@@ -3,6 +3,8 @@
 The model is a random MLA one. With --deterministic, a seeded request must give the same tokens
 every time, however it was batched, cached or preempted. Exits non-zero if one does not, if a page
 is still held at the end, or if memory grows by over 3% in the second half.
+
+With --hogs, a real model first serves the clients in `hogs.py`.
 """
 
 import argparse
@@ -18,6 +20,7 @@ from pathlib import Path
 
 import httpx
 
+from benchmarks import hogs
 from tests.cluster.scripted import eventually
 from tests.e2e.server import Server
 from tests.support.models import Models
@@ -90,8 +93,13 @@ def soak(server: Server, seconds: float) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=20)
-    minutes = parser.parse_args().minutes
+    parser.add_argument("--hogs", metavar="MODEL", help="one with a context of 128k")
+    arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
+        if arguments.hogs:
+            hogs.run(arguments.hogs, Path(folder))
+        if not (minutes := arguments.minutes):
+            return
         model = Models(Path(folder)).gguf("v3", type="Q4_K")
         with Server(model, Path(folder), *FLAGS) as server:
             if not soak(server.ready(), 60 * minutes):

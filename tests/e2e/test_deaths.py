@@ -31,12 +31,13 @@ def test_deaths_and_warnings_reach_the_terminal_and_cluster(models, tmp_path):
         assert server.http.get("/health").json()["status"] == "ok"
 
         server.complete(prompt := list(range(5, 300)))
-        [block, *_] = eventually(lambda: [*(tmp_path / "cache").rglob("*.kv")])
-        block.write_bytes(block.read_bytes()[:-9] + bytes(9))
+        eventually(lambda: server.metric("cache_blocks") == 4)
+        for block in tmp_path.glob("cache/blocks-1/*/*"):
+            block.write_bytes(block.read_bytes()[:-9] + bytes(9))
         server.recover_from(server.kill("attention-0"))
         server.complete(prompt)
-        [warning] = eventually(
-            lambda: [w for w in server.workers()["attention-0"]["warnings"] if "damaged" in w]
+        [warning, *_] = eventually(
+            lambda: [w for w in server.workers()["attention-0"]["warnings"] if "unusable" in w]
         )
         assert warning in server.output
 
