@@ -22,7 +22,7 @@ from tests.e2e.server import KEY, Server
 
 SECONDS = 8
 USUAL_TOKENS = 10_000  # of an agent's first request
-TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
+TEXT = "/v1/completions"
 HI = [{"role": "user", "content": "Hello"}]
 ENDLESS = {"prompt": "Once", "max_tokens": -1, "ignore_eos": True, "stream": True}
 
@@ -81,14 +81,14 @@ def waiting_for_pages(hog: Hog) -> None:
 
 
 def with_schema(schema: Any) -> Callable[[Hog], None]:
-    return lambda hog: hog.ask(
-        CHAT, {"messages": HI, "guided_json": schema, "n": 4, "stream": True}
-    )
+    body = {"prompt": "Once", "guided_json": schema, "n": 4, "max_tokens": -1, "stream": True}
+    return lambda hog: hog.ask(TEXT, body)
 
 
 SCORED = {"prompt": list(range(100, 1100)), "echo": True, "logprobs": 20, "n": 16, "max_tokens": 1}
 LARGE_CONTEXT: dict[str, Callable[[Hog], None]] = {
     "no hog": lambda hog: None,
+    "no hog, but a prompt of 1,000 tokens": lambda hog: hog.ask(TEXT, {"prompt": [9] * 1000}),
     "a frozen cache service, and 6 listings": frozen_cache,
     "6 bodies of 20,000 calls": many_calls,
     "100 unfinished bodies of 5 MB": lambda hog: hog.ask(TEXT, "a" * 5_000_000, 100, missing=1),

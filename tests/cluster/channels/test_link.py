@@ -1,5 +1,7 @@
 import asyncio
 import dataclasses
+import socket
+import threading
 
 import pytest
 
@@ -7,7 +9,7 @@ from moeray.cluster.channels.link_client import LinkClient
 from moeray.cluster.channels.link_server import LinkServer
 from moeray.cluster.channels.stream import Unavailable
 from moeray.workers.engine.engine import Engine
-from moeray.workers.engine.messages import Event
+from moeray.workers.engine.messages import Event, Guidance
 from moeray.workers.errors import UserError
 from tests.cluster.scripted import ScriptedEngine
 from tests.workers.engine.fakes import FakeModel, expected, prompt_of, request_of
@@ -104,3 +106,32 @@ def test_a_wrong_secret_gets_nothing_done():
     with pytest.raises(Unavailable):
         asyncio.run(run())
     assert engine.requests.empty()
+
+
+def test_the_secret_is_never_sent(monkeypatch):
+    sent, real = [], socket.socket.sendall
+    monkeypatch.setattr(
+        socket.socket, "sendall", lambda s, data: sent.append(data) or real(s, data)
+    )
+    server, _ = silent_worker(0)
+    asyncio.run(LinkClient.connect(server.address))
+    assert len(sent) == 3 and not any(server.address.secret in data for data in sent)
+
+
+def test_a_grammar_that_is_slow_to_compile_holds_up_no_other_request(monkeypatch):
+    (server, engine), compiled = silent_worker(0), threading.Event()
+    real = engine.submit
+    monkeypatch.setattr(engine, "submit", lambda r: (r.guidance and compiled.wait(30), real(r)))
+
+    async def run():
+        link = await LinkClient.connect(server.address)
+        slow = asyncio.create_task(link.open(request_of("a", [1], guidance=Guidance("g")), True))
+        await asyncio.sleep(0)
+        await link.open(request_of("b", [1]), live=True)
+        assert not slow.done()
+        slow.cancel()
+        await link.open(request_of("c", [1]), live=True)
+        compiled.set()
+        assert await asyncio.to_thread(engine.cancelled.get, timeout=30) == "a"
+
+    asyncio.run(run())

@@ -53,7 +53,7 @@ class Workers:
                     peer.shutdown(socket.SHUT_RDWR)
             time.sleep(60)
 
-        model.after_step = fail
+        self.model, model.after_step = model, fail
         self.engines.append(engine := Engine(model, link.emit, **options))
         link.start(engine)
         self.statuses[index] = Status("ready", address=link.address)
@@ -217,3 +217,21 @@ def test_closing_a_stream_at_once_cancels_it():
     workers = Workers(1).start(0)
     asyncio.run(run())
     assert workers.engines[0].stats().generated_tokens < 3000
+
+
+def test_an_unread_stream_leaves_the_engine_and_goes_on_unchanged_once_read(monkeypatch):
+    monkeypatch.setattr(dispatcher, "MOST_UNREAD", 4)
+    workers, request = Workers(1).start(0), replace(REQUEST, max_tokens=200)
+    [engine] = workers.engines
+    workers.model.after_step = lambda *_: time.sleep(0.002)
+
+    async def run():
+        stream, events = await workers.dispatcher.open(request, True, ""), []
+        await asyncio.to_thread(eventually, lambda: stream.events and not engine.busy)
+        assert len(stream.events) < 100
+        monkeypatch.setattr(dispatcher, "MOST_UNREAD", 512)
+        while not (events and events[-1].finish):
+            events += await asyncio.wait_for(stream.take(), 30)
+        return [event.token for event in events if event.token is not None]
+
+    assert asyncio.run(run()) == expected(request)

@@ -1,5 +1,6 @@
 """Schemas as pydantic and zod write them, and the other kinds of constraint."""
 
+import itertools
 import json
 import re
 from dataclasses import replace
@@ -8,13 +9,16 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import jsonschema
+import numpy as np
 import pytest
 from pydantic import UUID4, Field, SecretStr, StringConstraints, create_model
 
 from moeray.cluster.text import Answer, Call, Constraint
 from moeray.cluster.text.call_writer import write_calls
-from tests.cluster.text.dialects import ASKED, format_of
-from tests.cluster.text.test_grammar import fitting, reply, requiring
+from moeray.workers.engine import guide
+from moeray.workers.engine.grammars import Grammars
+from tests.cluster.text.dialects import ASKED, SIZE, format_of, sampler_for
+from tests.cluster.text.test_grammar import fitting, reply, requiring, wide
 
 ZOD_EMAIL = (
     r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+"
@@ -102,3 +106,37 @@ def test_a_random_model_keeps_to_a_pattern_a_choice_or_a_grammar(constraint):
     for seed in range(5):
         [answer] = reply("qwen3", chat, seed=seed)
         assert isinstance(answer, Answer) and re.fullmatch(r"(fox|dog)/[0-9]", answer.text)
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "string", "pattern": "^a{1000000}$"},
+        {"type": "string", "pattern": "^((a{900}){900}){900}$"},
+        {"const": "a" * 400_000},
+        wide(800),
+    ],
+    ids=["a count", "nested counts", "a constant", "optional keys"],
+)
+def test_a_dear_schema_is_compiled_once_and_gives_tokens(schema, monkeypatch):
+    compiled, real = [], Grammars._started
+    monkeypatch.setattr(Grammars, "_started", lambda s, g: compiled.append(g) or real(s, g))
+    chat = replace(ASKED, tools=[], constraint=fitting(schema), thinking_budget=0)
+    for seed in range(3):
+        sampler = sampler_for(format_of("qwen3"), chat, seed)
+        for position in range(10):
+            sampler.choose(np.zeros(SIZE, np.float32), position)
+        assert sampler.failure is None
+    assert len(compiled) == 1
+
+
+def test_a_grammar_that_takes_too_long_for_each_token_is_given_up(monkeypatch):
+    monkeypatch.setattr(guide.time, "thread_time", itertools.count(step=0.25).__next__)
+    sampler = sampler_for(
+        format_of("qwen3"), replace(ASKED, constraint=Constraint("regex", "a{99}"))
+    )
+    failures = []
+    for position in range(6):
+        sampler.choose(np.arange(SIZE, 0, -1, np.float32), position)
+        failures.append(sampler.failure)
+    assert failures[0] is None and "takes too long" in failures[-1]

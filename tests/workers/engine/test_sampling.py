@@ -6,7 +6,15 @@ import torch
 import transformers
 
 from moeray.workers.engine.messages import Request, Sampling
-from moeray.workers.engine.sampling import GROUPS, Sampler, candidates, crossing, largest, logprobs
+from moeray.workers.engine.sampling import (
+    GROUPS,
+    Penalties,
+    Sampler,
+    candidates,
+    crossing,
+    largest,
+    logprobs,
+)
 
 
 def random_logits(size, spread, seed=0):
@@ -141,3 +149,24 @@ def test_logit_bias_shifts_the_odds_and_bans(filters):
     drawn = [sampler.choose(logits, position) for position in range(1000)]
     assert set(drawn) == {7, 8} and drawn.count(7) == pytest.approx(750, abs=45)
     assert (logits == before).all()
+
+
+@pytest.mark.parametrize("resumed", [0, 3, 9])
+def test_the_penalties_count_only_their_window(resumed):
+    sampling = Sampling(repetition_penalty=1.4, frequency_penalty=0.3, penalty_window=5)
+    tokens, logits = np.random.default_rng(0).integers(6, size=30).tolist(), random_logits(8, 2)
+    penalties = Penalties(Request("", tokens[:7], sampling, generated=tokens[7 : 7 + resumed]))
+    for end in range(7 + resumed, 30):
+        window = tokens[end - 5 : end]
+        wanted = transformers.RepetitionPenaltyLogitsProcessor(1.4)(
+            torch.tensor([window]), torch.tensor(logits[None])
+        )[0].numpy()
+        wanted -= 0.3 * np.bincount(np.array(tokens[max(7, end - 5) : end], int), minlength=8)
+        assert np.allclose(penalties.apply(logits), wanted, atol=1e-6)
+        penalties.count(tokens[end])
+
+
+def test_no_stop_token_comes_before_min_tokens():
+    sampler = Sampler(Request("", [0] * 4, Sampling(temperature=0, min_tokens=2), stop_tokens=[2]))
+    logits = np.arange(3, dtype=np.float32)
+    assert [sampler.choose(logits, position) for position in (4, 5, 6)] == [1, 1, 2]

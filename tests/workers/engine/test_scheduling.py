@@ -1,3 +1,4 @@
+import itertools
 import random
 
 import numpy as np
@@ -232,3 +233,35 @@ def test_bad_logits_fail_one_request_and_leave_nothing_cached(poison, length):
     assert not driver.model.cache[1:4].reshape(-1, 2)[start:].any()
     driver.model.after_step = lambda *_: None
     assert driver.answer(bad) == 0
+
+
+def test_a_short_prompt_passes_one_that_waits_for_pages_and_never_delays_it():
+    def steps_until_the_long_one_starts(with_others):
+        driver = Driver(FakeModel(pages=8, context=512))
+        driver.add(request_of("holder", prompt_of(130, 1), 20))
+        driver.step()
+        job = driver.add(long := request_of("long", prompt_of(440, 2), 2))
+        for steps in itertools.count():
+            if with_others:
+                driver.add(request_of(f"short {steps}", prompt_of(2, steps), 30))
+            driver.step()
+            if job.pages:
+                assert not with_others or driver.tokens("short 0")
+                assert driver.run().tokens("long") == expected(long)
+                return steps
+
+    assert steps_until_the_long_one_starts(True) == steps_until_the_long_one_starts(False) > 10
+
+
+def test_one_requests_many_choices_give_up_a_seat_to_another_request():
+    driver = Driver(FakeModel(pages=256))
+    seats = Scheduler(driver.model.capacity).seats
+    choices = [request_of(str(n), prompt_of(3), 50, group="hog") for n in range(2 * seats)]
+    for request in choices:
+        driver.add(request)
+    driver.step()
+    driver.add(request_of("other", prompt_of(2), 1, group="other"))
+    driver.step()
+    assert driver.last("other").finish == "length"
+    driver.run()
+    assert all(driver.tokens(request.id) == expected(request) for request in choices)
