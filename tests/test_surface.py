@@ -107,10 +107,11 @@ def requests(server):
     routes = [f"{verb.upper()} {path}" for path, verbs in paths.items() for verb in verbs]
     bodies = {
         path: paths[path]["post"]["requestBody"]["content"]["application/json"]["schema"]
-        for path in (*APIS, "/tokenize", "/detokenize")
+        for path in (*APIS, "/infill", "/tokenize", "/detokenize")
     }
     fields = {path: list(body["properties"]) for path, body in bodies.items()}
     common = [name for name in fields[APIS[0]] if all(name in fields[path] for path in APIS)]
+    fields["/infill"] = [name for name in fields["/infill"] if name not in common]
     fields["/tokenize"] = beyond(fields[APIS[0]], APIS[0], fields["/tokenize"])
     return {
         "Routes": [*routes, "GET /openapi.json"],
@@ -131,7 +132,7 @@ def stored(server, folder):
     export = server.http.get("/cache/export", params={"name": "a"}).content
     block, record = next(folder.glob("blocks*/*/*")), next(folder.glob("names*/*"))
     return {
-        "Folders": sorted(path.name for path in folder.iterdir()),
+        "In the folder": sorted(p.name for p in folder.iterdir() if p.suffix != ".lock"),
         "Files": [format_of(block.read_bytes()), format_of(export)],
         "A name's record": fields_in(json.loads(record.read_text())),
     }

@@ -4,12 +4,17 @@ from fastapi import FastAPI
 from pydantic import BaseModel
 
 from moeray.cluster.api.fields import Json
+from moeray.cluster.api.foreign import SPELLINGS
 
 
 def takes(schema: type[BaseModel]) -> Json:
     """A route's `openapi_extra`."""
     references = f"#/components/schemas/{schema.__name__}.{{model}}"
-    content = {"application/json": {"schema": schema.model_json_schema(ref_template=references)}}
+    document = schema.model_json_schema(ref_template=references)
+    fields = document.get("properties", {})
+    for first, *others in SPELLINGS.values():
+        fields |= dict.fromkeys(others, fields[first]) if first in fields else {}
+    content = {"application/json": {"schema": document}}
     refusal = {"description": "An error, in the API's own shape"}
     return {
         "requestBody": {"required": True, "content": content},
