@@ -33,7 +33,9 @@ class Histories:
             self._known[key] = [pages, *branches][:BRANCHES]
             if len(self._known) > CONVERSATIONS:
                 self._known.popitem(last=False)
-        return (min(len(nearest), len(pages)) - shared) * PAGE_TOKENS
+        shorter, longer = sorted([len(nearest), len(pages)])
+        is_side_request = 2 * shorter < longer and 2 * shared < shorter
+        return 0 if is_side_request else (shorter - shared) * PAGE_TOKENS
 
 
 def _shared(old: "array[int]", new: "array[int]") -> int:

@@ -92,4 +92,5 @@ def offered(tools: Iterable[AnyTool], namespace: str | None = None) -> Iterator[
 
 
 def full_name(name: str, namespace: str | None) -> str:
-    return f"{namespace.rstrip('_')}__{name}" if namespace else name
+    is_plain = not namespace or namespace == "functions"  # where plain functions are
+    return name if is_plain else f"{str(namespace).rstrip('_')}__{name}"
