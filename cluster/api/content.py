@@ -5,12 +5,13 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, model_validator
+from pydantic import BeforeValidator
 
 from moeray.cluster.api.errors import ApiError
 from moeray.cluster.api.fields import Json, Many, OpenFields
 from moeray.cluster.api.foreign import note_once
 from moeray.cluster.offload import checkpoint
+from moeray.cluster.text import Turn
 from moeray.cluster.text.arguments import dumps
 
 TEXTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
@@ -29,7 +30,15 @@ TEXT_KEYS = (
     *("output", "outputs", "logs", "stdout", "stderr", "error", "error_code", "message"),
     "reason",
 )
-LONGEST_UNKNOWN = 2000  # characters of a part that is shown as JSON; a longer one holds media
+# Of the types whose text is in those keys. A tool's own JSON may have any other.
+_READABLE = re.compile(
+    r"refusal|browser_state|compaction|encrypted_content|tool_reference|\w+_result(_error)?"
+)
+_MEDIA_KEYS = {
+    *("source", "data", "image_url", "audio_url", "video_url", "input_audio", "video_id"),
+    *("image", "audio", "video", "file", "file_data", "file_id", "file_url"),
+}
+_BASE64 = re.compile(r"[A-Za-z0-9+/=]{1024,}")
 _TEXT_FILE = re.compile(r"data:(text/[\w.+-]+|application/(json|xml))(;[\w=-]+)*;base64,")
 _CIPHERTEXT = re.compile(r"gAAAAA[\w=-]+")  # only OpenAI has the key
 
@@ -38,32 +47,36 @@ class Part(OpenFields):
     type: str = "text"
     text: str | None = None
 
-    @model_validator(mode="after")
-    def _has_its_text(self) -> "Part":
-        if self.type in TEXTS and self.text is None:
-            raise ValueError(f"A part of type {self.type} needs text")
-        return self
-
     @property
     def whole(self) -> Json:
-        return {"type": self.type, "text": self.text, **self.others}
+        return (
+            {"type": self.type} | ({} if self.text is None else {"text": self.text}) | self.others
+        )
+
+    @property
+    def is_known(self) -> bool:
+        whole = self.whole
+        is_file = self.type in MEDIA and (_is_media(whole) or whole.keys() & _MEDIA_KEYS)
+        return bool(is_file or _READABLE.fullmatch(self.type))
 
     def shown(self) -> str | None:
         if self.type in TEXTS or self.type in SILENT:
             return self.text if self.type in TEXTS else None
-        if text := shown(self.whole):
+        if self.is_known and (text := shown(self.whole)):
             return text
-        note_once("Content of type %r has no text, and is shown as JSON or left out.", self.type)
-        text = dumps({"type": self.type, **self.others})
-        return text if len(text) <= LONGEST_UNKNOWN else left_out(self.type[:100])
+        note_once("Content of type %r is not known, and is shown as JSON.", self.type)
+        return _BASE64.sub(left_out("binary data"), dumps(self.whole))
 
 
 def as_parts(content: Any) -> Any:
     """Some clients put a tool's result there as it is, whatever JSON that is."""
 
     def as_part(value: Any) -> Any:
-        if isinstance(value, dict) and value.keys() & {"type", "text"}:
-            return value
+        if isinstance(value, dict):
+            kind, text = value.get("type"), value.get("text")
+            is_typed = isinstance(kind, str) and (kind in TEXTS or isinstance(text, str | None))
+            if is_typed or (isinstance(text, str) and len(value) == 1):
+                return value
         return {"type": "text", "text": value if isinstance(value, str) else dumps(value)}
 
     if isinstance(content, str):
@@ -92,6 +105,11 @@ def shown(node: Any) -> str:
 
 def left_out(kind: str) -> str:
     return f"[Left out: this model cannot read {kind}.]"
+
+
+def asks(turns: Sequence[Turn]) -> bool:
+    """Whether the last is a question. Right after a result, it brings the tool's images."""
+    return turns[-1].role == "user" and all(turn.role != "tool" for turn in turns[-2:])
 
 
 def require_readable(content: str | Sequence[Part], path: str) -> None:
@@ -125,7 +143,8 @@ def _is_media(node: Json) -> bool:
     """A file is none if it brings its text along."""
     kind, source = MEDIA.get(str(node.get("type"))), node.get("source")
     is_text = isinstance(source, dict) and source.get("type") in ("text", "content")
-    return bool(kind) and not is_text and _inline_text(node) is None
+    has_form = node.keys() & _MEDIA_KEYS or node.keys() <= {"type", "detail", "url"}
+    return bool(kind and has_form) and not is_text and _inline_text(node) is None
 
 
 def _inline_text(node: Json) -> str | None:

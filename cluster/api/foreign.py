@@ -2,7 +2,10 @@
 
 import logging
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Any
+
+from pydantic_core import from_json
 
 from moeray.cluster.api.errors import ApiError
 from moeray.cluster.api.fields import Json
@@ -18,12 +21,10 @@ SPELLINGS = {
     "min_tokens": ("min_tokens", "min_new_tokens"),
     "n": ("n", "n_cmpl"),
     "seed": ("seed", "random_seed", "sampling_seed"),
-    "stop": ("stop", "stop_sequences"),
     "include_stop_str_in_output": ("include_stop_str_in_output", "no_stop_trim"),
     "guided_json": ("guided_json", "json_schema"),
     "guided_regex": ("guided_regex", "regex"),
     "guided_grammar": ("guided_grammar", "grammar", "ebnf"),
-    "enable_thinking": ("enable_thinking", "think"),
     "thinking_token_budget": (
         *("thinking_token_budget", "thinking_budget"),
         *("thinking_budget_tokens", "reasoning_budget_tokens"),
@@ -39,8 +40,9 @@ REFUSED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(["n", "n_cmpl", "add_generation_prompt"], (1,)),
     **dict.fromkeys(["n_indent", "add_special_tokens"], (0,)),
     **dict.fromkeys(["output_config", "text"], ({},)),
-    "t_max_predict_ms": (0, -1),
+    "t_max_predict_ms": (0,),
     "tool_choice": ("auto", "none"),
+    "parallel_tool_calls": (0, 1),  # on a route that has no tools
     # OpenAI's
     **dict.fromkeys(["audio", "conversation", "moderation", "web_search_options"], ()),
     "background": (False,),
@@ -60,11 +62,11 @@ REFUSED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(["n_keep", "n_discard", "top_a", "mirostat_mode"], (0,)),
     **dict.fromkeys(["typical_p", "typ_p", "tfs_z"], (1,)),
     **dict.fromkeys(["lora", "grammar_triggers", "preserved_tokens"], ([],)),
-    "adaptive_target": (-1,),
+    "adaptive_target": (),
     "min_keep": (0, 1),
     "reasoning_budget_message": ("",),
     "reasoning_format": ("auto", "deepseek"),
-    "top_n_sigma": (0, -1),
+    "top_n_sigma": (0,),
     # vLLM's and SGLang's
     **dict.fromkeys(["chat_template", "guided_whitespace_pattern", "structural_tag"], ("",)),
     **dict.fromkeys(["allowed_token_ids", "bad_words", "logprob_token_ids", "documents"], ([],)),
@@ -76,6 +78,7 @@ REFUSED: dict[str, tuple[Any, ...]] = {
     "separate_reasoning": (True,),
     "truncate_prompt_tokens": (),
 }
+OFF_IF_NEGATIVE = ("adaptive_target", "top_n_sigma", "t_max_predict_ms")
 
 # These cannot change a reply: they are about billing, speed or transport, or tune a refused field.
 IDLE = frozenset(
@@ -86,7 +89,7 @@ IDLE = frozenset(
     background_options image max_tool_calls truncation context_management cache_control betas
     prompt_cache_options prompt_cache_retention cache_prompt id_slot n_cache_reuse backend_sampling
     stream_options stream_interval stream_reasoning timings_per_token return_progress verbose
-    sse_ping_interval response_fields t_max_prompt_ms reasoning_control parallel_tool_calls
+    sse_ping_interval response_fields t_max_prompt_ms reasoning_control
     dry_base dry_allowed_length dry_penalty_last_n dry_sequence_breakers dynatemp_exponent
     xtc_threshold mirostat_tau mirostat_eta adaptive_decay length_penalty truncation_side
     guided_decoding_backend spaces_between_special_tokens media_io_kwargs mm_processor_kwargs
@@ -99,10 +102,18 @@ _noted: set[str] = set()
 
 def check_untaken(fields: Json, taken: Collection[str]) -> None:
     for name in fields.keys() & REFUSED.keys() - set(taken):
-        if fields[name] not in (None, *REFUSED[name]):
+        if not _asks_nothing(name, fields[name]):
             raise ApiError(400, f"{name} is not supported on this route. Leave it out.", param=name)
     for name in fields.keys() - REFUSED.keys() - IDLE - set(taken):
         note_once("The field %r is not known, and is ignored.", name)
+
+
+def _asks_nothing(name: str, value: Any) -> bool:
+    values = [value]
+    with suppress(ValueError):  # "0" and "false" count as they do in our own fields
+        values.append(from_json(value.encode()) if isinstance(value, str) else value)
+    is_off = name in OFF_IF_NEGATIVE and isinstance(values[-1], int | float) and values[-1] < 0
+    return is_off or any(value in (None, *REFUSED[name]) for value in values)
 
 
 def note_once(message: str, name: str) -> None:

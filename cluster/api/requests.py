@@ -105,6 +105,7 @@ class GenerationRequest(SamplingFields, ConstraintFields):
     stream: Switch = False
     max_tokens: Limit | None = None
     stop: Stop | Stops = []
+    stop_sequences: Stops = []
     stop_token_ids: list[int] = Field(default=[], max_length=MAX_STOPS)
     ignore_eos: Switch = False
     include_stop_str_in_output: Switch = False
@@ -133,7 +134,7 @@ class GenerationRequest(SamplingFields, ConstraintFields):
             prompt,
             self._sampling() | {"logprobs": logprobs, "logit_bias": tuple(bias)},
             self.max_tokens,
-            [self.stop] if isinstance(self.stop, str) else self.stop,
+            [*([self.stop] if isinstance(self.stop, str) else self.stop), *self.stop_sequences],
             self.stop_token_ids,
             self.ignore_eos,
             self.cache_salt,
@@ -185,6 +186,7 @@ class ConversationRequest(GenerationRequest):
     chat_template_kwargs: Document = {}
     thinking: Thinking | bool = Thinking(type="default")
     enable_thinking: Switch | None = None
+    think: bool | Effort = None  # Ollama's
     thinking_token_budget: Limit | None = None
     reasoning: Reasoning = Reasoning()
     reasoning_effort: Effort = None
@@ -213,12 +215,13 @@ class ConversationRequest(GenerationRequest):
         thinking, reasoning = self.thinking, self.reasoning
         if isinstance(thinking, bool):
             thinking = Thinking(type="enabled" if thinking else "disabled")
+        switch, level = (self.think, None) if isinstance(self.think, bool) else (None, self.think)
         given = {"verbosity": self.verbosity} if self.verbosity else {}
         return Conversation(
             turns,
             constraint=self._constraint(form),
-            effort=effort or self.reasoning_effort or reasoning.effort,
-            thinking=_first(thinking.switch, self.enable_thinking, reasoning.enabled),
+            effort=effort or self.reasoning_effort or reasoning.effort or level,
+            thinking=_first(thinking.switch, self.enable_thinking, reasoning.enabled, switch),
             thinking_budget=_first(
                 self.thinking_token_budget, thinking.budget_tokens, reasoning.max_tokens
             ),

@@ -3,6 +3,7 @@
 import threading
 from array import array
 from collections import OrderedDict
+from functools import partial
 
 from moeray.cluster.routing.affinity import page_hashes
 from moeray.kernels.ops import PAGE_TOKENS
@@ -26,7 +27,7 @@ class Histories:
             return 0
         with self._lock:
             branches = self._known.pop(key, [])
-            nearest = max(branches, key=lambda b: (_shared(b, pages), -len(b)), default=array("Q"))
+            nearest = max(branches, key=partial(_likeness, pages), default=array("Q"))
             shared = _shared(nearest, pages)
             if 2 * shared > len(nearest):  # it goes on from there
                 branches.remove(nearest)
@@ -36,6 +37,10 @@ class Histories:
         shorter, longer = sorted([len(nearest), len(pages)])
         is_side_request = 2 * shorter < longer and 2 * shared < shorter
         return 0 if is_side_request else (shorter - shared) * PAGE_TOKENS
+
+
+def _likeness(new: "array[int]", old: "array[int]") -> tuple[int, int]:
+    return _shared(old, new), -abs(len(old) - len(new))
 
 
 def _shared(old: "array[int]", new: "array[int]") -> int:

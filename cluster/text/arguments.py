@@ -50,9 +50,18 @@ def escaped(text: str) -> str:
     return _STRING.sub(lambda found: found[0].translate(_ESCAPES), text)
 
 
+def _balanced(text: str) -> str:
+    """Without a last brace too many. A missing one is added if nothing is nested."""
+    bare = _STRING.sub("", text)
+    opened, closed = bare.count("{"), bare.count("}")
+    if closed == opened + 1 and text.endswith("}"):
+        return text[:-1].rstrip()
+    return text + "}" if (opened, closed) == (1, 0) and not text[-1].isdigit() else text
+
+
 def checked(arguments: str) -> str:
     """The model's own spacing is kept, so that the turn renders the same when it comes back."""
-    arguments = "{}" if arguments in ("", "null") else escaped(arguments)
+    arguments = "{}" if arguments in ("", "null") else _balanced(escaped(arguments))
     if isinstance(value := loads(arguments), str) and value.startswith("{"):  # encoded twice
         return checked(value)
     if not isinstance(DECODER.decode(arguments), dict):

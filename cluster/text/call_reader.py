@@ -36,12 +36,11 @@ class CallReader:
         head, *_, tail = FIELD.split(dialect.body)
         own_tags = bool(dialect.parameter and tail)
         self.body_start = head.strip() if own_tags else None
-        self.trailer = dialect.end if own_tags else ""
+        self._body_end = tail.strip() if own_tags else ""
         self.starts = marked(dialect.start, dialect.other_start, self.body_start)
         self.wrappers = marked(*dialect.section)
         self._end = markers.mark(dialect.end)
-        self._outer_ends = marked(dialect.end, dialect.other_end, dialect.section[1])
-        self._ends = marked(own_tags * tail) + self._outer_ends
+        self._ends = marked(dialect.end, dialect.other_end, dialect.section[1])
         # What a grammar takes for the beginning of the calls.
         self.triggers = self.wrappers[:1] or marked(dialect.start, dialect.other_start)
         # Models may go from a thought straight to a call. Only a control token is proof of that.
@@ -65,8 +64,7 @@ class CallReader:
         if self._dialect.enveloped or self._is_envelope(text):
             return text.startswith(("[", "{", FENCE))
         if self.body_start:
-            early = self.body_start.startswith(text)
-            return None if early else text.startswith(self.body_start)
+            return self._element_begins(text, self.body_start)
         if self._parameters and not self._bare_name:
             return text[0] == self._dialect.body.lstrip()[0]
         if not (found := _NAME.match(text)):
@@ -81,8 +79,11 @@ class CallReader:
     def ending(self, text: str) -> Ending:
         """For a call that has just begun with `text`."""
         if self._parameters and not self._is_envelope(text):
-            return TagEnding(self._ends, self._parameters.opening, self._parameters.closing)
-        return JsonEnding(self._outer_ends)
+            element = (self.body_start, self._body_end) if self.body_start else ()
+            return TagEnding(
+                self._ends, self._parameters.opening, self._parameters.closing, element
+            )
+        return JsonEnding(self._ends)
 
     def first_end(self, text: str) -> int:
         """Where a garbled call is taken to stop, since its quotes and tags cannot be trusted."""
@@ -97,19 +98,40 @@ class CallReader:
             if self._dialect.enveloped or self._is_envelope(body):
                 calls = read_envelopes(self._markers.spell_out(body))
                 return calls if self._dialect.enveloped or offered(calls, tools) else []
-            calls = [self._read_named(piece, tools) for piece in self._bodies_in(body, tools)]
+            pieces = self._bodies_in(body.rstrip().removesuffix(self._body_end), tools)
+            calls = [self._read_named(piece, tools, ended=body != text) for piece in pieces]
         except (ValueError, RecursionError):
             return []
         is_doubtful = self._bare_name and (body == text or calls[0].arguments == "{}")
         return [] if is_doubtful and not offered(calls, tools) else calls
+
+    def _element_begins(self, text: str, start: str) -> bool | None:
+        assert self._parameters
+        name, closed, rest = text.removeprefix(start).partition(">")
+        if not text.startswith(start) or not closed:
+            is_name = text.startswith(start) and (not name or _NAME.fullmatch(name))
+            return None if is_name or start.startswith(text) else False
+        rest, sequels = rest.lstrip(), (self._parameters.opening, "{", self._body_end, self._end)
+        if rest.startswith(sequels):
+            return True
+        return None if any(sequel.startswith(rest) for sequel in sequels) else False
 
     def _is_envelope(self, text: str) -> bool:
         """Models that share Qwen 3's tags fall back into its format."""
         return self._knows_envelopes and text.lstrip().startswith("{")
 
     def _bodies_in(self, text: str, tools: Collection[str]) -> Iterator[str]:
-        """Where nothing ends a body, a tool's name after a value begins the next."""
+        """One tag may hold several. Where nothing ends a body, a tool's name begins the next."""
         start = 0
+        if self._parameters and self.body_start:
+            closing, first, last = map(
+                re.escape, (self._parameters.closing, self.body_start, self._body_end)
+            )
+            tags = "|".join(map(re.escape, (self._dialect.start, self._dialect.end)))
+            joint = rf"(?:{closing}|{first}[^<>]*>)(\s*{last}(?:\s|{tags})*)(?={first})"
+            for found in re.finditer(joint, text):
+                yield text[start : found.start(1)]
+                start = found.end()
         if self._parameters and self._bare_name:
             closing, opening = map(re.escape, (self._parameters.closing, self._parameters.opening))
             for found in re.finditer(rf"{closing}{_NAME.pattern}(?={opening}|\Z)", text):
@@ -117,14 +139,14 @@ class CallReader:
                     yield text[start : (start := found.start("name"))]
         yield text[start:]
 
-    def _read_named(self, body: str, tools: Mapping[str, Tool]) -> Call:
+    def _read_named(self, body: str, tools: Mapping[str, Tool], ended: bool) -> Call:
         for pattern in self._bodies:
             found = pattern.fullmatch(body)
             if found and (pattern is self._bodies[0] or found["name"] in tools):
                 with suppress(ValueError):
                     name, text = found["name"], found["arguments"].strip()
                     if self._parameters and not text.startswith("{"):
-                        return Call(name, dumps(self._parameters.read(name, text, tools)))
+                        return Call(name, dumps(self._parameters.read(name, text, tools, ended)))
                     return Call(name, checked(self._markers.spell_out(text)))
         raise ValueError
 

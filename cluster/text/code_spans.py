@@ -3,13 +3,15 @@
 import re
 
 _FENCE = re.compile(r"[ \t>]*(?:[-*+] +|\d+\. +)?(`{3,}(?=[^`]*$)|~{3,})(.*)")
-_LONGEST_FENCE = 256  # characters in its line
+# Models also put fences at the end of other text.
+_LATE_FENCE = re.compile(r"[^`]*(`{3,})(\w*)")
+_KEPT = 256  # characters of a line, at its end
 
 
 class CodeSpans:
     def __init__(self) -> None:
         self._fence = ""  # that of the open block
-        self._line = ""  # its beginning
+        self._line = ""
         self._last = ""
         self._runs = 0  # of backticks, in this line
         self._quoting = False
@@ -40,11 +42,14 @@ class CodeSpans:
 
     def _extend(self, text: str) -> None:
         self._runs += len(re.findall("`+", self._last + text)) - (self._last == "`")
-        self._line = (self._line + text)[:_LONGEST_FENCE]
+        self._line = (self._line + text)[-_KEPT:]
         self._last = text[-1:] or self._last
 
     def _after_line(self) -> str:
-        if not (found := _FENCE.fullmatch(self._line)):
+        found = _FENCE.fullmatch(self._line)
+        if not found and (late := _LATE_FENCE.fullmatch(self._line)) and (self._fence or late[2]):
+            found = late
+        if not found:
             return self._fence
         if not self._fence:
             return found[1]

@@ -33,18 +33,22 @@ class JsonEnding:
 class TagEnding:
     """Values are not escaped. So an end counts before any parameter, or right after one."""
 
-    def __init__(self, ends: Sequence[str], opening: str, closing: str) -> None:
-        """`opening` and `closing` surround a parameter."""
-        self.markers: Sequence[str] = (*ends, opening, closing)
+    def __init__(
+        self, ends: Sequence[str], opening: str, closing: str, element: Sequence[str] = ()
+    ) -> None:
+        """`opening` and `closing` surround a parameter, and `element` may surround them all."""
+        self.markers: Sequence[str] = (*ends, opening, closing, *element)
+        self._ends, self._opening, self._closing, self._element = ends, opening, closing, element
         self._outside = True  # of any value, with only white space since the last
         self._opened = False
 
     def reached(self, text: str, marker: str | None) -> bool:
-        *ends, opening, closing = self.markers
         self._outside &= not text.strip()
-        if marker in ends and (self._outside or not self._opened):
+        if marker in self._ends and (self._outside or not self._opened):
             return True
-        if marker:
-            self._opened |= marker == opening
-            self._outside = marker == closing
+        if marker in self._element:  # a further call in the same tag may have no parameter
+            self._opened &= not (self._outside and marker == self._element[0])
+        elif marker:
+            self._opened |= marker == self._opening
+            self._outside = marker == self._closing
         return False

@@ -3,9 +3,12 @@
 What fits the result also fits the original, unless that is not `strict`.
 """
 
+import json
 import re
 from collections.abc import Mapping
 from typing import Any
+
+from llguidance import LLMatcher
 
 from moeray.cluster.offload import checkpoint
 from moeray.cluster.text import schemas
@@ -25,7 +28,8 @@ FORMATS = {
 }
 _KNOWN_FORMATS = (*FORMATS, "duration", "hostname", "ipv4", "ipv6")  # any other only annotates
 _UUID = re.compile(r"uuid\d|guid")
-_NOT_REGULAR = re.compile(r"(?<!\\)(?:\\\\)*(?:\(\?<?[=!]|\\[1-9bBk])")
+_BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
+_NO_BOUND = 1e30  # beyond it, a bound only says how large a float can be
 _TABLES = ("properties", "patternProperties", "$defs", "definitions")
 _NESTED = ("items", "prefixItems", "additionalItems", "additionalProperties", *schemas.COMBINERS)
 
@@ -40,6 +44,9 @@ def enforceable(root: Mapping[str, Any], strict: bool) -> Json:
         own = _with_regular_patterns(_with_keys_spelled_out(_with_known_format(node), root), strict)
         if not strict and "$ref" in own and len(schemas.branches({"$ref": own["$ref"]}, root)) < 2:
             del own["$ref"]  # it leads nowhere
+        for key, side in _BOUNDS.items():
+            if isinstance(own.get(key), int | float) and side * own[key] > _NO_BOUND:
+                del own[key]
         for key in own.keys() & _NESTED:
             own[key] = rewritten(own[key])
         for key in own.keys() & _TABLES:
@@ -93,12 +100,13 @@ def _with_keys_spelled_out(own: Json, root: Any) -> Json:
 
 def _with_regular_patterns(own: Json, strict: bool) -> Json:
     """No grammar can look ahead or back. An alternative that would need to is never taken."""
-    if _is_irregular(own) and own.get("format") == "email":
+    irregular = _is_irregular(own)
+    if irregular and own.get("format") == "email":
         own["pattern"] = f"^{FORMATS['email']}$"
-    elif _is_irregular(own) and not strict:
+    elif irregular and not strict:
         del own["pattern"]
     table = own.get("patternProperties")
-    if not strict and isinstance(table, Mapping) and any(map(_NOT_REGULAR.search, table)):
+    if not strict and isinstance(table, Mapping) and not all(map(_compiles, table)):
         del own["patternProperties"]
         own.pop("additionalProperties", None)
     options = [option for option in schemas.listed(own, "anyOf") if option != {"not": {}}]
@@ -108,4 +116,10 @@ def _with_regular_patterns(own: Json, strict: bool) -> Json:
 
 
 def _is_irregular(node: Any) -> bool:
-    return isinstance(node, Mapping) and bool(_NOT_REGULAR.search(str(node.get("pattern"))))
+    return isinstance(node, Mapping) and "pattern" in node and not _compiles(node["pattern"])
+
+
+def _compiles(pattern: Any) -> bool:
+    checkpoint()
+    schema = json.dumps({"type": "string", "pattern": pattern})
+    return not LLMatcher.validate_grammar(f"start: %json {schema}")

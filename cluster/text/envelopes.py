@@ -7,7 +7,7 @@ from moeray.cluster.text.arguments import DECODER, checked, dumps, escaped
 from moeray.cluster.text.parts import Call
 
 FENCE = "```json"
-_BETWEEN = re.compile(r"[\s,]*(?:\}\s*\Z)?")  # a model may close one brace too many
+_BETWEEN = re.compile(r"(?:[\s,]|<tool_call>)*(?:\}\s*\Z)?")  # a model may close one brace too many
 
 
 def read_envelopes(text: str) -> list[Call]:

@@ -117,7 +117,7 @@ class _Rules:
         return self.add(_json(schema, strict))
 
     def calls(self, tools: Sequence[Tool], parallel: bool, after_text: bool) -> str:
-        """With `after_text`, any text may come first, and the calls may be left out."""
+        """With `after_text`, any text may come before and after, and the calls may be left out."""
         dialect = self._dialect
         before, between, after = frame(dialect)
         starts = [before]
@@ -127,7 +127,7 @@ class _Rules:
         body = self.add(" | ".join(map(self._body, tools)))
         more = f"({self._literal(between)} {body})*" if parallel else ""
         calls = f"({start}) {body} {more} {self._literal(after)}"
-        return f"{calls} | {_ANY_TEXT}" if after_text else calls
+        return f"({calls})* {_ANY_TEXT}" if after_text else calls
 
     def _body(self, tool: Tool) -> str:
         if self.holds(tool):

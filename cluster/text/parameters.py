@@ -31,14 +31,20 @@ class ParameterReader:
         pattern = rf"{markers.pattern(dialect.parameter)}\s*(?={markers.pattern(opening)}|\Z)"
         self._parameter = re.compile(pattern, re.DOTALL)
 
-    def read(self, name: str, text: str, tools: Mapping[str, Tool]) -> Json:
-        """Raises ValueError if they are garbled."""
+    def read(self, name: str, text: str, tools: Mapping[str, Tool], ended: bool) -> Json:
+        """Raises ValueError if they are garbled. `ended` says that the call's end followed."""
+        unclosed = text.count(self.opening) - text.count(self.closing)
+        if ended and unclosed == 1 and self._end not in text and not text.endswith(self.closing):
+            text += self.closing
+        elif unclosed == -1 and re.search(rf"(?:{re.escape(self.closing)}\s*){{2}}\Z", text):
+            text = text.removesuffix(self.closing).rstrip()
         root = tools[name].parameters if name in tools else None
         described, arguments = schemas.properties(root), []
         pairs = self._pairs(text, described)
         unseen = described.keys() - {found["key"] for found, _ in pairs}
         for found, stop in pairs:
             key, value = self._spell_out(found["key"]), text[found.start("value") : stop]
+            key = plain if (plain := key.strip("\"' ")) in described.keys() - {key} else key
             if self._runs_on(value, unseen, tools):
                 raise ValueError
             if flag := found.groupdict().get("string"):

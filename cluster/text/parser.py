@@ -62,6 +62,7 @@ class ReplyParser:
         self._skipped = "\n" if trims else ""  # dropped until there is other text
         self._thought: list[str] = []
         self._call: list[str] = []  # the start of the call being read, then its text so far
+        self._own = ""  # that start, if it is part of the text too
         self._ending: Ending | None = None  # once that text is known to begin as a call does
 
     @property
@@ -149,6 +150,7 @@ class ReplyParser:
         else:
             own = marker if marker == self._calls.body_start else ""
             self._call, self._held = [gap + marker.removesuffix(own)], own + self._held
+            self._own = own
             self._ending, self._state = None, self._in_call
         return True
 
@@ -190,8 +192,8 @@ class ReplyParser:
             if (begins := self._calls.begins(self._held, self._tools)) is None:
                 return False
             if not begins:
-                self._emit(Answer, self._call[0])
-                self._state = self._in_answer
+                self._emit(Answer, self._call[0] + self._own)
+                self._held, self._state = self._held.removeprefix(self._own), self._in_answer
                 return True
             self._ending = self._calls.ending(self._held)
         at, marker = find_first(self._held, self._ending.markers)
@@ -218,15 +220,7 @@ class ReplyParser:
     def _give(self, calls: Sequence[Call]) -> None:
         self._parts += calls
         self._skipped, self._blank, self._answered = " \n", "", True
-        self._state, self._code = self._after_call, CodeSpans()
-
-    def _after_call(self) -> bool:
-        assert self._calls
-        text, trailer = self._held.lstrip(" \n"), self._calls.trailer
-        if not text or (len(text) < len(trailer) and trailer.startswith(text)):
-            return False
-        self._held, self._state = text.removeprefix(trailer), self._in_answer
-        return True
+        self._state, self._code = self._in_answer, CodeSpans()
 
     def _reread(self, text: str) -> None:
         rest, size = text + self._held, _REREAD_CHARACTERS

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Discriminator, Tag
+from pydantic import BeforeValidator, Discriminator, Tag, model_validator
 
 from moeray.cluster.api.client_tools import tool_of_type
 from moeray.cluster.api.content import Content, Part, as_parts
@@ -21,6 +21,14 @@ class ToolDefinition(Fields):
     strict: Switch = False
     defer_loading: Switch = False
 
+    @model_validator(mode="before")
+    @classmethod
+    def _openais_too(cls, fields: Any) -> Any:
+        if not (isinstance(fields, dict) and fields.get("type") == "function"):
+            return fields
+        own = inner if isinstance(inner := fields.get("function"), dict) else fields
+        return {"input_schema": own.get("parameters")} | own | {"type": "custom"}
+
     def tool(self) -> Tool | None:
         if self.name is None or (self.type != "custom" and self.input_schema is None):
             return tool_of_type(self.type, self.name)
@@ -32,11 +40,11 @@ class ToolDefinition(Fields):
 class ToolUse(Fields):
     type: str  # or that of a tool which Anthropic's servers ran, earlier in the conversation
     id: str = ""
-    name: str
-    input: Document | str = {}
+    name: str = ""
+    input: Document | str | Many[Any] = {}
 
     def call(self) -> Call:
-        return replayed(self.name, self.input, self.id)
+        return replayed(self.name, {} if isinstance(self.input, list) else self.input, self.id)
 
 
 class ToolResult(Fields):

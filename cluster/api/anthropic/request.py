@@ -44,11 +44,11 @@ class Choice(Fields):
             raise ValueError("The type tool needs a name")
         return self
 
-    def choice(self) -> ToolChoice:
+    def choice(self, parallel: bool) -> ToolChoice:
         if self.type == "tool":
             return ToolChoice("required", [self.name or ""], parallel=False)
         mode: Any = "required" if self.type == "any" else self.type
-        return ToolChoice(mode, (), not self.disable_parallel_tool_use)
+        return ToolChoice(mode, (), parallel and not self.disable_parallel_tool_use)
 
 
 class MessagesRequest(ConversationRequest):
@@ -57,6 +57,7 @@ class MessagesRequest(ConversationRequest):
     tools: Tools[ToolDefinition] = []
     tool_choice: Choice = Choice(type="auto")
     output_config: OutputConfig = OutputConfig()
+    parallel_tool_calls: Switch = True
     output_format: Format | None = None  # the older place of `output_config.format`
 
     @field_validator("model")
@@ -83,7 +84,7 @@ class MessagesRequest(ConversationRequest):
             self.output_config.format or self.output_format,
             effort,
             tools=list(history.tools.values()),
-            choice=self.tool_choice.choice(),
+            choice=self.tool_choice.choice(self.parallel_tool_calls),
             continued=bool(turns) and turns[-1].role == "assistant" and not turns[-1].calls,
         )
 

@@ -5,7 +5,15 @@ from typing import Any, Literal
 from pydantic import Field, model_validator
 
 from moeray.cluster.api.client_tools import tool_of_type
-from moeray.cluster.api.content import Content, require_readable, shown, text_of, thought_of
+from moeray.cluster.api.content import (
+    Content,
+    Part,
+    asks,
+    require_readable,
+    shown,
+    text_of,
+    thought_of,
+)
 from moeray.cluster.api.fields import Document, Fields, Many, Switch, Tools
 from moeray.cluster.api.openai.requests import Alternatives, ChoicesRequest
 from moeray.cluster.api.openai.tools import INPUT, Custom, Function
@@ -21,14 +29,16 @@ class ChatTool(Fields):
     type: str = "function"
     function: Function | None = None
     custom: Custom | None = None
+    name: str | None = None
 
     @model_validator(mode="before")
     @classmethod
     def _nested(cls, fields: Any) -> Any:
-        """Some clients write it flat, as Responses does."""
-        if isinstance(fields, dict) and "name" in fields:
-            return {"custom" if fields.get("type") == "custom" else "function": fields} | fields
-        return fields
+        """Some clients write it flat, as the other APIs do."""
+        if not (isinstance(fields, dict) and "name" in fields):
+            return fields
+        kind = "function" if "input_schema" in fields else fields.get("type") or "function"
+        return {kind: fields} | fields if kind in ("function", "custom") else fields
 
     @model_validator(mode="after")
     def _is_defined(self) -> "ChatTool":
@@ -38,7 +48,7 @@ class ChatTool(Fields):
 
     def tool(self) -> Tool | None:
         definition = self.function or self.custom
-        return definition.tool() if definition else tool_of_type(self.type)
+        return definition.tool() if definition else tool_of_type(self.type, self.name)
 
 
 class Allowed(Fields):
@@ -52,7 +62,7 @@ class AllowedTools(Fields):
 
 
 class Called(Fields):
-    name: str
+    name: str = ""
     arguments: str | Document = ""
     input: str | None = None
 
@@ -92,11 +102,25 @@ class Message(Fields):
             raise ValueError(f"A {self.role} message needs content")
         return self
 
-    def turn(self) -> Turn:
-        content = self.content or ""
+    def turns(self) -> list[Turn]:
+        """Some editors send Anthropic's blocks here."""
+        parts = [] if isinstance(self.content, str | None) else self.content
+        results = [
+            Turn("tool", shown(part.others.get("content")), call_id=str(part.others["tool_use_id"]))
+            for part in parts
+            if part.type == "tool_result" and "tool_use_id" in part.others
+        ]
+        if results and len(results) == len(parts):
+            return results
+        rest = [part for part in parts if part.type not in ("tool_use", "tool_result")]
+        uses = [part.others for part in parts if part.type == "tool_use"]
+        calls = [replayed(str(u.get("name")), u.get("input") or {}, str(u.get("id"))) for u in uses]
+        return [*results, self._turn(rest if results or uses else self.content or "", calls)]
+
+    def _turn(self, content: str | list[Part], calls: list[Call]) -> Turn:
         thought = self.reasoning_content or self.reasoning or thought_of(content)
         thought = thought or thought_of(self.thinking_blocks) or shown(self.reasoning_details)
-        calls = [call.function.call(call.id) for call in self.tool_calls]
+        calls += [call.function.call(call.id) for call in self.tool_calls]
         return Turn(
             ROLES.get(self.role, self.role),
             text_of(content) or self.refusal,
@@ -126,10 +150,16 @@ class ChatRequest(ChoicesRequest, ConversationRequest):
         return self
 
     def conversation(self) -> Conversation:
-        turns = [message.turn() for message in self.messages]
-        asked = max((at for at, t in enumerate(turns) if t.role in ("user", "tool")), default=0)
-        if turns[asked].role == "user":
-            require_readable(self.messages[asked].content or "", f"messages.{asked}.content")
+        turns: list[Turn] = []
+        question = None
+        for at, message in enumerate(self.messages):
+            turns += message.turns()
+            if turns[-1].role in ("user", "tool"):
+                question = (
+                    (message.content or "", f"messages.{at}.content") if asks(turns) else None
+                )
+        if question:
+            require_readable(*question)
         opens_reply = self.add_generation_prompt or self.continue_final_message
         return self._conversation(
             turns,

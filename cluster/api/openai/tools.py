@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from pydantic import model_validator
+from pydantic import AliasChoices, Field, model_validator
 
 from moeray.cluster.api.fields import Document, Fields, Json, Name, Switch
 from moeray.cluster.text import Call, Tool
@@ -14,7 +14,9 @@ INPUT = "input"  # the one parameter of a custom tool
 class Function(Fields):
     name: Name
     description: str | None = None
-    parameters: Document | None = None
+    parameters: Document | None = Field(
+        default=None, validation_alias=AliasChoices("parameters", "input_schema")
+    )
     strict: Switch = False
 
     def tool(self) -> Tool:
@@ -50,5 +52,5 @@ class Custom(Fields):
 def custom_input(call: Call) -> str:
     """A model that misnames the parameter still gets its text to the tool."""
     values = json.loads(call.arguments)
-    text = values.get(INPUT, next(iter(values.values()), ""))
+    text = values.get(INPUT) if len(values) > 1 else next(iter(values.values()), "")
     return text if isinstance(text, str) else call.arguments

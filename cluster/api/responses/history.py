@@ -3,13 +3,14 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from moeray.cluster.api.content import require_readable
+from moeray.cluster.api.content import asks, require_readable
 from moeray.cluster.api.errors import ApiError
 from moeray.cluster.api.fields import MAX_TOOLS
 from moeray.cluster.api.order import DeferredTool, described
 from moeray.cluster.api.responses.items import (
     Item,
     MessageItem,
+    OtherItem,
     Reference,
     ToolsItem,
     ToolUpdate,
@@ -38,13 +39,13 @@ class History:
             elif isinstance(item, UpdateItem):
                 self.updates.append(item)
                 self._update(item.tools)
-            elif turn := item.turn():
-                self.turns.append(turn)
-                self._replied |= turn.role == "assistant"
-                if turn.role == "tool":
-                    question = None
-                elif turn.role == "user" and isinstance(item, MessageItem):
+            elif turns := item.turns() if isinstance(item, OtherItem) else [item.turn()]:
+                self.turns += turns
+                self._replied |= turns[0].role == "assistant"
+                if isinstance(item, MessageItem) and asks(self.turns):
                     question = item.content, f"input.{at}.content"
+                elif turns[-1].role in ("user", "tool"):
+                    question = None
         if question:
             require_readable(*question)
         if items and items[-1].type == "compaction_trigger":

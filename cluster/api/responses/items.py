@@ -14,7 +14,6 @@ from moeray.cluster.api.requests import Reasoning
 from moeray.cluster.api.responses.tools import CALL_FIELDS, AnyTool, full_name
 from moeray.cluster.api.spacing import replayed
 from moeray.cluster.text import Turn
-from moeray.cluster.text.pairing import STRAY_RESULT
 
 # Some clients send back only a thought's `encrypted_content`. Ours is this, then the plain text.
 PLAIN = "plain:"
@@ -24,7 +23,7 @@ _ENVELOPE = ("id", "status", "execution", "caller", "pending_safety_checks", "fi
 class MessageItem(Fields):
     type: Literal["message", "agent_message"] = "message"  # the second is from another agent
     role: Literal["system", "developer", "user", "assistant"] = "user"
-    content: Content
+    content: Content = ""
 
     def turn(self) -> Turn:
         return Turn("system" if self.role == "developer" else self.role, text_of(self.content))
@@ -118,8 +117,20 @@ class OtherItem(OpenFields):
             raise ValueError("Nothing is stored here. Send the item itself, as with store: false")
         return self
 
-    def turn(self) -> Turn | None:
+    def turns(self) -> list[Turn]:
         fields = {key: value for key, value in self.others.items() if key not in _ENVELOPE}
+        if turn := self._turn(fields):
+            return [turn]
+        given = fields.pop("arguments", None) or fields.pop("action", None) or {}
+        name, id = fields.pop("name", self.type.removesuffix("_call")), str(self.others.get("id"))
+        if not (given or shown(fields)):
+            note_once("Items of type %r have no text, and are left out.", self.type)
+            return []
+        # A hosted call holds its result. As a user's text, that would end the model's turn.
+        call = replayed(str(name), given if isinstance(given, str | dict) else {}, id)
+        return [Turn("assistant", calls=[call]), Turn("tool", shown(fields), call_id=id)]
+
+    def _turn(self, fields: Json) -> Turn | None:
         match self.type, fields:
             case "compaction" | "compaction_summary", _:
                 return Turn("user", left_out("the encrypted summary of what came before"))
@@ -133,9 +144,6 @@ class OtherItem(OpenFields):
                 name = self.type.removesuffix("_call")
                 call = replayed(name, _arguments(name, fields), self.call_id)
                 return Turn("assistant", calls=[call])
-        if text := shown(fields):
-            return Turn("user", f"{STRAY_RESULT}\n{text}")
-        note_once("Items of type %r have no text, and are left out.", self.type)
         return None
 
 

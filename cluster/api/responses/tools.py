@@ -10,6 +10,7 @@ from moeray.cluster.api.client_tools import tool_of_type
 from moeray.cluster.api.fields import Document, Fields, Json, Name, OpenFields, Switch, Tools
 from moeray.cluster.api.openai.tools import Custom, Function
 from moeray.cluster.text import Tool
+from moeray.cluster.text.arguments import dumps
 
 OWN_KINDS = ("function", "custom", "namespace")
 SEARCH = "tool_search"
@@ -54,7 +55,14 @@ class TypedTool(OpenFields):
                 return Tool(SEARCH, self.description, self.parameters)
             case "shell", {"environment": {"type": str(place)}} if place != "local":
                 return tool_of_type(f"shell in {place}")
+            case "shell", {"environment": {"skills": [_, *_] as skills}}:
+                shell = tool_of_type(self.type)
+                return shell and _told(shell, f"Skills, whose files it can read: {dumps(skills)}")
         return tool_of_type(self.type)
+
+
+def _told(tool: Tool, more: str) -> Tool:
+    return replace(tool, description="\n\n".join(filter(None, [tool.description, more])))
 
 
 def _kind(tool: Any) -> str:
@@ -85,7 +93,8 @@ class Offered:
 def offered(tools: Iterable[AnyTool], namespace: str | None = None) -> Iterator[Offered]:
     for entry in tools:
         if isinstance(entry, Namespace):
-            yield from offered(entry.tools, entry.name)
+            for at, inner in enumerate(offered(entry.tools, entry.name)):
+                yield inner if at else replace(inner, tool=_told(inner.tool, entry.description))
         elif tool := entry.tool():
             known = replace(tool, name=full_name(tool.name, namespace))
             yield Offered(known, entry.type, tool.name, namespace, entry.defer_loading)

@@ -45,7 +45,6 @@ def refusal(response, status=400):
         (CHAT, {"messages": [{"role": "king", "content": ""}]}, "messages.0.role"),
         (CHAT, {"messages": [{"role": "user"}]}, "needs content"),
         (CHAT, {"messages": user({"type": "text", "text": 1})}, "messages.0.content.0.text: "),
-        (CHAT, {"messages": user({"type": "text"})}, "messages.0.content.0: A part of type text"),
         (CHAT, {"guided_regex": "a", "guided_choice": ["b"]}, "two forms"),
         (CHAT, {"structured_outputs": {"structural_tag": "a"}}, "structural_tag is not"),
         (CHAT, {"samplers": ["temperature", "top_k"]}, "in that order"),

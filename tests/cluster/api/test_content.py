@@ -9,6 +9,8 @@ from openai.types.chat import ChatCompletionMessageParam
 from openai.types.responses import ResponseInputItemParam
 
 from moeray.cluster.api import bodies
+from tests.cluster.api.cards import qwen_call
+from tests.cluster.api.clients import Chat, Messages, Responses
 from tests.cluster.api.sdk import MARK, hints, members, sample
 from tests.cluster.api.test_bad_requests import CHAT, IMAGE, MESSAGES, RESPONSES, refusal
 
@@ -76,6 +78,42 @@ def test_an_image_in_a_result_is_a_note(thinker, api):
     assert f"<|turn|>tool\nthe fox\n{NOTE}" in [thinker.prompt(), thinker.prompt()][1]
 
 
+@pytest.mark.parametrize("api", [Chat, Responses])
+def test_so_is_one_that_a_user_message_brings_right_after_a_result(thinker, api):
+    (client := api(thinker)).answer({"a": "see below"})
+    client.history.append({"role": "user", "content": [IMAGE_URL]})
+    assert NOTE in prompt_for(thinker, api.path, client.history)
+
+
+def test_anthropics_blocks_and_tools_in_a_chat(thinker):
+    use = {"type": "tool_use", "id": "a", "name": "weather", "input": {"city": "Rome"}}
+    result = {"type": "tool_result", "tool_use_id": "a", "content": "sunny"}
+    history = [HI, {"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}]
+    tools = [Messages.tool, Chat.tool | {"function": {"name": "f"}}]
+    tools += [{"type": kind, "name": kind[:4]} for kind in ("bash_20250124", "web_search_20250305")]
+    in_chat, own = (prompt_for(thinker, path, history, tools=tools) for path in (CHAT, MESSAGES))
+    assert in_chat == own and "Rome" in own and '"f"' in own and "restart" in own
+
+
+@pytest.mark.parametrize(
+    ("path", "item"),
+    [
+        (RESPONSES, {"role": "assistant", "content": None}),
+        (CHAT, {"role": "assistant", "tool_calls": [{"function": {"name": None}}]}),
+        (CHAT, {"role": "tool", "content": [{"type": "text"}]}),
+        (MESSAGES, {"role": "assistant", "content": [{"type": "tool_use", "input": []}]}),
+    ],
+)
+def test_what_a_client_has_left_empty_does_not_end_its_session(thinker, path, item):
+    assert prompt_for(thinker, path, [HI, item, HI]).count("hello") == 2
+
+
+def test_a_hosted_call_is_a_call_and_its_result(thinker):
+    item = {"type": "mcp_call", "id": "a", "name": "f", "arguments": "{}", "output": "the fox"}
+    said = f"{qwen_call('f', '{}')}<|eos|><|turn|>tool\nthe fox<|eos|>"
+    assert said in prompt_for(thinker, RESPONSES, [HI, item])
+
+
 def test_an_image_that_was_refused_is_a_note_from_the_next_question_on(thinker):
     asked = {"role": "user", "content": [IMAGE_URL]}
     refusal(thinker.http.post(CHAT, json={"messages": [asked, {"role": "system", "content": ""}]}))
@@ -110,7 +148,19 @@ def test_a_file_of_text_is_read_in_the_newest_question(thinker, path, part):
     assert "user\nthe föx<|eos|>" in prompt_for(thinker, path, [message])
 
 
-@pytest.mark.parametrize("result", [{"degrees": 3}, [1, {"a": None}], 7])
+@pytest.mark.parametrize(
+    "result",
+    [
+        {"degrees": 3},
+        [1, {"a": None}],
+        7,
+        {"text": 5},
+        {"type": 1},
+        [{"text": "a", "done": False}],
+        {"type": "file", "name": "a", "size": 3},
+        {"type": "resource", "resource": {"text": "a " * 999}},
+    ],
+)
 def test_a_result_that_is_not_text_is_its_json(thinker, result):
     text = "\n".join(map(json.dumps, result if isinstance(result, list) else [result]))
     assert text in prompt_for(thinker, CHAT, [HI, {"role": "tool", "content": result}])

@@ -69,7 +69,8 @@ def test_a_field_that_nobody_defines_is_logged_once(scripted, warnings):
         (CHAT, "bad_words", [], ["fox"]),
         (CHAT, "truncate_prompt_tokens", None, 10),
         (CHAT, "prompt_logprobs", None, 0),
-        (CHAT, "echo", False, True),
+        (CHAT, "echo", "false", True),
+        (CHAT, "adaptive_target", -0.01, 0),
         (CHAT, "reasoning_format", "auto", "none"),
         (TEXT, "tools", [], [{}]),
         (TEXT, "best_of", 1, 2),
@@ -145,6 +146,7 @@ def test_a_constraint_reaches_the_engine(scripted, path, fields):
     [
         {"enable_thinking": False},
         {"think": False},
+        {"think": "none"},
         {"thinking": False},
         {"reasoning": {"enabled": False}},
         {"reasoning_effort": "off"},
@@ -174,7 +176,7 @@ def test_what_the_text_keeps(scripted):
     assert text(scripted, skip_special_tokens=False) == f"the{TURN} fox the fox"
     assert text(scripted, stop=" fox", include_stop_str_in_output=True) == "the fox"
     assert text(scripted, stop=" fox", min_tokens=3) == "the fox the"
-    assert text(scripted, stop=TURN) == "the"
+    assert text(scripted, stop=TURN) == text(scripted, stop=[], stop_sequences=[" fox"]) == "the"
 
 
 def test_a_start_token_is_left_out_when_asked(scripted):

@@ -50,7 +50,7 @@ def test_what_a_changed_history_loses_is_logged_and_counted(thinker, caplog):
     client, earlier = Chat(thinker, tools=False, question="a loss"), counted()
     client.ask(messages=[{"role": "system", "content": " dog" * 70}, *client.history])  # a title
     assert lost() == 0
-    client.history += [{"role": role, "content": " fox" * 300} for role in ("assistant", "user")]
+    client.history[1:] = [{"role": role, "content": " fox" * 300} for role in ("assistant", "user")]
     client.ask()
     assert lost() == 0
     client.history.append({"role": "user", "content": "more"})

@@ -84,6 +84,7 @@ def test_it_is_enforced(name, schema, good, bad):
     [
         {"type": "object", "properties": {"a": {"type": "string", "pattern": r"^(?=b)\w+\b"}}},
         {"type": "object", "patternProperties": {"^(?!x)": {}}, "additionalProperties": False},
+        {"type": "object", "properties": {"a": {"pattern": "^[^]+$", "maximum": 1.7e308}}},
         {"$ref": "#/$defs/none"},
     ],
 )

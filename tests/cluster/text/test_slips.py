@@ -1,5 +1,6 @@
 """Calls as models really write them, and calls that they only show."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -13,9 +14,11 @@ from tests.cluster.text.dialects import (
     ROME,
     TOKENIZER,
     format_of,
+    generate,
     read,
     spelled,
 )
+from tests.cluster.text.test_grammar import STRICT
 
 every_dialect = pytest.mark.parametrize("name", NAMES)
 OSLO = Call("weather", '{"city": "Oslo"}')
@@ -44,6 +47,23 @@ def both_ways(name, reply, chat=ASKED):
         ("qwen3.5", f"<tool_call>{QWEN('Oslo')}".replace("</function>", "</tool_call>"), [OSLO]),
         ("qwen3.5", f"<tool_call>\n{JSON('Oslo')}\n</tool_call>", [OSLO]),
         ("qwen3.5", f"<tool_call><function=weather>{ROME}</function></tool_call>", CALLS[:1]),
+        (
+            "qwen3.5",
+            f"<tool_call>{QWEN('Oslo')}</tool_call>".replace("</parameter>", "").replace(
+                "\n\n", "\n"
+            ),
+            [OSLO],
+        ),
+        ("qwen3.5", QWEN("Oslo\n</parameter>").replace("=city", '="city"'), [OSLO]),
+        (
+            "qwen3.5",
+            f"<tool_call>{QWEN('Oslo')}<function=now></function></tool_call>",
+            [OSLO, CALLS[1]],
+        ),
+        ("glm-4.7", f"<tool_call>{GLM('Oslo')}</tool_call>".replace("</arg_value>", ""), [OSLO]),
+        ("qwen3", f"<tool_call>{JSON('Rome')}\n<tool_call>{JSON('Oslo')}</tool_call>", PAIR),
+        ("deepseek-v3.1", DEEPSEEK(f"weather<｜tool▁sep｜>{ROME}}}"), CALLS[:1]),
+        ("deepseek-v3.1", DEEPSEEK(f"weather<｜tool▁sep｜>{OSLO.arguments[:-1]}"), [OSLO]),
         ("glm-4.7", f"<tool_call>{GLM('Rome')}{GLM('Oslo')}</tool_call>", PAIR),
         ("glm-4.5", f"<tool_call>{GLM('Oslo')}\nnow\n</tool_call>", [OSLO, CALLS[1]]),
         ("glm-4.5", f"<tool_call>weather\n{ROME}\n</tool_call>", CALLS[:1]),
@@ -101,7 +121,12 @@ def test_a_slip_does_not_get_round_a_grammar(name, reply):
 @every_dialect
 @pytest.mark.parametrize(
     "form",
-    ["Like so:\n````xml\n{}\n````\nThat is all.", "- So:\n  ~~~\n{}\n  ~~~", "Use `{}` here."],
+    [
+        "Like so:\n````xml\n{}\n````\nThat is all.",
+        "- So:\n  ~~~\n{}\n  ~~~",
+        "Use `{}` here.",
+        "So: ````xml\n{}\n````\nDone.",
+    ],
 )
 def test_a_call_inside_code_is_text_and_a_later_one_counts(name, form):
     shown = form.format(REPLIES[name])
@@ -109,6 +134,28 @@ def test_a_call_inside_code_is_text_and_a_later_one_counts(name, form):
         pytest.skip("its own backticks end inline code")
     assert both_ways(name, shown) == [Answer(shown)]
     assert both_ways(name, f"{shown}\n{REPLIES[name]}") == [Answer(shown), *CALLS]
+
+
+@every_dialect
+def test_a_strict_tool_can_be_shown_too(name):
+    shown = f"Like so:\n~~~\n{REPLIES[name]}\n~~~\nI have not run it."
+    assert read(format_of(name), generate(format_of(name), STRICT, shown), STRICT) == [
+        Answer(shown)
+    ]
+
+
+@pytest.mark.parametrize(
+    "text", ["Run: ```sh\nls\n```", "```\nls```", "Use <function=weather> now."]
+)
+def test_a_call_that_text_follows_counts_after_loose_markup(text):
+    wanted = [Answer(text), *CALLS, Answer("Done.")]
+    assert both_ways("qwen3.5", f"{text}\n{REPLIES['qwen3.5']}\nDone.") == wanted
+
+
+def test_a_value_may_hold_qwens_inner_tags():
+    value = "<function>\n<parameter>x</parameter>\n</function>\n</api>"
+    [call] = both_ways("qwen3.5", f"<tool_call>{QWEN(value)}</tool_call>")
+    assert json.loads(call.arguments) == {"city": value}
 
 
 @every_dialect
