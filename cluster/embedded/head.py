@@ -68,7 +68,12 @@ def main(folder: Path) -> None:
     cluster = start_ray()
     serve.start(proxy_location="Disabled")
     target = serve.RunTarget(assemble(blueprint), name=APPLICATION, route_prefix=None)
-    serve.run_many([target])  # this does not wait for the weights
+    try:
+        serve.run_many([target])  # this does not wait for the weights
+    except RuntimeError as error:  # which names the deployments, and not the cause
+        deployments = serve.status().applications[APPLICATION].deployments.values()
+        causes = [d.message for d in deployments if d.status == "DEPLOY_FAILED"]
+        raise RuntimeError("\n".join([str(error), *causes])) from None
     del blueprint, target
 
     def drain() -> None:

@@ -82,7 +82,7 @@ def host(
         ray.close()
     except UserError as error:
         ray.kill()
-        raise UserError(f"{error} {_where_logs_are(ray)}") from None
+        raise UserError(f"{str(error).rstrip('.')}. {_where_logs_are(ray)}") from None
     finally:
         ray.kill()
         ray.remove()

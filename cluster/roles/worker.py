@@ -108,7 +108,8 @@ class Worker:
             self.keep_up()
         except Exception as error:
             is_plain = isinstance(error, UserError)
-            log.error("It has failed: %s", error, exc_info=not is_plain)
+            is_bug = not (is_plain or isinstance(error, OSError))
+            log.error("It has failed: %s", error, exc_info=is_bug)
             why = str(error) if is_plain else f"{type(error).__name__}: {error}"
             self.update(state="failed", error=why)
 

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 from pathlib import Path
 
 import pytest
@@ -51,3 +52,11 @@ def test_the_logs_outlive_a_crash_of_ray(models, tmp_path):
     logs = {path.name: path.read_bytes() for path in Path(last.rpartition(" ")[2]).iterdir()}
     assert {"head.log", "raylet.out", "gcs_server.out"} <= logs.keys()
     assert not any(KEY.encode() in log for log in logs.values())
+
+
+def test_a_router_that_cannot_start_says_why(models, tmp_path):
+    with Server(models.gguf("v2"), tmp_path, "--expert-workers", 0) as server:
+        eventually(lambda: "attention-0" in server.output, PATIENCE)
+        with socket.create_server(("127.0.0.1", server.port)):
+            assert server.process.wait(PATIENCE) == 1
+        assert "is already in use" in server.output.splitlines()[-1]
