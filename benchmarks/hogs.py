@@ -115,7 +115,7 @@ class Watch:
 
     def megabytes(self) -> float:
         peak = int(self._status.read_text().partition("VmHWM:")[2].split()[0])
-        return (1024 * peak - self._before) / 1e6
+        return max(0, 1024 * peak - self._before) / 1e6
 
 
 def waits(server: Server, seconds: float) -> Iterator[tuple[float, float]]:

@@ -110,7 +110,7 @@ async def post(port: int, path: str, body: bytes) -> tuple[Any, Client]:
     transport, client = await asyncio.get_running_loop().create_connection(
         Client, "127.0.0.1", port
     )
-    head = f"POST {path} HTTP/1.1\r\nHost: router\r\nContent-Length: {len(body)}\r\n\r\n"
+    head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
     transport.write(head.encode() + body)
     if not (answer := await client.answer).startswith(b"HTTP/1.1 200"):
         raise RuntimeError(answer)
