@@ -1,7 +1,7 @@
 """CPU work off the event loop, such that one request's long work holds up no other request.
 
 Python runs one thread at a time, so more busy threads only starve the loop. Short work starts at
-once. Long work takes turns at its checkpoints, shortest first, and ends at one if cancelled.
+once. Long work takes turns at its checkpoints, and ends at one if cancelled.
 """
 
 import asyncio
@@ -38,7 +38,7 @@ def checkpoint() -> None:
 
 class _Work:
     _lock = threading.Lock()
-    _long: ClassVar[dict["_Work", tuple[float, int]]] = {}  # the least has the turn
+    _long: ClassVar[dict["_Work", tuple[float, int]]] = {}  # its seconds, and its arrival
     _arrivals = itertools.count()
 
     def __init__(self, expected: float) -> None:
@@ -77,4 +77,6 @@ class _Work:
 
     def _wake_next(self) -> None:
         if self._long:
-            min(self._long, key=self._long.__getitem__)._go.set()
+            # Half of the time is the oldest's, or a run of shorter work would starve it.
+            by_age = int(time.monotonic() / (4 * SLICE_SECONDS)) % 2
+            min(self._long, key=lambda work: self._long[work][by_age:])._go.set()

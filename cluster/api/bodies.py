@@ -10,11 +10,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from moeray.cluster.api.disconnect import while_connected
 from moeray.cluster.api.errors import ApiError
+from moeray.cluster.api.model import text_bytes
 from moeray.cluster.offload import checkpoint, offload
 from moeray.workers.engine.messages import QueueFull
 
-SPARE_BYTES = 1 << 20
-BYTES_PER_TOKEN = 32  # several times what text takes, even escaped
 MEDIA_BYTES = 32 << 20  # of the pictures and files in a history, besides its text
 HELD_BYTES = 64 << 20  # of all bodies together, unless that is under HELD_BODIES of the largest
 HELD_BODIES = 4
@@ -31,8 +30,7 @@ class Bodies:
 
     def __init__(self, context: int) -> None:
         self._context = context
-        # It follows the context, so that nobody waits for a hopeless prompt's tokens.
-        self._limit = SPARE_BYTES + BYTES_PER_TOKEN * context
+        self._limit = text_bytes(context)
         self._room = max(HELD_BYTES, HELD_BODIES * self._limit) + MEDIA_BYTES
         self._held: dict[asyncio.Timeout, int] = {}  # a request's own way to be ended; its bytes
 

@@ -3,6 +3,7 @@
 import base64
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator
@@ -71,17 +72,24 @@ class Part(OpenFields):
 def as_parts(content: Any) -> Any:
     """Some clients put a tool's result there as it is, whatever JSON that is."""
 
-    def as_part(value: Any) -> Any:
-        if isinstance(value, dict):
-            kind, text = value.get("type"), value.get("text")
-            is_typed = isinstance(kind, str) and (kind in TEXTS or isinstance(text, str | None))
-            if is_typed or (isinstance(text, str) and len(value) == 1):
-                return value
-        return {"type": "text", "text": value if isinstance(value, str) else dumps(value)}
-
     if isinstance(content, str):
         return content
-    return list(map(as_part, content if isinstance(content, list) else [content]))
+    parts: list[Any] = []
+    for are_parts, run in groupby(content if isinstance(content, list) else [content], _is_part):
+        if are_parts:
+            parts += run
+        else:
+            parts.append({"text": "\n".join(v if isinstance(v, str) else dumps(v) for v in run)})
+    return parts
+
+
+def _is_part(value: Any) -> bool:
+    checkpoint()
+    if not isinstance(value, dict):
+        return False
+    kind, text = value.get("type"), value.get("text")
+    is_typed = isinstance(kind, str) and (kind in TEXTS or isinstance(text, str | None))
+    return is_typed or (isinstance(text, str) and len(value) == 1)
 
 
 Content = Annotated[str | Many[Part], BeforeValidator(as_parts)]

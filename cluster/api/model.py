@@ -11,6 +11,14 @@ from moeray.workers.checkpoints.vocabulary import Vocabulary
 from moeray.workers.engine.window import longest_request
 from moeray.workers.errors import UserError
 
+SPARE_BYTES = 1 << 20
+BYTES_PER_TOKEN = 32  # several times what text takes, even escaped
+
+
+def text_bytes(context: int) -> int:
+    """The most in a request. It follows the context, so that nobody waits for a hopeless prompt."""
+    return SPARE_BYTES + BYTES_PER_TOKEN * context
+
 
 class ContextExceeded(UserError):
     """Agents recognise this one, and shorten their history."""
@@ -70,7 +78,7 @@ class ModelCard:
 class ServedModel:
     def __init__(self, card: ModelCard) -> None:
         self.card = card
-        self.tokenizer = Tokenizer(card.vocabulary)
+        self.tokenizer = Tokenizer(card.vocabulary, SPARE_BYTES + text_bytes(card.longest))
         self.chat = ChatFormat(self.tokenizer, card.chat_template)
 
     def require_served(self, name: str | None) -> None:

@@ -25,6 +25,7 @@ from moeray.cluster.api.fields import (
     Fields,
     Json,
     Limit,
+    Many,
     Number,
     Real,
     Share,
@@ -38,6 +39,7 @@ from moeray.cluster.api.order import Order, Prompt
 from moeray.cluster.text import Conversation, Turn
 
 BAN = -1e6  # llama-server's bias `false`
+MAX_KEY_CHARACTERS = 1024  # that count, of a key which only chooses a worker
 RANDOM_SEEDS = (-1, 2**32 - 1)  # the second is llama.cpp's
 REPEAT_WINDOW = 64  # llama.cpp's, which goes with its name for the penalty
 NO_PENALTIES = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
@@ -57,6 +59,8 @@ EFFORTS = {"default": None, "auto": None, "off": "none", "disable": "none", "ult
 
 def _as_table(biases: Any) -> Any:
     """llama-server takes pairs too."""
+    if isinstance(biases, list | dict) and len(biases) > MAX_BIASES:  # before each is checked
+        raise ValueError(f"Send at most {MAX_BIASES} entries")
     if isinstance(biases, list) and all(isinstance(p, list) and len(p) == 2 for p in biases):
         return {str(token): bias for token, bias in biases}
     return biases
@@ -71,7 +75,6 @@ def _in_usual_order(names: list[str]) -> list[str]:
 Bias = Annotated[Real, BeforeValidator(lambda bias: BAN if bias is False else bias)]
 Biases = Annotated[
     dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Bias],
-    Field(max_length=MAX_BIASES),
     BeforeValidator(_as_table),
 ]
 Effort = Annotated[
@@ -113,9 +116,9 @@ class GenerationRequest(SamplingFields, ConstraintFields):
     logit_bias: Biases = {}
     repeat_penalty: Factor | None = None
     repeat_last_n: Limit | None = None
-    samplers: Annotated[list[str], AfterValidator(_in_usual_order)] | None = None
+    samplers: Annotated[Many[str], AfterValidator(_in_usual_order)] | None = None
     cache_salt: str = Field(default="", max_length=1024)
-    prompt_cache_key: str = ""
+    prompt_cache_key: Annotated[str, AfterValidator(lambda key: key[:MAX_KEY_CHARACTERS])] = ""
 
     @model_validator(mode="before")
     @classmethod

@@ -23,6 +23,7 @@ HEADER_BYTES = 64 << 10
 UNREAD_SECONDS = 600
 UNSENT_BYTES = 32 << 10  # or the kernel would take megabytes before a stalled reader showed
 MOST_WAITING = 1024  # connections without a whole request
+MOST_UNREAD = 64  # connections, behind each of which events wait too
 MOST_UNREAD_BYTES = 128 << 20
 SWITCH_SECONDS = 0.0005  # beside a busy thread, the loop waits this long after each system call
 
@@ -94,7 +95,9 @@ class _Connection(H11Protocol):
     def pause_writing(self) -> None:
         super().pause_writing()
         self._unread[self] = self.transport.get_write_buffer_size()
-        while len(self._unread) > 1 and sum(self._unread.values()) > MOST_UNREAD_BYTES:
+        while len(self._unread) > MOST_UNREAD or (
+            len(self._unread) > 1 and sum(self._unread.values()) > MOST_UNREAD_BYTES
+        ):
             next(iter(self._unread))._drop()
 
     def resume_writing(self) -> None:

@@ -35,10 +35,8 @@ def token_routes(endpoints: Endpoints) -> APIRouter:
     routes, model = APIRouter(), endpoints.model
 
     def tokenized(body: TokenizeRequest) -> Response:
-        if body.prompt is None:
-            tokens = model.render(body.conversation(), any_length=True).tokens
-        else:
-            tokens = model.tokenizer.encode(body.prompt, body.add_special_tokens)
+        prompt = body.conversation() if body.prompt is None else body.prompt
+        tokens = model.render(prompt, any_length=True, add_bos=body.add_special_tokens).tokens
         spelled = [spell(model.tokenizer, t) for t in tokens] if body.return_token_strs else None
         return json_response(
             {

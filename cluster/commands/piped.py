@@ -1,6 +1,7 @@
 """What is piped into a command."""
 
 import contextlib
+import fcntl
 import os
 import select
 import sys
@@ -15,6 +16,8 @@ QUIET_SECONDS = 2
 def piped_text(expected: bool) -> str:
     """Unless it is expected, input may be a pipe that ssh or a script holds open and never uses."""
     if sys.stdin is None or (sys.stdin.isatty() and not expected):
+        return ""
+    if fcntl.fcntl(sys.stdin, fcntl.F_GETFL) & os.O_ACCMODE == os.O_WRONLY:  # as under nohup
         return ""
     if not (expected or select.select([sys.stdin], [], [], QUIET_SECONDS)[0]):
         if not (_is_a_commands_output() or select.select([sys.stdin], [], [], 0)[0]):

@@ -165,7 +165,7 @@ async def _forward(stream: Stream, journal: Journal, out: Stream) -> Event | Non
             if event.finish:
                 return event
             out.put(journal.record(event))
-        if unread >= MOST_UNREAD:
+        if unread >= MOST_UNREAD // (4 if events and events[-1].top_logprobs else 1):
             return None
 
 

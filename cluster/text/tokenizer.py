@@ -1,5 +1,6 @@
 """Text to tokens, with a way to keep users' text from becoming control tokens."""
 
+import math
 import re
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
@@ -21,7 +22,8 @@ _TAG_SHAPE = re.compile(r"</?[\w:]+>|\uff5c\w+\uff5c")
 
 _SLICE_CHARACTERS = 1 << 16  # tokenized at a time
 _TEXT_WEIGHT = 32  # what a text costs beside its characters
-_BETWEEN_WORDS = re.compile(r" (?<=[^\W\d_] )(?=[^\W\d_])")
+_BETWEEN_WORDS = re.compile(r" (?<=[^\W\d_] )(?=[^\W\d_])|(?<=[A-Za-z])[0-9]")  # or in base64
+LONGEST_STRETCH = 1 << 21  # characters that cannot be cut, at some 300 bytes each to tokenize
 _NEARBY = 512  # characters, which is more than any token has
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _CHARACTERS_PER_TOKEN = 8  # twice the usual, so a prompt that fits is rarely gone through twice
@@ -32,7 +34,9 @@ class FarTooLong(Exception):
 
 
 class Tokenizer:
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: Vocabulary, most_characters: float = math.inf) -> None:
+        """It raises FarTooLong for more than `most_characters` at a time."""
+        self._most_characters = most_characters
         self.vocabulary = vocabulary
         self._backend = backend = tokenizers.Tokenizer.from_str(vocabulary.tokenizer_json)
         backend.no_truncation()
@@ -84,6 +88,8 @@ class Tokenizer:
 
     def encode_each(self, texts: Sequence[str]) -> Iterator[list[int]]:
         """Short texts in batches, and long ones in slices."""
+        if sum(map(len, texts)) > self._most_characters:
+            raise FarTooLong
         batch: list[str] = []
         size = 0
         for text in texts:
@@ -104,6 +110,11 @@ class Tokenizer:
     def _encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         """Only the backend's batch call lets other threads run meanwhile."""
         checkpoint()
+        if any(len(text) > LONGEST_STRETCH for text in texts):
+            raise UserError(
+                f"The text has over {LONGEST_STRETCH:,} characters with no break between words. "
+                "Shorten it."
+            )
         return [e.ids for e in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def _slices(self, text: str) -> Iterator[str]:

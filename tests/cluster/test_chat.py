@@ -85,7 +85,7 @@ def test_a_thought_is_shown_apart_and_stays_in_the_history():
 
 
 def test_the_servers_refusal_is_shown(scripted):
-    assert "temperature" in one_message("chat", "hi", "--url", scripted.url, "--temperature", 9)
+    assert "temperature" in one_message("chat", "hi", "--url", scripted.url, "--temperature", -1)
 
 
 def test_an_absent_server_is_explained():

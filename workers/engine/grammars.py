@@ -1,7 +1,6 @@
 """Compiles grammars for one vocabulary, each once."""
 
 import json
-import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
@@ -19,9 +18,8 @@ REMEMBERED = 16  # an agent sends the same tools with every request
 _LIMITS = LLParserLimits(max_items_in_row=10_000, step_max_items=500_000, verbose_errors=False)
 # llguidance follows `$ref` by recursion, at 6 KB a step, and an overflow would end the process.
 _STACK_BYTES = 256 << 20
-# It looks ahead through all the text that is forced, for each token. That can be much with a large
-# count, counts within counts, or a long constant.
-_FORCES_MUCH = re.compile(r'(\{\s*|"min(Items|Length)": )\d{4}|\d\}\)+\{\d|"[^"]{4000}')
+# Otherwise it looks ahead through all the text that is forced, for each token. A short pattern can
+# force megabytes.
 _NO_FORCING = '%llguidance {"no_forcing": true}\n'
 
 
@@ -40,9 +38,7 @@ class Grammars:
         return self._compiled(grammar).deep_copy()
 
     def _compile(self, grammar: str) -> LLMatcher:
-        if _FORCES_MUCH.search(grammar):
-            grammar = _NO_FORCING + grammar
-        matcher = self._compilers.submit(self._started, grammar).result()
+        matcher = self._compilers.submit(self._started, _NO_FORCING + grammar).result()
         if matcher.is_error():
             raise UserError(f"This schema cannot be enforced ({cause_of(matcher)}). Simplify it.")
         return matcher

@@ -36,6 +36,9 @@ class Job:
             del self.tokens[window.excess(self.length)]
         self._extend_keys()
 
+    def arrive_again(self) -> None:
+        self.arrival = next(_arrivals)
+
     @property
     def remaining(self) -> int:
         return len(self.tokens) - self.computed

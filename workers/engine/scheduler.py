@@ -138,6 +138,13 @@ class Scheduler:
         return filled
 
     def remove(self, job: Job) -> None:
+        """Its request has had a turn, so its choices that still wait go to the back."""
+        self._release(job)
+        for other in self.waiting if job.request.group else ():
+            if other.request.group == job.request.group:
+                other.arrive_again()
+
+    def _release(self, job: Job) -> None:
         (self.running if job.pages else self.waiting).remove(job)
         while job.pages:  # last first, so that the pool evicts a prefix from its end
             self.pool.release(job.pages.pop())
@@ -171,7 +178,7 @@ class Scheduler:
         return moves
 
     def _preempt(self, job: Job) -> None:
-        self.remove(job)
+        self._release(job)
         self.waiting.append(job)
         self.preemptions += 1
 

@@ -4,12 +4,13 @@ import asyncio
 import json
 import socket
 import threading
+import time
 from contextlib import ExitStack
 
 import pytest
 
 from moeray.cluster import offload
-from moeray.cluster.api import bodies, generation, generator, server
+from moeray.cluster.api import bodies, generation, generator, server, validation
 from moeray.workers.engine.messages import Event, QueueFull
 from tests.cluster.api.test_bad_requests import GOOD, TEXT, refusal
 from tests.cluster.scripted import ScriptedServer, eventually
@@ -136,3 +137,36 @@ def test_a_prompt_is_scored_once_for_all_its_choices(scripted, monkeypatch):
 def test_only_a_stream_may_be_of_any_size(scripted, monkeypatch, stream, code):
     monkeypatch.setattr(generation, "MOST_HELD", 1)
     assert scripted.http.post(TEXT, json=GOOD[TEXT] | {"stream": stream}).status_code == code
+
+
+def test_shorter_work_that_keeps_coming_does_not_starve_longer_work():
+    def spin(turns):
+        for _ in range(turns):
+            offload._current.get().take_turn()
+            time.sleep(0.001)
+
+    async def hog():
+        while True:
+            await offload.offload(spin, 20, expected=0.1)
+
+    async def run():
+        hogs = [asyncio.create_task(hog()) for _ in range(4)]
+        await asyncio.sleep(0.05)
+        await asyncio.wait_for(offload.offload(spin, 50, expected=1), 30)
+        assert not any(hog.done() for hog in hogs)
+
+    asyncio.run(run())
+
+
+@pytest.mark.parametrize("field", ["samplers", "logit_bias"])
+def test_a_long_list_of_faults_is_not_gone_through(scripted, monkeypatch, field):
+    seen, real = [], validation._complaint
+    monkeypatch.setattr(validation, "_complaint", lambda *args: seen.append(1) or real(*args))
+    value = [1] * 5000 if field == "samplers" else dict.fromkeys(map(str, range(5000)), "x")
+    assert field in refusal(scripted.http.post(TEXT, json=GOOD[TEXT] | {field: value}))
+    assert len(seen) == 1
+
+
+def test_base64_in_a_text_counts_as_text(scripted):
+    prompt = ";base64," + "Ab1/" * (1 << 20)
+    assert "far more" in refusal(scripted.http.post("/tokenize", json={"prompt": prompt}))

@@ -114,10 +114,11 @@ def test_a_random_model_keeps_to_a_pattern_a_choice_or_a_grammar(constraint):
     [
         {"type": "string", "pattern": "^a{1000000}$"},
         {"type": "string", "pattern": "^((a{900}){900}){900}$"},
+        {"type": "string", "pattern": "^(a{999}b){999}$"},
         {"const": "a" * 400_000},
         wide(800),
     ],
-    ids=["a count", "nested counts", "a constant", "optional keys"],
+    ids=["a count", "nested counts", "hidden ones", "a constant", "optional keys"],
 )
 def test_a_dear_schema_is_compiled_once_and_gives_tokens(schema, monkeypatch):
     compiled, real = [], Grammars._started

@@ -265,3 +265,14 @@ def test_one_requests_many_choices_give_up_a_seat_to_another_request():
     assert driver.last("other").finish == "length"
     driver.run()
     assert all(driver.tokens(request.id) == expected(request) for request in choices)
+
+
+def test_a_batch_that_fills_the_pool_takes_turns_with_another_request():
+    driver = Driver(FakeModel(pages=16, context=1024))
+    for n in range(8):
+        driver.add(request_of(str(n), prompt_of(600, n), 5, group="batch"))
+    driver.step()
+    driver.add(request_of("other", prompt_of(600, 99), 1, group="other"))
+    while not driver.events["other"]:
+        driver.step()
+    assert [bool(driver.events[str(n)]) for n in range(8)] == [True] + [False] * 7
