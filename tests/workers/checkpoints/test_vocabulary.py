@@ -231,7 +231,7 @@ def test_the_prefix_is_what_tokenizer_json_puts_first(folder, template, prefix):
     tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
         template, special_tokens=[(BOS, 0), (TURN, 2)]
     )
-    tokenizer.enable_padding("left", pad_id=1, length=8)
+    tokenizer.enable_padding(direction="left", pad_id=1, length=8)
     tokenizer.save(str(folder / "tokenizer.json"))
     edit_json(folder / "tokenizer_config.json", add_bos_token=False)
     assert vocabulary(folder).prefix_ids == prefix
@@ -268,7 +268,7 @@ def test_a_template_for_tools_is_chosen_as_in_transformers(folder, models, tmp_p
     reference = transformers.AutoTokenizer.from_pretrained(folder)
     expected = reference.apply_chat_template(messages, tools, tokenize=False)
     found = vocabulary(folder)
-    assert ChatTemplate(Tokenizer(found)).render(messages, tools) == expected
+    assert ChatTemplate(Tokenizer(found)).render(messages, tools=tools) == expected
 
     reference.save_pretrained(folder)  # as a file for each
     keys = {"tokenizer.chat_template": named["default"]}
