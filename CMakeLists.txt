@@ -6,7 +6,7 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
-# Slowest first. Each has a header in kernels/csrc/isa, a check in isas.cpp and its flags here.
+# Slowest first. Each has a header in kernels/csrc/isa, a check in core/isas.cpp and its flags here.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(MOERAY_ISAS portable avx2 avx_vnni avx512 avx512_bf16 amx CACHE STRING "What to build")
 else()
@@ -50,7 +50,8 @@ foreach(name IN LISTS MOERAY_ISAS)
 endforeach()
 file(CONFIGURE OUTPUT built_isas.h CONTENT "#define MOERAY_BUILT(ISA)${built}\n")
 
-file(GLOB core_sources CONFIGURE_DEPENDS ${csrc}/*.cpp)
+file(GLOB core_sources CONFIGURE_DEPENDS ${csrc}/*/*.cpp)
+list(FILTER core_sources EXCLUDE REGEX "/(bindings|targets)/[^/]+$")
 find_package(Threads REQUIRED)
 add_library(core STATIC ${core_sources})
 target_link_libraries(core PRIVATE ${MOERAY_ISAS} PUBLIC Threads::Threads)

@@ -20,13 +20,13 @@ from moeray.kernels.ceilings import ceilings
 from moeray.kernels.cpu import CpuOps, Pool
 from moeray.kernels.ops import pages_for
 from moeray.workers.checkpoints.open import open_checkpoint
-from moeray.workers.demands import Demands
-from moeray.workers.expert_shard import ExpertShard
+from moeray.workers.experts.in_process import LocalExperts
+from moeray.workers.experts.mailbox import MailboxExperts, MailboxServer
+from moeray.workers.experts.shard import ExpertShard
+from moeray.workers.load import load_model
 from moeray.workers.models.decoder import Decoder
-from moeray.workers.models.load import load_model
 from moeray.workers.models.step import Capacity, Span
-from moeray.workers.transports.local import LocalExperts
-from moeray.workers.transports.mailbox import MailboxExperts, MailboxServer
+from moeray.workers.planning.demands import Demands
 
 PARTS = {
     "Experts": (),

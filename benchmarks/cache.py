@@ -21,7 +21,7 @@ import numpy as np
 from benchmarks.overhead import cpu_seconds
 from moeray.cluster.cache.store import DiskStore
 from moeray.kernels.ops import PAGE_TOKENS
-from moeray.workers.engine.blocks import Block
+from moeray.workers.engine.store.blocks import Block
 from tests.cluster.scripted import eventually
 from tests.e2e.server import Server
 from tests.support.families import random_model

@@ -13,11 +13,11 @@ import numpy as np
 
 from moeray.kernels.cpu import Pool
 from moeray.workers.checkpoints.checkpoint import Checkpoint
-from moeray.workers.expert_shard import ExpertShard
-from moeray.workers.transports.experts import Experts
-from moeray.workers.transports.mailbox import MailboxServer
-from moeray.workers.transports.pooled import PooledExperts, Table
-from moeray.workers.transports.tcp import HostServer
+from moeray.workers.experts.mailbox import MailboxServer
+from moeray.workers.experts.shard import ExpertShard
+from moeray.workers.experts.tcp.client import PooledExperts, Table
+from moeray.workers.experts.tcp.server import HostServer
+from moeray.workers.models.experts import Experts
 
 LOOPBACK = "127.0.0.1"
 STEP_TOKENS = 1024

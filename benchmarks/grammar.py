@@ -26,7 +26,7 @@ from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.engine.engine import Engine
 from moeray.workers.engine.guided_samplers import samplers_for
 from moeray.workers.engine.messages import Event, Request, Sampling
-from moeray.workers.models.load import load_model
+from moeray.workers.load import load_model
 from moeray.workers.models.step import Capacity
 
 TOKENS = 128

@@ -24,10 +24,10 @@ from moeray.kernels.cpu import Pool
 from moeray.kernels.ops import pages_for
 from moeray.workers.checkpoints.checkpoint import Checkpoint, is_routed
 from moeray.workers.checkpoints.open import open_checkpoint
-from moeray.workers.models.load import load_model
+from moeray.workers.experts.mailbox import MailboxExperts
+from moeray.workers.load import load_model
+from moeray.workers.models.experts import Experts
 from moeray.workers.models.step import Capacity, Span
-from moeray.workers.transports.experts import Experts
-from moeray.workers.transports.mailbox import MailboxExperts
 
 Call: TypeAlias = tuple[int, Any, Any, Any]
 Turn: TypeAlias = Callable[[], float]  # takes one measurement, in seconds

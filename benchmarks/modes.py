@@ -19,8 +19,8 @@ from moeray.kernels.cpu import Pool
 from moeray.kernels.ops import pages_for
 from moeray.workers.checkpoints.hub import resolve
 from moeray.workers.checkpoints.open import open_checkpoint
+from moeray.workers.load import load_model
 from moeray.workers.models.decoder import Decoder
-from moeray.workers.models.load import load_model
 from moeray.workers.models.step import Capacity, Span
 from tests.support.models import GRANITE, Models
 from tests.support.oracle import logprobs, random_tokens, real_logprobs, top5_errors

@@ -13,8 +13,8 @@ import numpy as np
 from benchmarks.hops import hop_seconds, thinned
 from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.open import open_checkpoint
-from moeray.workers.expert_shard import expert_bytes
-from moeray.workers.models.spec import ModelSpec
+from moeray.workers.experts.shard import expert_bytes
+from moeray.workers.spec import ModelSpec
 
 EXPERT_LAYERS = 58
 HOSTS = range(1, 17)

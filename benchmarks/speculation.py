@@ -30,15 +30,15 @@ import httpx
 
 from moeray.cluster.text import ChatTemplate, Tokenizer
 from moeray.workers.checkpoints.open import open_checkpoint
+from moeray.workers.engine.drafts.drafter import Drafter
 from moeray.workers.engine.job import Job
 from moeray.workers.engine.messages import Request, Sampling
 from moeray.workers.engine.sampling import Sampler
 from moeray.workers.engine.stepper import Stepper
-from moeray.workers.models.load import load_model
+from moeray.workers.load import load_model
 from moeray.workers.models.step import Capacity, Span
-from moeray.workers.plan import draft_capacity
+from moeray.workers.planning.plan import draft_capacity
 from moeray.workers.speculation.draft_model import ModelDrafter
-from moeray.workers.speculation.drafter import Drafter
 from moeray.workers.speculation.ngram import NgramDrafter
 from tests.support.running import make_pool
 

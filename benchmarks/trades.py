@@ -18,13 +18,13 @@ from moeray.kernels.ops import pages_for
 from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.hub import resolve
 from moeray.workers.checkpoints.open import open_checkpoint
-from moeray.workers.expert_shard import ExpertShard
+from moeray.workers.checkpoints.trades import Trades
+from moeray.workers.experts.in_process import LocalExperts
+from moeray.workers.experts.mailbox import MailboxExperts, MailboxServer
+from moeray.workers.experts.shard import ExpertShard
+from moeray.workers.load import load_model
 from moeray.workers.models.decoder import Decoder
-from moeray.workers.models.load import load_model
 from moeray.workers.models.step import Capacity
-from moeray.workers.trades import Trades
-from moeray.workers.transports.local import LocalExperts
-from moeray.workers.transports.mailbox import MailboxExperts, MailboxServer
 
 PIECE, DECODED = 512, 24
 CAPACITY = Capacity(pages_for(PIECE), PIECE, step_tokens=PIECE)

@@ -12,10 +12,10 @@ from ray.serve.context import _get_global_client
 
 from moeray.cluster.hosts.coordinator import Coordinator
 from moeray.cluster.hosts.identity import experts_identity
-from moeray.cluster.hosts.survey import survey
 from moeray.cluster.placement import Placement, Seat
 from moeray.cluster.planning.api_key import UNSEEN_SHELL, with_key
 from moeray.cluster.planning.blueprint import Blueprint, prepare
+from moeray.cluster.planning.survey import survey
 from moeray.cluster.roles.attention import AttentionWorker
 from moeray.cluster.roles.cache import CacheService
 from moeray.cluster.roles.expert import ExpertWorker

@@ -10,8 +10,8 @@ from urllib.parse import quote
 import ray
 from ray import serve
 
-from moeray.cluster.embedded.terminal import WARNINGS, pipe_handler
 from moeray.cluster.exits import ExitRecord
+from moeray.cluster.terminal import WARNINGS, pipe_handler
 
 KEPT = 8
 LONGEST = 2000  # characters, which are the last of a traceback

@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from moeray.workers.topology import Cpu, Topology
+from moeray.workers.machine.topology import Cpu, Topology
 
 Role = Literal["router", "attention", "expert", "cache"]
 HOST_WORKER_PREFIX = "host-expert-"

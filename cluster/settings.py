@@ -16,7 +16,7 @@ from pydantic import (
 
 from moeray.cluster import values
 from moeray.cluster.values import LocalPath, OnOrOff, Tokens
-from moeray.workers.trades import Trades
+from moeray.workers.checkpoints.trades import Trades
 
 API_KEY_VARIABLE = "MOERAY_API_KEY"
 NODE_LABEL = "moeray-node"
@@ -197,7 +197,7 @@ class Settings(BaseModel):
     def _as_in_a_request(cls, value: float | None, info: ValidationInfo) -> float | None:
         if value is None:
             return None
-        from moeray.cluster.api.requests import SamplingFields  # slow, and seldom needed
+        from moeray.cluster.fields import SamplingFields  # slow, and seldom needed
 
         name = str(info.field_name)
         try:

@@ -1,4 +1,4 @@
-"""Weights in the packed form that every kernel reads. csrc/layouts.h describes the bytes."""
+"""Weights in the packed form that every kernel reads. csrc/core/layouts.h describes the bytes."""
 
 import functools
 import mmap

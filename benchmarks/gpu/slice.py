@@ -19,13 +19,13 @@ from moeray.kernels.gpu.limits import GRAPH_TOKENS
 from moeray.kernels.kv import read_values
 from moeray.kernels.ops import PAGE_TOKENS, pages_for
 from moeray.workers.checkpoints.open import open_checkpoint
-from moeray.workers.expert_shard import ExpertShard
-from moeray.workers.gpu.cards import find_card
-from moeray.workers.gpu.expert_workers import LocalWorker
+from moeray.workers.experts.shard import ExpertShard
+from moeray.workers.experts.workers import LocalWorker
 from moeray.workers.gpu.load import load_gpu_model
-from moeray.workers.gpu.planner import plan_gpu
+from moeray.workers.machine.cards import find_card
 from moeray.workers.models.step import Span
-from moeray.workers.rates import Rates, Speeds
+from moeray.workers.planning.planner import plan_gpu
+from moeray.workers.planning.rates import Rates, Speeds
 from tests.support.oracle import INT8_LIMITS, top5_errors
 
 random = np.random.default_rng(0)

@@ -13,7 +13,7 @@ from torch.nn.functional import silu
 from moeray.kernels.gpu.ops import CudaOps
 from moeray.kernels.matrix import Matrix, unpack
 from moeray.workers.checkpoints.checkpoint import Checkpoint
-from moeray.workers.expert_shard import ExpertShard
+from moeray.workers.experts.shard import ExpertShard
 
 NAMES = {
     "attn_norm": "input_layernorm.weight",

@@ -28,9 +28,9 @@ from moeray.cluster.cache.prefix import Prefix, checked_name
 from moeray.cluster.channels.stream import Unavailable
 from moeray.cluster.offload import offload
 from moeray.kernels.ops import PAGE_TOKENS
-from moeray.workers.engine.blocks import CALL_BYTES
 from moeray.workers.engine.keys import root_key
 from moeray.workers.engine.messages import QueueFull
+from moeray.workers.engine.store.blocks import CALL_BYTES
 from moeray.workers.errors import UserError
 
 POLL_SECONDS = 0.1

@@ -4,8 +4,8 @@ import re
 from typing import Any
 
 from moeray.cluster.api.errors import ApiError
-from moeray.cluster.api.fields import Json
 from moeray.cluster.api.foreign import note_once
+from moeray.cluster.fields import Json
 from moeray.cluster.text import Tool
 
 NEED_SIGHT = ("computer", "computer_use_preview", "computer_toolset", "browser_toolset")

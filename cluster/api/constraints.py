@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
 from moeray.cluster.api.errors import ApiError
-from moeray.cluster.api.fields import Document, Fields, Many, OpenFields, Switch
+from moeray.cluster.fields import Document, Fields, Many, OpenFields, Switch
 from moeray.cluster.text import Constraint
 
 ANY_OBJECT = {"type": "object"}

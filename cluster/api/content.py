@@ -9,8 +9,8 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator
 
 from moeray.cluster.api.errors import ApiError
-from moeray.cluster.api.fields import Json, Many, OpenFields
 from moeray.cluster.api.foreign import note_once
+from moeray.cluster.fields import Json, Many, OpenFields
 from moeray.cluster.offload import checkpoint
 from moeray.cluster.text import Turn
 from moeray.cluster.text.arguments import dumps

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from moeray.cluster.api.errors import ApiError
-from moeray.cluster.api.fields import Json
+from moeray.cluster.fields import Json
 
 MOST_NOTED = 256
 

@@ -11,7 +11,6 @@ from moeray.cluster.api.choice import Piece
 from moeray.cluster.api.encoding import encode
 from moeray.cluster.api.endpoints import Endpoints
 from moeray.cluster.api.errors import ApiError
-from moeray.cluster.api.fields import Count, Fields, Json, Many, Real
 from moeray.cluster.api.generation import Generation
 from moeray.cluster.api.model import ServedModel
 from moeray.cluster.api.openai.errors import error_body
@@ -19,6 +18,7 @@ from moeray.cluster.api.openapi import takes
 from moeray.cluster.api.order import Order
 from moeray.cluster.api.requests import GenerationRequest
 from moeray.cluster.api.writer import Writer
+from moeray.cluster.fields import Count, Fields, Json, Many, Real
 from moeray.cluster.text import Answer
 from moeray.cluster.text.fill_in import FillIn
 

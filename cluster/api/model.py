@@ -8,7 +8,7 @@ from moeray.cluster.text import ChatFormat, ChatPrompt, Conversation, Tokenizer
 from moeray.cluster.text.fill_in import FillIn
 from moeray.cluster.text.tokenizer import FarTooLong
 from moeray.workers.checkpoints.vocabulary import Vocabulary
-from moeray.workers.engine.window import longest_request
+from moeray.workers.engine.context_shift import longest_request
 from moeray.workers.errors import UserError
 
 SPARE_BYTES = 1 << 20

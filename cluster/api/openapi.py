@@ -3,8 +3,8 @@
 from fastapi import FastAPI
 from pydantic import BaseModel
 
-from moeray.cluster.api.fields import Json
 from moeray.cluster.api.foreign import SPELLINGS
+from moeray.cluster.fields import Json
 
 
 def takes(schema: type[BaseModel]) -> Json:

@@ -13,9 +13,9 @@ from starlette.types import Receive, Scope, Send
 from moeray.cluster.api.disconnect import while_connected
 from moeray.cluster.api.encoding import CHUNK_BYTES, chunks, encode
 from moeray.cluster.api.errors import EXPECTED
-from moeray.cluster.api.fields import Json
 from moeray.cluster.api.refusals import noted
 from moeray.cluster.api.writer import Writer
+from moeray.cluster.fields import Json
 
 log = logging.getLogger(__name__)
 

@@ -16,26 +16,24 @@ from pydantic import (
 
 from moeray.cluster import settings
 from moeray.cluster.api.constraints import ConstraintFields, Format
-from moeray.cluster.api.fields import (
+from moeray.cluster.api.foreign import SPELLINGS, check_untaken
+from moeray.cluster.api.order import Order, Prompt
+from moeray.cluster.fields import (
     MAX_BIASES,
     MAX_STOPS,
     NO_LIMIT,
-    Count,
     Document,
+    Factor,
     Fields,
     Json,
     Limit,
     Many,
-    Number,
     Real,
-    Share,
+    SamplingFields,
     Stop,
     Stops,
     Switch,
-    within,
 )
-from moeray.cluster.api.foreign import SPELLINGS, check_untaken
-from moeray.cluster.api.order import Order, Prompt
 from moeray.cluster.text import Conversation, Turn
 
 BAN = -1e6  # llama-server's bias `false`
@@ -81,20 +79,6 @@ Effort = Annotated[
     settings.Effort | None,
     BeforeValidator(lambda name: EFFORTS.get(name, name) if isinstance(name, str) else name),
 ]
-Factor = Number[Annotated[float, within(gt=0)]]
-
-
-class SamplingFields(Fields):
-    # Named as in `Sampling`. What is left out comes from the server's or the checkpoint's defaults.
-    seed: Number[Annotated[int, within(ge=-(2**63), lt=2**64)]] | None = None
-    temperature: Number[Annotated[float, within(ge=0, le=1e6)]] | None = None
-    top_k: Number[Annotated[int, within(ge=-1, lt=2**63)]] | None = None  # -1 and 0 keep all
-    top_p: Share | None = None
-    min_p: Share | None = None
-    presence_penalty: Real | None = None
-    frequency_penalty: Real | None = None
-    repetition_penalty: Factor | None = None
-    min_tokens: Count | None = None
 
 
 class GenerationRequest(SamplingFields, ConstraintFields):

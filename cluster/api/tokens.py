@@ -6,11 +6,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from moeray.cluster.api.endpoints import Endpoints
-from moeray.cluster.api.fields import Fields, Many
 from moeray.cluster.api.openai.chat_request import ChatRequest, Message
 from moeray.cluster.api.openai.spelling import spell
 from moeray.cluster.api.openapi import takes
 from moeray.cluster.api.writer import json_response
+from moeray.cluster.fields import Fields, Many
 
 
 class TokenizeRequest(ChatRequest):

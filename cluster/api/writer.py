@@ -10,8 +10,8 @@ from starlette.responses import Response
 from moeray.cluster.api.choice import Piece
 from moeray.cluster.api.encoding import encode
 from moeray.cluster.api.errors import ApiError
-from moeray.cluster.api.fields import Json
 from moeray.cluster.api.generation import Generation
+from moeray.cluster.fields import Json
 from moeray.cluster.text import Call, Part
 
 

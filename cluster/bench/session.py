@@ -16,9 +16,9 @@ from moeray.cluster.planning.blueprint import Blueprint, prepare
 from moeray.cluster.settings import Settings
 from moeray.kernels.ceilings import ceilings
 from moeray.kernels.cpu import Pool
-from moeray.workers.engine.background import Background
+from moeray.workers.engine.store.background import Background
 from moeray.workers.errors import UserError
-from moeray.workers.rates import Rates, Speeds
+from moeray.workers.planning.rates import Rates, Speeds
 
 
 def run(settings: Settings, suite: Suite, json_path: Path | None) -> None:

@@ -14,7 +14,7 @@ from moeray.cluster.bench.workloads import (
     whole_pages,
 )
 from moeray.workers.errors import UserError
-from moeray.workers.rates import Rates
+from moeray.workers.planning.rates import Rates
 
 HEADING = "Work     Streams    Depth   Tokens/s    Ceiling   Share"
 

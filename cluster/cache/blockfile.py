@@ -23,7 +23,7 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from moeray.workers.engine.blocks import Block
+from moeray.workers.engine.store.blocks import Block
 
 MAGIC = b"MOERAYKV"
 FORMAT = 1

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import wait
 from typing import Any, TypeVar
 
-from moeray.workers.engine.background import Background
+from moeray.workers.engine.store.background import Background
 
 THREADS = 4
 STUCK_SECONDS = 10.0

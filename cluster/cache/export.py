@@ -21,7 +21,7 @@ from moeray.cluster.cache import blockfile
 from moeray.cluster.cache.prefix import Prefix
 from moeray.cluster.offload import offload
 from moeray.kernels.kv import read_values
-from moeray.workers.engine.blocks import Block
+from moeray.workers.engine.store.blocks import Block
 from moeray.workers.errors import UserError
 
 MAGIC = b"MOERAYPX"

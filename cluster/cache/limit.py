@@ -9,7 +9,7 @@ from pathlib import Path
 import xxhash
 
 from moeray.cluster.cache import blockfile
-from moeray.workers.private_files import write_private
+from moeray.workers.machine.private_files import write_private
 
 DEFAULT_CACHE_BYTES = 20 << 30
 STEP_BYTES = 1 << 30  # a measured limit is the next multiple

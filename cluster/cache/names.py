@@ -11,7 +11,7 @@ from pathlib import Path
 
 from moeray.cluster.cache.prefix import Prefix
 from moeray.workers.errors import UserError
-from moeray.workers.private_files import write_private
+from moeray.workers.machine.private_files import write_private
 
 # Any other error may pass, and is raised: to overlook a record would be to evict what it pins.
 ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError)

@@ -13,7 +13,7 @@ import numpy as np
 
 from moeray.cluster.cache import blockfile
 from moeray.cluster.cache.blockfile import DamagedBlock
-from moeray.workers.engine.blocks import Block
+from moeray.workers.engine.store.blocks import Block
 
 log = logging.getLogger(__name__)
 

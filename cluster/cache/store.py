@@ -17,8 +17,8 @@ from moeray.cluster.cache.index import Entry, Index
 from moeray.cluster.cache.limit import Limit
 from moeray.cluster.cache.names import Names
 from moeray.cluster.cache.reader import BlockReader
-from moeray.workers.engine.blocks import Block
-from moeray.workers.private_files import PARTIAL_SUFFIX, write_private
+from moeray.workers.engine.store.blocks import Block
+from moeray.workers.machine.private_files import PARTIAL_SUFFIX, write_private
 
 SPARE_DISK_BYTES = 1 << 30  # the cache stops growing rather than take these
 RESCAN_SHARE = 0.1  # of the size: after writing this much, count what others have written

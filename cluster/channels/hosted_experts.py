@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 from moeray.kernels.cpu import Pool
 from moeray.workers.errors import ExpertsUnavailable
-from moeray.workers.gpu.staging import StageOrder
-from moeray.workers.models.spec import ModelSpec
-from moeray.workers.transports.experts import Experts
-from moeray.workers.transports.pooled import PooledExperts, Table
+from moeray.workers.experts.staging import StageOrder
+from moeray.workers.experts.tcp.client import PooledExperts, Table
+from moeray.workers.models.experts import Experts
+from moeray.workers.spec import ModelSpec
 
 RETRY_SECONDS = 0.2
 

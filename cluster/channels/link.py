@@ -16,7 +16,7 @@ import msgpack
 
 from moeray.workers.engine.messages import Guidance, QueueFull, Request, Sampling
 from moeray.workers.errors import UserError
-from moeray.workers.transports.handshake import HostAddress
+from moeray.workers.experts.tcp.handshake import HostAddress
 
 PATIENCE_SECONDS = 10  # for the handshake, and for a router that has stopped reading
 REFUSALS: dict[str, type[Exception]] = {

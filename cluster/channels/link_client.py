@@ -15,8 +15,8 @@ from moeray.cluster.channels.link import (
 )
 from moeray.cluster.channels.stream import Stream, Unavailable
 from moeray.workers.engine.messages import Event, Request
-from moeray.workers.transports.handshake import introduce
-from moeray.workers.transports.wire import Proof
+from moeray.workers.experts.tcp.handshake import introduce
+from moeray.workers.experts.tcp.wire import Proof
 
 
 class LinkClient(asyncio.Protocol):

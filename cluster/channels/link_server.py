@@ -19,11 +19,11 @@ from moeray.cluster.channels.link import (
     pack,
     unpack_request,
 )
-from moeray.workers.engine.background import Background
 from moeray.workers.engine.messages import Event, Request
+from moeray.workers.engine.store.background import Background
 from moeray.workers.errors import UserError
-from moeray.workers.transports import wire
-from moeray.workers.transports.handshake import Gate
+from moeray.workers.experts.tcp import wire
+from moeray.workers.experts.tcp.handshake import Gate
 
 COALESCE_SECONDS = 0.04  # the least time between sends, except for first and last tokens
 MOST_HELD = 64  # tokens of a reply that nobody reads yet; a worker's death loses them

@@ -18,7 +18,7 @@ from ray.exceptions import RayError
 
 from moeray.cluster.placement import Seat
 from moeray.cluster.status import Status
-from moeray.workers.host_memory import resident_bytes
+from moeray.workers.machine.memory import resident_bytes
 
 POLL_SECONDS = 0.5
 PROBE_SECONDS = 2

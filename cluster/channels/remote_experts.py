@@ -8,10 +8,10 @@ from moeray.cluster.channels.peer import Peer, Unreachable
 from moeray.cluster.placement import Placement, Seat
 from moeray.kernels.cpu import Pool
 from moeray.workers.errors import ExpertsUnavailable
-from moeray.workers.gpu.staging import StageOrder
-from moeray.workers.transports.callback import CallbackExperts
-from moeray.workers.transports.experts import Experts
-from moeray.workers.transports.mailbox import MailboxExperts
+from moeray.workers.experts.callback import CallbackExperts
+from moeray.workers.experts.mailbox import MailboxExperts
+from moeray.workers.experts.staging import StageOrder
+from moeray.workers.models.experts import Experts
 
 RETRY_SECONDS = 0.2
 STAGE_SECONDS = 30

@@ -7,7 +7,7 @@ import ray
 
 from moeray.cluster.cache.reader import BlockReader
 from moeray.cluster.channels.peer import Peer
-from moeray.workers.engine.blocks import Block
+from moeray.workers.engine.store.blocks import Block
 
 CACHE_SECONDS = 30
 

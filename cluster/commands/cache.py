@@ -13,7 +13,7 @@ from pydantic import ByteSize
 
 from moeray.cluster.commands.client import DEFAULT_URL, ApiKey, Url, checked, connect
 from moeray.workers.errors import UserError
-from moeray.workers.private_files import write_private
+from moeray.workers.machine.private_files import write_private
 
 HEADING = f"{'Tokens':>9}{'Stored':>9}{'Size':>10}  {'Pinned':<8}Name (model)"
 

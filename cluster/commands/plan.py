@@ -71,7 +71,7 @@ def plan(
     from moeray.cluster.planning.sketch import ExpertHost, shares_of, topology_of
     from moeray.cluster.planning.summary import summarize, summarize_hosts, summarize_rates
     from moeray.workers.checkpoints.hollow import fetch_headers
-    from moeray.workers.rates import Hosts, Speeds
+    from moeray.workers.planning.rates import Hosts, Speeds
 
     if memory is None and (cores or numa_nodes):
         raise UserError("--cores and --numa-nodes describe another host. Give its --memory too.")

@@ -7,8 +7,8 @@ import typer
 
 from moeray.cluster.commands.flags import takes_settings
 from moeray.cluster.settings import Settings
+from moeray.workers.checkpoints.trades import Trades
 from moeray.workers.errors import UserError
-from moeray.workers.trades import Trades
 
 CPU_FLAGS = {"model", "quantize", "kv_dtype", "deterministic", "threads", "isa"}
 GPU_FLAGS = {"device", "gpu_memory", "gpu_layers", "hot_experts"}

@@ -6,7 +6,7 @@ import site
 from collections.abc import Mapping
 from pathlib import Path
 
-from moeray.cluster.embedded.terminal import FOLDER_VARIABLE
+from moeray.cluster.terminal import FOLDER_VARIABLE
 
 PRIVATE = {
     "RAY_USAGE_STATS_ENABLED": "0",

@@ -14,10 +14,10 @@ from moeray.cluster.api.listener import listen, port_in_use, url_of
 from moeray.cluster.embedded.kept_logs import keep_logs
 from moeray.cluster.embedded.loading import Loading
 from moeray.cluster.embedded.process import EmbeddedRay
-from moeray.cluster.embedded.terminal import REQUESTS, WARNINGS, show_log
 from moeray.cluster.planning.blueprint import Blueprint, prepare
 from moeray.cluster.planning.summary import summarize
 from moeray.cluster.settings import Settings
+from moeray.cluster.terminal import REQUESTS, WARNINGS, show_log
 from moeray.workers.errors import UserError
 
 LOADING_SECONDS = 0.25  # between looks at the workers

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from moeray.cluster.hosts.assignment import Room, assign
 from moeray.cluster.status import Share, Status
 from moeray.workers.errors import UserError
-from moeray.workers.transports.pooled import Table
+from moeray.workers.experts.tcp.client import Table
 
 ABSENCE_SECONDS = 30.0  # after which a host's experts go to the others, if they have room
 

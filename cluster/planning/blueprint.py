@@ -20,15 +20,15 @@ from moeray.workers.checkpoints.gguf_model import model_name
 from moeray.workers.checkpoints.hub import Fetch, fetch_whole, resolve
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.checkpoints.vocabulary import Vocabulary
-from moeray.workers.engine.window import Window
+from moeray.workers.engine.context_shift import Window
 from moeray.workers.errors import UserError
-from moeray.workers.expert_shard import require_experts
-from moeray.workers.gpu.plan import GpuPlan
-from moeray.workers.gpu.planner import plan_gpu
-from moeray.workers.host_memory import NodeMemory, node_memory
-from moeray.workers.plan import Plan, plan_memory
+from moeray.workers.experts.shard import require_experts
+from moeray.workers.machine.memory import NodeMemory, node_memory
+from moeray.workers.machine.topology import Topology, discover
+from moeray.workers.planning.cards import GpuPlan
+from moeray.workers.planning.plan import Plan, plan_memory
+from moeray.workers.planning.planner import plan_gpu
 from moeray.workers.speculation.vocabulary import require_same_tokens
-from moeray.workers.topology import Topology, discover
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections import Counter
 
 from moeray.cluster.settings import Settings
 from moeray.workers.errors import UserError
-from moeray.workers.gpu.cards import find_card
+from moeray.workers.machine.cards import find_card
 
 
 def usable_gpu_bytes(settings: Settings, find_gpus: bool) -> list[int] | None:

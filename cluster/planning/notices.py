@@ -6,10 +6,10 @@ from pathlib import Path
 
 from moeray.cluster.api.listener import is_loopback
 from moeray.cluster.settings import Settings
+from moeray.workers.checkpoints.trades import differences
 from moeray.workers.checkpoints.vocabulary import Vocabulary
-from moeray.workers.models.spec import ModelSpec, Routing
-from moeray.workers.topology import Topology
-from moeray.workers.trades import differences
+from moeray.workers.machine.topology import Topology
+from moeray.workers.spec import ModelSpec, Routing
 
 
 def host_notices(settings: Settings, topology: Topology) -> Iterator[str]:

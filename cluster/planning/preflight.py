@@ -7,9 +7,9 @@ from pathlib import Path
 
 from moeray.cluster.placement import Placement
 from moeray.workers.errors import UserError
-from moeray.workers.host_memory import NodeMemory
-from moeray.workers.plan import GB
-from moeray.workers.topology import read_setting
+from moeray.workers.machine.memory import NodeMemory
+from moeray.workers.machine.topology import read_setting
+from moeray.workers.planning.plan import GB
 
 OBJECT_STORE_BYTES = 512 << 20
 UNEVEN_CORES = 1.25

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pydantic import BaseModel, ByteSize, Field
 
 from moeray.cluster.hosts.assignment import Room, assign
-from moeray.cluster.hosts.survey import USABLE_SHARE
 from moeray.cluster.planning.blueprint import Blueprint
-from moeray.workers.expert_shard import expert_bytes, shard_bytes
-from moeray.workers.topology import Cpu, Topology
+from moeray.cluster.planning.survey import USABLE_SHARE
+from moeray.workers.experts.shard import expert_bytes, shard_bytes
+from moeray.workers.machine.topology import Cpu, Topology
 
 
 def topology_of(cores: int, nodes: int) -> Topology:

@@ -10,9 +10,9 @@ from moeray.cluster.planning.blueprint import Blueprint
 from moeray.cluster.planning.sketch import Share
 from moeray.cluster.settings import Settings
 from moeray.kernels.ops import PAGE_TOKENS
-from moeray.workers.gpu.plan import CardPlan, GpuPlan
-from moeray.workers.plan import GB
-from moeray.workers.rates import Rates, Speeds
+from moeray.workers.planning.cards import CardPlan, GpuPlan
+from moeray.workers.planning.plan import GB
+from moeray.workers.planning.rates import Rates, Speeds
 
 _NEXT_LINE = "\n" + " " * 15
 # The settings that change the answer, when they are off their defaults.

@@ -19,10 +19,10 @@ from moeray.kernels.cpu import Pool
 from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.vocabulary import Vocabulary
 from moeray.workers.engine.engine import Engine
-from moeray.workers.engine.fingerprint import start_key_seed
 from moeray.workers.engine.guided_samplers import samplers_for
-from moeray.workers.plan import Plan
-from moeray.workers.transports.pooled import Table
+from moeray.workers.engine.store.fingerprint import start_key_seed
+from moeray.workers.experts.tcp.client import Table
+from moeray.workers.planning.plan import Plan
 
 SEED_SECONDS = 30
 

@@ -9,18 +9,18 @@ from moeray.cluster.channels.remote_experts import RemoteExperts
 from moeray.cluster.settings import Settings
 from moeray.kernels.cpu import Pool
 from moeray.workers.checkpoints.checkpoint import Checkpoint
-from moeray.workers.gpu.plan import GpuPlan
+from moeray.workers.checkpoints.weights import Progress
+from moeray.workers.engine.drafts.drafter import Drafter
+from moeray.workers.experts.in_process import LocalExperts
+from moeray.workers.load import load_model
 from moeray.workers.models.decoder import Decoder
-from moeray.workers.models.load import load_model
 from moeray.workers.models.split import SplitModel
 from moeray.workers.models.step import Capacity
-from moeray.workers.models.weights import Progress
-from moeray.workers.plan import Plan, draft_capacity
+from moeray.workers.planning.cards import GpuPlan
+from moeray.workers.planning.plan import Plan, draft_capacity
 from moeray.workers.speculation.draft_model import ModelDrafter
-from moeray.workers.speculation.drafter import Drafter
 from moeray.workers.speculation.mtp import MtpDrafter
 from moeray.workers.speculation.ngram import NgramDrafter
-from moeray.workers.transports.local import LocalExperts
 
 Remote: TypeAlias = RemoteExperts | HostedExperts
 Counters: TypeAlias = Callable[[], dict[str, float]]

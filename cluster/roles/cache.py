@@ -10,7 +10,7 @@ from moeray.cluster.cache.store import DiskStore
 from moeray.cluster.roles.worker import Worker
 from moeray.cluster.settings import Settings
 from moeray.cluster.status import Status
-from moeray.workers.engine.blocks import Block
+from moeray.workers.engine.store.blocks import Block
 
 
 class CacheService(Worker):

@@ -8,9 +8,9 @@ from moeray.cluster.roles.worker import Worker
 from moeray.cluster.settings import Settings
 from moeray.kernels.cpu import Pool
 from moeray.workers.checkpoints.checkpoint import Checkpoint
-from moeray.workers.expert_shard import ExpertShard
-from moeray.workers.gpu.staging import StageOrder, Stager
-from moeray.workers.transports.mailbox import MailboxServer
+from moeray.workers.experts.mailbox import MailboxServer
+from moeray.workers.experts.shard import ExpertShard
+from moeray.workers.experts.staging import StageOrder, Stager
 
 
 class ExpertWorker(Worker):

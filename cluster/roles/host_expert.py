@@ -6,17 +6,17 @@ import time
 from dataclasses import replace
 
 from moeray.cluster.channels.peer import Peer
-from moeray.cluster.hosts.survey import Survey
+from moeray.cluster.planning.survey import Survey
 from moeray.cluster.roles.worker import Worker
 from moeray.cluster.settings import HostSettings
 from moeray.cluster.status import Share
 from moeray.kernels.ceilings import read_rate
 from moeray.kernels.cpu import Pool
 from moeray.workers.errors import ExpertsUnavailable
-from moeray.workers.expert_shard import ExpertShard
+from moeray.workers.experts.mailbox import MailboxServer
+from moeray.workers.experts.shard import ExpertShard
+from moeray.workers.experts.tcp.server import HostServer
 from moeray.workers.models.step import Capacity
-from moeray.workers.transports.mailbox import MailboxServer
-from moeray.workers.transports.tcp import HostServer
 
 IDLE_SECONDS = 0.2
 UNNEEDED_SECONDS = 10  # without a word from the router, after which a leaving worker goes

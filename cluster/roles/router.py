@@ -16,7 +16,6 @@ from moeray.cluster.api.listener import listen
 from moeray.cluster.api.model import ModelCard
 from moeray.cluster.api.request_log import log_requests_to
 from moeray.cluster.api.server import HttpServer
-from moeray.cluster.embedded.terminal import REQUESTS, pipe_handler
 from moeray.cluster.hosts.coordinator import Coordinator
 from moeray.cluster.logs import WorkerLog
 from moeray.cluster.placement import Placement
@@ -24,6 +23,7 @@ from moeray.cluster.roles.worker import confine_replica_port, until
 from moeray.cluster.routing.fleet import Fleet
 from moeray.cluster.settings import Settings
 from moeray.cluster.status import Status
+from moeray.cluster.terminal import REQUESTS, pipe_handler
 
 LAST_BYTES_SECONDS = 0.2  # for Serve's proxy to pass them on
 

@@ -19,8 +19,8 @@ from moeray.cluster.logs import WorkerLog
 from moeray.cluster.placement import Placement, Role, Seat
 from moeray.cluster.status import Status
 from moeray.workers.errors import UserError
-from moeray.workers.host_memory import resident_bytes
-from moeray.workers.topology import bind, discover
+from moeray.workers.machine.memory import resident_bytes
+from moeray.workers.machine.topology import bind, discover
 
 FLUSH_SECONDS = 5  # for an attention worker's last blocks
 FIND_SECONDS = 2  # after which a worker that has not answered is taken to be gone

@@ -18,7 +18,7 @@ from moeray.cluster.routing.dispatcher import Dispatcher
 from moeray.cluster.status import Report, Status
 from moeray.workers.engine.messages import Request
 from moeray.workers.errors import UserError
-from moeray.workers.host_memory import resident_bytes
+from moeray.workers.machine.memory import resident_bytes
 
 COUNTERS_SECONDS = 0.8  # a worker slower than this is left out of one scrape
 CALL_SECONDS = 60

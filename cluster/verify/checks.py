@@ -16,11 +16,11 @@ from moeray.kernels.isa import ISAS
 from moeray.kernels.ops import pages_for
 from moeray.workers.engine.sampling import Floats, logprobs
 from moeray.workers.errors import ExpertsUnavailable, UserError
-from moeray.workers.expert_shard import ExpertShard
-from moeray.workers.gpu.plan import GpuPlan
-from moeray.workers.models.load import load_model
+from moeray.workers.experts.mailbox import MailboxExperts, MailboxServer
+from moeray.workers.experts.shard import ExpertShard
+from moeray.workers.load import load_model
 from moeray.workers.models.step import Capacity, Model
-from moeray.workers.transports.mailbox import MailboxExperts, MailboxServer
+from moeray.workers.planning.cards import GpuPlan
 
 # In nats. With 8-bit activations, a mere change in the order of a sum can reach a third of these.
 MEDIAN_LIMIT = 0.3

@@ -16,13 +16,13 @@ from numpy.typing import NDArray
 from moeray.cluster.cache.store import DiskStore
 from moeray.kernels.kv import KvDtype
 from moeray.kernels.ops import PAGE_TOKENS, pages_for
+from moeray.workers.engine.drafts.costs import FreeCosts
+from moeray.workers.engine.drafts.drafter import Drafter, Guess, Kept
 from moeray.workers.engine.job import Job
 from moeray.workers.engine.messages import Request
 from moeray.workers.engine.sampling import Floats, Sampler
 from moeray.workers.engine.stepper import Stepper
 from moeray.workers.models.step import Capacity, Model, Span
-from moeray.workers.speculation.costs import FreeCosts
-from moeray.workers.speculation.drafter import Drafter, Guess, Kept
 
 REPLY_TOKENS = 32
 ODD_CHUNK = 100

@@ -1,4 +1,4 @@
-"""The GPU's side of the mailbox (csrc/mailbox.h). Both kernels can be part of a graph.
+"""The GPU's side of the mailbox (csrc/transport/mailbox.h). Both kernels can be part of a graph.
 
 `peers` holds each expert worker's slot's address. The sequence number is kept only in the slot,
 so the cards of one attention worker, and its successor, go on from each other.

@@ -10,7 +10,7 @@ from moeray.kernels.matrix import FORMATS
 
 @dataclass(frozen=True)
 class Layout:
-    """csrc/layouts.h explains the fields. The table's 16 bytes are four words."""
+    """csrc/core/layouts.h explains the fields. The table's 16 bytes are four words."""
 
     name: str
     kind: str

@@ -1,4 +1,4 @@
-"""Reading packed panels (csrc/layouts.h) inside a kernel.
+"""Reading packed panels (csrc/core/layouts.h) inside a kernel.
 
 Every function takes `block`, pointers to the start of a block, and `row`, 0 to 31. They broadcast
 against each other and the other indices, so the caller chooses the tile's shape.

@@ -10,9 +10,9 @@ import typer
 import yaml
 
 from moeray.cluster import settings
-from moeray.cluster.api.requests import SamplingFields
 from moeray.cluster.cli import app
 from moeray.cluster.commands.spellings import ANSWERS, INSTEAD, OTHER_SPELLINGS
+from moeray.cluster.fields import SamplingFields
 from moeray.cluster.settings import API_KEY_VARIABLE, DeploySettings, Settings
 from moeray.workers.errors import UserError
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from moeray.cluster.placement import place
-from moeray.workers.topology import bind, discover
+from moeray.workers.machine.topology import bind, discover
 from tests.cluster.machines import machine
 
 

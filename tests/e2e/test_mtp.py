@@ -3,7 +3,7 @@
 import signal
 
 from tests.e2e.server import Server
-from tests.support.next_token import Predicting
+from tests.support.mtp import Predicting
 from tests.support.oracle import random_tokens
 
 

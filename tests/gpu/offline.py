@@ -27,7 +27,7 @@ from moeray.kernels.gpu.stack import LatentStacks, Stack
 from moeray.kernels.kv import row_bytes
 from moeray.kernels.matrix import FORMATS
 from moeray.kernels.ops import Batch
-from moeray.workers.models.spec import Routing
+from moeray.workers.spec import Routing
 
 WIDTH = 7168
 FLUSHING = r"\b(fma|mul|add)[.\w]*\.ftz"

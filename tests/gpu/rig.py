@@ -10,14 +10,14 @@ import torch
 from moeray.kernels.cpu import Pool
 from moeray.kernels.ops import PAGE_TOKENS
 from moeray.workers.checkpoints.open import open_checkpoint
+from moeray.workers.checkpoints.trades import Trades
 from moeray.workers.errors import ExpertsUnavailable
-from moeray.workers.expert_shard import ExpertShard
+from moeray.workers.experts.mailbox import MailboxExperts, MailboxServer
+from moeray.workers.experts.shard import ExpertShard
+from moeray.workers.experts.staging import Stager
 from moeray.workers.gpu.load import load_gpu_model
-from moeray.workers.gpu.planner import plan_gpu
-from moeray.workers.gpu.staging import Stager
 from moeray.workers.models.step import Span
-from moeray.workers.trades import Trades
-from moeray.workers.transports.mailbox import MailboxExperts, MailboxServer
+from moeray.workers.planning.planner import plan_gpu
 from tests.support.families import FAMILIES, random_model
 from tests.support.text import save_tokenizer
 

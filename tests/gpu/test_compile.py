@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from moeray.workers.errors import UserError
-from moeray.workers.gpu.cards import Card
+from moeray.workers.machine.cards import Card
 
 pytestmark = pytest.mark.slow
 

@@ -8,12 +8,12 @@ from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.engine.messages import Sampling
 from moeray.workers.errors import UserError
 from moeray.workers.gpu.load import load_gpu_model
-from moeray.workers.gpu.planner import plan_gpu
+from moeray.workers.planning.planner import plan_gpu
 from moeray.workers.speculation.draft_model import ModelDrafter
 from tests.gpu.rig import CPUS, load, save_tiny
 from tests.support.oracle import logprobs, random_tokens
+from tests.workers.engine.drafts.drafters import eager
 from tests.workers.engine.fakes import request_of
-from tests.workers.speculation.drafters import eager
 
 pytestmark = pytest.mark.slow
 

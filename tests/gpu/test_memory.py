@@ -7,11 +7,11 @@ import torch
 from triton.runtime import KernelInterface
 
 from moeray.kernels.gpu.limits import GRAPH_TOKENS, WRAPPER_BYTES
-from moeray.workers.gpu.plan import RING_SLOTS
+from moeray.workers.experts.mailbox import Mailbox
 from moeray.workers.models.step import Span
-from moeray.workers.transports.mailbox import Mailbox
+from moeray.workers.planning.cards import RING_SLOTS
 from tests.gpu.rig import load
-from tests.support.next_token import Predicting
+from tests.support.mtp import Predicting
 
 
 def storages():

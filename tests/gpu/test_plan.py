@@ -12,10 +12,10 @@ from benchmarks import make_model
 from moeray.kernels.ops import PAGE_TOKENS
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.errors import UserError
-from moeray.workers.gpu.plan import RING_SLOTS
-from moeray.workers.gpu.planner import plan_gpu
-from moeray.workers.plan import GB
-from moeray.workers.rates import Hosts, Rates, Speeds
+from moeray.workers.planning.cards import RING_SLOTS
+from moeray.workers.planning.plan import GB
+from moeray.workers.planning.planner import plan_gpu
+from moeray.workers.planning.rates import Hosts, Rates, Speeds
 
 CONTEXT = 131_072
 RAM = 512 * GB

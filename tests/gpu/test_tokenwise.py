@@ -4,7 +4,7 @@ import torch
 
 from moeray.kernels import kv
 from moeray.kernels.ops import PAGE_TOKENS
-from moeray.workers.models.spec import Routing
+from moeray.workers.spec import Routing
 from tests.gpu.reference import EXACT, as_cache, assert_near, paged_batch, unwritten
 
 

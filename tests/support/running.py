@@ -7,7 +7,7 @@ import numpy as np
 
 from moeray.kernels.cpu import Pool
 from moeray.kernels.ops import PAGE_TOKENS
-from moeray.workers.models.load import load_model
+from moeray.workers.load import load_model
 from moeray.workers.models.step import Capacity, Span
 
 CONTEXT = 512

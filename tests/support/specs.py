@@ -5,7 +5,7 @@ from dataclasses import asdict
 import numpy as np
 import pytest
 
-from moeray.workers.models.spec import GroupedAttention
+from moeray.workers.spec import GroupedAttention
 
 
 def assert_same_spec(found, expected) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from moeray.workers.checkpoints.stamp import Stamp
 from moeray.workers.checkpoints.stored import StoredTensor
 from moeray.workers.errors import UserError
-from moeray.workers.models.spec import ModelSpec
+from moeray.workers.spec import ModelSpec
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from moeray.workers.checkpoints.families import family_of_gguf
 from moeray.workers.checkpoints.families.family import Family
 from moeray.workers.checkpoints.files import Fields
 from moeray.workers.checkpoints.gguf_header import read_header
+from moeray.workers.checkpoints.mtp import has_next_token_layer, with_next_token_layer
 from moeray.workers.checkpoints.names import usual_name
-from moeray.workers.checkpoints.next_token import has_next_token_layer, with_next_token_layer
 from moeray.workers.checkpoints.shapes import checked_tensors, require_whole_files
 from moeray.workers.checkpoints.stored import StoredTensor
 from moeray.workers.checkpoints.vocabulary import Vocabulary, gguf_vocabulary

@@ -9,8 +9,8 @@ from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.families import family_of_config
 from moeray.workers.checkpoints.families.family import Family
 from moeray.workers.checkpoints.files import Fields, damaged, mapped
+from moeray.workers.checkpoints.mtp import with_next_token_layer
 from moeray.workers.checkpoints.names import usual_name
-from moeray.workers.checkpoints.next_token import with_next_token_layer
 from moeray.workers.checkpoints.scaled import SCHEMES, join_scales, require_readable
 from moeray.workers.checkpoints.shapes import checked_tensors, require_whole_files
 from moeray.workers.checkpoints.stored import StoredTensor

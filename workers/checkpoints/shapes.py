@@ -10,7 +10,7 @@ from moeray.workers.checkpoints.families.family import Design
 from moeray.workers.checkpoints.files import damaged, unsupported
 from moeray.workers.checkpoints.stored import StoredTensor
 from moeray.workers.errors import UserError
-from moeray.workers.models.spec import GroupedAttention, LatentAttention, ModelSpec
+from moeray.workers.spec import GroupedAttention, LatentAttention, ModelSpec
 
 Shape = tuple[str, int, int]  # name, rows, columns
 _HEAD_STEP = 32

@@ -10,16 +10,16 @@ from functools import partial
 from queue import Empty, SimpleQueue
 
 from moeray.kernels.ops import PAGE_TOKENS
-from moeray.workers.engine.blocks import BlockStore
+from moeray.workers.engine.context_shift import Window, longest_request
+from moeray.workers.engine.drafts.drafter import Drafter
 from moeray.workers.engine.job import Job
 from moeray.workers.engine.messages import Event, Finish, QueueFull, Request, Stats
 from moeray.workers.engine.pace import Pace
 from moeray.workers.engine.sampling import Sampler
 from moeray.workers.engine.stepper import RECOVERY_SECONDS, Stepper, call_hook
-from moeray.workers.engine.window import Window, longest_request
+from moeray.workers.engine.store.blocks import BlockStore
 from moeray.workers.errors import UserError
 from moeray.workers.models.step import Model
-from moeray.workers.speculation.drafter import Drafter
 
 IDLE_SECONDS = 1.0
 SAVING_SECONDS = 0.05  # how often an idle engine looks in on its writes

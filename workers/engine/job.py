@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Iterable
 
 from moeray.kernels.ops import PAGE_TOKENS
+from moeray.workers.engine.context_shift import Window, longest_request
 from moeray.workers.engine.keys import page_key, root_key
 from moeray.workers.engine.messages import Finish, Request
-from moeray.workers.engine.window import Window, longest_request
 
 _arrivals = itertools.count()
 

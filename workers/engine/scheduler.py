@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from moeray.kernels.ops import PAGE_TOKENS, pages_for
+from moeray.workers.engine.context_shift import Window
 from moeray.workers.engine.job import Job, by_precedence
 from moeray.workers.engine.pages import PagePool
-from moeray.workers.engine.window import Window
 from moeray.workers.models.step import Capacity
 
 STALL_SECONDS = 0.75  # how long a step may take while a stream waits for it

@@ -11,8 +11,8 @@ from moeray.kernels.ops import PAGE_TOKENS
 from moeray.workers.engine.job import Job
 from moeray.workers.engine.scheduler import Scheduler
 from moeray.workers.models.rope import frequencies
-from moeray.workers.models.spec import LatentAttention, ModelSpec, Rope
 from moeray.workers.models.step import Model
+from moeray.workers.spec import LatentAttention, ModelSpec, Rope
 
 
 def shift_context(model: Model, scheduler: Scheduler, job: Job) -> int:

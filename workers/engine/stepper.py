@@ -9,20 +9,20 @@ from dataclasses import replace
 from itertools import accumulate
 
 from moeray.kernels.ops import PAGE_TOKENS, pages_for
-from moeray.workers.engine.blocks import BlockStore
+from moeray.workers.engine.drafts.drafter import Drafter, Kept
+from moeray.workers.engine.drafts.speculator import Speculator
 from moeray.workers.engine.job import Job
 from moeray.workers.engine.messages import Event, Finish, Stats
 from moeray.workers.engine.outcomes import ending, events_of
-from moeray.workers.engine.restorer import Restorer
 from moeray.workers.engine.sampling import Floats, Sampler
-from moeray.workers.engine.saver import Saver
 from moeray.workers.engine.scheduler import STALL_SECONDS, Chunk, Scheduler
-from moeray.workers.engine.seeded_store import SeededStore
 from moeray.workers.engine.shift import shift_context
+from moeray.workers.engine.store.blocks import BlockStore
+from moeray.workers.engine.store.restorer import Restorer
+from moeray.workers.engine.store.saver import Saver
+from moeray.workers.engine.store.seeded_store import SeededStore
 from moeray.workers.errors import ExpertsUnavailable
 from moeray.workers.models.step import Model, Span
-from moeray.workers.speculation.drafter import Drafter, Kept
-from moeray.workers.speculation.speculator import Speculator
 
 RECOVERY_SECONDS = 300.0
 FAULTS_IN_A_ROW = 5  # after which the model, and not a request, is taken to be broken

@@ -1,1 +1,1 @@
-"""An attention worker on a GPU, and the routed experts that it holds or borrows."""
+"""Running a model on GPUs, beside the expert workers."""

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import torch
 
 from moeray.workers.gpu.popularity import Popularity
+from moeray.workers.gpu.resident import Shelf
 from moeray.workers.gpu.ring import Ring
-from moeray.workers.gpu.shelf import Shelf
-from moeray.workers.models.spec import ModelSpec
+from moeray.workers.spec import ModelSpec
 
 REVIEW_TOKENS = 64
 SWAPS_PER_REVIEW = 16  # about a millisecond each for the largest experts

@@ -8,13 +8,13 @@ from torch import Tensor
 from moeray.kernels.gpu.experts import Parts, divide
 from moeray.kernels.gpu.limits import GRAPH_TOKENS
 from moeray.kernels.gpu.ops import CudaOps
+from moeray.workers.experts.packed import PackedExpert
 from moeray.workers.gpu.hot import HotExperts
 from moeray.workers.gpu.mailbox import GpuMailbox
-from moeray.workers.gpu.packed import PackedExpert
+from moeray.workers.gpu.resident import Shelf, stacks_of
 from moeray.workers.gpu.ring import Ring
-from moeray.workers.gpu.shelf import Shelf, stacks_of
-from moeray.workers.models.spec import ModelSpec
-from moeray.workers.transports.experts import Experts
+from moeray.workers.models.experts import Experts
+from moeray.workers.spec import ModelSpec
 
 
 class HybridExperts:

@@ -8,18 +8,18 @@ from moeray.kernels.cpu import Pool
 from moeray.kernels.gpu.limits import GRAPH_TOKENS
 from moeray.kernels.gpu.ops import CudaOps
 from moeray.workers.checkpoints.checkpoint import Checkpoint
+from moeray.workers.checkpoints.weights import Progress, Quantize, WeightLoader
 from moeray.workers.errors import UserError
-from moeray.workers.expert_shard import ExpertShard
-from moeray.workers.gpu.expert_workers import ExpertWorkers, LocalWorker
+from moeray.workers.experts.shard import ExpertShard
+from moeray.workers.experts.workers import ExpertWorkers, LocalWorker
 from moeray.workers.gpu.hybrid import HybridExperts
 from moeray.workers.gpu.mailbox import GpuMailbox
 from moeray.workers.gpu.model import GpuDecoder, GpuModel, select
-from moeray.workers.gpu.plan import CardPlan, GpuPlan
 from moeray.workers.gpu.relay import Relay
+from moeray.workers.gpu.resident import Shelf
 from moeray.workers.gpu.ring import Ring
-from moeray.workers.gpu.shelf import Shelf
 from moeray.workers.gpu.threshold import measure_threshold
-from moeray.workers.models.weights import Progress, Quantize, WeightLoader
+from moeray.workers.planning.cards import CardPlan, GpuPlan
 
 
 def load_gpu_model(

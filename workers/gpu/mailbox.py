@@ -9,9 +9,9 @@ from triton import cdiv
 
 from moeray.kernels.gpu import exchange
 from moeray.workers.errors import ExpertsUnavailable
-from moeray.workers.gpu.expert_workers import ExpertWorkers
+from moeray.workers.experts.mailbox import Mailbox
+from moeray.workers.experts.workers import ExpertWorkers
 from moeray.workers.gpu.pinned import Pinned
-from moeray.workers.transports.mailbox import Mailbox
 
 LANE = 1  # the host's own calls take the other
 DEADLINE_SECONDS = 10.0

@@ -4,8 +4,8 @@ import numpy as np
 from torch import Tensor
 
 from moeray.kernels.gpu.ops import CudaOps
-from moeray.workers.gpu.plan import RELAY_TOKENS
-from moeray.workers.transports.experts import Experts
+from moeray.workers.models.experts import Experts
+from moeray.workers.planning.cards import RELAY_TOKENS
 
 
 class Relay:

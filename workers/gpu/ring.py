@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from moeray.kernels.gpu.ops import sleeping_event
-from moeray.workers.gpu.packed import PackedExpert
+from moeray.workers.experts.packed import PackedExpert
+from moeray.workers.experts.staging import Owner, StageOrder
 from moeray.workers.gpu.pinned import Pinned
-from moeray.workers.gpu.plan import RING_HEADER_BYTES, RING_SLOTS
-from moeray.workers.gpu.staging import Owner, StageOrder
+from moeray.workers.planning.cards import RING_HEADER_BYTES, RING_SLOTS
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ import torch
 from moeray.kernels.gpu.limits import GRAPH_TOKENS
 from moeray.kernels.gpu.ops import CudaOps
 from moeray.workers.gpu.hybrid import HybridExperts
-from moeray.workers.gpu.plan import RELAY_TOKENS
-from moeray.workers.models.spec import ModelSpec
+from moeray.workers.planning.cards import RELAY_TOKENS
+from moeray.workers.spec import ModelSpec
 
 
 def crossing(relayed: Callable[[int], float], streamed: float, most: int) -> int:

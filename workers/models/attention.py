@@ -5,9 +5,9 @@ with any other products of `hidden`. Once the cache has those rows, `attend` fil
 """
 
 from moeray.kernels.ops import Ops, Tensor, Weights
+from moeray.workers.checkpoints.weights import WeightLoader
 from moeray.workers.models.buffers import Buffers
-from moeray.workers.models.spec import GroupedAttention, Indexer, LatentAttention, Rope
-from moeray.workers.models.weights import WeightLoader
+from moeray.workers.spec import GroupedAttention, Indexer, LatentAttention, Rope
 
 
 def by_head(x: Tensor, heads: int) -> Tensor:

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from moeray.kernels.ops import Batch, Ops, Tensor
 from moeray.workers.models.rope import Turns
-from moeray.workers.models.spec import LatentAttention, ModelSpec
 from moeray.workers.models.step import Capacity, Span
+from moeray.workers.spec import LatentAttention, ModelSpec
 
 
 @dataclass(frozen=True)

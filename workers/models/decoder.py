@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 
 from moeray.kernels.kv import row_bytes
 from moeray.kernels.ops import PAGE_TOKENS, Ops
+from moeray.workers.checkpoints.weights import WeightLoader
 from moeray.workers.models.buffers import Buffers, Workspace
+from moeray.workers.models.experts import Experts
 from moeray.workers.models.layer import Layer
-from moeray.workers.models.next_token import NextTokenLayer, Shared
+from moeray.workers.models.mtp import NextTokenLayer, Shared
+from moeray.workers.models.pipelined import OneStep
 from moeray.workers.models.step import Capacity, Span
-from moeray.workers.models.weights import WeightLoader
-from moeray.workers.transports.experts import Experts
-from moeray.workers.transports.pipelined import OneStep
 
 OVERLAP_TOKENS = 64  # each half reads the weights for itself, which smaller steps do not repay
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from moeray.kernels.ops import Ops, Tensor
+from moeray.workers.checkpoints.weights import WeightLoader
 from moeray.workers.models.attention import load_attention
 from moeray.workers.models.buffers import Buffers
-from moeray.workers.models.weights import WeightLoader
-from moeray.workers.transports.experts import Experts
+from moeray.workers.models.experts import Experts
 
 
 class Layer:

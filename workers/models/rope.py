@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from moeray.workers.models.spec import Rope
+from moeray.workers.spec import Rope
 
 
 def frequencies(rope: Rope) -> NDArray[np.float32]:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from moeray.kernels.kv import KvDtype
 from moeray.kernels.ops import pages_for
-from moeray.workers.models.spec import ModelSpec
+from moeray.workers.spec import ModelSpec
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,1 +1,1 @@
-"""Guessing tokens cheaply, so that one step can confirm several."""
+"""The sources of drafts."""

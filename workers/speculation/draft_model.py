@@ -13,11 +13,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from moeray.kernels.ops import PAGE_TOKENS, pages_for
+from moeray.workers.engine.drafts.costs import MOST_TOKENS
+from moeray.workers.engine.drafts.drafter import Guess, Kept, likeliest
 from moeray.workers.engine.job import Job
 from moeray.workers.engine.keys import root_key
 from moeray.workers.models.step import Model, Span
-from moeray.workers.speculation.costs import MOST_TOKENS
-from moeray.workers.speculation.drafter import Guess, Kept, likeliest
 
 NEAR_TOKENS = 16  # a job that is no further behind catches up within its first guess
 CATCH_UP_SHARE = 0.2  # of a step's time may follow it, for the jobs that are

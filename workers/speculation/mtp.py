@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from moeray.kernels.ops import pages_for
+from moeray.workers.engine.drafts.drafter import Guess, Kept, likeliest
 from moeray.workers.engine.job import Job
 from moeray.workers.engine.sampling import Floats
-from moeray.workers.models.next_token import NextTokenLayer
+from moeray.workers.models.mtp import NextTokenLayer
 from moeray.workers.models.step import Span
-from moeray.workers.speculation.drafter import Guess, Kept, likeliest
 
 
 class MtpDrafter:

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from moeray.workers.engine.drafts.drafter import Guess, Kept
 from moeray.workers.engine.job import Job
-from moeray.workers.speculation.drafter import Guess, Kept
 
 LENGTH_GRADES = (2, 3, 4, 6, 9, 16, 32)  # the matched lengths at which a new grade begins
 MOST_PLACES = 1024  # the latest occurrences of a pair of tokens that are looked at

@@ -6,8 +6,8 @@ from pydantic import BeforeValidator, Discriminator, Tag, model_validator
 
 from moeray.cluster.api.client_tools import tool_of_type
 from moeray.cluster.api.content import Content, Part, as_parts
-from moeray.cluster.api.fields import Document, Fields, Many, Name, Switch
 from moeray.cluster.api.spacing import replayed
+from moeray.cluster.fields import Document, Fields, Many, Name, Switch
 from moeray.cluster.text import Call, Tool
 from moeray.cluster.text.arguments import dumps
 

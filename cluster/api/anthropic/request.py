@@ -8,8 +8,8 @@ from moeray.cluster.api.anthropic.blocks import Blocks, ToolDefinition, ToolResu
 from moeray.cluster.api.anthropic.history import History
 from moeray.cluster.api.constraints import Format
 from moeray.cluster.api.content import Content, Part, require_readable
-from moeray.cluster.api.fields import Fields, Many, Switch, Tools
 from moeray.cluster.api.requests import ConversationRequest, Effort
+from moeray.cluster.fields import Fields, Many, Switch, Tools
 from moeray.cluster.text import Conversation, ToolChoice, Turn
 from moeray.cluster.text.conversation import merged
 from moeray.cluster.text.turn_order import BILLING_LINE

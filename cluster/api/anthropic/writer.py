@@ -7,10 +7,10 @@ from moeray.cluster.api.anthropic.errors import error_body
 from moeray.cluster.api.anthropic.request import MessagesRequest
 from moeray.cluster.api.choice import Piece
 from moeray.cluster.api.errors import ApiError
-from moeray.cluster.api.fields import Json
 from moeray.cluster.api.generation import Generation
 from moeray.cluster.api.model import ServedModel
 from moeray.cluster.api.writer import Writer, joined
+from moeray.cluster.fields import Json
 from moeray.cluster.text import Answer, Call, Part, Thought
 
 SIGNATURE = "unsigned"  # some clients do not send back a thought that has none

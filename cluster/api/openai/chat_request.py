@@ -14,12 +14,12 @@ from moeray.cluster.api.content import (
     text_of,
     thought_of,
 )
-from moeray.cluster.api.fields import Document, Fields, Many, Switch, Tools
 from moeray.cluster.api.openai.requests import Alternatives, ChoicesRequest
 from moeray.cluster.api.openai.tools import INPUT, Custom, Function
 from moeray.cluster.api.order import Order
 from moeray.cluster.api.requests import ConversationRequest
 from moeray.cluster.api.spacing import replayed
+from moeray.cluster.fields import Document, Fields, Many, Switch, Tools
 from moeray.cluster.text import Call, Conversation, Tool, ToolChoice, Turn
 
 ROLES: dict[str, Any] = {"developer": "system", "function": "tool"}

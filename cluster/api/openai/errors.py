@@ -1,7 +1,7 @@
 """OpenAI's error shape."""
 
 from moeray.cluster.api.errors import ApiError
-from moeray.cluster.api.fields import Json
+from moeray.cluster.fields import Json
 
 TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 

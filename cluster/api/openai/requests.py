@@ -4,7 +4,9 @@ from typing import Annotated, Any
 
 from pydantic import Field, model_validator
 
-from moeray.cluster.api.fields import (
+from moeray.cluster.api.order import Order, Prompt
+from moeray.cluster.api.requests import GenerationRequest
+from moeray.cluster.fields import (
     MAX_CHOICES,
     MAX_LOGPROBS,
     Fields,
@@ -13,8 +15,6 @@ from moeray.cluster.api.fields import (
     Switch,
     within,
 )
-from moeray.cluster.api.order import Order, Prompt
-from moeray.cluster.api.requests import GenerationRequest
 from moeray.cluster.text.fill_in import FillIn
 
 DEFAULT_TOKENS = 16  # of a text completion, as at OpenAI

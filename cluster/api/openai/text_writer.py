@@ -5,11 +5,11 @@ from itertools import chain
 
 from moeray.cluster.api.choice import Piece
 from moeray.cluster.api.encoding import LongList
-from moeray.cluster.api.fields import Json
 from moeray.cluster.api.generation import Generation
 from moeray.cluster.api.model import ServedModel
 from moeray.cluster.api.openai.requests import CompletionRequest
 from moeray.cluster.api.openai.writer import ChoicesWriter
+from moeray.cluster.fields import Json
 from moeray.cluster.offload import checkpoint
 from moeray.cluster.text import Answer
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import AliasChoices, Field, model_validator
 
-from moeray.cluster.api.fields import Document, Fields, Json, Name, Switch
+from moeray.cluster.fields import Document, Fields, Json, Name, Switch
 from moeray.cluster.text import Call, Tool
 
 INPUT = "input"  # the one parameter of a custom tool

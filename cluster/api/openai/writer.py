@@ -8,13 +8,13 @@ from itertools import chain
 from moeray.cluster.api.choice import Piece
 from moeray.cluster.api.encoding import LongList, encode
 from moeray.cluster.api.errors import ApiError
-from moeray.cluster.api.fields import Json
 from moeray.cluster.api.generation import Generation
 from moeray.cluster.api.model import ServedModel
 from moeray.cluster.api.openai.errors import error_body
 from moeray.cluster.api.openai.requests import ChoicesRequest
 from moeray.cluster.api.openai.spelling import spell
 from moeray.cluster.api.writer import Writer
+from moeray.cluster.fields import Json
 
 
 class ChoicesWriter(Writer):

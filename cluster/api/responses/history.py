@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from moeray.cluster.api.content import asks, require_readable
 from moeray.cluster.api.errors import ApiError
-from moeray.cluster.api.fields import MAX_TOOLS
 from moeray.cluster.api.order import DeferredTool, described
 from moeray.cluster.api.responses.items import (
     Item,
@@ -17,6 +16,7 @@ from moeray.cluster.api.responses.items import (
     UpdateItem,
 )
 from moeray.cluster.api.responses.tools import SEARCH, AnyTool, Offered, offered
+from moeray.cluster.fields import MAX_TOOLS
 from moeray.cluster.offload import checkpoint
 from moeray.cluster.text import Tool, Turn
 

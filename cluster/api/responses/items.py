@@ -7,12 +7,12 @@ from pydantic import Discriminator, Tag, model_validator
 from moeray.cluster.api.client_tools import CLIENT_TOOLS
 from moeray.cluster.api.constraints import Format
 from moeray.cluster.api.content import Content, left_out, shown, text_of
-from moeray.cluster.api.fields import Document, Fields, Json, Many, OpenFields, Tools
 from moeray.cluster.api.foreign import note_once
 from moeray.cluster.api.openai.tools import INPUT
 from moeray.cluster.api.requests import Reasoning
 from moeray.cluster.api.responses.tools import CALL_FIELDS, AnyTool, full_name
 from moeray.cluster.api.spacing import replayed
+from moeray.cluster.fields import Document, Fields, Json, Many, OpenFields, Tools
 from moeray.cluster.text import Turn
 
 # Some clients send back only a thought's `encrypted_content`. Ours is this, then the plain text.

@@ -6,12 +6,12 @@ from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
 
-from moeray.cluster.api.fields import Document, Fields, Many, Switch, Tools
 from moeray.cluster.api.order import Order
 from moeray.cluster.api.requests import ConversationRequest
 from moeray.cluster.api.responses.history import History
 from moeray.cluster.api.responses.items import Item, MessageItem, Reference, TextOptions
 from moeray.cluster.api.responses.tools import OWN_KINDS, AnyTool
+from moeray.cluster.fields import Document, Fields, Many, Switch, Tools
 from moeray.cluster.text import Conversation, ToolChoice, Turn
 
 LOGPROBS = "message.output_text.logprobs"

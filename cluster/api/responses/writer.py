@@ -9,7 +9,6 @@ from typing import Any
 
 from moeray.cluster.api.choice import Piece
 from moeray.cluster.api.errors import ApiError
-from moeray.cluster.api.fields import NO_LIMIT, Json
 from moeray.cluster.api.generation import Generation
 from moeray.cluster.api.model import ServedModel
 from moeray.cluster.api.openai.tools import custom_input
@@ -17,6 +16,7 @@ from moeray.cluster.api.responses.items import PLAIN
 from moeray.cluster.api.responses.request import ResponsesRequest
 from moeray.cluster.api.responses.tools import CALL_FIELDS, SEARCH
 from moeray.cluster.api.writer import Writer, joined
+from moeray.cluster.fields import NO_LIMIT, Json
 from moeray.cluster.text import Answer, Call, Part, Thought
 
 ECHOED = {

@@ -7,8 +7,8 @@
 #include <climits>
 #include <span>
 
-#include "latent.h"
-#include "views.h"
+#include "attention/latent.h"
+#include "core/views.h"
 
 namespace moeray {
 

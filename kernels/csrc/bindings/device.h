@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "bindings/arrays.h"
-#include "cpu.h"
+#include "core/cpu.h"
 
 namespace moeray {
 

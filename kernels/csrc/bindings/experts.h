@@ -2,7 +2,7 @@
 #pragma once
 
 #include "bindings/device.h"
-#include "mailbox.h"
+#include "transport/mailbox.h"
 
 namespace moeray {
 

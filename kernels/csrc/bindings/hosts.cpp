@@ -3,8 +3,8 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings/experts.h"
-#include "pooled.h"
-#include "session.h"
+#include "transport/session.h"
+#include "transport/tcp_client.h"
 
 namespace moeray {
 namespace {

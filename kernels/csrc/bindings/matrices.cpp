@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "bindings/device.h"
-#include "pack.h"
+#include "weights/pack.h"
 
 namespace moeray {
 namespace {

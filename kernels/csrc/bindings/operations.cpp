@@ -1,11 +1,11 @@
 // The operations of kernels/ops.py.
 #include <nanobind/stl/string.h>
 
+#include "attention/latent.h"
 #include "bindings/device.h"
-#include "experts.h"
-#include "latent.h"
-#include "projections.h"
-#include "tokenwise.h"
+#include "tokenwise/tokenwise.h"
+#include "weights/experts.h"
+#include "weights/projections.h"
 
 namespace moeray {
 namespace {

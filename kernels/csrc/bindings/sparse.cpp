@@ -1,7 +1,7 @@
 // The operations of kernels/ops.py that only sparse attention uses.
+#include "attention/indexer.h"
+#include "attention/latent.h"
 #include "bindings/device.h"
-#include "indexer.h"
-#include "latent.h"
 
 namespace moeray {
 

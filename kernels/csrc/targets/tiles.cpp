@@ -6,7 +6,7 @@
 #include <type_traits>
 #include <utility>
 
-#include "kernels.h"
+#include "core/kernels.h"
 
 namespace moeray::MOERAY_VECTORS {
 extern const Kernels kernels;

@@ -10,7 +10,7 @@
 #include <immintrin.h>
 #endif
 
-#include "kernels.h"
+#include "core/kernels.h"
 
 namespace moeray::MOERAY_ISA {
 namespace {

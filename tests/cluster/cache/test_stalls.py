@@ -12,7 +12,7 @@ from moeray.cluster.api import download
 from moeray.cluster.cache import disk as disk_module
 from moeray.cluster.cache.catalog import Catalog
 from moeray.cluster.cache.disk import Disk
-from moeray.workers.engine.blocks import Block
+from moeray.workers.engine.store.blocks import Block
 from tests.cluster.cache.served import CachingServer
 from tests.cluster.scripted import eventually
 from tests.workers.engine.fakes import FakeModel

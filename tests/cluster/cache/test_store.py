@@ -14,7 +14,7 @@ import xxhash
 from moeray.cluster.cache import blockfile
 from moeray.cluster.cache import store as store_module
 from moeray.cluster.cache.store import DiskStore
-from moeray.workers.engine.blocks import Block
+from moeray.workers.engine.store.blocks import Block
 
 SAMPLE = Path(__file__).with_name("format-1.block")
 SAMPLE_BLOCK = Block(

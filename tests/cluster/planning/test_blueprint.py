@@ -3,13 +3,13 @@ import yaml
 
 from moeray.cluster.api.model import Defaults
 from moeray.cluster.hosts.identity import experts_identity
-from moeray.cluster.hosts.survey import survey
 from moeray.cluster.planning.blueprint import prepare
 from moeray.cluster.planning.summary import summarize, summarize_rates
+from moeray.cluster.planning.survey import survey
 from moeray.cluster.settings import DeploySettings, HostSettings, Settings
 from moeray.workers.errors import UserError
-from moeray.workers.rates import Speeds
-from tests.support.next_token import Predicting
+from moeray.workers.planning.rates import Speeds
+from tests.support.mtp import Predicting
 
 
 def prepared(model, **flags):

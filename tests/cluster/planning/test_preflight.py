@@ -6,8 +6,8 @@ import pytest
 from moeray.cluster.placement import place
 from moeray.cluster.planning.preflight import advice, require_room_on_nodes
 from moeray.workers.errors import UserError
-from moeray.workers.host_memory import node_memory
-from moeray.workers.topology import discover
+from moeray.workers.machine.memory import node_memory
+from moeray.workers.machine.topology import discover
 from tests.cluster.machines import GIB, machine, write_files
 
 HUGE_PAGES, BALANCING = (

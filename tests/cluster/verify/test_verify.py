@@ -5,8 +5,8 @@ from typer.testing import CliRunner
 from moeray.cluster.cli import app
 from moeray.cluster.verify import checks
 from moeray.kernels.isa import ISAS
-from moeray.workers import expert_shard
 from moeray.workers.errors import UserError
+from moeray.workers.experts import shard
 from moeray.workers.models.decoder import Decoder
 from tests.support.edits import copy_folder, edit_tensors
 
@@ -65,9 +65,9 @@ def mix_up_a_batch(monkeypatch):
 
 
 def give_each_worker_the_first_slice(monkeypatch):
-    share = expert_shard.expert_slice
+    share = shard.expert_slice
     monkeypatch.setattr(
-        expert_shard, "expert_slice", lambda down, expert, _, count: share(down, expert, 0, count)
+        shard, "expert_slice", lambda down, expert, _, count: share(down, expert, 0, count)
     )
 
 

@@ -7,12 +7,12 @@
 #include <deque>
 #include <random>
 
-#include "indexer.h"
-#include "pack.h"
-#include "paged.h"
-#include "pooled.h"
-#include "projections.h"
-#include "session.h"
+#include "attention/indexer.h"
+#include "attention/paged.h"
+#include "transport/session.h"
+#include "transport/tcp_client.h"
+#include "weights/pack.h"
+#include "weights/projections.h"
 
 using namespace moeray;
 

@@ -14,8 +14,8 @@ from moeray.workers.engine.job import Job
 from moeray.workers.engine.messages import Request, Sampling
 from moeray.workers.engine.sampling import Sampler
 from moeray.workers.engine.stepper import Stepper
-from moeray.workers.models.spec import GroupedAttention, ModelSpec, Rope, Routing
 from moeray.workers.models.step import Capacity
+from moeray.workers.spec import GroupedAttention, ModelSpec, Rope, Routing
 
 VOCAB = 97
 SPEC = ModelSpec(

@@ -9,7 +9,7 @@ from moeray.cluster.verify import paths
 from moeray.kernels.cpu import Pool
 from moeray.kernels.isa import INVARIANT_ISAS
 from moeray.workers.checkpoints.open import open_checkpoint
-from moeray.workers.models.load import load_model
+from moeray.workers.load import load_model
 from tests.support.oracle import assert_right, logprobs, random_tokens
 
 SCRIPT = paths.script_at(random_tokens(700, 256), depth=576)  # into a second split of the pages

@@ -14,7 +14,7 @@ from moeray.cluster.cache import blockfile
 from moeray.cluster.verify.paths import Run, Script
 from moeray.kernels.ops import PAGE_TOKENS, pages_for
 from moeray.workers.checkpoints.open import open_checkpoint
-from moeray.workers.models.load import load_model
+from moeray.workers.load import load_model
 from moeray.workers.models.step import Capacity
 from tests.support.families import FAMILIES, random_model
 from tests.support.oracle import assert_right

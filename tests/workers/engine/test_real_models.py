@@ -9,7 +9,7 @@ from moeray.cluster.cache.store import DiskStore
 from moeray.cluster.verify import paths
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.engine.messages import Sampling
-from moeray.workers.models.load import load_model
+from moeray.workers.load import load_model
 from moeray.workers.models.step import Capacity
 from tests.support.edits import copy_folder, edit_json, edit_tensors
 from tests.support.oracle import assert_right, logprobs, random_tokens

@@ -12,10 +12,10 @@ import pytest
 from moeray.cluster.cache.store import DiskStore
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.engine import shift
+from moeray.workers.engine.context_shift import Window
 from moeray.workers.engine.messages import Sampling
-from moeray.workers.engine.window import Window
 from moeray.workers.errors import UserError
-from moeray.workers.models.load import load_model
+from moeray.workers.load import load_model
 from moeray.workers.models.step import Capacity
 from tests.support.families import random_model
 from tests.support.oracle import MEDIAN_LIMIT, P95_LIMIT, logprobs, random_tokens

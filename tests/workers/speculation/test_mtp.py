@@ -9,16 +9,16 @@ import pytest
 from moeray.cluster.cache.store import DiskStore
 from moeray.kernels.cpu import Pool
 from moeray.workers.checkpoints.open import open_checkpoint
+from moeray.workers.engine.context_shift import Window
 from moeray.workers.engine.messages import Sampling
-from moeray.workers.engine.window import Window
-from moeray.workers.models.load import load_model
+from moeray.workers.load import load_model
 from moeray.workers.models.step import Capacity, Span
 from moeray.workers.speculation.mtp import MtpDrafter
-from tests.support.next_token import Predicting, compute
+from tests.support.mtp import Predicting, compute
 from tests.support.oracle import assert_right, random_tokens
 from tests.support.running import make_pool
+from tests.workers.engine.drafts.drafters import eager
 from tests.workers.engine.fakes import Driver, request_of
-from tests.workers.speculation.drafters import eager
 
 CONTEXT = 256
 

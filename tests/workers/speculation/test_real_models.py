@@ -9,17 +9,17 @@ from moeray.cluster.cache.store import DiskStore
 from moeray.kernels.cpu import Pool
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.engine.messages import Sampling
-from moeray.workers.models.load import load_model
+from moeray.workers.load import load_model
 from moeray.workers.models.step import Capacity
-from moeray.workers.plan import draft_capacity
+from moeray.workers.planning.plan import draft_capacity
 from moeray.workers.speculation import draft_model
 from moeray.workers.speculation.draft_model import ModelDrafter
 from moeray.workers.speculation.ngram import NgramDrafter
 from tests.support.oracle import random_tokens
 from tests.support.running import make_pool
+from tests.workers.engine.drafts.drafters import Oracle, eager
 from tests.workers.engine.fakes import Driver, FakeModel, expected, prompt_of, request_of
-from tests.workers.engine.test_offload import flush
-from tests.workers.speculation.drafters import Oracle, eager
+from tests.workers.engine.store.test_saving import flush
 
 GREEDY = Sampling(temperature=0, logprobs=3)
 CAPACITY = Capacity(32, 1024)

@@ -17,7 +17,7 @@ from moeray.workers.checkpoints.families.feed_forward import (
 )
 from moeray.workers.checkpoints.families.rope import read_rope
 from moeray.workers.checkpoints.files import Fields
-from moeray.workers.models.spec import Indexer, LatentAttention
+from moeray.workers.spec import Indexer, LatentAttention
 
 _V3_DEFAULTS = {"routed_scaling_factor": 2.5, "n_group": 8, "topk_group": 4}
 # What transformers takes for a key that config.json leaves out, where no tensor's shape shows it.

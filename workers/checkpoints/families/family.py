@@ -8,7 +8,7 @@ from moeray.workers.checkpoints.families.feed_forward import FeedForward
 from moeray.workers.checkpoints.families.rope import rope_from_gguf
 from moeray.workers.checkpoints.files import Fields
 from moeray.workers.checkpoints.stored import StoredTensor
-from moeray.workers.models.spec import GroupedAttention, LatentAttention, ModelSpec, Rope
+from moeray.workers.spec import GroupedAttention, LatentAttention, ModelSpec, Rope
 
 Tensors: TypeAlias = Mapping[str, StoredTensor]
 

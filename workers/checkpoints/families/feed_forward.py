@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from moeray.workers.checkpoints.files import Fields
-from moeray.workers.models.spec import NO_ROUTING, Routing
+from moeray.workers.spec import NO_ROUTING, Routing
 
 
 @dataclass(frozen=True)

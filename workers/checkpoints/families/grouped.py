@@ -6,7 +6,7 @@ from typing import Any
 from moeray.workers.checkpoints.families.family import common_config, norm_eps
 from moeray.workers.checkpoints.families.rope import read_rope
 from moeray.workers.checkpoints.files import Fields
-from moeray.workers.models.spec import GroupedAttention, HeadNorm, Rope
+from moeray.workers.spec import GroupedAttention, HeadNorm, Rope
 
 
 def grouped(

@@ -12,7 +12,7 @@ from moeray.workers.checkpoints.families.feed_forward import (
 )
 from moeray.workers.checkpoints.families.grouped import grouped, grouped_from_gguf
 from moeray.workers.checkpoints.files import Fields
-from moeray.workers.models.spec import GroupedAttention, Rope
+from moeray.workers.spec import GroupedAttention, Rope
 
 
 def qwen2(config: Fields) -> Design:

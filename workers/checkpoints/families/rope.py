@@ -8,7 +8,7 @@ import numpy as np
 
 from moeray.workers.checkpoints.files import Fields, unsupported
 from moeray.workers.models.rope import frequencies
-from moeray.workers.models.spec import Rope, Yarn
+from moeray.workers.spec import Rope, Yarn
 
 _MOST_DIMS = 4096  # a header can claim any size
 

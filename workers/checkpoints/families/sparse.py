@@ -6,7 +6,7 @@ from typing import Any
 from moeray.workers.checkpoints.families import deepseek
 from moeray.workers.checkpoints.families.family import Design, Family, Tensors
 from moeray.workers.checkpoints.files import Fields
-from moeray.workers.models.spec import Indexer
+from moeray.workers.spec import Indexer
 
 _MOST_LAYERS = 4096  # a header can claim any number
 _GLM_5_2_CONTEXT = 1 << 20

@@ -1,0 +1,15 @@
+// Sparse attention's indexer, which chooses the positions that a token attends to.
+#pragma once
+
+#include "attention/paged.h"
+
+namespace moeray {
+
+void layer_norm(Cpu& cpu, Rows<float> x, std::span<const float> weight, std::span<const float> bias,
+                float eps, Rows<float> out);
+
+// kernels/ops.py says what the scores are.
+void choose(Cpu& cpu, Heads queries, Rows<float> weights, const Cache& cache, const Batch& batch,
+            Rows<int32_t> chosen);
+
+}  // namespace moeray

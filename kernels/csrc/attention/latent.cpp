@@ -1,0 +1,210 @@
+#include "attention/latent.h"
+
+#include <algorithm>
+#include <climits>
+
+#include "core/numbers.h"
+#include "weights/projections.h"
+
+namespace moeray {
+namespace {
+
+constexpr int kRoundTokens = 32;  // absorbed together; bounds the scratch memory
+
+class LatentAttention {
+ public:
+  LatentAttention(Cpu& cpu, Heads queries, const LatentMatrices& up, const Cache& cache,
+                  Rows<int32_t> chosen, float scale, Heads out)
+      : cpu_(cpu),
+        queries_(queries),
+        out_(out),
+        up_(up),
+        cache_(cache),
+        chosen_(chosen),
+        scale_(scale),
+        rank_(up.value.columns),
+        nope_(up.absorb.columns),
+        rope_(queries.dims - nope_) {
+    const int heads = queries.heads;
+    require(rope_ > 0 && rope_ % 32 == 0 && out.dims > 0 && out.dims % 32 == 0,
+            "rope and value sizes must be multiples of 32");
+    require(rank_ + rope_ <= cache.dims, "a cached row must hold the latent and the rope key");
+    require(out.tokens == queries.tokens && out.heads == heads,
+            "queries must be [tokens, heads, nope + rope], and out [tokens, heads, value dims]");
+    require(up.absorb.rows == heads * rank_ && up.value.rows == heads * out.dims &&
+                up.expand.rows == heads * (nope_ + out.dims) && up.expand.columns == rank_,
+            "the up-projections must match the heads");
+    require(up.expand.format == kBF16Format, "the expanding matrix must be BF16");
+  }
+
+  void run(const Batch& batch) const {
+    require(size_t(queries_.tokens) == batch.positions.size(), "each query needs a position");
+    std::vector<Piece> waiting;
+    const auto flush = [&] {
+      in_rounds(waiting, kRoundTokens, [&](std::span<const Piece> round) { absorbed(round); });
+      waiting.clear();
+    };
+    for (const Piece& piece : batch.pieces(cache_)) {
+      if (cpu_.invariant || !worth_expanding(piece)) {
+        waiting.push_back(piece);
+        continue;
+      }
+      flush();
+      expanded(piece);
+    }
+    flush();
+  }
+
+ private:
+  // The piece's tokens that do not see every earlier position.
+  Piece sparse_part(const Piece& piece) const { return piece.from_position(chosen_.dims); }
+
+  // Expanding a key costs the same for any number of queries, and makes each of them cheaper.
+  // But every key is then expanded and scored, chosen or not.
+  bool worth_expanding(const Piece& piece) const {
+    const auto pairs = [](Piece p) { return p.tokens * (p.first_position + p.tokens / 2.); };
+    const Piece sparse = sparse_part(piece);
+    const double read = pairs(piece) - pairs(sparse) + 1. * sparse.tokens * chosen_.dims;
+    const double expanding = 1. * piece.length() * rank_ * (nope_ + out_.dims);
+    return piece.tokens > kRoundTokens &&
+           expanding + pairs(piece) * (queries_.dims + out_.dims) < read * (2 * rank_ + rope_);
+  }
+
+  // Moves the queries to the latent's space and the results back, so keys are read as cached.
+  // The pieces are adjacent.
+  void absorbed(std::span<const Piece> pieces) const {
+    const int first = pieces[0].first_token, heads = queries_.heads;
+    const int tokens = pieces.back().first_token + pieces.back().tokens - first;
+    std::vector<Piece> parts;
+    for (const Piece& piece : pieces) {
+      const Piece sparse = sparse_part(piece);
+      parts.push_back(piece.part(0, piece.tokens - sparse.tokens));
+      for (int t = sparse.first_token; t < sparse.first_token + sparse.tokens; ++t)
+        parts.push_back({t, 1, chosen_.dims - 1, piece.pages, chosen_[t]});
+    }
+    for (Piece& part : parts) part.first_token -= first;
+    thread_local Scratch scratch;
+    float* memory = scratch.take<float>(size_t(tokens) * heads * (2 * rank_ + rope_));
+    const Heads given = queries_.slice(first, tokens);
+    const Heads moved = Heads::dense(memory, tokens, heads, rank_ + rope_);
+    const Heads mixed = Heads::dense(moved.at(tokens, 0), tokens, heads, rank_);
+    Heads latent_part = moved;
+    latent_part.dims = rank_;
+
+    cpu_.pool.run_light(tokens, heads * rope_, [&](int t) {
+      for (int h = 0; h < heads; ++h)
+        std::copy_n(given.at(t, h) + nope_, rope_, moved.at(t, h) + rank_);
+    });
+    project_heads(cpu_, given, up_.absorb, latent_part);
+    attend_pages(cpu_, moved, cache_, {1, 0}, parts, scale_, mixed);
+    project_heads(cpu_, mixed, up_.value, out_.slice(first, tokens));
+  }
+
+  // Turns one page at a time into a head's keys and values.
+  void expanded(const Piece& piece) const {
+    const int wanted = ceil_div(cpu_.pool.threads(), queries_.heads);
+    const int size = ceil_div(piece.tokens, std::max(wanted, ceil_div(piece.tokens, 1024)));
+    const int parts = ceil_div(piece.tokens, size);
+    const Rows<uint64_t> seen = masks(piece);
+    cpu_.pool.run(parts * queries_.heads, [&](int task) {
+      const int skipped = task % parts * size;
+      Rows<uint64_t> own = seen;
+      if (own.data) own.data += skipped;
+      attend_head(piece.part(skipped, std::min(size, piece.tokens - skipped)), task / parts, own);
+    });
+  }
+
+  // [pages][tokens]: a bit for each key that a token has chosen. Null if they see all.
+  Rows<uint64_t> masks(const Piece& piece) const {
+    if (sparse_part(piece).tokens == 0) return {};
+    const int pages = ceil_div(piece.length(), kPageTokens);
+    thread_local Scratch scratch;
+    const Rows<uint64_t> seen{scratch.take<uint64_t>(size_t(pages) * piece.tokens), pages,
+                              piece.tokens, piece.tokens};
+    cpu_.pool.run(piece.tokens, [&](int t) {
+      const bool all = piece.first_position + t < chosen_.dims;
+      for (int page = 0; page < pages; ++page) seen[page][t] = all ? UINT64_MAX : 0;
+      for (int position : std::span(chosen_[piece.first_token + t], all ? 0 : chosen_.dims))
+        seen[position / kPageTokens][t] |= uint64_t{1} << position % kPageTokens;
+    });
+    return seen;
+  }
+
+  void attend_head(const Piece& piece, int head, Rows<uint64_t> seen) const {
+    const Attention& kernel = cpu_.kernels.attention;
+    std::vector<int32_t> positions(piece.tokens);
+    std::vector<float*> queries(piece.tokens), outs(piece.tokens);
+    for (int t = 0; t < piece.tokens; ++t) {
+      positions[t] = piece.first_position + t;
+      queries[t] = queries_.at(piece.first_token + t, head);
+      outs[t] = out_.at(piece.first_token + t, head);
+    }
+    thread_local Scratch state, page;
+    const int stride = queries_.dims + out_.dims;
+    const Queries q{piece.tokens, queries_.dims, out_.dims, positions.data(),
+                    state.take(kernel.state_bytes(piece.tokens, queries_.dims, out_.dims))};
+    uint16_t* keys = page.take<uint16_t>(kPageTokens * stride);
+    kernel.start(q, queries.data(), scale_);
+    for (int place = 0, pages = ceil_div(piece.length(), kPageTokens); place < pages; ++place) {
+      const Keys cached = cache_.read(cpu_.kernels, piece.pages, place, piece.length(), place + 1,
+                                      {0, rank_ + rope_, 0, rank_});
+      expand(cached, head, {keys, cached.count, stride, stride});
+      kernel.attend(q, {keys, keys + queries_.dims, stride, cached.first_position, cached.count,
+                        cached.upcoming, seen.data ? seen[place] : nullptr});
+    }
+    kernel.finish(q, outs.data(), nullptr);
+  }
+
+  // A row of `out` is the key's nope and rope parts, and then the value.
+  void expand(const Keys& cached, int head, Rows<uint16_t> out) const {
+    const int count = cached.count;
+    const Product& product = cpu_.kernels.expansion;
+    thread_local Scratch group, row;
+    // Always a whole page's form, so that a key does not depend on where a piece ends.
+    std::byte* prepared = group.take(product.group_bytes(rank_, kPageTokens));
+    float* latent = row.take<float>(rank_);
+    for (int t = 0; t < kPageTokens; ++t) {
+      const uint16_t* source = cached.keys + std::min(t, count - 1) * cached.stride;
+      std::transform(source, source + rank_, latent, from_bf16);
+      product.prepare(latent, rank_, t, kPageTokens, prepared);
+      std::copy_n(source + rank_, rope_, out[t] + nope_);
+    }
+    const int panels = (nope_ + out_.dims) / kPanelRows;
+    alignas(64) PanelRow rows[kGroupTokens];
+    for (int i = 0; i < panels; ++i) {
+      product.multiply(up_.expand.panel(head * panels + i), rank_, prepared, kPageTokens, rows);
+      const int column = i * kPanelRows + (i * kPanelRows < nope_ ? 0 : rope_);
+      for (int t = 0; t < count; ++t)
+        std::transform(rows[t], rows[t] + kPanelRows, out[t] + column, to_bf16);
+    }
+  }
+
+  Cpu& cpu_;
+  Heads queries_, out_;
+  const LatentMatrices& up_;
+  Cache cache_;
+  Rows<int32_t> chosen_;
+  float scale_;
+  int rank_, nope_, rope_;
+};
+
+}  // namespace
+
+void attend_latent(Cpu& cpu, Heads queries, const LatentMatrices& up, const Cache& cache,
+                   const Batch& batch, float scale, Heads out) {
+  LatentAttention(cpu, queries, up, cache, {.dims = INT_MAX}, scale, out).run(batch);
+}
+
+void attend_chosen(Cpu& cpu, Heads queries, const LatentMatrices& up, const Cache& cache,
+                   const Batch& batch, Rows<int32_t> chosen, float scale, Heads out) {
+  require(size_t(chosen.count) == batch.positions.size() && chosen.dims > 0,
+          "chosen must be [tokens, top]");
+  for (int t = 0; t < chosen.count; ++t) {
+    if (batch.positions[t] < chosen.dims) continue;
+    const auto [least, most] = std::ranges::minmax(std::span(chosen[t], chosen.dims));
+    require(least >= 0 && most <= batch.positions[t], "a token has chosen what it cannot see");
+  }
+  LatentAttention(cpu, queries, up, cache, chosen, scale, out).run(batch);
+}
+
+}  // namespace moeray

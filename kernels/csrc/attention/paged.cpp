@@ -1,0 +1,218 @@
+#include "attention/paged.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace moeray {
+namespace {
+
+constexpr int kTileRows = 64;
+constexpr int kWantedTasks = 256;  // a constant, so that sums do not depend on the thread count
+// In invariant mode a page's split depends on its place alone, however many tiles there are.
+constexpr int kFixedSplits = 16, kFixedStripePages = 8;
+constexpr size_t kFixedWaveTiles = 64;  // bounds the memory for their partial results
+
+// Query rows of one key head and piece. A row is a token's query head; a token's rows are adjacent.
+// A tile's pages are split between tasks when there are too few tiles to share out: they are
+// dealt to the splits in turn, a stripe at a time.
+struct Tile {
+  const Piece* piece;
+  int key_head, first_row, rows;
+  int length;  // of the sequence, up to the tile's last token
+  int first_task = 0, splits = 1, stripe_pages = 0;
+  size_t partials = 0;  // offset of [splits][rows][value dims], and after them [splits][rows]
+};
+
+class PagedAttention {
+ public:
+  PagedAttention(Cpu& cpu, Heads queries, const Cache& cache, KeyHeads key_heads,
+                 std::span<Tile> tiles, float scale, Heads out)
+      : cpu_(cpu),
+        queries_(queries),
+        out_(out),
+        cache_(cache),
+        key_heads_(key_heads),
+        share_(queries.heads / key_heads.count),
+        scale_(scale),
+        tiles_(tiles) {
+    split();
+  }
+
+  void run() const {
+    cpu_.pool.run(tasks_, [&](int task) {
+      const Tile& tile = *(std::ranges::upper_bound(tiles_, task, {}, &Tile::first_task) - 1);
+      attend(tile, task - tile.first_task);
+    });
+    if (size_t(tasks_) == tiles_.size()) return;
+    const size_t values = size_t(tasks_) / tiles_.size() * out_.dims;
+    const int most_rows = std::ranges::max(tiles_, {}, &Tile::rows).rows;
+    cpu_.pool.run_light(tiles_.size() * most_rows, values, [&](int task) {
+      const Tile& tile = tiles_[task / most_rows];
+      if (tile.splits > 1 && task % most_rows < tile.rows) merge(tile, task % most_rows);
+    });
+  }
+
+ private:
+  int position(const Piece& piece, int row) const { return piece.first_position + row / share_; }
+
+  float* row_of(const Heads& x, const Tile& tile, int row) const {
+    row += tile.first_row;
+    return x.at(tile.piece->first_token + row / share_, tile.key_head * share_ + row % share_);
+  }
+
+  float* partial(const Tile& tile, int split, int row) const {
+    return partials_ + tile.partials + (size_t(split) * tile.rows + row) * out_.dims;
+  }
+
+  float* log_sums(const Tile& tile, int split) const {
+    return partial(tile, tile.splits, 0) + split * tile.rows;
+  }
+
+  void split() {
+    const int most = cpu_.invariant ? kFixedSplits : ceil_div(kWantedTasks, tiles_.size());
+    size_t floats = 0;
+    for (Tile& tile : tiles_) {
+      // Starting and ending a split costs a part of a page's time, so longer sequences get more.
+      const int pages = ceil_div(tile.length, kPageTokens);
+      const int fitted = std::max(ceil_div(pages, most), int(std::sqrt(pages)));
+      tile.stripe_pages = cpu_.invariant ? kFixedStripePages : fitted;
+      tile.splits = std::min(ceil_div(pages, tile.stripe_pages), most);
+      tile.first_task = tasks_;
+      tile.partials = floats;
+      tasks_ += tile.splits;
+      if (tile.splits > 1) floats += size_t(tile.splits) * tile.rows * (out_.dims + 1);
+    }
+    thread_local Scratch scratch;
+    partials_ = scratch.take<float>(floats);
+  }
+
+  void attend(const Tile& tile, int split) const {
+    const bool narrow = tile.rows <= kNarrowRows && !cpu_.invariant;
+    const Attention& kernel = narrow ? cpu_.kernels.narrow_attention : cpu_.kernels.attention;
+    const float* queries[kTileRows];
+    float* outs[kTileRows];
+    int32_t positions[kTileRows];
+    for (int row = 0; row < tile.rows; ++row) {
+      queries[row] = row_of(queries_, tile, row);
+      outs[row] = tile.splits > 1 ? partial(tile, split, row) : row_of(out_, tile, row);
+      positions[row] = position(*tile.piece, tile.first_row + row);
+    }
+    thread_local Scratch scratch;
+    const Queries q{tile.rows, queries_.dims, out_.dims, positions,
+                    scratch.take(kernel.state_bytes(tile.rows, queries_.dims, out_.dims))};
+    const int keys_at = tile.key_head * queries_.dims;
+    const Columns columns{keys_at, queries_.dims, keys_at + key_heads_.values_at, out_.dims};
+    const int pages = ceil_div(tile.length, kPageTokens), stripe = tile.stripe_pages;
+    kernel.start(q, queries, scale_);
+    for (int first = split * stripe; first < pages; first += tile.splits * stripe) {
+      for (int page = first, end = std::min(first + stripe, pages); page < end; ++page) {
+        // After its last page, this thread will most likely take the next split.
+        const int later = first + tile.splits * stripe;
+        const int next = page + 1 == end && later < pages ? later : page + 1;
+        kernel.attend(q, read(tile, page, next, columns));
+      }
+    }
+    kernel.finish(q, outs, tile.splits > 1 ? log_sums(tile, split) : nullptr);
+  }
+
+  Keys read(const Tile& tile, int page, int next, Columns columns) const {
+    const Piece& piece = *tile.piece;
+    if (!piece.chosen)
+      return cache_.read(cpu_.kernels, piece.pages, page, tile.length, next, columns);
+    return cache_.gather(cpu_.kernels, piece.pages, {piece.chosen, size_t(tile.length)}, page,
+                         columns);
+  }
+
+  void merge(const Tile& tile, int row) const {
+    float largest = -INFINITY, total = 0;
+    for (int s = 0; s < tile.splits; ++s) largest = std::max(largest, log_sums(tile, s)[row]);
+    const auto weight = [&](int s) { return std::exp2(log_sums(tile, s)[row] - largest); };
+    for (int s = 0; s < tile.splits; ++s) total += weight(s);
+    float* out = row_of(out_, tile, row);
+    const int dims = out_.dims;
+    std::fill_n(out, dims, 0.f);
+    for (int s = 0; s < tile.splits; ++s) {
+      const float share = weight(s) / total, *part = partial(tile, s, row);
+      for (int i = 0; i < dims; ++i) out[i] += share * part[i];
+    }
+  }
+
+  Cpu& cpu_;
+  Heads queries_, out_;
+  Cache cache_;
+  KeyHeads key_heads_;
+  int share_;  // query heads per key head
+  float scale_;
+  std::span<Tile> tiles_;
+  int tasks_ = 0;
+  float* partials_;
+};
+
+}  // namespace
+
+std::vector<Piece> Batch::pieces(const Cache& cache) const {
+  require(owners.size() == positions.size(), "each token needs a position and an owner");
+  std::vector<Piece> found;
+  for (size_t t = 0; t < owners.size(); ++t) {
+    require(owners[t] >= 0 && owners[t] < page_table.count, "an owner has no row of pages");
+    require(positions[t] >= 0 && positions[t] / kPageTokens < page_table.dims,
+            "a position lies beyond the page table");
+    if (t == 0 || owners[t] != owners[t - 1]) {
+      found.push_back({int(t), 0, positions[t], page_table[owners[t]]});
+    }
+    require(positions[t] == found.back().length(), "a sequence's positions must count up");
+    ++found.back().tokens;
+  }
+  for (const Piece& piece : found) {
+    const auto [least, most] =
+        std::ranges::minmax(std::span(piece.pages, ceil_div(piece.length(), kPageTokens)));
+    require(least >= 0 && most < cache.pages, "a page is outside the cache");
+  }
+  return found;
+}
+
+void store(Cpu& cpu, Rows<float> x, const Batch& batch, const Cache& cache) {
+  require(size_t(x.count) == batch.positions.size() && x.dims == cache.dims,
+          "x must be [tokens, cached dims]");
+  batch.pieces(cache);
+  cpu.pool.run_light(x.count, x.dims, [&](int t) {
+    const int position = batch.positions[t];
+    const int page = batch.page_table[batch.owners[t]][position / kPageTokens];
+    cache.write(page, position % kPageTokens, x[t]);
+  });
+}
+
+void attend_pages(Cpu& cpu, Heads queries, const Cache& cache, KeyHeads key_heads,
+                  std::span<const Piece> pieces, float scale, Heads out) {
+  const int share = queries.heads / key_heads.count;
+  std::vector<Tile> tiles;
+  for (const Piece& piece : pieces) {
+    for (int head = 0; head < key_heads.count; ++head) {
+      for (int row = 0; row < piece.tokens * share; row += kTileRows) {
+        const int rows = std::min(kTileRows, piece.tokens * share - row);
+        tiles.push_back(
+            {&piece, head, row, rows, piece.first_position + ceil_div(row + rows, share)});
+      }
+    }
+  }
+  for (std::span left(tiles); !left.empty();) {
+    const size_t count = cpu.invariant ? std::min(kFixedWaveTiles, left.size()) : left.size();
+    PagedAttention(cpu, queries, cache, key_heads, left.first(count), scale, out).run();
+    left = left.subspan(count);
+  }
+}
+
+void attend_grouped(Cpu& cpu, Heads queries, const Cache& cache, const Batch& batch, float scale,
+                    Heads out) {
+  require(queries.dims > 0 && queries.dims % 32 == 0, "a head's size must be a multiple of 32");
+  const int key_heads = cache.dims / (2 * queries.dims);
+  require(
+      key_heads > 0 && cache.dims == 2 * key_heads * queries.dims && queries.heads % key_heads == 0,
+      "the cache must hold key and value heads that the query heads share evenly");
+  require(size_t(queries.tokens) == batch.positions.size() && out.tokens == queries.tokens &&
+              out.heads == queries.heads && out.dims == queries.dims,
+          "queries and out must both be [tokens, heads, dims]");
+  attend_pages(cpu, queries, cache, {key_heads, cache.dims / 2}, batch.pieces(cache), scale, out);
+}
+
+}  // namespace moeray

@@ -1,0 +1,170 @@
+#include "tokenwise/tokenwise.h"
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <numeric>
+
+#include "weights/pack.h"
+
+namespace moeray {
+namespace {
+
+constexpr int kMostExperts = 2048;
+
+void require_same_shape(Rows<float> x, Rows<float> out) {
+  require(x.count == out.count && x.dims == out.dims, "out must have the input's shape");
+}
+
+float sum_of_squares(const float* x, int count) {
+  float sums[16] = {};  // independent, so that they fit in vectors
+  int i = 0;
+  for (; i + 16 <= count; i += 16) {
+    for (int lane = 0; lane < 16; ++lane) sums[lane] += x[i + lane] * x[i + lane];
+  }
+  for (; i < count; ++i) sums[0] += x[i] * x[i];
+  return std::accumulate(sums, sums + 16, 0.f);
+}
+
+void score(const float* logits, int count, bool sigmoid, float* scores) {
+  if (sigmoid) {
+    for (int i = 0; i < count; ++i) scores[i] = 1 / (1 + std::exp(-logits[i]));
+    return;
+  }
+  const float largest = *std::max_element(logits, logits + count);
+  float total = 0;
+  for (int i = 0; i < count; ++i) total += scores[i] = std::exp(logits[i] - largest);
+  for (int i = 0; i < count; ++i) scores[i] /= total;
+}
+
+// The place of the first largest value, which is then struck out.
+int take_best(float* values, int count) {
+  float* best = std::max_element(values, values + count);
+  *best = -INFINITY;
+  return best - values;
+}
+
+void strike_losing_groups(float* ranks, int experts, const Router& router) {
+  const int size = experts / router.groups;
+  float totals[kMostExperts], members[kMostExperts];
+  for (int g = 0; g < router.groups; ++g) {
+    const float* group = ranks + g * size;
+    std::copy_n(group, size, members);
+    totals[g] = 0;
+    for (int i = 0; i < router.group_best; ++i) totals[g] += group[take_best(members, size)];
+  }
+  for (int i = 0; i < router.kept_groups; ++i) take_best(totals, router.groups);
+  for (int g = 0; g < router.groups; ++g) {
+    if (totals[g] != -INFINITY) std::fill_n(ranks + g * size, size, -INFINITY);
+  }
+}
+
+}  // namespace
+
+void embed(Cpu& cpu, const Matrix& table, std::span<const int32_t> tokens, float scale,
+           Rows<float> out) {
+  require(size_t(out.count) == tokens.size() && out.dims == table.columns,
+          "out must be [tokens, table columns]");
+  for (int token : tokens) require(token >= 0 && token < table.rows, "a token is not in the table");
+  cpu.pool.run(out.count, [&](int t) {
+    unpack_row(table, tokens[t], out[t]);
+    for (float& value : std::span(out[t], out.dims)) value *= scale;
+  });
+}
+
+void gather(Cpu& cpu, Rows<float> x, std::span<const int32_t> rows, Rows<float> out) {
+  require(size_t(out.count) == rows.size() && out.dims == x.dims, "out must be [rows, dims]");
+  for (int row : rows) require(row >= 0 && row < x.count, "a row is out of range");
+  cpu.pool.run_light(out.count, x.dims, [&](int i) { std::copy_n(x[rows[i]], x.dims, out[i]); });
+}
+
+void add(Cpu& cpu, Rows<float> x, float scale, Rows<float> out) {
+  require_same_shape(x, out);
+  cpu.pool.run_light(x.count, x.dims, [&](int t) {
+    std::transform(x[t], x[t] + x.dims, out[t], out[t],
+                   [scale](float more, float sum) { return sum + scale * more; });
+  });
+}
+
+void add_bias(Cpu& cpu, std::span<const float> bias, Rows<float> out) {
+  require(bias.size() == size_t(out.dims), "there must be a bias for each value");
+  cpu.pool.run_light(out.count, out.dims, [&](int t) {
+    std::transform(bias.begin(), bias.end(), out[t], out[t], std::plus());
+  });
+}
+
+void rms_norm(Cpu& cpu, Rows<float> x, std::span<const float> weight, float eps, Rows<float> out) {
+  require_same_shape(x, out);
+  const int run = weight.size();
+  require(run > 0 && x.dims % run == 0, "a row must be whole runs as long as the norm's weights");
+  cpu.pool.run_light(x.count, x.dims, [&](int t) {
+    for (int at = 0; at < x.dims; at += run) {
+      const float* values = x[t] + at;
+      const float inverse = 1 / std::sqrt(sum_of_squares(values, run) / run + eps);
+      std::transform(values, values + run, weight.data(), out[t] + at,
+                     [inverse](float value, float w) { return value * inverse * w; });
+    }
+  });
+}
+
+void rotate(Cpu& cpu, Heads x, Rows<float> turns, bool adjacent_pairs) {
+  require(turns.count == x.tokens && turns.dims == x.dims && x.dims % 2 == 0,
+          "turns must be [tokens, dims], in pairs");
+  const int pairs = x.dims / 2;
+  const auto turn = [](float& a, float& b, float cosine, float sine) {
+    const float first = a * cosine - b * sine;
+    b = a * sine + b * cosine;
+    a = first;
+  };
+  cpu.pool.run_light(x.tokens, x.heads * x.dims, [&](int t) {
+    const float *cosines = turns[t], *sines = cosines + pairs;
+    for (int head = 0; head < x.heads; ++head) {
+      float* __restrict v = x.at(t, head);
+      if (adjacent_pairs) {
+        for (int i = 0; i < pairs; ++i) turn(v[2 * i], v[2 * i + 1], cosines[i], sines[i]);
+      } else {
+        for (int i = 0; i < pairs; ++i) turn(v[i], v[pairs + i], cosines[i], sines[i]);
+      }
+    }
+  });
+}
+
+void route(Cpu& cpu, Rows<float> logits, std::span<const float> bias, const Router& router,
+           Rows<int32_t> ids, Rows<float> weights) {
+  const int experts = logits.dims, active = ids.dims;
+  require(experts > 0 && experts <= kMostExperts && bias.size() == size_t(experts),
+          "there must be 1 to 2048 experts, each with a bias");
+  require(ids.count == logits.count && weights.count == ids.count && weights.dims == active,
+          "ids and weights must both be [tokens, active]");
+  require(router.kept_groups > 0 && router.kept_groups <= router.groups &&
+              experts % router.groups == 0 && router.group_best <= experts / router.groups &&
+              active <= experts / router.groups * router.kept_groups,
+          "the kept groups must be equal and hold the active experts");
+  cpu.pool.run_light(logits.count, 32 * experts, [&](int t) {
+    float scores[kMostExperts], ranks[kMostExperts], total = 0;
+    score(logits[t], experts, router.sigmoid, scores);
+    for (int i = 0; i < experts; ++i) ranks[i] = scores[i] + bias[i];
+    if (router.kept_groups < router.groups) strike_losing_groups(ranks, experts, router);
+    for (int i = 0; i < active; ++i) total += scores[ids[t][i] = take_best(ranks, experts)];
+    const float factor = router.normalize ? router.scale / (total + 1e-20f) : router.scale;
+    for (int i = 0; i < active; ++i) weights[t][i] = scores[ids[t][i]] * factor;
+  });
+}
+
+void defer(Cpu& cpu, Rows<float> weights, int count, Rows<int32_t> ids, Rows<int32_t> late) {
+  const int active = weights.dims;
+  require(ids.count == weights.count && late.count == weights.count && ids.dims == active &&
+              late.dims == active,
+          "weights, ids and late must all be [tokens, active]");
+  cpu.pool.run_light(weights.count, active * active, [&](int t) {
+    const float* w = weights[t];
+    for (int i = 0; i < active; ++i) {
+      int lighter = 0;
+      for (int j = 0; j < active; ++j) lighter += w[j] < w[i] || (w[j] == w[i] && j > i);
+      late[t][i] = -1;
+      if (lighter < count) std::swap(ids[t][i], late[t][i]);
+    }
+  });
+}
+
+}  // namespace moeray

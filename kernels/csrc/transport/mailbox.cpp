@@ -1,0 +1,200 @@
+#include "transport/mailbox.h"
+
+#include <sys/file.h>
+
+#include <algorithm>
+#include <optional>
+#include <utility>
+
+#include "core/futex.h"
+
+namespace moeray {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr timespec kCheckInterval = {0, 50'000'000};  // between looks at whether a peer lives
+constexpr auto kSpin = std::chrono::milliseconds(2);  // a decode layer, on cores of one's own
+// A client on cores of its own polls for this long: being woken costs more than a hop should.
+constexpr auto kPoll = std::chrono::milliseconds(25);
+constexpr timespec kPulseInterval = {0, 500'000'000};
+// Five seconds. Counting looks, not time, spares the server when it is the client that was paused.
+constexpr int kSilentLooks = 100;
+
+double seconds(Clock::duration span) { return std::chrono::duration<double>(span).count(); }
+
+template <class T>
+void copy(Pool& pool, Rows<T> from, Rows<T> to) {
+  pool.run_light(from.count, from.dims, [&](int t) { std::copy_n(from[t], from.dims, to[t]); });
+}
+
+}  // namespace
+
+bool server_lives(int file) {
+  if (flock(file, LOCK_SH | LOCK_NB) != 0) return true;
+  flock(file, LOCK_UN);
+  return false;
+}
+
+Routed Slot::inputs(int tokens) const {
+  return {
+      {reinterpret_cast<float*>(memory + shape.hidden_at()), tokens, shape.width, shape.width},
+      {reinterpret_cast<int32_t*>(memory + shape.ids_at()), tokens, shape.active, shape.active},
+      {reinterpret_cast<float*>(memory + shape.weights_at()), tokens, shape.active, shape.active},
+  };
+}
+
+Rows<float> Slot::out(int tokens) const {
+  return {reinterpret_cast<float*>(memory + shape.out_at()), tokens, shape.width, shape.width};
+}
+
+void Slot::ring() const {
+  ++header().bell;
+  wake_all(header().bell);
+}
+
+SlotServer::SlotServer(Slot slot, uint32_t placement, Cpu& cpu, const Shard& shard)
+    : slot_(slot),
+      placement_(placement),
+      cpu_(cpu),
+      shard_(shard),
+      thread_([this] { serve(); }),
+      heart_([this] { beat(); }) {}
+
+SlotServer::~SlotServer() {
+  stopping_ = 1;
+  wake_all(stopping_);
+  slot_.ring();
+  thread_.join();
+  heart_.join();
+}
+
+void SlotServer::beat() {
+  pthread_setname_np(pthread_self(), "moeray-pulse");
+  for (; !stopping_; sleep_while(stopping_, 0, &kPulseInterval)) ++slot_.header().pulse;
+}
+
+void SlotServer::serve() {
+  pthread_setname_np(pthread_self(), "moeray-mailbox");
+  const Pool::Seat seat(cpu_.pool);
+  SlotHeader& header = slot_.header();
+  Clock::time_point spin_until;
+  while (true) {
+    const uint32_t bell = header.bell, sequence = header.sequence;
+    if (stopping_) return;
+    if (sequence != header.answered) {
+      cpu_.pool.rouse();
+      const auto began = Clock::now();
+      header.status = answer();
+      header.nanoseconds = (Clock::now() - began) / std::chrono::nanoseconds(1);
+      if (header.shares_cores) {
+        cpu_.pool.rest();
+      } else {
+        spin_until = Clock::now() + kSpin;
+      }
+      header.answered = sequence;
+      wake_all(header.answered);
+    } else if (header.polled || Clock::now() < spin_until) {
+      std::this_thread::yield();  // the other slots' threads have this core too
+    } else {
+      sleep_while(header.bell, bell);
+    }
+  }
+}
+
+Status SlotServer::answer() {
+  const SlotHeader& header = slot_.header();
+  const uint32_t tokens = header.tokens;
+  if (header.placement != placement_) return Status::kWrongPlacement;
+  if (tokens > uint32_t(slot_.shape.tokens)) return Status::kBadRequest;
+  try {
+    shard_.compute(cpu_, header.layer, slot_.inputs(tokens), slot_.out(tokens));
+  } catch (const std::invalid_argument&) {
+    return Status::kBadRequest;
+  } catch (const Unavailable&) {
+    return Status::kWrongPlacement;
+  }
+  return Status::kDone;
+}
+
+void MailboxClient::submit(int layer, const Routed& inputs) {
+  const auto began = Clock::now();
+  const auto& [hidden, ids, weights] = inputs;
+  for (const Peer& peer : peers_) {
+    const auto& [tokens, width, active] = peer.slot.shape;
+    require(hidden.count <= tokens && hidden.dims == width && ids.count == hidden.count &&
+                ids.dims == active && weights.count == hidden.count && weights.dims == active,
+            "the request does not fit the mailbox");
+    const Routed slot = peer.slot.inputs(hidden.count);
+    copy(pool_, hidden, slot.hidden);
+    copy(pool_, ids, slot.ids);
+    copy(pool_, weights, slot.weights);
+    SlotHeader& header = peer.slot.header();
+    header.layer = layer, header.tokens = hidden.count, header.placement = placement_;
+    header.shares_cores = shares_cores_;
+  }
+  open_tokens_ = hidden.count;
+  // On shared cores, two pools at work would only preempt each other.
+  if (!shares_cores_) post();
+  const double spent = seconds(Clock::now() - began);
+  wait_seconds_ += spent, transport_seconds_ += spent;
+}
+
+void MailboxClient::post() {
+  ++calls_;
+  posted_ = Clock::now();
+  for (const Peer& peer : peers_) {
+    ++peer.slot.header().sequence;
+    peer.slot.ring();
+  }
+}
+
+void MailboxClient::wait(Rows<float> out) {
+  require(!peers_.empty() && out.count == open_tokens_ && out.dims == peers_[0].slot.shape.width,
+          "out must have the shape of a submitted request");
+  open_tokens_ = -1;
+  const auto began = Clock::now();
+  if (shares_cores_) pool_.rest(), post();
+  std::chrono::nanoseconds longest{};
+  for (const Peer& peer : peers_) {
+    await(peer, began);
+    longest = std::max(longest, std::chrono::nanoseconds(peer.slot.header().nanoseconds.load()));
+  }
+  pool_.rouse();
+  pool_.run_light(out.count, out.dims * peers_.size(), [&](int t) {
+    std::copy_n(peers_[0].slot.out(out.count)[t], out.dims, out[t]);
+    for (size_t i = 1; i < peers_.size(); ++i) {
+      std::transform(out[t], out[t] + out.dims, peers_[i].slot.out(out.count)[t], out[t],
+                     std::plus{});
+    }
+  });
+  const auto ended = Clock::now();
+  wait_seconds_ += seconds(ended - began);
+  transport_seconds_ += seconds(ended - std::clamp(posted_ + longest, began, ended));
+}
+
+void MailboxClient::await(const Peer& peer, Clock::time_point began) const {
+  SlotHeader& header = peer.slot.header();
+  uint32_t pulse = header.pulse;
+  int silent = 0;
+  for (uint32_t answered; (answered = header.answered) != header.sequence;) {
+    const auto waited = Clock::now() - began;
+    if (!shares_cores_ && waited < kPoll) {
+      waited < kSpin ? relax() : std::this_thread::yield();
+      continue;
+    }
+    if (waited > timeout_) throw Unavailable("An expert worker missed its deadline.");
+    if (waited > kSpin && !server_lives(peer.file))
+      throw Unavailable("An expert worker has stopped.");
+    const uint32_t before = std::exchange(pulse, header.pulse.load());
+    silent = pulse == before ? silent + 1 : 0;
+    if (silent > kSilentLooks) throw Unavailable("An expert worker is frozen.");
+    sleep_while(header.answered, answered, &kCheckInterval);
+  }
+  if (header.status == Status::kWrongPlacement) {
+    throw Unavailable("An expert worker holds another version of the placement.");
+  }
+  require(header.status == Status::kDone, "an expert worker refused the layer or an expert id");
+}
+
+}  // namespace moeray

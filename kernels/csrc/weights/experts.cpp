@@ -1,0 +1,235 @@
+#include "weights/experts.h"
+
+#include <algorithm>
+#include <chrono>
+#include <string>
+#include <thread>
+#include <utility>
+
+#include "weights/projections.h"
+
+namespace moeray {
+namespace {
+
+// Pairs are served in waves of about this many, which bounds the scratch memory.
+constexpr int kWavePairs = 384;
+
+// Tokens that one expert serves in one pass over its weights.
+struct Group {
+  const Expert* expert;
+  const int32_t* tokens;
+  const float* weights;
+  int count;
+  // Filled in by its wave:
+  int first_pair = 0, first_panel = 0;
+  size_t gate_input = 0, up_input = 0, down_input = 0, gated = 0;  // offsets into scratch
+};
+
+// Where a panel's result will go, fetched while it is computed.
+void prefetch_row(const float* row) {
+  __builtin_prefetch(row, 1, 2);
+  __builtin_prefetch(row + 16, 1, 2);
+}
+
+class Wave {
+ public:
+  Wave(Cpu& cpu, std::span<Group> groups) : cpu_(cpu), groups_(groups) {
+    size_t bytes = 0;
+    const auto reserve = [&](size_t more) { return std::exchange(bytes, bytes + more); };
+    for (Group& g : groups) {
+      const auto& [gate, up, down] = *g.expert;
+      const auto input = [&](const Matrix& m) {
+        return reserve(product(m).group_bytes(m.columns, g.count));
+      };
+      g.first_pair = std::exchange(pairs_, pairs_ + g.count);
+      g.first_panel = std::exchange(panels_, panels_ + gate.panels());
+      g.gate_input = input(gate);
+      g.up_input = up.format == gate.format ? g.gate_input : input(up);
+      g.down_input = input(down);
+      g.gated = reserve(sizeof(float) * g.count * gate.rows);
+    }
+    thread_local Scratch scratch;
+    scratch_ = scratch.take(bytes);
+  }
+
+  void add(Rows<float> x, Rows<float> out) {
+    cpu_.pool.run_light(pairs_, x.dims, [&](int pair) { prepare_input(x, pair); });
+    cpu_.pool.run(panels_, [&](int panel) { gate_and_up(panel); });
+    cpu_.pool.run_light(pairs_, groups_[0].expert->gate.rows,
+                        [&](int pair) { prepare_down(pair); });
+    // A task owns its columns of `out`, and adds the experts in order.
+    const int panels = out.dims / kPanelRows;
+    const int together = std::clamp(panels / (16 * cpu_.pool.threads()), 1, 4);
+    cpu_.pool.run(ceil_div(panels, together), [&](int task) {
+      for (const Group& g : groups_) {
+        const int end = std::min(panels, (task + 1) * together);
+        for (int panel = task * together; panel < end; ++panel) down(g, panel, out);
+      }
+    });
+  }
+
+ private:
+  const Product& product(const Matrix& m) const { return cpu_.kernels.products[m.format]; }
+
+  const Group& holding(int index, int Group::* first) const {
+    return *(std::ranges::upper_bound(groups_, index, {}, first) - 1);
+  }
+
+  float* gated(const Group& g) const { return reinterpret_cast<float*>(scratch_ + g.gated); }
+
+  void multiply(const Matrix& m, int panel, const Group& g, size_t input, PanelRow* out) const {
+    product(m).multiply(m.panel(panel), m.columns, scratch_ + input, g.count, out);
+  }
+
+  void prepare_input(Rows<float> x, int pair) const {
+    const Group& g = holding(pair, &Group::first_pair);
+    const int t = pair - g.first_pair;
+    product(g.expert->gate).prepare(x[g.tokens[t]], x.dims, t, g.count, scratch_ + g.gate_input);
+    if (g.up_input == g.gate_input) return;
+    product(g.expert->up).prepare(x[g.tokens[t]], x.dims, t, g.count, scratch_ + g.up_input);
+  }
+
+  void gate_and_up(int index) const {
+    const Group& g = holding(index, &Group::first_panel);
+    const int panel = index - g.first_panel;
+    float* out = gated(g) + panel * kPanelRows;
+    for (int t = 0; t < g.count; ++t) prefetch_row(out + t * g.expert->gate.rows);
+    alignas(64) PanelRow gate[kGroupTokens], up[kGroupTokens];
+    multiply(g.expert->gate, panel, g, g.gate_input, gate);
+    multiply(g.expert->up, panel, g, g.up_input, up);
+    cpu_.kernels.gate(gate, up, g.count, out, g.expert->gate.rows);
+  }
+
+  void prepare_down(int pair) const {
+    const Group& g = holding(pair, &Group::first_pair);
+    const Matrix& down = g.expert->down;
+    const int t = pair - g.first_pair;
+    product(down).prepare(gated(g) + t * down.columns, down.columns, t, g.count,
+                          scratch_ + g.down_input);
+  }
+
+  void down(const Group& g, int panel, Rows<float> out) const {
+    float* targets[kGroupTokens];
+    for (int t = 0; t < g.count; ++t) {
+      targets[t] = out[g.tokens[t]] + panel * kPanelRows;
+      prefetch_row(targets[t]);
+    }
+    alignas(64) PanelRow rows[kGroupTokens];
+    multiply(g.expert->down, panel, g, g.down_input, rows);
+    cpu_.kernels.accumulate(rows, g.weights, g.count, targets);
+  }
+
+  Cpu& cpu_;
+  std::span<Group> groups_;
+  int pairs_ = 0, panels_ = 0;
+  std::byte* scratch_;
+};
+
+// The tokens that chose one expert.
+struct Queue {
+  const Expert* expert;
+  std::vector<int32_t> tokens;
+  std::vector<float> weights;
+};
+
+std::span<Queue> empty_queues(size_t count) {
+  thread_local std::vector<Queue> queues;
+  if (queues.size() < count) queues.resize(count);
+  const std::span wanted(queues.data(), count);
+  for (Queue& queue : wanted) queue.tokens.clear(), queue.weights.clear();
+  return wanted;
+}
+
+void serve(Cpu& cpu, std::span<const Queue> queues, Rows<float> x, Rows<float> out) {
+  require(out.count == x.count && out.dims == x.dims, "out must have the input's shape");
+  std::vector<Group> groups;
+  for (const auto& [expert, tokens, weights] : queues) {
+    if (tokens.empty() || !expert->gate.rows) continue;
+    const int count = tokens.size(), size = group_size(count);
+    for (int first = 0; first < count; first += size) {
+      groups.push_back({expert, &tokens[first], &weights[first], std::min(size, count - first)});
+    }
+  }
+  cpu.pool.run_light(out.count, out.dims, [&](int t) { std::fill_n(out[t], out.dims, 0.f); });
+  for (auto first = groups.begin(), end = first; first != groups.end(); first = end) {
+    for (int pairs = 0; end != groups.end() && pairs < kWavePairs; ++end) pairs += end->count;
+    Wave(cpu, {first, end}).add(x, out);
+  }
+}
+
+}  // namespace
+
+void Expert::check(int width) const {
+  require(gate.columns == width && up.columns == width && down.rows == width,
+          "an expert must take and give the hidden width");
+  require(gate.rows == up.rows && gate.rows == down.columns,
+          "gate, up and down must share the intermediate width");
+}
+
+size_t Expert::bytes() const {
+  const auto of = [](const Matrix& m) -> size_t { return m.panel(m.panels()) - m.data; };
+  return of(gate) + of(up) + of(down);
+}
+
+void Shard::hold(Layers layers) {
+  require(width_ > 0 && width_ % kPanelRows == 0, "the hidden width must be a multiple of 32");
+  for (const auto& [layer, experts] : layers) {
+    for (const auto& expert : experts) {
+      if (expert) expert->check(width_);
+    }
+  }
+  auto other = std::make_shared<const Layers>(std::move(layers));
+  {
+    const std::lock_guard lock(mutex_);
+    layers_.swap(other);
+  }
+  // Only this thread waits: a lock that calls held would stop decode behind a long prefill.
+  while (other.use_count() > 1) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+}
+
+std::shared_ptr<const Shard::Layers> Shard::held() const {
+  const std::lock_guard lock(mutex_);
+  return layers_;
+}
+
+void Shard::compute(Cpu& cpu, int layer, const Routed& inputs, Rows<float> out) const {
+  const auto began = std::chrono::steady_clock::now();
+  const auto& [hidden, ids, weights] = inputs;
+  const auto layers = held();
+  const auto found = layers->find(layer);
+  require(found != layers->end(), "this worker holds no experts of that layer");
+  require(hidden.dims == width_, "hidden must have the experts' width");
+  require(ids.count == hidden.count && weights.count == ids.count && weights.dims == ids.dims,
+          "ids and weights must both be [tokens, active]");
+  const std::span<Queue> queues = empty_queues(found->second.size());
+  uint64_t pairs = 0, bytes = 0;
+  for (int t = 0; t < ids.count; ++t) {
+    for (int slot = 0; slot < ids.dims; ++slot) {
+      // Read once: a client that gave up on this request may be writing the next.
+      const int32_t id = *static_cast<volatile int32_t*>(ids[t] + slot);
+      if (id < 0) continue;
+      require(size_t(id) < queues.size(), "an expert id is out of range");
+      const auto& expert = found->second[id];
+      if (!expert) throw Unavailable("Expert " + std::to_string(id) + " is not held here.");
+      ++pairs;
+      if (queues[id].tokens.empty()) bytes += expert->bytes();
+      queues[id].expert = &*expert;
+      queues[id].tokens.push_back(t);
+      queues[id].weights.push_back(weights[t][slot]);
+    }
+  }
+  serve(cpu, queues, hidden, out);
+  ++counters_.calls, counters_.pairs += pairs, counters_.bytes += bytes;
+  counters_.nanoseconds += (std::chrono::steady_clock::now() - began) / std::chrono::nanoseconds(1);
+}
+
+void mlp(Cpu& cpu, const Expert& expert, Rows<float> x, Rows<float> out) {
+  expert.check(x.dims);
+  const std::span<Queue> all = empty_queues(1);
+  for (int t = 0; t < x.count; ++t) all[0].tokens.push_back(t);
+  all[0].weights.assign(x.count, 1.f);
+  all[0].expert = &expert;
+  serve(cpu, all, x, out);
+}
+
+}  // namespace moeray

@@ -1,0 +1,69 @@
+// The fused feed-forward: group by expert, gate and up, activation, down, combine.
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <stdexcept>
+#include <vector>
+
+#include "core/cpu.h"
+
+namespace moeray {
+
+// Or a slice of one's intermediate dimension, which may be empty.
+struct Expert {
+  Matrix gate, up, down;
+
+  void check(int width) const;
+  size_t bytes() const;
+};
+
+struct Routed {
+  Rows<float> hidden;   // [tokens, width]
+  Rows<int32_t> ids;    // [tokens, active]; a negative one is skipped
+  Rows<float> weights;  // [tokens, active]
+};
+
+// The step is void, and safe to retry.
+struct Unavailable : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// One expert worker's share of the model. Any thread may call it.
+class Shard {
+ public:
+  using Layers = std::map<int, std::vector<std::optional<Expert>>>;  // empty where not held
+
+  // Of the calls that were answered.
+  struct Counters {
+    std::atomic<uint64_t> calls, pairs, nanoseconds, bytes;
+  };
+
+  Shard(int width, Layers layers) : width_(width) { hold(std::move(layers)); }
+
+  // Later calls use these experts. Returns once no call reads the earlier ones.
+  void hold(Layers layers);
+
+  // out = the weighted sum of each token's experts, added in the order of their ids.
+  // Throws Unavailable if one of them is not held.
+  void compute(Cpu& cpu, int layer, const Routed& inputs, Rows<float> out) const;
+
+  const Counters& counters() const { return counters_; }
+
+ private:
+  std::shared_ptr<const Layers> held() const;
+
+  int width_;
+  mutable std::mutex mutex_;
+  std::shared_ptr<const Layers> layers_;
+  mutable Counters counters_;
+};
+
+// out = down(silu(gate(x)) * up(x))
+void mlp(Cpu& cpu, const Expert& expert, Rows<float> x, Rows<float> out);
+
+}  // namespace moeray

@@ -1,0 +1,79 @@
+#include "weights/projections.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace moeray {
+namespace {
+
+constexpr int kMostProjections = 4;
+
+void copy_rows(const PanelRow* rows, int tokens, int width, float* out, ptrdiff_t stride) {
+  for (int t = 0; t < tokens; ++t, out += stride) {
+    width == kPanelRows ? std::memcpy(out, rows[t], sizeof(PanelRow))
+                        : std::memcpy(out, rows[t], width * sizeof(float));
+  }
+}
+
+}  // namespace
+
+void project(Cpu& cpu, Rows<float> x, std::span<const Projection> projections) {
+  require(projections.size() <= kMostProjections, "at most four matrices share an input");
+  const int size = group_size(x.count), groups = ceil_div(x.count, size);
+  const auto tokens_in = [&](int group) { return std::min(size, x.count - group * size); };
+
+  // Matrices of one format read the same prepared tokens.
+  size_t offsets[kFormatCount], group_bytes = 0;
+  int formats[kMostProjections], format_count = 0, panels = 0;
+  for (const auto& [matrix, out] : projections) {
+    require(matrix.columns == x.dims, "a matrix needs a column for each input value");
+    require(out.count == x.count && out.dims == matrix.rows, "out must be [tokens, matrix rows]");
+    panels += matrix.panels();
+    if (std::count(formats, formats + format_count, matrix.format)) continue;
+    formats[format_count++] = matrix.format;
+    offsets[matrix.format] = group_bytes;
+    group_bytes += cpu.kernels.products[matrix.format].group_bytes(x.dims, size);
+  }
+  thread_local Scratch scratch;
+  std::byte* prepared = scratch.take(groups * group_bytes);
+
+  cpu.pool.run_light(x.count, x.dims, [&](int token) {
+    const int group = token / size;
+    for (int format : std::span(formats, format_count)) {
+      cpu.kernels.products[format].prepare(x[token], x.dims, token % size, tokens_in(group),
+                                           prepared + group * group_bytes + offsets[format]);
+    }
+  });
+  cpu.pool.run(groups * panels, [&](int task) {
+    const int group = task / panels;
+    int panel = task % panels;
+    const Projection* p = projections.data();
+    for (; panel >= p->matrix.panels(); ++p) panel -= p->matrix.panels();
+    const int format = p->matrix.format, row = panel * kPanelRows;
+    alignas(64) PanelRow rows[kGroupTokens];
+    cpu.kernels.products[format].multiply(p->matrix.panel(panel), x.dims,
+                                          prepared + group * group_bytes + offsets[format],
+                                          tokens_in(group), rows);
+    copy_rows(rows, tokens_in(group), std::min(kPanelRows, p->matrix.rows - row),
+              p->out[group * size] + row, p->out.stride);
+  });
+}
+
+void project_heads(Cpu& cpu, Heads x, const Matrix& matrix, Heads out) {
+  const Product& product = cpu.kernels.products[matrix.format];
+  const int panels = out.dims / kPanelRows;
+  cpu.pool.run(x.heads, [&](int head) {
+    thread_local Scratch scratch;
+    std::byte* prepared = scratch.take(product.group_bytes(matrix.columns, x.tokens));
+    for (int t = 0; t < x.tokens; ++t) {
+      product.prepare(x.at(t, head), matrix.columns, t, x.tokens, prepared);
+    }
+    alignas(64) PanelRow rows[kGroupTokens];
+    for (int i = 0; i < panels; ++i) {
+      product.multiply(matrix.panel(head * panels + i), matrix.columns, prepared, x.tokens, rows);
+      copy_rows(rows, x.tokens, kPanelRows, out.at(0, head) + i * kPanelRows, out.token_stride);
+    }
+  });
+}
+
+}  // namespace moeray

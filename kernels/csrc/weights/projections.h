@@ -1,0 +1,26 @@
+// Dense products.
+#pragma once
+
+#include <span>
+
+#include "core/cpu.h"
+
+namespace moeray {
+
+struct Projection {
+  Matrix matrix;
+  Rows<float> out;
+};
+
+// out = x @ matrix.T, for each.
+void project(Cpu& cpu, Rows<float> x, std::span<const Projection> projections);
+
+// Each head of x, for at most kGroupTokens tokens, times its own rows of the matrix.
+void project_heads(Cpu& cpu, Heads x, const Matrix& matrix, Heads out);
+
+// The size of the fewest equal groups that hold `tokens`.
+inline int group_size(int tokens) {
+  return tokens ? ceil_div(tokens, ceil_div(tokens, kGroupTokens)) : 1;
+}
+
+}  // namespace moeray

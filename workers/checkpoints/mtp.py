@@ -1,0 +1,35 @@
+"""The multi-token prediction layer that some checkpoints keep after the model's own."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from moeray.workers.checkpoints.families.family import Design
+from moeray.workers.checkpoints.stored import StoredTensor
+from moeray.workers.errors import UserError
+from moeray.workers.spec import LatentAttention
+
+
+def has_next_token_layer(design: Design, found: Mapping[str, StoredTensor]) -> bool:
+    """Settings cannot tell: many conversions drop the tensors and still count the layer."""
+    return f"blk.{design.spec.layers}.nextn.eh_proj" in found
+
+
+def with_next_token_layer(
+    source: Path, design: Design, found: Mapping[str, StoredTensor]
+) -> Design:
+    spec = design.spec
+    if not has_next_token_layer(design, found):
+        raise UserError(
+            f"--speculate mtp needs a multi-token prediction layer, and {source} has none after "
+            f"its {spec.layers} layers. Only DeepSeek V3 and GLM-4.5 and their successors publish "
+            "one, and many conversions drop it. Use a checkpoint that keeps it, put its "
+            "mtp-*.gguf beside a GGUF, or use --speculate ngram."
+        )
+    attention = spec.attention
+    if isinstance(attention, LatentAttention) and (indexer := attention.indexer):
+        indexer = replace(indexer, layers=(*indexer.layers, spec.layers))  # it never shares one
+        attention = replace(attention, indexer=indexer)
+    return replace(
+        design, spec=replace(spec, layers=spec.layers + 1, attention=attention, mtp=True)
+    )

@@ -1,0 +1,1 @@
+"""Verifying drafts, and choosing their length."""

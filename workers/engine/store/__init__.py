@@ -1,0 +1,1 @@
+"""Saving pages to the prefix cache, and restoring them."""

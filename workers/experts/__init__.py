@@ -1,0 +1,1 @@
+"""The routed experts, and the ways activations reach them."""

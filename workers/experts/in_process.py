@@ -1,0 +1,18 @@
+"""Experts that need no transport."""
+
+from moeray.kernels.ops import Tensor
+from moeray.workers.experts.shard import ExpertShard
+
+
+class LocalExperts:
+    """An `Experts` that runs on the decoder's own pool."""
+
+    def __init__(self, shard: ExpertShard) -> None:
+        self._shard = shard
+        self.counters = shard.counters
+
+    def submit(self, layer: int, hidden: Tensor, ids: Tensor, weights: Tensor) -> None:
+        self._open = layer, hidden, ids, weights
+
+    def wait(self, out: Tensor) -> None:
+        self._shard.compute(*self._open, out)

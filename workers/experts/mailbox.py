@@ -1,0 +1,151 @@
+"""Experts on this host, through shared memory. csrc/transport/mailbox.h has the protocol."""
+
+import fcntl
+import mmap
+import os
+import secrets
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moeray.kernels import _native
+from moeray.kernels.cpu import Pool
+from moeray.kernels.ops import Tensor
+from moeray.workers.errors import ExpertsUnavailable
+from moeray.workers.experts.callback import CallbackExperts
+from moeray.workers.experts.shard import ExpertShard
+from moeray.workers.models.experts import Experts
+
+SLOTS_PER_CLIENT = 2
+SLOT_ACTIVATION_BYTES = 8 << 20
+TIMEOUT_SECONDS = 120.0  # for a worker that is stuck; a dead or frozen one is noticed sooner
+
+
+@dataclass(frozen=True)
+class Address:
+    """The memory has no name in the file system, so it cannot outlive its processes."""
+
+    path: str
+    name: str  # tells a restarted worker from one that had the same process id
+    tokens: int
+    width: int
+    active: int
+    cpus: tuple[int, ...]  # that the worker computes on
+
+
+class Mailbox:
+    """A mapping of one expert worker's slots."""
+
+    def __init__(self, address: Address) -> None:
+        try:
+            self.file = os.open(address.path, os.O_RDWR)
+        except OSError as error:
+            raise ExpertsUnavailable(f"An expert worker's mailbox is gone: {error}") from error
+        weakref.finalize(self, os.close, self.file)
+        if address.name not in os.readlink(f"/proc/self/fd/{self.file}"):
+            raise ExpertsUnavailable("An expert worker's mailbox is gone.")
+        self.shape = _native.SlotShape(address.tokens, address.width, address.active)
+        memory = np.frombuffer(mmap.mmap(self.file, 0), np.uint8)
+        self._slots = memory.reshape(-1, SLOTS_PER_CLIENT, _whole_pages(self.shape.bytes))
+
+    def is_served(self) -> bool:
+        return _native.server_lives(self.file)
+
+    def memory(self, client: int, lane: int) -> NDArray[np.uint8]:
+        """One slot's bytes, which start on a page."""
+        return self._slots[client, lane, : self.shape.bytes]
+
+    def slot(self, client: int, lane: int) -> "_native.Slot":
+        return _native.Slot(self.memory(client, lane), self.shape)
+
+
+def _whole_pages(size: int) -> int:
+    return -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+
+
+class MailboxServer:
+    def __init__(
+        self, shard: ExpertShard, clients: int, placement: int, tokens: int | None = None
+    ) -> None:
+        """A slot holds `tokens`. Its memory costs nothing until it is used."""
+        self._shard = shard
+        width, active = shard.spec.hidden, shard.spec.routing.active
+        tokens = tokens or min(SLOT_ACTIVATION_BYTES // (4 * width), 4096)
+        slot_bytes = _whole_pages(_native.SlotShape(tokens, width, active).bytes)
+        name = f"moeray-mailbox-{secrets.token_hex(8)}"
+        self._file = os.fdopen(os.memfd_create(name), "rb+", buffering=0)
+        self._file.truncate(clients * SLOTS_PER_CLIENT * slot_bytes)
+        fcntl.flock(self._file, fcntl.LOCK_EX)
+        path = f"/proc/{os.getpid()}/fd/{self._file.fileno()}"
+        self.address = Address(path, name, tokens, width, active, tuple(shard.pool.cpus))
+        mailbox = Mailbox(self.address)
+        self._servers = [
+            _native.SlotServer(mailbox.slot(client, lane), placement, shard.pool, shard.native)
+            for client in range(clients)
+            for lane in range(SLOTS_PER_CLIENT)
+        ]
+
+    def compute(
+        self,
+        layer: int,
+        hidden: NDArray[np.float32],
+        ids: NDArray[np.int32],
+        weights: NDArray[np.float32],
+    ) -> NDArray[np.float32]:
+        """For batches that came another way. Requests in the slots get turns in between."""
+        out = np.empty(hidden.shape, np.float32)
+        self._shard.compute(layer, hidden, ids, weights, out)
+        return out
+
+    def close(self) -> None:
+        self._servers.clear()
+        self._file.close()
+
+
+class MailboxExperts:
+    """An `Experts`. Batches that do not fit a slot go to `large`."""
+
+    def __init__(
+        self,
+        addresses: Sequence[Address],
+        client: int,
+        placement: int,
+        pool: Pool,
+        shares_cores: bool,
+        large: Experts | None = None,
+        timeout: float = TIMEOUT_SECONDS,
+    ) -> None:
+        self._client = client
+        self._native = _native.MailboxClient(pool, placement, shares_cores, timeout)
+        self._large = CallbackExperts(pool, large) if large else self._native
+        self._slot_tokens = min(address.tokens for address in addresses)
+        self.attach(addresses)
+
+    @property
+    def calls(self) -> int:
+        return self._native.calls
+
+    def counters(self) -> dict[str, float]:
+        """Without the batches that went to `large`."""
+        return {
+            "mailbox_calls": self._native.calls,
+            "expert_wait_seconds": self._native.wait_seconds,
+            "transport_seconds": self._native.transport_seconds,
+        }
+
+    def attach(self, addresses: Sequence[Address]) -> None:
+        """Between steps: follow workers that have restarted."""
+        mailboxes = [Mailbox(address) for address in addresses]
+        self._native.attach([(box.slot(self._client, 0), box.file, box) for box in mailboxes])
+
+    def submit(self, layer: int, hidden: Tensor, ids: Tensor, weights: Tensor) -> None:
+        self._carrier(hidden).submit(layer, hidden, ids, weights)
+
+    def wait(self, out: Tensor) -> None:
+        self._carrier(out).wait(out)
+
+    def _carrier(self, batch: Tensor) -> Experts:
+        return self._native if len(batch) <= self._slot_tokens else self._large

@@ -1,0 +1,235 @@
+"""One worker's slice of the routed experts that its host holds."""
+
+import mmap
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moeray.kernels import _native
+from moeray.kernels.cpu import Pool
+from moeray.kernels.matrix import FORMATS, Matrix, allocate, pack, packed_bytes
+from moeray.workers.checkpoints.checkpoint import Checkpoint
+from moeray.workers.checkpoints.stored import StoredTensor
+from moeray.workers.checkpoints.weights import Progress, Quantize, packed_format
+from moeray.workers.errors import ExpertsUnavailable, UserError
+
+READ_AHEAD = 8  # matrices that the disk fetches while earlier ones are packed
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    """What a worker holds of a stored matrix: some rows, or some columns."""
+
+    stored: StoredTensor
+    first_column: int
+    columns: int
+    format: str
+
+    @property
+    def nbytes(self) -> int:
+        return packed_bytes(self.format, self.stored.rows, self.columns)
+
+    def raw(self) -> NDArray[np.uint8]:
+        layout = FORMATS[self.stored.format]
+        start, size = (
+            n // layout.block * layout.source_bytes for n in (self.first_column, self.columns)
+        )
+        if not self.stored.rows:
+            return np.empty((0, size), np.uint8)
+        return self.stored.raw()[:, start : start + size]
+
+
+def expert_slice(down: StoredTensor, expert: int, index: int, count: int) -> range:
+    """A worker's share of the intermediate dimension, in whole blocks. Remainders rotate."""
+    block = FORMATS[down.format].block
+    each, left_over = divmod(down.columns // block, count)
+    sizes = [each + ((worker - expert * left_over) % count < left_over) for worker in range(count)]
+    first = sum(sizes[:index])
+    return range(first * block, (first + sizes[index]) * block)
+
+
+def _parts(
+    checkpoint: Checkpoint, layer: int, expert: int, index: int, count: int, quantize: Quantize
+) -> Iterator[Part]:
+    """Its gate, up and down."""
+    names = [f"blk.{layer}.ffn_{part}_exps.{expert}" for part in ("gate", "up", "down")]
+    share = expert_slice(checkpoint.tensors[names[2]], expert, index, count)
+    for name in names:
+        stored = checkpoint.tensors[name]
+        format = packed_format(name, stored.format, quantize)
+        if name == names[2]:
+            yield Part(stored, share.start, len(share), format)
+        else:
+            yield Part(stored.row_range(share.start, share.stop), 0, stored.columns, format)
+
+
+def shard_bytes(
+    checkpoint: Checkpoint,
+    index: int,
+    count: int,
+    quantize: Quantize = None,
+    layers: Iterable[int] | None = None,
+    experts: Collection[int] | None = None,
+) -> int:
+    spec = checkpoint.spec
+    return sum(
+        part.nbytes
+        for layer in (spec.expert_layers if layers is None else layers)
+        for expert in (range(spec.routing.experts) if experts is None else experts)
+        for part in _parts(checkpoint, layer, expert, index, count, quantize)
+    )
+
+
+def require_experts(checkpoint: Checkpoint) -> None:
+    if not checkpoint.spec.expert_layers:
+        raise UserError(
+            f"{checkpoint.files[0]} has no routed experts for an expert host to hold. "
+            "Serve it without expert hosts."
+        )
+
+
+def expert_bytes(
+    checkpoint: Checkpoint, quantize: Quantize, layers: Iterable[int] | None = None
+) -> int:
+    """The RAM that one expert id takes on a host, in all its layers and slices."""
+    require_experts(checkpoint)
+    return shard_bytes(checkpoint, 0, 1, quantize, layers, experts=[0])
+
+
+class ExpertShard:
+    """Slice `index` of `count`. The results of all the slices add up to the experts' sum.
+
+    It starts out holding `experts`, or all. An id stands for that expert in every layer.
+    """
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        pool: Pool,
+        index: int = 0,
+        count: int = 1,
+        quantize: Quantize = None,
+        progress: Progress | None = None,
+        layers: Iterable[int] | None = None,
+        experts: Collection[int] | None = None,
+    ) -> None:
+        self.spec = spec = checkpoint.spec
+        self.pool, self.count = pool, count
+        self.layers = tuple(spec.expert_layers if layers is None else layers)
+        self.held: frozenset[int] = frozenset()
+        self.native = _native.Shard(spec.hidden, {})
+        self._checkpoint, self._index, self._quantize = checkpoint, index, quantize
+        self._progress = progress
+        self._matrices: dict[tuple[int, int], list[Matrix]] = {}  # by layer and expert
+        self._loaded_bytes = 0
+        self._changing = threading.Lock()
+        self.hold(range(spec.routing.experts) if experts is None else experts)
+
+    def hold(self, experts: Collection[int]) -> None:
+        """Load those that are missing, then release the others. Calls are served all the while.
+
+        If loading fails, it holds what it held before.
+        """
+        wanted, ids = frozenset(experts), range(self.spec.routing.experts)
+        if not wanted.issubset(ids):
+            raise ValueError(f"The model's experts are 0 to {ids[-1]}.")
+        with self._changing:
+            matrices = {key: three for key, three in self._matrices.items() if key[1] in wanted}
+            matrices |= self._load(sorted(wanted - self.held))
+            self.native.hold(
+                {layer: [matrices.get((layer, id)) for id in ids] for layer in self.layers}
+            )
+            self._matrices, self.held = matrices, wanted
+
+    def slice(self, layer: int, expert: int) -> tuple[int, Matrix, Matrix, Matrix]:
+        """Where this worker's share of the intermediate dimension starts; gate, up and down."""
+        gate, up, down = self._matrices[layer, expert]
+        stored = self._checkpoint.tensors[f"blk.{layer}.ffn_down_exps.{expert}"]
+        return expert_slice(stored, expert, self._index, self.count).start, gate, up, down
+
+    def compute(
+        self,
+        layer: int,
+        hidden: NDArray[np.float32],
+        ids: NDArray[np.int32],
+        weights: NDArray[np.float32],
+        out: NDArray[np.float32],
+    ) -> None:
+        """Raises ExpertsUnavailable if `ids` names an expert that is not held."""
+        self.native.compute(self.pool, layer, hidden, ids, weights, out)
+
+    def counters(self) -> dict[str, float]:
+        """Since it started, whichever transport brought the calls."""
+        names = "expert_calls", "expert_tokens", "expert_seconds", "expert_bytes"
+        counted = dict(zip(names, self.native.counters(), strict=True))
+        return {**counted, "expert_loaded_bytes": self._loaded_bytes}
+
+    def _load(self, experts: list[int]) -> dict[tuple[int, int], list[Matrix]]:
+        share = self._index, self.count, self._quantize
+        parts = [
+            (layer, expert, part)
+            for layer in self.layers
+            for expert in experts
+            for part in _parts(self._checkpoint, layer, expert, *share)
+        ]
+        # Each id has a mapping of its own, which goes back to the system with its last matrix.
+        sizes = dict.fromkeys(experts, 0)
+        for _, expert, part in parts:
+            sizes[expert] += part.nbytes
+        free = {expert: allocate(size) for expert, size in sizes.items()}
+
+        matrices: dict[tuple[int, int], list[Matrix]] = {}
+        raws = _read_ahead([part for _, _, part in parts])
+        for layer, expert, part in parts:
+            memory, free[expert] = free[expert][: part.nbytes], free[expert][part.nbytes :]
+            matrices.setdefault((layer, expert), []).append(self._pack(part, next(raws), memory))
+            # Now that they are unmapped: cached pages would crowd out the weights' huge pages.
+            _advise(part.stored, os.POSIX_FADV_DONTNEED)
+            size = part.stored.nbytes * part.columns // part.stored.columns
+            self._loaded_bytes += size
+            if self._progress:
+                self._progress(size)
+        return matrices
+
+    def _pack(self, part: Part, raw: NDArray[np.uint8], memory: NDArray[np.uint8]) -> Matrix:
+        """While calls come in, packing takes at most half of the pool's time."""
+        calls, began = self.native.counters()[0], time.perf_counter()
+        format = part.stored.format
+        matrix = pack(format, raw, part.columns, self.pool, to=part.format, memory=memory)
+        if self.native.counters()[0] != calls:
+            time.sleep(time.perf_counter() - began)
+        return matrix
+
+
+def _read_ahead(parts: list[Part]) -> Iterator[NDArray[np.uint8]]:
+    """Other threads wait for the disk and join scales to codes, so that the pool only packs."""
+
+    def read(part: Part) -> NDArray[np.uint8]:
+        _advise(part.stored, os.POSIX_FADV_WILLNEED)
+        raw = part.raw()
+        raw[:, :: mmap.PAGESIZE].max(initial=0)
+        return raw
+
+    with ThreadPoolExecutor(READ_AHEAD, "load") as threads:
+        later = (threads.submit(read, part) for part in parts)
+        started = deque(islice(later, READ_AHEAD))
+        while started:
+            started.extend(islice(later, 1))
+            yield started.popleft().result()
+
+
+def _advise(tensor: StoredTensor, advice: int) -> None:
+    if tensor.nbytes:  # a length of zero would mean the rest of the file
+        with tensor.path.open("rb", buffering=0) as file:
+            os.posix_fadvise(file.fileno(), tensor.offset, tensor.nbytes, advice)
+
+
+_native.raise_when_unavailable(ExpertsUnavailable)

@@ -1,0 +1,1 @@
+"""Experts on other hosts."""

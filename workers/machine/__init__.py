@@ -1,0 +1,1 @@
+"""What this host has: its CPUs, memory, GPUs and files."""

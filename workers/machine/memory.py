@@ -1,0 +1,57 @@
+"""How much memory this process and its children may still take."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from moeray.workers.machine.cgroups import MEMBERSHIP, enclosing
+
+# For cgroup versions 2 and 1: the limit, and the use that cannot be reclaimed.
+LIMITS = {"memory.max": ("anon", "shmem"), "memory.limit_in_bytes": ("total_rss", "total_shmem")}
+CGROUPS = Path("/sys/fs/cgroup")
+RECLAIMABLE = ("MemFree", "Active(file)", "Inactive(file)", "SReclaimable")
+
+
+@dataclass(frozen=True)
+class NodeMemory:
+    total: int
+    available: int
+
+
+def available_bytes(membership: Path = MEMBERSHIP, root: Path = CGROUPS) -> int:
+    """The least that the host and any enclosing cgroup have left. Cached files count as free."""
+    room = [limit - used for limit, used in _limits(membership, root)]
+    return max(min([psutil.virtual_memory().available, *room]), 0)
+
+
+def total_bytes(membership: Path = MEMBERSHIP, root: Path = CGROUPS) -> int:
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in _limits(membership, root))])
+
+
+def resident_bytes() -> int:
+    return psutil.Process().memory_info().rss
+
+
+def node_memory(sysfs: Path = Path("/sys")) -> dict[int, NodeMemory]:
+    nodes = {}
+    for path in sysfs.glob("devices/system/node/node[0-9]*/meminfo"):
+        rows = [line.split() for line in path.read_text().splitlines() if line.endswith("kB")]
+        sizes = {name.rstrip(":"): int(kib) << 10 for _, _, name, kib, _ in rows}
+        available = sum(sizes.get(name, 0) for name in RECLAIMABLE)
+        nodes[int(path.parent.name.removeprefix("node"))] = NodeMemory(sizes["MemTotal"], available)
+    return nodes
+
+
+def _limits(membership: Path, root: Path) -> Iterator[tuple[int, int]]:
+    """Each enclosing cgroup's limit and use."""
+    for folder in enclosing("memory", membership, root):
+        for name, held in LIMITS.items():
+            if (folder / name).exists() and (limit := (folder / name).read_text().strip()) != "max":
+                yield int(limit), _used(folder / "memory.stat", held)
+
+
+def _used(stat: Path, names: tuple[str, ...]) -> int:
+    rows = map(str.split, stat.read_text().splitlines() if stat.exists() else ())
+    return sum(int(count) for name, count in rows if name in names)

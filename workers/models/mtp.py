@@ -1,0 +1,135 @@
+"""Multi-token prediction: from a token and the hidden state before it, the token after it.
+
+The layer's row for a token lies at that token's position, so a page depends on no later token.
+The next page's first row needs the hidden state that ends this one, which each page therefore
+keeps. A sequence's first token has no state before it, and its row is never attended to.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moeray.kernels.ops import PAGE_TOKENS, Batch, Tensor, Weights, pages_for
+from moeray.workers.checkpoints.weights import WeightLoader
+from moeray.workers.models.buffers import Buffers, Workspace, page_table
+from moeray.workers.models.experts import Experts
+from moeray.workers.models.layer import Layer
+from moeray.workers.models.step import Capacity, Span
+
+Floats = NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What the layer uses of the decoder that it ends."""
+
+    embedding: Weights
+    norm: Tensor
+    head: Weights
+    workspace: Workspace
+    experts: Experts
+    stepping: Callable[[int], AbstractContextManager[None]]
+
+
+class NextTokenLayer:
+    """`cache` is this layer's pages, and then a spare one for each span of a step."""
+
+    def __init__(
+        self, weights: WeightLoader, capacity: Capacity, cache: Tensor, shared: Shared
+    ) -> None:
+        self._spec = spec = weights.checkpoint.spec
+        self._ops = ops = weights.ops
+        self._cache, self._spares_from, self._shared = cache, capacity.pages, shared
+        self._layer, own = Layer(weights, spec.main_layers), weights.layer(spec.main_layers)
+        self._join = own.matrix("nextn.eh_proj")
+        self._token_norm, self._state_norm, self._head_norm = (
+            own.vector(f"nextn.{name}") for name in ("enorm", "hnorm", "shared_head_norm")
+        )
+        self._first_pages, self._zeros, self._lasts = ops.zeros((3, capacity.step_spans), "int32")
+        self._page_table = ops.zeros((capacity.step_spans, capacity.sequence_pages), "int32")
+        # On the host: the model's normed hidden state at the last position that each page holds.
+        self.states = np.zeros((capacity.pages, spec.hidden), np.float32)
+
+    def state_before(self, position: int, pages: Sequence[int]) -> Floats:
+        """`position` is the first that `pages` do not hold."""
+        if position == 0:
+            return np.zeros(self._spec.hidden, np.float32)
+        return self.states[pages[(position - 1) // PAGE_TOKENS]]
+
+    def follow(self, spans: Sequence[Span], rows: Sequence[int]) -> None:
+        """Cache what the model's last step computed for `spans`, which began at `rows` of it.
+
+        Keys and values come straight from the layer's input, so it neither attends nor routes.
+        """
+        ops, workspace = self._ops, self._shared.workspace
+        tokens = max(row + len(span.tokens) for span, row in zip(spans, rows, strict=True))
+        normed = workspace.hidden(tokens)
+        ops.rms_norm(workspace.residual(tokens), self._shared.norm, self._spec.norm_eps, normed)
+        hidden, before = ops.read(normed), []
+        for span, row in zip(spans, rows, strict=True):
+            states = hidden[row : row + len(span.tokens)]
+            before += [self.state_before(span.start, span.pages)[None].copy(), states[:-1]]
+            for place in range(span.start // PAGE_TOKENS, pages_for(span.stop)):
+                end = min((place + 1) * PAGE_TOKENS, span.stop)
+                self.states[span.pages[place]] = states[end - 1 - span.start]
+
+        [b] = workspace.load([replace(span, logits=0) for span in spans])
+        ops.write(np.concatenate(before), b.residual)
+
+        def work() -> None:
+            self._enter(b)
+            self._layer.extend_cache(ops, b, self._cache, queries=False)
+
+        ops.run(("follow", len(b.tokens)), [(len(s.tokens), s.stop) for s in spans], work)
+
+    def guess(self, spans: Sequence[Span], states: Floats) -> tuple[Floats, Floats]:
+        """Takes one token of each sequence, never its first, and the state before it.
+
+        Returns the logits of the token after it, valid until the next step, and the state that
+        goes with that token in a further guess.
+        """
+        ops, shared, count = self._ops, self._shared, len(spans)
+        with shared.stepping(count):
+            [b] = shared.workspace.load(spans)
+            ops.write(states, b.residual)
+            seen = self._without_first_rows(spans, b.batch)
+
+            def work() -> None:
+                self._enter(b)
+                self._layer.extend_cache(ops, b, self._cache)
+                pool, spares = self._cache[: self._spares_from], self._cache[self._spares_from :]
+                ops.copy_pages(pool, self._first_pages[:count], spares[:count])
+                ops.store(b.cached, replace(seen, positions=self._zeros[:count]), self._cache)
+                self._layer.attend(ops, replace(b, batch=seen), self._cache)
+                for _ in self._layer.feed_forward(ops, b, shared.experts):
+                    pass
+                ops.rms_norm(b.residual, self._head_norm, self._spec.norm_eps, b.hidden)
+                ops.project(b.hidden, (shared.head, b.logits))
+
+            ops.run(("guess", count), [(1, span.start) for span in spans], work)
+            return ops.read(b.logits), ops.read(b.hidden).copy()
+
+    def _enter(self, b: Buffers) -> None:
+        """From `tokens`, and the states before them in `residual`, to the layer's input."""
+        ops, spec = self._ops, self._spec
+        # DeepSeek-V3's report writes the state first, but the published matrices take it second.
+        ops.embed(self._shared.embedding, b.tokens, spec.embedding_scale, b.update)
+        ops.rms_norm(b.update, self._token_norm, spec.norm_eps, b.joined[:, : spec.hidden])
+        ops.rms_norm(b.residual, self._state_norm, spec.norm_eps, b.joined[:, spec.hidden :])
+        ops.project(b.joined, (self._join, b.residual))
+
+    def _without_first_rows(self, spans: Sequence[Span], batch: Batch) -> Batch:
+        """No kernel can skip a row, but the order of rows is nothing to a single query.
+
+        So each sequence gets a spare page for a copy of its first, in which its newest row will
+        replace the unwanted one, and ends a row early.
+        """
+        ops, count, pages = self._ops, len(spans), page_table(spans)
+        ops.write(pages[:, 0], self._first_pages[:count])
+        pages[:, 0] = self._spares_from + np.arange(count)
+        ops.write(pages, self._page_table[:count, : pages.shape[1]])
+        ops.write(np.array([span.start - 1 for span in spans], np.int32), self._lasts[:count])
+        return Batch(self._lasts[:count], batch.owners, self._page_table)

@@ -1,0 +1,1 @@
+"""What goes where, whether it fits, and how fast it could be. It reads no weights."""

@@ -1,1 +1,0 @@
-"""The ways activations reach the routed experts."""
