@@ -16,7 +16,7 @@ from moeray.workers.checkpoints.open import open_checkpoint
 from tests.support.llama_cpp import LlamaCpp
 from tests.support.models import GRANITE, Models
 from tests.support.oracle import logprobs, random_tokens, real_logprobs, top5_errors
-from tests.support.running import load, logits, make_pool
+from tests.support.running import load, logits, make_threads
 
 TOKENS = 384
 BAR = 1.25
@@ -56,7 +56,7 @@ CASES: dict[str, Callable[[LlamaCpp, Path], Case]] = {
 def compare(name: str, peer: LlamaCpp, work: Path) -> float:
     """Prints the median and 95th percentile errors, and returns our worst ratio to llama.cpp's."""
     path, tokens, expected = CASES[name](peer, work)
-    model = load(open_checkpoint(path)[0], make_pool())
+    model = load(open_checkpoint(path)[0], make_threads())
     runs = {
         "llama.cpp": peer.logprobs(path, tokens, expected.shape[1]),
         "prefill": logits(model, tokens),
@@ -74,7 +74,7 @@ def packed_at_load() -> None:
     folder = resolve(GRANITE)
     tokens, expected = real_logprobs(folder, TOKENS)
     for quantize in (None, "q8", "q4"):
-        found = logits(load(open_checkpoint(folder)[0], make_pool(), quantize=quantize), tokens)
+        found = logits(load(open_checkpoint(folder)[0], make_threads(), quantize=quantize), tokens)
         median, p95 = np.percentile(top5_errors(expected, found), [50, 95])
         print(f"granite-{quantize or 'BF16':12}   prefill {median:.4f} / {p95:.3f}", flush=True)
 

@@ -17,10 +17,10 @@ from typing import Any
 import numpy as np
 
 from moeray.kernels.ceilings import ceilings
-from moeray.kernels.cpu import CpuOps, Pool
+from moeray.kernels.cpu import CpuOps, ThreadPool
 from moeray.kernels.ops import pages_for
 from moeray.workers.checkpoints.open import open_checkpoint
-from moeray.workers.experts.in_process import LocalExperts
+from moeray.workers.experts.in_process import InProcessExperts
 from moeray.workers.experts.mailbox import MailboxExperts, MailboxServer
 from moeray.workers.experts.shard import ExpertShard
 from moeray.workers.load import load_model
@@ -31,7 +31,7 @@ from moeray.workers.planning.demands import Demands
 PARTS = {
     "Experts": (),
     "Projections": ("project", "mlp"),
-    "Attention": ("attend_grouped", "attend_latent", "choose", "attend_chosen"),
+    "Attention": ("attend_grouped", "attend_latent", "choose", "attend_sparse"),
     "Norms, rope, routing": (
         *("embed", "gather", "add", "add_bias", "rms_norm", "layer_norm"),
         *("route", "rotate", "store"),
@@ -44,10 +44,10 @@ class Skipped:
         return lambda *_: None
 
 
-def variant(model: Decoder, pool: Pool, experts: Any, parts: list[str]) -> Decoder:
+def variant(model: Decoder, threads: ThreadPool, experts: Any, parts: list[str]) -> Decoder:
     """Shares the model's weights and buffers."""
     other = copy.copy(model)
-    other.ops, other.experts = CpuOps(pool), experts if "Experts" in parts else Skipped()
+    other.ops, other.experts = CpuOps(threads), experts if "Experts" in parts else Skipped()
     for part in PARTS.keys() - parts:
         for name in PARTS[part]:
             setattr(other.ops, name, lambda *_: None)
@@ -76,21 +76,21 @@ def main() -> None:
 
     checkpoint, _ = open_checkpoint(args.model)
     cpus = sorted(os.sched_getaffinity(0))
-    pool, length = Pool(cpus), args.depth + max(args.tokens)
-    read, multiply = ceilings(pool)
-    print(f"{pool.isa}: {read / 1e9:.1f} GB/s read, {multiply / 1e9:.0f} GOP/s")
-    shard, pages = ExpertShard(checkpoint, pool), range(pages_for(length))
+    threads, length = ThreadPool(cpus), args.depth + max(args.tokens)
+    read, multiply = ceilings(threads)
+    print(f"{threads.isa}: {read / 1e9:.1f} GB/s read, {multiply / 1e9:.0f} GOP/s")
+    shard, pages = ExpertShard(checkpoint, threads), range(pages_for(length))
     capacity = Capacity(len(pages), length, step_tokens=max(args.tokens))
-    model = load_model(checkpoint, capacity, pool, experts=LocalExperts(shard))
+    model = load_model(checkpoint, capacity, threads, experts=InProcessExperts(shard))
     for page in pages:  # unwritten pages would all be one page of zeros, which the CPU caches
         model.write_page(page, model.read_page(page))
     remote = copy.copy(shard)
-    remote.pool = Pool(cpus)
+    remote.threads = ThreadPool(cpus)
     server = MailboxServer(remote, 1, 0)
-    mailbox = MailboxExperts([server.address], 0, 0, pool, True, LocalExperts(shard))
-    variants = {"Whole": model, "Mailbox": variant(model, pool, mailbox, list(PARTS))}
-    variants |= {part: variant(model, pool, model.experts, [part]) for part in PARTS}
-    variants["Python"] = variant(model, pool, None, [])
+    mailbox = MailboxExperts([server.address], 0, 0, threads, True, InProcessExperts(shard))
+    variants = {"Whole": model, "Mailbox": variant(model, threads, mailbox, list(PARTS))}
+    variants |= {part: variant(model, threads, model.experts, [part]) for part in PARTS}
+    variants["Python"] = variant(model, threads, None, [])
 
     random = np.random.default_rng(0)
     for tokens in args.tokens:

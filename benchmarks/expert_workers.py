@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from moeray.kernels.cpu import Pool
+from moeray.kernels.cpu import ThreadPool
 from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.experts.mailbox import MailboxServer
 from moeray.workers.experts.shard import ExpertShard
-from moeray.workers.experts.tcp.client import PooledExperts, Table
+from moeray.workers.experts.tcp.client import Table, TcpExperts
 from moeray.workers.experts.tcp.server import HostServer
 from moeray.workers.models.experts import Experts
 
@@ -29,7 +29,7 @@ class Served:
     def __init__(
         self, checkpoint: Checkpoint, cpu: int, shares_cores: bool = True, **share: Any
     ) -> None:
-        self._shard = ExpertShard(checkpoint, Pool([cpu]), **share)
+        self._shard = ExpertShard(checkpoint, ThreadPool([cpu]), **share)
         self._mailbox = MailboxServer(self._shard, 1, 0, STEP_TOKENS)
         self._host = HostServer(self._shard, LOOPBACK, shares_cores)
         self.attach, self.hold = self._host.attach, self._shard.hold
@@ -88,13 +88,15 @@ class Worker:
         self._process.kill()
 
 
-def by_tcp(checkpoint: Checkpoint, pool: Pool, held: Mapping[Worker, Collection[int]]) -> Experts:
+def by_tcp(
+    checkpoint: Checkpoint, threads: ThreadPool, held: Mapping[Worker, Collection[int]]
+) -> Experts:
     """As the CPU decoder reaches these hosts, each with its experts."""
     hosts = {str(index): worker for index, worker in enumerate(held)}
     holders = [
         [name for name, worker in hosts.items() if expert in held[worker]]
         for expert in range(checkpoint.spec.routing.experts)
     ]
-    experts = PooledExperts(checkpoint.spec, invariant=False)
+    experts = TcpExperts(checkpoint.spec, invariant=False)
     experts.follow(Table(0, {name: worker.host for name, worker in hosts.items()}, holders))
-    return experts.on(pool)
+    return experts.on(threads)

@@ -13,7 +13,7 @@ import numpy as np
 
 from moeray.kernels import _native
 from moeray.kernels.ceilings import ceilings
-from moeray.kernels.cpu import Pool
+from moeray.kernels.cpu import ThreadPool
 from moeray.kernels.isa import ISAS, sample_matrix
 from moeray.kernels.matrix import FORMATS, Matrix, allocate
 
@@ -27,14 +27,16 @@ def copied(matrix: Matrix) -> Matrix:
     return replace(matrix, panels=panels)
 
 
-def seconds_per_expert(pool: Pool, shard: _native.Shard, experts: int, tokens: int) -> float:
+def seconds_per_expert(
+    threads: ThreadPool, shard: _native.Shard, experts: int, tokens: int
+) -> float:
     x = np.random.default_rng(0).standard_normal((tokens, WIDTH), np.float32) / 1000
     ids = np.tile(np.arange(experts, dtype=np.int32), (tokens, 1))
     shares, out = np.ones(ids.shape, np.float32), np.empty_like(x)
     times: list[float] = []
     while len(times) < 3 or sum(times) < 0.3:
         began = time.perf_counter()
-        shard.compute(pool, 0, x, ids, shares, out)
+        shard.compute(threads, 0, x, ids, shares, out)
         times.append(time.perf_counter() - began)
     return min(times) / experts
 
@@ -48,10 +50,10 @@ def main() -> None:
     parser.add_argument("--threads", type=int, help="default: every allowed CPU")
     args = parser.parse_args()
 
-    pools = [Pool(sorted(os.sched_getaffinity(0))[: args.threads], isa) for isa in args.isas]
-    for pool in pools:
-        read, operations = ceilings(pool)
-        print(f"{pool.isa}: {read / 1e9:.1f} GB/s read, {operations / 1e9:.0f} vector GOP/s")
+    pools = [ThreadPool(sorted(os.sched_getaffinity(0))[: args.threads], isa) for isa in args.isas]
+    for threads in pools:
+        read, operations = ceilings(threads)
+        print(f"{threads.isa}: {read / 1e9:.1f} GB/s read, {operations / 1e9:.0f} vector GOP/s")
     heads = [f"{'GB/s' if count == 1 else 'GOP/s'} at {count}" for count in args.tokens]
     print(f"\n| Format | ISA | {' | '.join(heads)} |\n|{'---|' * (len(heads) + 2)}")
     random = np.random.default_rng(0)
@@ -63,14 +65,14 @@ def main() -> None:
         )
         layer = [(copied(up), copied(up), copied(down)) for _ in range(experts)]
         shard = _native.Shard(WIDTH, {0: layer})
-        for pool in pools:
+        for threads in pools:
             cells = []
             for tokens in args.tokens:
-                rate = 1e-9 / seconds_per_expert(pool, shard, experts, tokens)
+                rate = 1e-9 / seconds_per_expert(threads, shard, experts, tokens)
                 cells.append(
                     f"{stored * rate:.1f}" if tokens == 1 else f"{2 * WEIGHTS * tokens * rate:.0f}"
                 )
-            print(f"| {format} | {pool.isa} | {' | '.join(cells)} |", flush=True)
+            print(f"| {format} | {threads.isa} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ from moeray.cluster.text import (
     ToolChoice,
     Turn,
 )
-from moeray.kernels.cpu import Pool
+from moeray.kernels.cpu import ThreadPool
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.engine.engine import Engine
 from moeray.workers.engine.guided_samplers import samplers_for
@@ -74,7 +74,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
     checkpoint, vocabulary = open_checkpoint(args.model)
-    model = load_model(checkpoint, Capacity(64, 4096), Pool(sorted(os.sched_getaffinity(0))))
+    model = load_model(checkpoint, Capacity(64, 4096), ThreadPool(sorted(os.sched_getaffinity(0))))
     samplers = samplers_for(vocabulary, model.spec.vocab_size)
     chat_format, events = ChatFormat(Tokenizer(vocabulary)), SimpleQueue[list[Event]]()
     engine = Engine(model, events.put, samplers=samplers)

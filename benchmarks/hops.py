@@ -20,7 +20,7 @@ import numpy as np
 
 from benchmarks.expert_workers import LOOPBACK, STEP_TOKENS, Worker, by_tcp
 from moeray.kernels._native import HEADER_BYTES
-from moeray.kernels.cpu import Pool
+from moeray.kernels.cpu import ThreadPool
 from moeray.kernels.ops import pages_for
 from moeray.workers.checkpoints.checkpoint import Checkpoint, is_routed
 from moeray.workers.checkpoints.open import open_checkpoint
@@ -72,21 +72,23 @@ def thinned(checkpoint: Checkpoint) -> Checkpoint:
     return replace(checkpoint, tensors=tensors)
 
 
-def step(pool: Pool, experts: Experts, calls: list[Call]) -> Turn:
+def step(threads: ThreadPool, experts: Experts, calls: list[Call]) -> Turn:
     """Seconds per call, replayed as the decoder replays them."""
     out = np.empty_like(calls[0][1])
-    program = pool.record(lambda: [(experts.submit(*call), experts.wait(out)) for call in calls])
+    program = threads.record(lambda: [(experts.submit(*call), experts.wait(out)) for call in calls])
 
     def turn() -> float:
         began = time.perf_counter()
-        pool.run(program)
+        threads.run(program)
         return (time.perf_counter() - began) / len(calls)
 
     return turn
 
 
-def beyond_compute(worker: Worker, pool: Pool, experts: Experts, calls: list[Call]) -> Turn:
-    whole = step(pool, experts, calls)
+def beyond_compute(
+    worker: Worker, threads: ThreadPool, experts: Experts, calls: list[Call]
+) -> Turn:
+    whole = step(threads, experts, calls)
 
     def turn() -> float:
         before, taken = worker.call("computing_seconds"), whole()
@@ -118,15 +120,15 @@ def hop_seconds(
     checkpoint: Checkpoint, seconds: float, tokens: int = 1, active: int | None = None
 ) -> dict[str, float]:
     """The caller has one core, and the worker the other."""
-    worker, pool = start_worker(checkpoint, CPUS[0], shares_cores=False), Pool(CPUS[1:])
+    worker, threads = start_worker(checkpoint, CPUS[0], shares_cores=False), ThreadPool(CPUS[1:])
     calls = [make_call(checkpoint, tokens, active) for _ in range(max(1, 16 // tokens))]
-    mailbox = MailboxExperts([worker.mailbox], 0, 0, pool, shares_cores=False)
-    tcp = by_tcp(checkpoint, pool, {worker: range(HELD)})
+    mailbox = MailboxExperts([worker.mailbox], 0, 0, threads, shares_cores=False)
+    tcp = by_tcp(checkpoint, threads, {worker: range(HELD)})
     os.sched_setaffinity(0, CPUS[1:])
     turns = {
-        "compute": step(pool, mailbox, calls),
-        "mailbox": beyond_compute(worker, pool, mailbox, calls),
-        "tcp": beyond_compute(worker, pool, tcp, calls),
+        "compute": step(threads, mailbox, calls),
+        "mailbox": beyond_compute(worker, threads, mailbox, calls),
+        "tcp": beyond_compute(worker, threads, tcp, calls),
         "echo": echo(worker, calls[0], len(calls), computes=True),
         "bare echo": echo(worker, calls[0], len(calls), computes=False),
     }
@@ -152,24 +154,24 @@ def hop(checkpoint: Checkpoint, seconds: float) -> Iterator[str]:
 
 def workers(checkpoint: Checkpoint, seconds: float) -> Iterator[str]:
     """The caller shares the workers' cores."""
-    pool, everything = Pool(CPUS[1:]), range(HELD)
+    threads, everything = ThreadPool(CPUS[1:]), range(HELD)
     one, replica = (start_worker(checkpoint, cpu) for cpu in CPUS)
     slices = [start_worker(checkpoint, cpu, index=i, count=2) for i, cpu in enumerate(CPUS)]
     first = start_worker(checkpoint, CPUS[0], index=0, count=2)
     sibling = start_worker(checkpoint, CPUS[1], index=1, count=2)
     first.call("attach", [sibling.mailbox])
     ways = {
-        "One worker, by mailbox": MailboxExperts([one.mailbox], 0, 0, pool, True),
-        "Two slices, by mailbox": MailboxExperts([s.mailbox for s in slices], 0, 0, pool, True),
-        "One host of two slices": by_tcp(checkpoint, pool, {first: everything}),
+        "One worker, by mailbox": MailboxExperts([one.mailbox], 0, 0, threads, True),
+        "Two slices, by mailbox": MailboxExperts([s.mailbox for s in slices], 0, 0, threads, True),
+        "One host of two slices": by_tcp(checkpoint, threads, {first: everything}),
         "Two hosts, half the experts each": by_tcp(
-            checkpoint, pool, {one: everything[::2], replica: everything[1::2]}
+            checkpoint, threads, {one: everything[::2], replica: everything[1::2]}
         ),
-        "Two hosts, replicas": by_tcp(checkpoint, pool, {one: everything, replica: everything}),
+        "Two hosts, replicas": by_tcp(checkpoint, threads, {one: everything, replica: everything}),
     }
     sizes = {1: 16, 64: 1}  # tokens, and calls in a turn
     calls = {n: [make_call(checkpoint, n) for _ in range(count)] for n, count in sizes.items()}
-    turns = {(way, n): step(pool, ways[way], calls[n]) for n in sizes for way in ways}
+    turns = {(way, n): step(threads, ways[way], calls[n]) for n in sizes for way in ways}
     found, base = medians(turns, seconds), next(iter(ways))
     yield "| Workers | " + " | ".join(f"{n} token(s), ms | Gain" for n in sizes) + " |"
     yield "|---" * (1 + 2 * len(sizes)) + "|"
@@ -180,10 +182,10 @@ def workers(checkpoint: Checkpoint, seconds: float) -> Iterator[str]:
 
 def overlap(checkpoint: Checkpoint, seconds: float) -> Iterator[str]:
     """Attention has one core, and a host of all the experts the other."""
-    spec, pool = checkpoint.spec, Pool(CPUS[1:])
+    spec, threads = checkpoint.spec, ThreadPool(CPUS[1:])
     worker = Worker(checkpoint, CPUS[0], shares_cores=False)
-    experts = by_tcp(checkpoint, pool, {worker: range(spec.routing.experts)})
-    model = load_model(checkpoint, Capacity(64, STEP_TOKENS), pool, experts=experts)
+    experts = by_tcp(checkpoint, threads, {worker: range(spec.routing.experts)})
+    model = load_model(checkpoint, Capacity(64, STEP_TOKENS), threads, experts=experts)
 
     def forward(streams: int, tokens: int, halves: bool) -> Turn:
         pages = pages_for(tokens)
@@ -209,8 +211,10 @@ def overlap(checkpoint: Checkpoint, seconds: float) -> Iterator[str]:
 
 def moving(checkpoint: Checkpoint, seconds: float) -> Iterator[str]:
     """Calls for one token follow one another, while their host loads as many experts again."""
-    worker, pool = start_worker(checkpoint, CPUS[0]), Pool(CPUS[1:])
-    turn = step(pool, by_tcp(checkpoint, pool, {worker: range(HELD)}), [make_call(checkpoint, 1)])
+    worker, threads = start_worker(checkpoint, CPUS[0]), ThreadPool(CPUS[1:])
+    turn = step(
+        threads, by_tcp(checkpoint, threads, {worker: range(HELD)}), [make_call(checkpoint, 1)]
+    )
     taken: dict[str, list[float]] = {"Idle": [], "Loading": []}
     end = time.monotonic() + seconds
     with ThreadPoolExecutor() as thread:

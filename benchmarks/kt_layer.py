@@ -16,7 +16,7 @@ from kt_kernel import __cpu_variant__, __version__, kt_kernel_ext
 
 from benchmarks.make_model import random_tensor
 from moeray.kernels import _native
-from moeray.kernels.cpu import Pool
+from moeray.kernels.cpu import ThreadPool
 from moeray.kernels.matrix import pack
 
 WIDTH, INNER, EXPERTS = 7168, 2048, 8
@@ -26,16 +26,20 @@ TYPE = gguf.GGMLQuantizationType.Q4_K
 Layer = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]  # of hidden, ids and weights
 
 
-def ours(pool: Pool, gate: np.ndarray, up: np.ndarray, down: np.ndarray) -> Layer:
+def ours(threads: ThreadPool, gate: np.ndarray, up: np.ndarray, down: np.ndarray) -> Layer:
     experts = [
-        (pack("Q4_K", g, WIDTH, pool), pack("Q4_K", u, WIDTH, pool), pack("Q4_K", d, INNER, pool))
+        (
+            pack("Q4_K", g, WIDTH, threads),
+            pack("Q4_K", u, WIDTH, threads),
+            pack("Q4_K", d, INNER, threads),
+        )
         for g, u, d in zip(gate, up, down, strict=True)
     ]
     shard = _native.Shard(WIDTH, {0: experts})
 
     def run(hidden: np.ndarray, ids: np.ndarray, weights: np.ndarray) -> np.ndarray:
         out = np.empty(hidden.shape, np.float32)
-        shard.compute(pool, 0, hidden.astype(np.float32), ids.astype(np.int32), weights, out)
+        shard.compute(threads, 0, hidden.astype(np.float32), ids.astype(np.int32), weights, out)
         return out
 
     return run
@@ -75,12 +79,12 @@ def seconds(layer: Layer, *inputs: np.ndarray) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, help="default: every allowed CPU")
-    pool = Pool(sorted(os.sched_getaffinity(0))[: parser.parse_args().threads])
+    threads = ThreadPool(sorted(os.sched_getaffinity(0))[: parser.parse_args().threads])
     random = np.random.default_rng(0)
     shapes = (INNER, WIDTH), (INNER, WIDTH), (WIDTH, INNER)
     stored = [random_tensor("", (EXPERTS, *shape), TYPE, random) for shape in shapes]
-    layers = ours(pool, *stored), theirs(len(pool.cpus), *stored)
-    print(f"moeray {pool.isa}; kt-kernel {__version__} {__cpu_variant__}\n")
+    layers = ours(threads, *stored), theirs(len(threads.cpus), *stored)
+    print(f"moeray {threads.isa}; kt-kernel {__version__} {__cpu_variant__}\n")
     print("| Tokens per expert | moeray, ms | kt-kernel, ms | Ratio |\n|---|---|---|---|")
     for tokens in TOKENS:
         hidden = random.standard_normal((tokens, WIDTH)).astype(ml_dtypes.bfloat16)

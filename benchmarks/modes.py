@@ -15,7 +15,7 @@ import numpy as np
 import psutil
 
 from moeray.kernels import kv
-from moeray.kernels.cpu import Pool
+from moeray.kernels.cpu import ThreadPool
 from moeray.kernels.ops import pages_for
 from moeray.workers.checkpoints.hub import resolve
 from moeray.workers.checkpoints.open import open_checkpoint
@@ -24,7 +24,7 @@ from moeray.workers.models.decoder import Decoder
 from moeray.workers.models.step import Capacity, Span
 from tests.support.models import GRANITE, Models
 from tests.support.oracle import logprobs, random_tokens, real_logprobs, top5_errors
-from tests.support.running import logits, make_pool
+from tests.support.running import logits, make_threads
 
 MODES: dict[str, tuple[kv.KvDtype, bool]] = {
     "default": ("bf16", False),
@@ -36,7 +36,9 @@ CHUNK, DECODED, SCORED = 512, 16, 2048
 
 def filled(path: Path, context: int, kv_dtype: kv.KvDtype, invariant: bool) -> Decoder:
     capacity = Capacity(pages_for(context), context, kv_dtype=kv_dtype)
-    model = load_model(open_checkpoint(path)[0], capacity, Pool(make_pool().cpus, None, invariant))
+    model = load_model(
+        open_checkpoint(path)[0], capacity, ThreadPool(make_threads().cpus, None, invariant)
+    )
     page = model.read_page(0)
     shape, rng = kv.read_values(page["kv"]).shape, np.random.default_rng(0)
     for index in range(capacity.pages):  # each its own, or an indexer would choose alike in all
@@ -81,7 +83,9 @@ def error() -> None:
         for name, (path, tokens, expected) in cases.items():
             for kv_dtype in ("bf16", "q8"):
                 capacity = Capacity(pages_for(SCORED), SCORED, CHUNK, 1, CHUNK, kv_dtype)
-                found = logits(load_model(open_checkpoint(path)[0], capacity, make_pool()), tokens)
+                found = logits(
+                    load_model(open_checkpoint(path)[0], capacity, make_threads()), tokens
+                )
                 median, p95 = np.percentile(top5_errors(expected, found), [50, 95])
                 print(f"{name}, {len(tokens)} tokens, {kv_dtype}: {median:.4f} / {p95:.3f}")
 

@@ -28,7 +28,7 @@ from moeray.cluster.api.model import ModelCard
 from moeray.cluster.api.server import HttpServer
 from moeray.cluster.channels.link import LinkAddress
 from moeray.cluster.channels.link_server import LinkServer
-from moeray.cluster.placement import Seat
+from moeray.cluster.placement import Member
 from moeray.cluster.routing.dispatcher import Dispatcher
 from moeray.cluster.status import Report, Status
 from moeray.cluster.text import Tokenizer
@@ -55,9 +55,9 @@ BODIES = {  # with a tool, so that every token passes through the parser of call
 
 def route(card: ModelCard, address: LinkAddress, listener: socket.socket, cpu: int) -> None:
     os.sched_setaffinity(0, [cpu])
-    # With a second seat, though it stays empty, each prompt is hashed and its place remembered.
+    # With a second worker, though it never starts, each prompt is hashed and its place remembered.
     statuses = Status("ready", address=address), Status()
-    reports = [Report(Seat(role="attention", index=i), s) for i, s in enumerate(statuses)]
+    reports = [Report(Member(role="attention", index=i), s) for i, s in enumerate(statuses)]
     dispatcher = Dispatcher(lambda: reports, recovery=0)  # as much of a `Backend` as this needs
     app = create_app(card, dispatcher, door=Door())
     # Both as under `moeray serve`.

@@ -40,7 +40,7 @@ from moeray.workers.models.step import Capacity, Span
 from moeray.workers.planning.plan import draft_capacity
 from moeray.workers.speculation.draft_model import ModelDrafter
 from moeray.workers.speculation.ngram import NgramDrafter
-from tests.support.running import make_pool
+from tests.support.running import make_threads
 
 EDITS = [
     (queue.Queue.put, "Rename `endtime` to `deadline`."),
@@ -103,14 +103,16 @@ def decode_in_turns(steppers: dict[str, Stepper], requests: list[Request], total
 
 
 def engine(args: argparse.Namespace) -> None:
-    (checkpoint, vocabulary), pool = open_checkpoint(args.model), make_pool()
+    (checkpoint, vocabulary), threads = open_checkpoint(args.model), make_threads()
     template, stops = ChatTemplate(Tokenizer(vocabulary)), list(vocabulary.stop_ids)
     drafter: Drafter = NgramDrafter()
     if args.draft:
         draft = open_checkpoint(args.draft)[0]
-        model = load_model(draft, draft_capacity(draft.spec, CAPACITY), pool, args.draft_quantize)
+        model = load_model(
+            draft, draft_capacity(draft.spec, CAPACITY), threads, args.draft_quantize
+        )
         drafter = ModelDrafter(model, checkpoint.spec.vocab_size)
-    models = [load_model(checkpoint, CAPACITY, pool) for _ in range(2)]
+    models = [load_model(checkpoint, CAPACITY, threads) for _ in range(2)]
     sampling = Sampling(temperature=args.temperature)
     for name in args.workloads:
         models.reverse()  # one may have been luckier with its memory
@@ -170,7 +172,7 @@ def steps(args: argparse.Namespace) -> None:
     checkpoint, vocabulary = open_checkpoint(args.model)
     tokens = Tokenizer(vocabulary).encode(inspect.getsource(difflib))
     pages = range(args.depth // 64 + 2)
-    model = load_model(checkpoint, Capacity(len(pages), 64 * len(pages)), make_pool())
+    model = load_model(checkpoint, Capacity(len(pages), 64 * len(pages)), make_threads())
     for start in range(0, args.depth, 1024):
         model.forward([Span(tokens[start : min(start + 1024, args.depth)], start, pages)])
     times: dict[int, list[float]] = {count: [] for count in (1, 2, 3, 4, 6, 8, 12, 16)}

@@ -13,13 +13,13 @@ import numpy as np
 
 from moeray.cluster.text import Tokenizer
 from moeray.cluster.verify.losses import Loss, predictions, rate
-from moeray.kernels.cpu import Pool
+from moeray.kernels.cpu import ThreadPool
 from moeray.kernels.ops import pages_for
 from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.hub import resolve
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.checkpoints.trades import Trades
-from moeray.workers.experts.in_process import LocalExperts
+from moeray.workers.experts.in_process import InProcessExperts
 from moeray.workers.experts.mailbox import MailboxExperts, MailboxServer
 from moeray.workers.experts.shard import ExpertShard
 from moeray.workers.load import load_model
@@ -39,13 +39,13 @@ TRADES = {
 
 
 def accuracy(checkpoint: Checkpoint, tokens: list[int], pieces: int) -> None:
-    pool = Pool(CPUS)
-    experts = LocalExperts(ExpertShard(checkpoint, pool, 0, 1))
+    threads = ThreadPool(CPUS)
+    experts = InProcessExperts(ExpertShard(checkpoint, threads, 0, 1))
     starts = np.linspace(0, len(tokens) - PIECE - 1, pieces, dtype=int)
     following = [token for start in starts for token in tokens[start + 1 : start + PIECE + 1]]
 
     def predicted(trades: Trades) -> np.ndarray:
-        model = load_model(trades.apply(checkpoint), CAPACITY, pool, experts=experts)
+        model = load_model(trades.apply(checkpoint), CAPACITY, threads, experts=experts)
         return np.concatenate([predictions(model, tokens[at : at + PIECE]) for at in starts])
 
     trained = predicted(Trades())
@@ -61,16 +61,16 @@ def accuracy(checkpoint: Checkpoint, tokens: list[int], pieces: int) -> None:
 
 def speed(checkpoint: Checkpoint, tokens: list[int], rounds: int, shared: bool) -> None:
     half = len(CPUS) // 2
-    pool = Pool(CPUS if shared else CPUS[:half])
-    shard = ExpertShard(checkpoint, Pool(CPUS if shared else CPUS[half:]), 0, 1)
+    threads = ThreadPool(CPUS if shared else CPUS[:half])
+    shard = ExpertShard(checkpoint, ThreadPool(CPUS if shared else CPUS[half:]), 0, 1)
     servers = []
 
     def load(trades: Trades) -> Decoder:
         traded = trades.apply(checkpoint)
         shard.spec = traded.spec  # which shapes the slots
         servers.append(MailboxServer(shard, clients=1, placement=0))
-        experts = MailboxExperts([servers[-1].address], 0, 0, pool, shared)
-        return load_model(traded, CAPACITY, pool, experts=experts)
+        experts = MailboxExperts([servers[-1].address], 0, 0, threads, shared)
+        return load_model(traded, CAPACITY, threads, experts=experts)
 
     same_work = {name: trades for name, trades in TRADES.items() if not trades.expert_scale}
     models = [load(trades) for trades in (Trades(), *same_work.values())]

@@ -12,9 +12,9 @@ from ray.serve.context import _get_global_client
 
 from moeray.cluster.hosts.coordinator import Coordinator
 from moeray.cluster.hosts.identity import experts_identity
-from moeray.cluster.placement import Placement, Seat
+from moeray.cluster.placement import Member, Placement
 from moeray.cluster.planning.api_key import UNSEEN_SHELL, with_key
-from moeray.cluster.planning.blueprint import Blueprint, prepare
+from moeray.cluster.planning.config import ServerConfig, prepare
 from moeray.cluster.planning.survey import survey
 from moeray.cluster.roles.attention import AttentionWorker
 from moeray.cluster.roles.cache import CacheService
@@ -45,35 +45,35 @@ def build_host(settings: HostSettings) -> serve.Application:
     found = _run_on(settings.node, survey, settings)
     placement = found.placement.built()
 
-    def deployment(seat: Seat) -> Any:
-        return _deployment(HostExpertWorker, seat, placement, settings.node, HANDOVER_SECONDS)
+    def deployment(member: Member) -> Any:
+        return _deployment(HostExpertWorker, member, placement, settings.node, HANDOVER_SECONDS)
 
-    first, *others = placement.seats
-    siblings = [deployment(seat).bind(settings, found) for seat in others]
+    first, *others = placement.members
+    siblings = [deployment(member).bind(settings, found) for member in others]
     return deployment(first).bind(settings, found, *siblings)
 
 
 def assemble(
-    blueprint: Blueprint, coordinator: Coordinator | None = None, node: str | None = None
+    config: ServerConfig, coordinator: Coordinator | None = None, node: str | None = None
 ) -> serve.Application:
-    """One deployment per seat, on the node whose cores and memory the blueprint describes."""
-    settings, checkpoint, plan = blueprint.settings, blueprint.checkpoint, blueprint.plan
-    placement, reads = blueprint.placement.built(), blueprint.bytes_to_load()
+    """One deployment per member, on the node whose cores and memory the config describes."""
+    settings, checkpoint, plan = config.settings, config.checkpoint, config.plan
+    placement, reads = config.placement.built(), config.bytes_to_load()
     node = node or ray.util.get_node_ip_address()
 
-    def deploy(seat: Seat, role: Any, *args: Any) -> serve.Application:
+    def deploy(member: Member, role: Any, *args: Any) -> serve.Application:
         farewell = settings.drain_timeout + 2 * FLUSH_SECONDS
-        return _deployment(role, seat, placement, node, farewell).bind(settings, *args)
+        return _deployment(role, member, placement, node, farewell).bind(settings, *args)
 
-    workers = [deploy(seat, CacheService) for seat in placement.of("cache")]
-    for seat in placement.of("expert"):
-        layers = blueprint.host_layers
-        workers.append(deploy(seat, ExpertWorker, checkpoint, layers, reads[seat.name]))
-    for seat in placement.of("attention"):
-        args = checkpoint, blueprint.draft, blueprint.card.vocabulary, plan, reads[seat.name]
-        workers.append(deploy(seat, AttentionWorker, *args))
-    known = blueprint.card, blueprint.notices, coordinator
-    return deploy(placement.seat("router"), serve.ingress()(Router), *known, *workers)
+    workers = [deploy(member, CacheService) for member in placement.of("cache")]
+    for member in placement.of("expert"):
+        layers = config.host_layers
+        workers.append(deploy(member, ExpertWorker, checkpoint, layers, reads[member.name]))
+    for member in placement.of("attention"):
+        args = checkpoint, config.draft, config.card.vocabulary, plan, reads[member.name]
+        workers.append(deploy(member, AttentionWorker, *args))
+    known = config.card, config.notices, coordinator
+    return deploy(placement.member("router"), serve.ingress()(Router), *known, *workers)
 
 
 def _proxy_host() -> str | None:
@@ -86,16 +86,16 @@ def _proxy_host() -> str | None:
 
 def _prepare_with_coordinator(
     settings: DeploySettings, proxy_host: str | None
-) -> tuple[Blueprint, Coordinator | None]:
-    blueprint = prepare(with_key(settings, proxy_host))
-    if not (blueprint.settings.api_key or settings.no_api_key):
+) -> tuple[ServerConfig, Coordinator | None]:
+    config = prepare(with_key(settings, proxy_host))
+    if not (config.settings.api_key or settings.no_api_key):
         notice = f"There is no API key, so only this host is served. {UNSEEN_SHELL}"
-        blueprint = replace(blueprint, notices=(*blueprint.notices, notice))
+        config = replace(config, notices=(*config.notices, notice))
     if not settings.expert_hosts:
-        return blueprint, None
-    checkpoint = blueprint.checkpoint
+        return config, None
+    checkpoint = config.checkpoint
     arithmetic = settings.isa or INVARIANT_ISAS[0], settings.expert_workers or 1
-    return blueprint, Coordinator(
+    return config, Coordinator(
         checkpoint.spec.routing.experts,
         settings.expert_replicas,
         experts_identity(checkpoint, settings.quantize),
@@ -119,10 +119,10 @@ def _pinned_to(node: str) -> dict[str, Any]:
         return {"num_cpus": 0, "label_selector": {NODE_LABEL: node}}
 
 
-def _deployment(role: Any, seat: Seat, placement: Placement, node: str, farewell: float) -> Any:
+def _deployment(role: Any, member: Member, placement: Placement, node: str, farewell: float) -> Any:
     return serve.deployment(
         role,
-        name=seat.deployment,
+        name=member.deployment,
         num_replicas=1,
         # Changing `user_config` restarts nothing, unlike changing a constructor's arguments.
         user_config=placement.model_dump(mode="json"),

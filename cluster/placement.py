@@ -13,7 +13,7 @@ HOST_WORKER_PREFIX = "host-expert-"
 GPU_CORES = 2  # for a GPU's attention worker: its engine, and the router and Ray beside it
 
 
-class Seat(BaseModel):
+class Member(BaseModel):
     """One named deployment. An expert worker holds slice `index` of `count` of every expert."""
 
     model_config = ConfigDict(frozen=True)
@@ -22,7 +22,7 @@ class Seat(BaseModel):
     index: int = 0
     count: int = 1
     build: str | None = None  # tells a deployment's replicas from those of the one it replaces
-    pooled: bool = False  # it belongs to an expert host, which holds only some experts
+    hosted: bool = False  # it belongs to an expert host, which holds only some experts
     app: str | None = None  # that host's application, as others see it
     cpus: tuple[int, ...] = ()  # one compute thread on each
     numa_node: int | None = None  # whose memory it is bound to
@@ -34,32 +34,32 @@ class Seat(BaseModel):
 
     @property
     def deployment(self) -> str:
-        return f"{HOST_WORKER_PREFIX}{self.index}" if self.pooled else self.name
+        return f"{HOST_WORKER_PREFIX}{self.index}" if self.hosted else self.name
 
 
 class Placement(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     version: int = 1
-    seats: tuple[Seat, ...]
+    members: tuple[Member, ...]
 
-    def of(self, role: Role) -> list[Seat]:
-        return [seat for seat in self.seats if seat.role == role]
+    def of(self, role: Role) -> list[Member]:
+        return [member for member in self.members if member.role == role]
 
-    def seat(self, deployment: str) -> Seat:
-        return next(seat for seat in self.seats if seat.deployment == deployment)
+    def member(self, deployment: str) -> Member:
+        return next(member for member in self.members if member.deployment == deployment)
 
-    def shares_cores(self, seat: Seat) -> bool:
+    def shares_cores(self, member: Member) -> bool:
         """Whether an expert worker needs the cores on which this worker would wait for it."""
-        return any(set(expert.cpus) & set(seat.cpus) for expert in self.of("expert"))
+        return any(set(expert.cpus) & set(member.cpus) for expert in self.of("expert"))
 
     def built(self) -> "Placement":
-        seat = {"build": secrets.token_hex(8)}
-        return Placement(seats=tuple(each.model_copy(update=seat) for each in self.seats))
+        member = {"build": secrets.token_hex(8)}
+        return Placement(members=tuple(each.model_copy(update=member) for each in self.members))
 
     def on(self, topology: Topology) -> "Placement":
-        """The same seats on a host with other CPUs, as when a pod has been replaced."""
-        cpus = {cpu for seat in self.seats for cpu in seat.cpus}
+        """The same members on a host with other CPUs, as when a pod has been replaced."""
+        cpus = {cpu for member in self.members for cpu in member.cpus}
         if cpus <= {cpu.id for cpu in topology.cpus}:
             return self
         attention, experts = self.of("attention"), self.of("expert")
@@ -71,9 +71,13 @@ class Placement(BaseModel):
             expert_workers=len(experts),
             gpu=apart,
         )
-        moved = {(s.role, s.index): {"cpus": s.cpus, "numa_node": s.numa_node} for s in fresh.seats}
-        seats = (seat.model_copy(update=moved[seat.role, seat.index]) for seat in self.seats)
-        return Placement(version=self.version, seats=tuple(seats))
+        moved = {
+            (s.role, s.index): {"cpus": s.cpus, "numa_node": s.numa_node} for s in fresh.members
+        }
+        members = (
+            member.model_copy(update=moved[member.role, member.index]) for member in self.members
+        )
+        return Placement(version=self.version, members=tuple(members))
 
 
 def place(
@@ -95,15 +99,15 @@ def place(
     if gpu and expert_workers and len(cpus) >= 4 * (own := GPU_CORES * attention_workers):
         rest = Topology(tuple(cpus)).pick(len(cpus) - own)
         cpus, attention_cpus = rest, [cpu for cpu in cpus if cpu not in rest]
-    seats = [Seat(role="router")]
-    seats += _seat_workers("attention", attention_workers, attention_cpus, topology)
-    seats += _seat_workers("expert", expert_workers, cpus, topology)
+    members = [Member(role="router")]
+    members += _seat_workers("attention", attention_workers, attention_cpus, topology)
+    members += _seat_workers("expert", expert_workers, cpus, topology)
     if cache:
-        seats.append(Seat(role="cache"))
-    return Placement(seats=tuple(seats))
+        members.append(Member(role="cache"))
+    return Placement(members=tuple(members))
 
 
-def _seat_workers(role: Role, count: int, cpus: Sequence[Cpu], topology: Topology) -> list[Seat]:
+def _seat_workers(role: Role, count: int, cpus: Sequence[Cpu], topology: Topology) -> list[Member]:
     if not count:
         return []
     nodes = sorted({cpu.node for cpu in cpus})
@@ -113,7 +117,7 @@ def _seat_workers(role: Role, count: int, cpus: Sequence[Cpu], topology: Topolog
         by_node = [[cpu for cpu in cpus if cpu.node == node] for node in nodes]
         shares = [share for local in by_node for share in _divide(local, count // len(nodes))]
     return [
-        Seat(
+        Member(
             role=role,
             index=index,
             count=count,

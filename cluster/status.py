@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from moeray.cluster.placement import Seat
+from moeray.cluster.placement import Member
 
 State = Literal["starting", "loading", "ready", "draining", "silent", "failed", "down"]
 
@@ -26,7 +26,7 @@ class Status:
     state: State = "starting"
     pid: int | None = None
     host: str | None = None
-    build: str | None = None  # its seat's
+    build: str | None = None  # its member's
     progress: float = 0.0  # of loading, from 0 to 1
     error: str | None = None
     isa: str | None = None
@@ -50,13 +50,13 @@ class Status:
 
 @dataclass(frozen=True)
 class Report:
-    seat: Seat
+    member: Member
     status: Status
     counters: Mapping[str, Any] = field(default_factory=dict)
 
 
 def can_serve(reports: Sequence[Report]) -> bool:
     """That takes the router, an attention worker and all that it calls, but not the cache."""
-    needed = [r for r in reports if r.seat.role in ("router", "expert") and not r.seat.pooled]
-    attention = [r.status for r in reports if r.seat.role == "attention"]
+    needed = [r for r in reports if r.member.role in ("router", "expert") and not r.member.hosted]
+    attention = [r.status for r in reports if r.member.role == "attention"]
     return all(r.status.ready for r in needed) and any(s.ready and not s.stalled for s in attention)

@@ -1,23 +1,25 @@
-"""How fast a pool's cores can read memory and multiply."""
+"""How fast a thread pool's cores can read memory and multiply."""
 
 import time
 from collections.abc import Callable
 
-from moeray.kernels.cpu import Pool
+from moeray.kernels.cpu import ThreadPool
 from moeray.kernels.matrix import allocate
 
 
-def ceilings(pool: Pool) -> tuple[float, float]:
+def ceilings(threads: ThreadPool) -> tuple[float, float]:
     """Per second on these cores: bytes read from memory, and 8-bit vector operations."""
-    return read_rate(pool), _best_rate(lambda: pool.multiply_registers(200 * len(pool.cpus)))
+    return read_rate(threads), _best_rate(
+        lambda: threads.multiply_registers(200 * len(threads.cpus))
+    )
 
 
-def read_rate(pool: Pool) -> float:
+def read_rate(threads: ThreadPool) -> float:
     memory = allocate(1 << 30)
     memory.fill(1)
 
     def read() -> float:
-        pool.read_memory(memory)
+        threads.read_memory(memory)
         return len(memory)
 
     return _best_rate(read)

@@ -16,7 +16,7 @@ from moeray.kernels.ops import LatentMatrices, Tensor
 KEPT_PROGRAMS = 32
 
 
-class Pool(_native.Device):
+class ThreadPool(_native.Device):
     """A thread on each of `cpus`, running the kernels of `isa`, or of the fastest there is.
 
     If `invariant`, a token's results do not depend on what else is in its step.
@@ -34,25 +34,25 @@ class Pool(_native.Device):
 
 
 class CpuOps:
-    def __init__(self, pool: Pool) -> None:
-        self.pool = pool
+    def __init__(self, threads: ThreadPool) -> None:
+        self.threads = threads
         self._programs: dict[Hashable, _native.Program] = {}  # least recently used first
-        self.embed = functools.partial(_native.embed, pool)
-        self.gather = functools.partial(_native.gather, pool)
-        self.add = functools.partial(_native.add, pool)
-        self.add_bias = functools.partial(_native.add_bias, pool)
-        self.rms_norm = functools.partial(_native.rms_norm, pool)
-        self.project = functools.partial(_native.project, pool)
-        self.mlp = functools.partial(_native.mlp, pool)
-        self.route = functools.partial(_native.route, pool)
-        self.defer = functools.partial(_native.defer, pool)
-        self.rotate = functools.partial(_native.rotate, pool)
-        self.store = functools.partial(_native.store, pool)
-        self.attend_grouped = functools.partial(_native.attend_grouped, pool)
-        self.attend_latent = functools.partial(_native.attend_latent, pool)
-        self.layer_norm = functools.partial(_native.layer_norm, pool)
-        self.choose = functools.partial(_native.choose, pool)
-        self.attend_chosen = functools.partial(_native.attend_chosen, pool)
+        self.embed = functools.partial(_native.embed, threads)
+        self.gather = functools.partial(_native.gather, threads)
+        self.add = functools.partial(_native.add, threads)
+        self.add_bias = functools.partial(_native.add_bias, threads)
+        self.rms_norm = functools.partial(_native.rms_norm, threads)
+        self.project = functools.partial(_native.project, threads)
+        self.mlp = functools.partial(_native.mlp, threads)
+        self.route = functools.partial(_native.route, threads)
+        self.defer = functools.partial(_native.defer, threads)
+        self.rotate = functools.partial(_native.rotate, threads)
+        self.store = functools.partial(_native.store, threads)
+        self.attend_grouped = functools.partial(_native.attend_grouped, threads)
+        self.attend_latent = functools.partial(_native.attend_latent, threads)
+        self.layer_norm = functools.partial(_native.layer_norm, threads)
+        self.choose = functools.partial(_native.choose, threads)
+        self.attend_sparse = functools.partial(_native.attend_sparse, threads)
 
     def zeros(self, shape: tuple[int, ...], dtype: str = "float32") -> Tensor:
         kind = np.dtype(np.uint16 if dtype == "bfloat16" else dtype)
@@ -77,7 +77,7 @@ class CpuOps:
     def run(
         self, key: Hashable, lengths: Sequence[tuple[int, int]], work: Callable[[], None]
     ) -> None:
-        self._programs[key] = program = self._programs.pop(key, None) or self.pool.record(work)
+        self._programs[key] = program = self._programs.pop(key, None) or self.threads.record(work)
         if len(self._programs) > KEPT_PROGRAMS:
             del self._programs[next(iter(self._programs))]
-        self.pool.run(program)
+        self.threads.run(program)

@@ -81,7 +81,7 @@ def sample_results(isa: str) -> dict[str, NDArray[np.float32]]:
     results["sparse attention"] = out = np.zeros_like(latent)
     recent = np.add.outer(np.arange(TOKENS), np.arange(-89, 1)).astype(np.int32)
     for rows in PIECES:  # the first masks, and the others gather
-        _native.attend_chosen(
+        _native.attend_sparse(
             device, queries[rows], up, cache, batch(rows), recent[rows], 0.125, out[rows]
         )
 

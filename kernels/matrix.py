@@ -83,7 +83,7 @@ def pack(
     format: str,
     raw: NDArray[np.uint8],
     columns: int,
-    pool: "_native.Device | None" = None,
+    threads: "_native.Device | None" = None,
     *,
     to: str | None = None,
     memory: NDArray[np.uint8] | None = None,
@@ -100,8 +100,8 @@ def pack(
         memory = allocate(packed_bytes(target, len(raw), columns))
     panels = memory.reshape(_panels_shape(target, len(raw), columns))
     matrix = Matrix(target, len(raw), columns, panels)
-    pool = pool or _native.Device([min(os.sched_getaffinity(0))], "portable")
-    _native.pack(pool, format, raw, matrix)
+    threads = threads or _native.Device([min(os.sched_getaffinity(0))], "portable")
+    _native.pack(threads, format, raw, matrix)
     return matrix
 
 

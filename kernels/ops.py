@@ -112,8 +112,11 @@ class Ops(Protocol):
         Every other place gets -1. Of equal weights, the last is the lightest.
         """
 
-    def rotate(self, x: Tensor, turns: Tensor, adjacent_pairs: bool) -> None:
-        """Apply rope in place to [tokens, heads, dims]. A row of `turns` is cosines, then sines."""
+    def rotate(self, x: Tensor, cos_sin: Tensor, adjacent_pairs: bool) -> None:
+        """Apply rope to [tokens, heads, dims], in place.
+
+        A row of `cos_sin` is cosines, then sines.
+        """
 
     def store(self, x: Tensor, batch: Batch, cache: Tensor) -> None:
         """Put each token's row in its place in `cache`: [pages, PAGE_TOKENS] rows of kv.py."""
@@ -147,7 +150,7 @@ class Ops(Protocol):
         ascend, and -1 follows them if there are fewer than `top`.
         """
 
-    def attend_chosen(
+    def attend_sparse(
         self,
         queries: Tensor,
         up: Weights,

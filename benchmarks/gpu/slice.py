@@ -14,13 +14,13 @@ from benchmarks.gpu.scale import Scale
 from benchmarks.gpu.slice_oracle import Oracle
 from benchmarks.gpu.targets import verdict
 from benchmarks.gpu.timing import Ceilings, each_alone, host_seconds
-from moeray.kernels.cpu import Pool
+from moeray.kernels.cpu import ThreadPool
 from moeray.kernels.gpu.limits import GRAPH_TOKENS
 from moeray.kernels.kv import read_values
 from moeray.kernels.ops import PAGE_TOKENS, pages_for
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.experts.shard import ExpertShard
-from moeray.workers.experts.workers import LocalWorker
+from moeray.workers.experts.workers import InProcessWorker
 from moeray.workers.gpu.load import load_gpu_model
 from moeray.workers.machine.cards import find_card
 from moeray.workers.models.step import Span
@@ -34,7 +34,7 @@ random = np.random.default_rng(0)
 def measure(scale: Scale, path: Path) -> Iterator[str]:
     bench = Bench(scale, path)
     yield from [str(bench.ceilings), ""]
-    yield f"- Experts run on {len(bench.shard.pool.cpus)} {bench.shard.pool.isa} threads."
+    yield f"- Experts run on {len(bench.shard.threads.cpus)} {bench.shard.threads.isa} threads."
     yield f"- Attention is {bench.card.ops.attention.kernels}'s."
     yield f"- Streaming starts at {bench.card.experts.stream_from} tokens."
     yield from each_alone(
@@ -58,8 +58,8 @@ class Bench:
         self.ceilings = Ceilings.measure(scale)
         torch.cuda.empty_cache()
         self.checkpoint, _ = open_checkpoint(path)
-        pool = Pool(sorted(os.sched_getaffinity(0)))
-        self.shard = ExpertShard(self.checkpoint, pool)
+        threads = ThreadPool(sorted(os.sched_getaffinity(0)))
+        self.shard = ExpertShard(self.checkpoint, threads)
         self.plan = plan_gpu(
             self.checkpoint,
             [20 * 10**9],
@@ -67,9 +67,9 @@ class Bench:
             hot_experts=0,
             available=1 << 50,
         )
-        hosts = LocalWorker(self.shard)
+        hosts = InProcessWorker(self.shard)
         self.model = load_gpu_model(
-            self.checkpoint, self.plan, [scale.device], pool, hosts, flashinfer=scale.real
+            self.checkpoint, self.plan, [scale.device], threads, hosts, flashinfer=scale.real
         )
         self.model.warm_up()
         [self.card] = self.model.parts

@@ -187,7 +187,7 @@ class _Handlers:
         return await self._backend.call("attention", "page_form")
 
     async def _catalog(self, operation: Callable[..., Any], *args: Any) -> Any:
-        if not any(report.seat.role == "cache" for report in self._backend.reports()):
+        if not any(report.member.role == "cache" for report in self._backend.reports()):
             raise UserError("This server keeps no prefixes on disk. Raise its --cache-size from 0.")
         try:
             return await self._ask("manage", operation, *args)

@@ -133,7 +133,7 @@ class Metrics:
     def collect(self) -> Iterator[Metric]:
         yield self._gauge("healthy", "1 if /health answers 200", can_serve(self._reports))
         yield self._gauge("start_time_seconds", "When the router started", self._started)
-        workers = {report.seat.name: _counters(report) for report in self._reports}
+        workers = {report.member.name: _counters(report) for report in self._reports}
         for counter, name, help in WORKER_METRICS:
             kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
             family = kind(f"moeray_{name}", help, labels=["model_name", "worker"])

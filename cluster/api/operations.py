@@ -20,7 +20,7 @@ def operations_routes(backend: Backend, metrics: Metrics) -> APIRouter:
         """Needs no key, so it names no process, path or error."""
         reports = backend.reports()
         degraded = [
-            {"name": r.seat.name, "state": r.status.state, "progress": r.status.progress}
+            {"name": r.member.name, "state": r.status.state, "progress": r.status.progress}
             for r in reports
             if not r.status.ready or r.status.error or r.status.stalled
         ]
@@ -43,11 +43,11 @@ def operations_routes(backend: Backend, metrics: Metrics) -> APIRouter:
 
 
 def _describe(report: Report) -> dict[str, Any]:
-    seat, status = report.seat, report.status
+    member, status = report.member, report.status
     error = status.error or (None if status.ready else status.last_exit)
     return {
-        "name": seat.name,
-        "role": seat.role,
+        "name": member.name,
+        "role": member.role,
         "pid": status.pid,
         "host": status.host,
         "state": status.state,
@@ -56,8 +56,8 @@ def _describe(report: Report) -> dict[str, Any]:
         "error": error and error.encode(errors="replace").decode(),
         "last_exit": status.last_exit,
         "warnings": status.warnings,
-        "cpus": status.cpus or seat.cpus,
-        "numa_node": status.numa_node if status.cpus else seat.numa_node,
+        "cpus": status.cpus or member.cpus,
+        "numa_node": status.numa_node if status.cpus else member.numa_node,
         "numa_bound": status.numa_bound,
         "isa": status.isa,
         "resident_bytes": status.resident_bytes,

@@ -12,36 +12,36 @@ from moeray.cluster.api.listener import listen
 from moeray.cluster.bench.client import Client
 from moeray.cluster.bench.suite import HEADING, Suite
 from moeray.cluster.embedded.launcher import host
-from moeray.cluster.planning.blueprint import Blueprint, prepare
+from moeray.cluster.planning.config import ServerConfig, prepare
 from moeray.cluster.settings import Settings
 from moeray.kernels.ceilings import ceilings
-from moeray.kernels.cpu import Pool
+from moeray.kernels.cpu import ThreadPool
 from moeray.workers.engine.store.background import Background
 from moeray.workers.errors import UserError
 from moeray.workers.planning.rates import Rates, Speeds
 
 
 def run(settings: Settings, suite: Suite, json_path: Path | None) -> None:
-    blueprint = prepare(_private(settings))
-    suite.require_context(blueprint.card.context)
-    report: dict[str, Any] = {"model": blueprint.card.name, "machine": None, "results": []}
+    config = prepare(_private(settings))
+    suite.require_context(config.card.context)
+    report: dict[str, Any] = {"model": config.card.name, "machine": None, "results": []}
     rates = None
     if not settings.gpus:
-        report["machine"] = machine = _measure_machine(blueprint)
+        report["machine"] = machine = _measure_machine(config)
         memory, cpu = machine["read_bytes_per_second"], machine["int8_ops_per_second"]
         print(f"{machine['isa']}: reads {memory / 1e9:.1f} GB/s, computes {cpu / 1e9:.0f} GOP/s")
         speeds = Speeds(memory, cpu, gpu_memory=math.nan, gpu=math.nan, pcie=math.nan)
-        rates = Rates(blueprint.checkpoint, settings.quantize, blueprint.plan, speeds)
+        rates = Rates(config.checkpoint, settings.quantize, config.plan, speeds)
     _write(report, json_path)
 
     def measure(url: str) -> None:
         print(f"\n{HEADING}", flush=True)
-        for row in suite.run(Client(url, settings.api_key), blueprint.card.vocab_size, rates):
+        for row in suite.run(Client(url, settings.api_key), config.card.vocab_size, rates):
             print(row, flush=True)
             report["results"].append(asdict(row))
             _write(report, json_path)
 
-    if not host(blueprint, lambda url: Background("bench").submit(partial(measure, url))):
+    if not host(config, lambda url: Background("bench").submit(partial(measure, url))):
         sys.exit("The benchmark was interrupted.")
 
 
@@ -56,12 +56,12 @@ def _private(settings: Settings) -> Settings:
     return settings.model_copy(update=own)
 
 
-def _measure_machine(blueprint: Blueprint) -> dict[str, Any]:
-    cpus = sorted({cpu for seat in blueprint.placement.seats for cpu in seat.cpus})
-    pool = Pool(cpus, blueprint.settings.isa, blueprint.settings.deterministic)
-    memory, cpu = ceilings(pool)
+def _measure_machine(config: ServerConfig) -> dict[str, Any]:
+    cpus = sorted({cpu for member in config.placement.members for cpu in member.cpus})
+    threads = ThreadPool(cpus, config.settings.isa, config.settings.deterministic)
+    memory, cpu = ceilings(threads)
     return {
-        "isa": pool.isa,
+        "isa": threads.isa,
         "threads": len(cpus),
         "read_bytes_per_second": memory,
         "int8_ops_per_second": cpu,

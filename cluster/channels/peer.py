@@ -16,7 +16,7 @@ import ray
 from ray import ObjectRefGenerator, serve
 from ray.exceptions import RayError
 
-from moeray.cluster.placement import Seat
+from moeray.cluster.placement import Member
 from moeray.cluster.status import Status
 from moeray.workers.machine.memory import resident_bytes
 
@@ -32,15 +32,15 @@ class Unreachable(Exception):
 
 
 class Peer:
-    """Follows whichever replica fills a seat. Its death shows at once, and its silence soon."""
+    """Follows whichever replica runs a member. Its death shows at once, and its silence soon."""
 
-    def __init__(self, seat: Seat) -> None:
-        self.seat = seat
+    def __init__(self, member: Member) -> None:
+        self.member = member
         self._heard = Status(), time.monotonic()
         self._actor: Any = None
         self._closed = False
-        self._application = seat.app or serve.get_replica_context().app_name
-        threading.Thread(target=self._follow, name=f"follow-{seat.name}", daemon=True).start()
+        self._application = member.app or serve.get_replica_context().app_name
+        threading.Thread(target=self._follow, name=f"follow-{member.name}", daemon=True).start()
 
     @property
     def status(self) -> Status:
@@ -55,11 +55,11 @@ class Peer:
         """Start a call. An object ref among `args` arrives as its value."""
         actor, state = self._actor, self.status.state
         if state != "ready":
-            raise Unreachable(f"{self.seat.name} is {state}")
+            raise Unreachable(f"{self.member.name} is {state}")
         return _stream(actor, _run_method, method, *args)
 
     def receive(self, call: ObjectRefGenerator, timeout: float) -> Any:
-        return _receive(self.seat.name, call, timeout)
+        return _receive(self.member.name, call, timeout)
 
     def call(self, method: str, *args: Any, timeout: float) -> Any:
         return self.receive(self.send(method, *args), timeout)
@@ -79,17 +79,17 @@ class Peer:
     def _find(self) -> Any:
         """Serve starts a replacement while the old replica is still stopping, or frozen."""
         status, silent = self.status, False
-        for actor in _replicas(self._application, self.seat.deployment):
+        for actor in _replicas(self._application, self.member.deployment):
             try:
                 found = self.receive(_stream(actor, _run_method, "status"), PROBE_SECONDS)
             except Unreachable as error:
                 silent |= not error.__cause__ and actor == self._actor
             else:
-                if found.build and self.seat.build in (None, found.build):
+                if found.build and self.member.build in (None, found.build):
                     return actor
         if status.pid is not None and not silent:
             self._hear(Status("down", error="Its process has ended."))
-        raise Unreachable(f"{self.seat.name} is not running")
+        raise Unreachable(f"{self.member.name} is not running")
 
     def _hear(self, status: Status) -> None:
         last = self.status

@@ -67,10 +67,10 @@ def plan(
     It reads only the model's header. With --gpu-memory, no GPU needs to be there.
     With --memory, this host is not looked at.
     """
-    from moeray.cluster.planning.blueprint import prepare  # other commands need no kernels
-    from moeray.cluster.planning.sketch import ExpertHost, shares_of, topology_of
+    from moeray.cluster.planning.config import prepare  # other commands need no kernels
+    from moeray.cluster.planning.described_hosts import ExpertHost, shares_of, topology_of
     from moeray.cluster.planning.summary import summarize, summarize_hosts, summarize_rates
-    from moeray.workers.checkpoints.hollow import fetch_headers
+    from moeray.workers.checkpoints.hub_headers import fetch_headers
     from moeray.workers.planning.rates import Hosts, Speeds
 
     if memory is None and (cores or numa_nodes):
@@ -87,15 +87,17 @@ def plan(
         settings = DeploySettings(**settings.model_dump(), expert_hosts=True)
 
     with tempfile.TemporaryDirectory() as folder:
-        blueprint = prepare(
+        config = prepare(
             settings,
             memory,
             topology=None if memory is None else topology_of(cores, numa_nodes),
             find_gpus=settings.gpu_memory is None,
             fetch=partial(fetch_headers, Path(folder)),
         )
-    threads = settings.threads or len({c for seat in blueprint.placement.seats for c in seat.cpus})
-    shares = shares_of(blueprint, hosts) if hosts else []
+    threads = settings.threads or len(
+        {c for member in config.placement.members for c in member.cpus}
+    )
+    shares = shares_of(config, hosts) if hosts else []
     held = tuple((share.experts, 1e9 * share.host.bandwidth) for share in shares)
     speeds = Speeds(
         memory=1e9 * (memory_bandwidth or CORE_GB_PER_SECOND * threads),
@@ -105,5 +107,5 @@ def plan(
         pcie=1e9 * pcie_bandwidth,
         hosts=Hosts(held, 1e9 * network_bandwidth) if held else None,
     )
-    print(summarize(blueprint, numbered_cpus=memory is None), *summarize_hosts(shares), sep="\n")
-    print(summarize_rates(blueprint, speeds), *blueprint.notices, sep="\n")
+    print(summarize(config, numbered_cpus=memory is None), *summarize_hosts(shares), sep="\n")
+    print(summarize_rates(config, speeds), *config.notices, sep="\n")

@@ -27,42 +27,44 @@ def verify(
     With --experts-per-token, --expert-scale or --deferred-experts, it also measures that trade.
     It takes the other flags of `serve` too, and ignores them.
     """
-    from moeray.cluster.planning.blueprint import (  # other commands need no kernels
-        Blueprint,
+    from moeray.cluster.planning.config import (  # other commands need no kernels
+        ServerConfig,
         prepare,
     )
     from moeray.cluster.text import Tokenizer
     from moeray.cluster.verify import checks, losses, paths
-    from moeray.kernels.cpu import Pool
+    from moeray.kernels.cpu import ThreadPool
 
-    def prepared(flags: set[str]) -> Blueprint:
-        blueprint = prepare(Settings(**settings.model_dump(include=flags), expert_workers=0))
-        if (needed := paths.context_for(depth)) > blueprint.card.context:
+    def prepared(flags: set[str]) -> ServerConfig:
+        config = prepare(Settings(**settings.model_dump(include=flags), expert_workers=0))
+        if (needed := paths.context_for(depth)) > config.card.context:
             raise UserError(
                 f"Depth {depth} needs a context of {needed} tokens, but the model and this "
-                f"machine's memory allow {blueprint.card.context}. Lower --depth."
+                f"machine's memory allow {config.card.context}. Lower --depth."
             )
-        return blueprint
+        return config
 
     on_gpu = prepared(CPU_FLAGS | GPU_FLAGS | TRADE_FLAGS) if settings.gpus else None
-    blueprint = prepared(CPU_FLAGS | TRADE_FLAGS)
+    config = prepared(CPU_FLAGS | TRADE_FLAGS)
     text = "\n".join(topics.values())  # Python's own manual: real prose, and always at hand
-    tokens = Tokenizer(blueprint.card.vocabulary).encode(text)
+    tokens = Tokenizer(config.card.vocabulary).encode(text)
     script = paths.script_at(tokens, depth)
-    pool = Pool(blueprint.placement.of("attention")[0].cpus, settings.isa, settings.deterministic)
+    threads = ThreadPool(
+        config.placement.of("attention")[0].cpus, settings.isa, settings.deterministic
+    )
     print(
-        f"{blueprint.card.name} on {pool.isa}: logprob errors in nats, at {len(script.reply)} "
+        f"{config.card.name} on {threads.isa}: logprob errors in nats, at {len(script.reply)} "
         f"tokens after {len(script.prompt)}\n\n{checks.HEADING}",
         flush=True,
     )
     failed = []
-    for verdict in checks.verify(blueprint, pool, script, on_gpu):
+    for verdict in checks.verify(config, threads, script, on_gpu):
         print(verdict, flush=True)
         failed += [] if verdict.agrees else [verdict.path]
     if settings.trades != Trades():
-        both = prepared(CPU_FLAGS | GPU_FLAGS), on_gpu or blueprint
+        both = prepared(CPU_FLAGS | GPU_FLAGS), on_gpu or config
         sample = tokens[: min(losses.TEXT_TOKENS, *(each.card.context for each in both))]
-        trained, traded = (checks.trial(each, pool, sample) for each in both)
+        trained, traded = (checks.trial(each, threads, sample) for each in both)
         print("\n" + losses.report(trained, traded, sample))
     if failed:
         raise UserError(

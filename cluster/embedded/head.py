@@ -62,19 +62,19 @@ def _next_line(cluster: Cluster) -> str:
 
 
 def main(folder: Path) -> None:
-    blueprint = pickle.loads((folder / "blueprint").read_bytes())
-    attention_workers = [seat.name for seat in blueprint.placement.of("attention")]
-    drain_seconds = blueprint.settings.drain_timeout + CLOSE_SECONDS
+    config = pickle.loads((folder / "config").read_bytes())
+    attention_workers = [member.name for member in config.placement.of("attention")]
+    drain_seconds = config.settings.drain_timeout + CLOSE_SECONDS
     cluster = start_ray()
     serve.start(proxy_location="Disabled")
-    target = serve.RunTarget(assemble(blueprint), name=APPLICATION, route_prefix=None)
+    target = serve.RunTarget(assemble(config), name=APPLICATION, route_prefix=None)
     try:
         serve.run_many([target])  # this does not wait for the weights
     except RuntimeError as error:  # which names the deployments, and not the cause
         deployments = serve.status().applications[APPLICATION].deployments.values()
         causes = [d.message for d in deployments if d.status == "DEPLOY_FAILED"]
         raise RuntimeError("\n".join([str(error), *causes])) from None
-    del blueprint, target
+    del config, target
 
     def drain() -> None:
         with contextlib.suppress(Unreachable):

@@ -14,7 +14,7 @@ from moeray.cluster.api.listener import listen, port_in_use, url_of
 from moeray.cluster.embedded.kept_logs import keep_logs
 from moeray.cluster.embedded.loading import Loading
 from moeray.cluster.embedded.process import EmbeddedRay
-from moeray.cluster.planning.blueprint import Blueprint, prepare
+from moeray.cluster.planning.config import ServerConfig, prepare
 from moeray.cluster.planning.summary import summarize
 from moeray.cluster.settings import Settings
 from moeray.cluster.terminal import REQUESTS, WARNINGS, show_log
@@ -44,23 +44,23 @@ class Stop:
 def launch(settings: Settings) -> None:
     assert settings.port is not None
     listen(settings.host, settings.port).close()
-    blueprint = prepare(settings)
+    config = prepare(settings)
 
     def announce(url: str) -> Future[None]:
-        print(f"Serving {blueprint.card.name} at {url}/v1", flush=True)
+        print(f"Serving {config.card.name} at {url}/v1", flush=True)
         return Future()
 
-    host(blueprint, announce, shows_requests=True)
+    host(config, announce, shows_requests=True)
 
 
 def host(
-    blueprint: Blueprint, ready: Callable[[str], Future[Any]], shows_requests: bool = False
+    config: ServerConfig, ready: Callable[[str], Future[Any]], shows_requests: bool = False
 ) -> bool:
     """Give `ready` the URL once loaded. Serve until its future is done (True), or a signal."""
-    assert blueprint.settings.port is not None
-    url = url_of(blueprint.settings.host, blueprint.settings.port)
-    print(summarize(blueprint), flush=True)
-    for notice in blueprint.notices:
+    assert config.settings.port is not None
+    url = url_of(config.settings.host, config.settings.port)
+    print(summarize(config), flush=True)
+    for notice in config.notices:
         print(f"Note: {notice}", file=sys.stderr)
 
     stop, ray = Stop(), EmbeddedRay()
@@ -68,8 +68,8 @@ def host(
         show_log(ray.folder / WARNINGS)
         if shows_requests:
             show_log(ray.folder / REQUESTS)
-        ray.start(blueprint)
-        if not _show_loading(blueprint, url, ray, stop):
+        ray.start(config)
+        if not _show_loading(config, url, ray, stop):
             return False
         work = ready(url)
         number = None
@@ -98,9 +98,9 @@ def _where_logs_are(ray: EmbeddedRay) -> str:
         return f"The logs could not be kept ({error}). Set XDG_STATE_HOME to a writable folder."
 
 
-def _show_loading(blueprint: Blueprint, url: str, ray: EmbeddedRay, stop: Stop) -> bool:
+def _show_loading(config: ServerConfig, url: str, ray: EmbeddedRay, stop: Stop) -> bool:
     """Until every worker is ready. False if the user gave up first."""
-    key, sizes = blueprint.settings.api_key, blueprint.bytes_to_load()
+    key, sizes = config.settings.api_key, config.bytes_to_load()
     headers = {"x-api-key": key} if key else {}
     with (
         Loading(sum(sizes.values()), Console(stderr=True)) as bar,
@@ -109,7 +109,7 @@ def _show_loading(blueprint: Blueprint, url: str, ray: EmbeddedRay, stop: Stop) 
         while not stop.within(LOADING_SECONDS):
             ray.check()
             workers = _workers(client)
-            _check(workers, ray, blueprint.settings)
+            _check(workers, ray, config.settings)
             loaded = sum(sizes.get(w["name"], 0) * w["progress"] for w in workers)
             bar.show(loaded if workers else None)
             if workers and all(worker["state"] == "ready" for worker in workers):

@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 
 from moeray.cluster.embedded.environment import private_environment
-from moeray.cluster.planning.blueprint import Blueprint
+from moeray.cluster.planning.config import ServerConfig
 from moeray.workers.errors import UserError
 
 PR_SET_CHILD_SUBREAPER = 36
@@ -40,9 +40,9 @@ class EmbeddedRay:
         self.folder = Path(tempfile.mkdtemp(prefix="moeray-", dir=parent))
         self._head: subprocess.Popen[bytes] | None = None
 
-    def start(self, blueprint: Blueprint) -> None:
+    def start(self, config: ServerConfig) -> None:
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphans stay our children
-        (self.folder / "blueprint").write_bytes(pickle.dumps(blueprint))
+        (self.folder / "config").write_bytes(pickle.dumps(config))
         with (self.folder / "head.log").open("wb") as log:
             self._head = subprocess.Popen(
                 [sys.executable, "-m", "moeray.cluster.embedded.head", self.folder],

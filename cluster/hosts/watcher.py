@@ -11,7 +11,7 @@ from ray import serve
 
 from moeray.cluster.channels.peer import Peer, Unreachable
 from moeray.cluster.hosts.coordinator import Coordinator, Host
-from moeray.cluster.placement import HOST_WORKER_PREFIX, Seat
+from moeray.cluster.placement import HOST_WORKER_PREFIX, Member
 
 TICK_SECONDS = 0.5
 TICKS_PER_LOOK = 4  # at Serve's list of applications
@@ -45,13 +45,13 @@ class HostWatcher:
             count = sum(d.startswith(HOST_WORKER_PREFIX) for d in application.deployments)
             # One that is still being built may turn out to be a host.
             if count or (not application.deployments and application.status == "DEPLOYING"):
-                seats = (
-                    Seat(role="expert", index=i, count=count, pooled=True, app=name)
+                members = (
+                    Member(role="expert", index=i, count=count, hosted=True, app=name)
                     for i in range(count)
                 )
                 known = self._workers.get(name, [])
                 keeps = len(known) == count or (known and application.status == "DELETING")
-                workers[name] = known if keeps else [Peer(seat) for seat in seats]
+                workers[name] = known if keeps else [Peer(member) for member in members]
         for name, peers in self._workers.items():
             for peer in peers if workers.get(name) is not peers else ():
                 peer.close()

@@ -20,8 +20,8 @@ def require_room_on_nodes(
 ) -> None:
     """A worker that is bound to a node is killed when that node is full, whatever others have."""
     needed: Counter[int | None] = Counter()
-    for seat in placement.seats:
-        needed[seat.numa_node] += needs.get(seat.name, 0)
+    for member in placement.members:
+        needed[member.numa_node] += needs.get(member.name, 0)
     for node, memory in nodes.items():
         if needed[node] > memory.available:
             raise UserError(
@@ -38,10 +38,10 @@ def advice(placement: Placement, root: Path = Path("/")) -> Iterator[str]:
             "Huge pages are off, which slows decode. Run: "
             "echo madvise > /sys/kernel/mm/transparent_hugepage/enabled"
         )
-    bound = any(seat.numa_node is not None for seat in experts)
+    bound = any(member.numa_node is not None for member in experts)
     if bound and read_setting(root / "proc/sys/kernel/numa_balancing") not in ("", "0"):
         yield "NUMA balancing is on, which stalls workers. Run: sysctl kernel.numa_balancing=0"
-    cores = [len(seat.cpus) for seat in experts]
+    cores = [len(member.cpus) for member in experts]
     if bound and max(cores) > max(UNEVEN_CORES * min(cores), min(cores) + 1):
         yield (
             f"The expert workers have from {min(cores)} to {max(cores)} cores, and the slowest "

@@ -1,13 +1,13 @@
-"""A blueprint in a few lines."""
+"""A server's configuration in a few lines."""
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from moeray.cluster.api.model import Defaults
 from moeray.cluster.cache.limit import DEFAULT_CACHE_BYTES, limit_of
-from moeray.cluster.placement import Seat
-from moeray.cluster.planning.blueprint import Blueprint
-from moeray.cluster.planning.sketch import Share
+from moeray.cluster.placement import Member
+from moeray.cluster.planning.config import ServerConfig
+from moeray.cluster.planning.described_hosts import Share
 from moeray.cluster.settings import Settings
 from moeray.kernels.ops import PAGE_TOKENS
 from moeray.workers.planning.cards import CardPlan, GpuPlan
@@ -28,21 +28,23 @@ _CHANGES = {
 }
 
 
-def summarize(blueprint: Blueprint, numbered_cpus: bool = True) -> str:
-    settings, plan, placement = blueprint.settings, blueprint.plan, blueprint.placement
-    spec, ram, rows = blueprint.checkpoint.spec, blueprint.ram_bytes(), {}
+def summarize(config: ServerConfig, numbered_cpus: bool = True) -> str:
+    settings, plan, placement = config.settings, config.plan, config.placement
+    spec, ram, rows = config.checkpoint.spec, config.ram_bytes(), {}
     pool = f"{plan.kv_bytes / GB:.1f} GB of KV for {plan.capacity.pages * PAGE_TOKENS:,} tokens"
-    for seat in placement.of("attention"):
-        lines = [f"{_where(seat, numbered_cpus)}: {(ram[seat.name] - plan.kv_bytes) / GB:.1f} GB"]
+    for member in placement.of("attention"):
+        lines = [
+            f"{_where(member, numbered_cpus)}: {(ram[member.name] - plan.kv_bytes) / GB:.1f} GB"
+        ]
         if isinstance(plan, GpuPlan):
-            for card, gpu in zip(plan.cards, settings.gpus[seat.index], strict=True):
+            for card, gpu in zip(plan.cards, settings.gpus[member.index], strict=True):
                 lines += _on_gpu(plan, card, gpu)
         else:
             lines[0] += f", and up to {pool}"
-        rows[seat.name] = _NEXT_LINE.join(lines)
-    for seat in placement.of("expert"):
-        rows[seat.name] = f"{_where(seat, numbered_cpus)}: {ram[seat.name] / GB:.1f} GB"
-    if draft := blueprint.draft:
+        rows[member.name] = _NEXT_LINE.join(lines)
+    for member in placement.of("expert"):
+        rows[member.name] = f"{_where(member, numbered_cpus)}: {ram[member.name] / GB:.1f} GB"
+    if draft := config.draft:
         where = "first GPU" if isinstance(plan, GpuPlan) else "cores"
         rows["draft model"] = (
             f"{draft.spec.layers} layers, on attention's {where} and counted there"
@@ -54,16 +56,16 @@ def summarize(blueprint: Blueprint, numbered_cpus: bool = True) -> str:
         rows["cache"] = f"up to {(limit or DEFAULT_CACHE_BYTES) / GB:.1f} GB in {folder}{more}"
     if changes := _changes(settings):
         rows["changes"] = _NEXT_LINE.join(changes)
-    if defaults := _defaults(blueprint.card.defaults):
+    if defaults := _defaults(config.card.defaults):
         rows["defaults"] = ", ".join(defaults)
-    if not_applied := blueprint.card.vocabulary.not_applied:
+    if not_applied := config.card.vocabulary.not_applied:
         rows["not applied"] = f"the checkpoint's {', '.join(not_applied)}"
-    if blueprint.card.aliases:
-        rows["also named"] = ", ".join(blueprint.card.aliases)
+    if config.card.aliases:
+        rows["also named"] = ", ".join(config.card.aliases)
     kind = f"{spec.routing.active} of {spec.routing.experts} experts"
     title = (
-        f"{blueprint.card.name}: {spec.main_layers} layers{' and MTP' * spec.mtp}, "
-        f"{kind if spec.expert_layers else 'dense'}, context {blueprint.card.context:,}"
+        f"{config.card.name}: {spec.main_layers} layers{' and MTP' * spec.mtp}, "
+        f"{kind if spec.expert_layers else 'dense'}, context {config.card.context:,}"
     )
     return "\n".join([title, *(f"  {name:<13}{row}" for name, row in rows.items())])
 
@@ -80,9 +82,9 @@ def summarize_hosts(shares: Sequence[Share]) -> Iterator[str]:
                 yield f"{'':15}{size / GB:6.1f}  NUMA node {node}"
 
 
-def summarize_rates(blueprint: Blueprint, speeds: Speeds) -> str:
-    plan = blueprint.plan
-    rates = Rates(blueprint.checkpoint, blueprint.settings.quantize, plan, speeds)
+def summarize_rates(config: ServerConfig, speeds: Speeds) -> str:
+    plan = config.plan
+    rates = Rates(config.checkpoint, config.settings.quantize, plan, speeds)
     machine = f"RAM {speeds.memory / GB:g} GB/s, CPU {speeds.cpu / 1e12:g} TOPS"
     if isinstance(plan, GpuPlan):
         machine += (
@@ -130,7 +132,7 @@ def _on_gpu(plan: GpuPlan, card: CardPlan, gpu: int) -> list[str]:
     parts = {
         "weights, without the routed experts": card.weight_bytes,
         f"{capacity.kv_dtype} KV for {capacity.pages * PAGE_TOKENS:,} tokens": card.pool_bytes,
-        **({experts: card.shelf_bytes} if card.packed else {}),
+        **({experts: card.resident_expert_bytes} if card.packed else {}),
         f"buffers for steps of {capacity.step_tokens:,} tokens": working,
         **({"the draft model, with its KV and buffers": card.draft_bytes} if card.draft else {}),
     }
@@ -143,9 +145,9 @@ def _on_gpu(plan: GpuPlan, card: CardPlan, gpu: int) -> list[str]:
     ]
 
 
-def _where(seat: Seat, numbered_cpus: bool) -> str:
-    runs = groupby(enumerate(sorted(seat.cpus)), key=lambda pair: pair[1] - pair[0])
+def _where(member: Member, numbered_cpus: bool) -> str:
+    runs = groupby(enumerate(sorted(member.cpus)), key=lambda pair: pair[1] - pair[0])
     spans = [[cpu for _, cpu in run] for _, run in runs]
     cpus = ",".join(f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans)
-    cores = f"CPU {cpus}" if numbered_cpus else f"{len(seat.cpus)} cores"
-    return cores + ("" if seat.numa_node is None else f", NUMA node {seat.numa_node}")
+    cores = f"CPU {cpus}" if numbered_cpus else f"{len(member.cpus)} cores"
+    return cores + ("" if member.numa_node is None else f", NUMA node {member.numa_node}")

@@ -34,12 +34,14 @@ def survey(settings: HostSettings) -> Survey:
     checkpoint = Trades(settings.experts_per_token).apply(checkpoint)
     topology = discover()
     threads = settings.threads or topology.default_threads
-    seats = place(topology, threads=threads, expert_workers=settings.expert_workers).of("expert")
+    members = place(topology, threads=threads, expert_workers=settings.expert_workers).of("expert")
     memory, nodes = settings.memory or USABLE_SHARE * total_bytes(), node_memory()
-    for node in {seat.numa_node for seat in seats if seat.numa_node in nodes}:
-        portion = sum(seat.numa_node == node for seat in seats) / len(seats)
+    for node in {member.numa_node for member in members if member.numa_node in nodes}:
+        portion = sum(member.numa_node == node for member in members) / len(members)
         memory = min(memory, USABLE_SHARE * nodes[node].total / portion)
-    placement = Placement(seats=tuple(seat.model_copy(update={"pooled": True}) for seat in seats))
+    placement = Placement(
+        members=tuple(member.model_copy(update={"hosted": True}) for member in members)
+    )
     return Survey(
         checkpoint,
         placement,

@@ -6,16 +6,16 @@ from concurrent.futures import Future, wait
 from typing import Any
 
 from moeray.cluster.cache.export import PageForm
-from moeray.cluster.channels.hosted_experts import HostedExperts
+from moeray.cluster.channels.cache_client import CacheClient
+from moeray.cluster.channels.expert_hosts import ExpertHosts
 from moeray.cluster.channels.link_server import LinkServer
 from moeray.cluster.channels.peer import Peer
-from moeray.cluster.channels.remote_experts import RemoteExperts
-from moeray.cluster.channels.remote_store import RemoteBlockStore
+from moeray.cluster.channels.same_host_workers import SameHostWorkers
 from moeray.cluster.roles.attention_model import ModelLoader, Remote
 from moeray.cluster.roles.worker import FLUSH_SECONDS, Worker, until
 from moeray.cluster.settings import Settings
 from moeray.cluster.status import Status
-from moeray.kernels.cpu import Pool
+from moeray.kernels.cpu import ThreadPool
 from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.vocabulary import Vocabulary
 from moeray.workers.engine.engine import Engine
@@ -44,28 +44,30 @@ class AttentionWorker(Worker):
         self._plan = plan
         self._remote: Remote | None = None
         self._engine: Engine | None = None
-        self._store: RemoteBlockStore | None = None
+        self._store: CacheClient | None = None
         self._seed: Future[bytes] | None = None
 
     def start(self) -> None:
         settings = self._settings
         store = None
         remote: Remote | None = None
-        pool = Pool(self.seat.cpus, settings.isa, settings.deterministic)
-        self.update(isa=pool.isa)
+        threads = ThreadPool(self.member.cpus, settings.isa, settings.deterministic)
+        self.update(isa=threads.isa)
         if caches := self.placement.of("cache"):
-            self._store = store = RemoteBlockStore(settings.cache_dir, Peer(caches[0]))
-            self._seed = self._start_seed(pool.isa)
+            self._store = store = CacheClient(settings.cache_dir, Peer(caches[0]))
+            self._seed = self._start_seed(threads.isa)
         if settings.hosted:
-            remote = HostedExperts(self._checkpoint.spec, pool, self.update)
+            remote = ExpertHosts(self._checkpoint.spec, threads, self.update)
         elif self.placement.of("expert"):
-            remote = RemoteExperts(self.placement, self.seat, pool, settings.transport == "auto")
-        loader = ModelLoader(settings, self._plan, self.seat.index, pool, self.count_loaded)
+            remote = SameHostWorkers(
+                self.placement, self.member, threads, settings.transport == "auto"
+            )
+        loader = ModelLoader(settings, self._plan, self.member.index, threads, self.count_loaded)
         model, self._model_counters = loader.model(self._checkpoint, remote)
         drafter = loader.drafter(model, self._draft)
         self._checkpoint.require_unchanged()  # last, since a load can take many minutes
         self._any_page = model.read_page(0)
-        link = LinkServer(self.host, self.seat.name)
+        link = LinkServer(self.host, self.member.name)
         self._remote = remote
         self._engine = Engine(
             model,
@@ -99,7 +101,7 @@ class AttentionWorker(Worker):
         )
 
     def follow(self, table: Table) -> None:
-        assert isinstance(self._remote, HostedExperts)
+        assert isinstance(self._remote, ExpertHosts)
         self._remote.table = table
 
     def page_form(self) -> PageForm:

@@ -4,14 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from moeray.cluster.channels.hosted_experts import HostedExperts
-from moeray.cluster.channels.remote_experts import RemoteExperts
+from moeray.cluster.channels.expert_hosts import ExpertHosts
+from moeray.cluster.channels.same_host_workers import SameHostWorkers
 from moeray.cluster.settings import Settings
-from moeray.kernels.cpu import Pool
+from moeray.kernels.cpu import ThreadPool
 from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.weights import Progress
 from moeray.workers.engine.drafts.drafter import Drafter
-from moeray.workers.experts.in_process import LocalExperts
+from moeray.workers.experts.in_process import InProcessExperts
 from moeray.workers.load import load_model
 from moeray.workers.models.decoder import Decoder
 from moeray.workers.models.split import SplitModel
@@ -22,7 +22,7 @@ from moeray.workers.speculation.draft_model import ModelDrafter
 from moeray.workers.speculation.mtp import MtpDrafter
 from moeray.workers.speculation.ngram import NgramDrafter
 
-Remote: TypeAlias = RemoteExperts | HostedExperts
+Remote: TypeAlias = SameHostWorkers | ExpertHosts
 Counters: TypeAlias = Callable[[], dict[str, float]]
 Loaded: TypeAlias = tuple[Decoder | SplitModel, Counters]  # those of its GPUs and its own experts
 
@@ -32,7 +32,7 @@ class ModelLoader:
     settings: Settings
     plan: Plan
     index: int  # of the attention worker
-    pool: Pool
+    threads: ThreadPool
     progress: Progress
 
     def model(self, checkpoint: Checkpoint, remote: Remote | None) -> Loaded:
@@ -49,31 +49,33 @@ class ModelLoader:
                 small, _ = self._on_cpu(draft, draft_capacity(draft.spec, self.plan.capacity), None)
             draft.require_unchanged()
             return ModelDrafter(small, model.spec.vocab_size)
-        if model.next_token:
-            return MtpDrafter(model.next_token)
+        if model.mtp:
+            return MtpDrafter(model.mtp)
         return NgramDrafter() if self.settings.speculate == "ngram" else None
 
     def _on_cpu(self, checkpoint: Checkpoint, capacity: Capacity, remote: Remote | None) -> Loaded:
         model = load_model(
             checkpoint,
             capacity,
-            self.pool,
+            self.threads,
             self.settings.quantize,
             remote.experts if remote else None,
             self.progress,
-            overlap=isinstance(remote, HostedExperts),
+            overlap=isinstance(remote, ExpertHosts),
         )
-        return model, model.experts.counters if isinstance(model.experts, LocalExperts) else dict
+        return model, model.experts.counters if isinstance(
+            model.experts, InProcessExperts
+        ) else dict
 
     def _on_gpu(self, checkpoint: Checkpoint, plan: GpuPlan, remote: Remote | None) -> Loaded:
         from moeray.workers.gpu.load import load_gpu_model  # the CPU path never imports torch
 
-        hosted = isinstance(remote, HostedExperts)
+        hosted = isinstance(remote, ExpertHosts)
         model = load_gpu_model(
             checkpoint,
             plan,
             [f"cuda:{gpu}" for gpu in self.settings.gpus[self.index][: len(plan.cards)]],
-            self.pool,
+            self.threads,
             remote,
             self.settings.quantize,
             self.progress,

@@ -6,7 +6,7 @@ from typing import Any
 
 from moeray.cluster.roles.worker import Worker
 from moeray.cluster.settings import Settings
-from moeray.kernels.cpu import Pool
+from moeray.kernels.cpu import ThreadPool
 from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.experts.mailbox import MailboxServer
 from moeray.workers.experts.shard import ExpertShard
@@ -27,13 +27,13 @@ class ExpertWorker(Worker):
         self._layers = layers
 
     def start(self) -> None:
-        pool = Pool(self.seat.cpus, self._settings.isa, self._settings.deterministic)
-        self.update(isa=pool.isa)
+        threads = ThreadPool(self.member.cpus, self._settings.isa, self._settings.deterministic)
+        self.update(isa=threads.isa)
         self._shard = shard = ExpertShard(
             self._checkpoint,
-            pool,
-            self.seat.index,
-            self.seat.count,
+            threads,
+            self.member.index,
+            self.member.count,
             self._settings.quantize,
             self.count_loaded,
             self._layers,

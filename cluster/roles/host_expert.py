@@ -11,7 +11,7 @@ from moeray.cluster.roles.worker import Worker
 from moeray.cluster.settings import HostSettings
 from moeray.cluster.status import Share
 from moeray.kernels.ceilings import read_rate
-from moeray.kernels.cpu import Pool
+from moeray.kernels.cpu import ThreadPool
 from moeray.workers.errors import ExpertsUnavailable
 from moeray.workers.experts.mailbox import MailboxServer
 from moeray.workers.experts.shard import ExpertShard
@@ -34,21 +34,21 @@ class HostExpertWorker(Worker):
         self._attached: list[object] = []
 
     def start(self) -> None:
-        settings, survey, seat = self._settings, self._survey, self.seat
-        pool = Pool(seat.cpus, settings.isa)
+        settings, survey, member = self._settings, self._survey, self.member
+        threads = ThreadPool(member.cpus, settings.isa)
         given = settings.memory_bandwidth
-        bandwidth = 1e9 * given / seat.count if given else read_rate(pool)
+        bandwidth = 1e9 * given / member.count if given else read_rate(threads)
         self._shard = ExpertShard(
-            survey.checkpoint, pool, seat.index, seat.count, settings.quantize, experts=()
+            survey.checkpoint, threads, member.index, member.count, settings.quantize, experts=()
         )
         self._server: HostServer | MailboxServer
-        if seat.index:
+        if member.index:
             self._server = MailboxServer(self._shard, 1, 0, tokens=Capacity.step_tokens)
         else:
             self._server = HostServer(self._shard, self.host, settings.shares_cores)
             self._siblings = [Peer(other) for other in self.placement.of("expert")[1:]]
         self._share = Share(settings.serves, survey.identity, survey.room, bandwidth)
-        self.update(isa=pool.isa, address=self._server.address, share=self._share)
+        self.update(isa=threads.isa, address=self._server.address, share=self._share)
 
     def keep_up(self) -> None:
         """One expert at a time, so that a change of mind wastes little."""

@@ -58,7 +58,7 @@ class Router:
     async def reconfigure(self, table: dict[str, Any]) -> None:
         self._loop = asyncio.get_running_loop()
         placement = Placement.model_validate(table)
-        self._fleet.log = self._fleet.log or WorkerLog(placement.seat("router").build)
+        self._fleet.log = self._fleet.log or WorkerLog(placement.member("router").build)
         self._fleet.follow(placement)
         if self._settings.port is not None and self._serving is None:
             listener = listen(self._settings.host, self._settings.port)

@@ -1,4 +1,4 @@
-"""What every role does alike: take a seat, load in the background, and say how it is."""
+"""What every role does alike: bind to its cores, load in the background, and say how it is."""
 
 import asyncio
 import dataclasses
@@ -16,7 +16,7 @@ from ray.serve._private import replica
 
 from moeray.cluster.channels.peer import Peer
 from moeray.cluster.logs import WorkerLog
-from moeray.cluster.placement import Placement, Role, Seat
+from moeray.cluster.placement import Member, Placement, Role
 from moeray.cluster.status import Status
 from moeray.workers.errors import UserError
 from moeray.workers.machine.memory import resident_bytes
@@ -32,7 +32,7 @@ class Worker:
     """Serve calls `reconfigure` and `check_health`; other workers call the rest directly."""
 
     placement: Placement
-    seat: Seat
+    member: Member
 
     def __init__(self, checkpoint_bytes: int = 0, notices: tuple[str, ...] = ()) -> None:
         self.host: str = ray.util.get_node_ip_address()
@@ -50,10 +50,12 @@ class Worker:
             return
         self._table: dict[str, Any] = table
         self.placement = Placement.model_validate(table).on(discover())
-        self.seat = self.placement.seat(serve.get_replica_context().deployment)
-        self._log = WorkerLog(self.seat.build)
+        self.member = self.placement.member(serve.get_replica_context().deployment)
+        self._log = WorkerLog(self.member.build)
         self.update(last_exit=self._log.exit.previous)
-        self.update(state="loading", **self.seat.model_dump(include={"build", "cpus", "numa_node"}))
+        self.update(
+            state="loading", **self.member.model_dump(include={"build", "cpus", "numa_node"})
+        )
         threading.Thread(target=self._start, name="load", daemon=True).start()
 
     def check_health(self) -> None:
@@ -67,7 +69,7 @@ class Worker:
         return {"resident_bytes": resident_bytes()}
 
     def start(self) -> None:
-        """Get ready to serve. Runs on a thread that is already bound to the seat."""
+        """Get ready to serve. Runs on a thread that is already bound to its cores."""
         raise NotImplementedError
 
     def keep_up(self) -> None:
@@ -85,7 +87,7 @@ class Worker:
     async def outlast(self, role: Role, seconds: float) -> None:
         """Serve stops all roles at once, and those that call this one have requests to finish."""
         if self.status().ready:
-            peers = [Peer(seat) for seat in self.placement.of(role)]
+            peers = [Peer(member) for member in self.placement.of(role)]
             await until(lambda: all(peer.status.pid for peer in peers), FIND_SECONDS)
             await until(lambda: not any(peer.status.pid for peer in peers), seconds)
 
@@ -101,8 +103,8 @@ class Worker:
 
     def _start(self) -> None:
         try:
-            if self.seat.cpus:
-                self.update(numa_bound=bind(self.seat.cpus, self.seat.numa_node))
+            if self.member.cpus:
+                self.update(numa_bound=bind(self.member.cpus, self.member.numa_node))
             self.start()
             self.update(state="ready", progress=1.0)
             self.keep_up()

@@ -142,14 +142,14 @@ class Dispatcher:
 
     def _drop_stale_links(self) -> dict[str, Report]:
         """A frozen worker, or one cut off, never closes its end. Returns the ready workers."""
-        ready = {report.seat.name: report for report in self._attention() if report.status.ready}
+        ready = {report.member.name: report for report in self._attention() if report.status.ready}
         for name, link in list(self._links.items()):
             if link.closed or name not in ready or link.address != ready[name].status.address:
                 self._links.pop(name).abort()
         return ready
 
     def _attention(self) -> list[Report]:
-        return [report for report in self._reports() if report.seat.role == "attention"]
+        return [report for report in self._reports() if report.member.role == "attention"]
 
     async def _watch(self) -> None:
         while True:
@@ -181,7 +181,7 @@ def _cancel(task: asyncio.Task[None], opened: Opened | None) -> None:
 
 
 def _not_ready(reports: Sequence[Report]) -> Unavailable:
-    late = [f"{r.seat.name} is {r.status.state}" for r in reports if not r.status.ready]
+    late = [f"{r.member.name} is {r.status.state}" for r in reports if not r.status.ready]
     why = ", ".join(late) or "the expert hosts do not hold every expert yet"
     return Unavailable(f"The model is not ready: {why}. Try again shortly.")
 

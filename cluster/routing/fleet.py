@@ -13,7 +13,7 @@ from moeray.cluster.channels.stream import Stream, Unavailable
 from moeray.cluster.hosts.coordinator import Coordinator
 from moeray.cluster.hosts.watcher import HostWatcher
 from moeray.cluster.logs import WorkerLog
-from moeray.cluster.placement import Placement, Seat
+from moeray.cluster.placement import Member, Placement
 from moeray.cluster.routing.dispatcher import Dispatcher
 from moeray.cluster.status import Report, Status
 from moeray.workers.engine.messages import Request
@@ -31,7 +31,7 @@ class Fleet:
         self.own = own
         self.log: WorkerLog | None = None
         self._version = 0
-        self._peers: dict[Seat, Peer] = {}
+        self._peers: dict[Member, Peer] = {}
         self._dispatcher = Dispatcher(self.reports, recovery)
         self._hosts = coordinator and HostWatcher(coordinator, lambda: self._of("attention"))
         self._callers = defaultdict[str, ThreadPoolExecutor](
@@ -46,9 +46,9 @@ class Fleet:
 
     def follow(self, placement: Placement) -> None:
         self._version = placement.version
-        self.own = replace(self.own, build=placement.seat("router").build)
-        seats = [seat for seat in placement.seats if seat.role != "router"]
-        self._peers = {seat: self._peers.get(seat) or Peer(seat) for seat in seats}
+        self.own = replace(self.own, build=placement.member("router").build)
+        members = [member for member in placement.members if member.role != "router"]
+        self._peers = {member: self._peers.get(member) or Peer(member) for member in members}
 
     def drain(self) -> None:
         self.own = replace(self.own, state="draining")
@@ -86,7 +86,7 @@ class Fleet:
             raise Unavailable(f"{error}. Check /cluster, then try again.") from None
 
     def _of(self, role: str) -> list[Peer]:
-        return [peer for seat, peer in self._peers.items() if seat.role == role]
+        return [peer for member, peer in self._peers.items() if member.role == role]
 
     def _all(self) -> list[Peer]:
         return [*self._peers.values(), *(self._hosts.peers() if self._hosts else ())]
@@ -96,12 +96,12 @@ class Fleet:
         status = replace(self.own, error=error, resident_bytes=resident_bytes())
         if self.log:
             status = replace(status, warnings=self.log.warnings, last_exit=self.log.exit.previous)
-        return Report(Seat(role="router"), status)
+        return Report(Member(role="router"), status)
 
     def _report(self, peer: Peer) -> Report:
-        if self._hosts and (refusal := self._hosts.coordinator.refusals.get(peer.seat.app or "")):
-            return Report(peer.seat, replace(peer.status, state="failed", error=refusal))
-        return Report(peer.seat, peer.status)
+        if self._hosts and (refusal := self._hosts.coordinator.refusals.get(peer.member.app or "")):
+            return Report(peer.member, replace(peer.status, state="failed", error=refusal))
+        return Report(peer.member, peer.status)
 
     def _measure(self, peer: Peer) -> Report:
         try:

@@ -7,11 +7,11 @@ from functools import partial
 
 import numpy as np
 
-from moeray.cluster.planning.blueprint import Blueprint
+from moeray.cluster.planning.config import ServerConfig
 from moeray.cluster.verify import paths
 from moeray.cluster.verify.losses import Trial
 from moeray.cluster.verify.paths import PathFailed, Script
-from moeray.kernels.cpu import Pool
+from moeray.kernels.cpu import ThreadPool
 from moeray.kernels.isa import ISAS
 from moeray.kernels.ops import pages_for
 from moeray.workers.engine.sampling import Floats, logprobs
@@ -67,61 +67,63 @@ def judge(path: str, expected: Floats, run: Callable[[], Floats], exact: bool = 
 
 
 def verify(
-    blueprint: Blueprint, pool: Pool, script: Script, on_gpu: Blueprint | None = None
+    config: ServerConfig, threads: ThreadPool, script: Script, on_gpu: ServerConfig | None = None
 ) -> Iterator[Verdict]:
     """Holds one copy of the weights at a time, so it loads them again for some paths."""
-    checkpoint, quantize = blueprint.checkpoint, blueprint.settings.quantize
-    capacity = paths.capacity_for(script, blueprint.settings.kv_dtype)
+    checkpoint, quantize = config.checkpoint, config.settings.quantize
+    capacity = paths.capacity_for(script, config.settings.kv_dtype)
     load = partial(load_model, checkpoint, capacity, quantize=quantize)
-    model: Model = load(pool)
+    model: Model = load(threads)
     expected = paths.plain(model, script)
     if not np.isfinite(expected).all():
         raise UserError("The plain path gives NaN or infinite logits. Check the model's files.")
     for path in paths.ENGINE_PATHS:
-        yield judge(path.__name__, expected, partial(path, model, script), exact=pool.invariant)
+        yield judge(path.__name__, expected, partial(path, model, script), exact=threads.invariant)
     del model
 
     def split_experts() -> Floats:
         with ExitStack() as stack:
             addresses = []
             for index in range(SHARDS):
-                shard = ExpertShard(checkpoint, Pool(pool.cpus, pool.isa), index, SHARDS, quantize)
+                shard = ExpertShard(
+                    checkpoint, ThreadPool(threads.cpus, threads.isa), index, SHARDS, quantize
+                )
                 server = MailboxServer(shard, clients=1, placement=0)
                 stack.callback(server.close)
                 addresses.append(server.address)
-            own = Pool(pool.cpus, pool.isa, pool.invariant)
+            own = ThreadPool(threads.cpus, threads.isa, threads.invariant)
             experts = MailboxExperts(addresses, 0, 0, own, shares_cores=True)
             return paths.chunked(load(own, experts=experts), script)  # whole steps outgrow a slot
 
     def on(isa: str) -> Floats:
-        if (other := Pool(pool.cpus, isa)).isa != isa:
+        if (other := ThreadPool(threads.cpus, isa)).isa != isa:
             raise PathFailed("its kernels failed their check at start-up")
         return paths.plain(load(other), script)
 
     if checkpoint.spec.expert_layers:
         yield judge("split experts", expected, split_experts)
     for isa in ISAS:
-        if isa != pool.isa:
+        if isa != threads.isa:
             yield judge(isa, expected, partial(on, isa))
     if on_gpu:
-        model = _load_on_gpu(on_gpu, pool)
+        model = _load_on_gpu(on_gpu, threads)
         for path in (paths.plain, *paths.ENGINE_PATHS):
             yield judge(f"gpu {path.__name__}", expected, partial(path, model, script))
 
 
-def trial(blueprint: Blueprint, pool: Pool, text: Sequence[int]) -> Trial:
+def trial(config: ServerConfig, threads: ThreadPool, text: Sequence[int]) -> Trial:
     """On the device that would serve it."""
-    if isinstance(blueprint.plan, GpuPlan):
-        return Trial.of(_load_on_gpu(blueprint, pool), text)
-    settings = blueprint.settings
+    if isinstance(config.plan, GpuPlan):
+        return Trial.of(_load_on_gpu(config, threads), text)
+    settings = config.settings
     capacity = Capacity(pages_for(len(text)), len(text), kv_dtype=settings.kv_dtype)
-    return Trial.of(load_model(blueprint.checkpoint, capacity, pool, settings.quantize), text)
+    return Trial.of(load_model(config.checkpoint, capacity, threads, settings.quantize), text)
 
 
-def _load_on_gpu(blueprint: Blueprint, pool: Pool) -> Model:
+def _load_on_gpu(config: ServerConfig, threads: ThreadPool) -> Model:
     from moeray.workers.gpu.load import load_gpu_model  # the CPU's paths never import torch
 
-    settings, plan = blueprint.settings, blueprint.plan
+    settings, plan = config.settings, config.plan
     assert isinstance(plan, GpuPlan)
     devices = [f"cuda:{gpu}" for gpu in settings.gpus[0]]
-    return load_gpu_model(blueprint.checkpoint, plan, devices, pool, quantize=settings.quantize)
+    return load_gpu_model(config.checkpoint, plan, devices, threads, quantize=settings.quantize)

@@ -151,11 +151,11 @@ class CudaOps:
         tokens, active = ids.shape
         tokenwise.defer[(tokens,)](weights, ids, late, count, active, padded(active), num_warps=1)
 
-    def rotate(self, x: Tensor, turns: Tensor, adjacent_pairs: bool) -> None:
+    def rotate(self, x: Tensor, cos_sin: Tensor, adjacent_pairs: bool) -> None:
         tokens, heads, dims = x.shape
         tile = min(padded(heads), 16)
         tokenwise.rotate[tokens, cdiv(heads, tile)](
-            x, *x.stride()[:2], turns, turns.stride(0),
+            x, *x.stride()[:2], cos_sin, cos_sin.stride(0),
             heads, dims // 2, adjacent_pairs, tile, padded(dims // 2),
         )  # fmt: skip
 
@@ -203,7 +203,7 @@ class CudaOps:
     ) -> None:
         indexer.choose(self.scratch, queries, weights, cache, batch, chosen)
 
-    def attend_chosen(
+    def attend_sparse(
         self,
         queries: Tensor,
         up: LatentStacks,

@@ -29,7 +29,7 @@ def layer_norm(
 
 @triton.jit
 def rotate(
-    x, x_token, x_head, turns, turns_token,
+    x, x_token, x_head, cos_sin, cos_sin_token,
     HEADS: tl.constexpr, PAIRS: tl.constexpr, ADJACENT: tl.constexpr,
     TILE_HEADS: tl.constexpr, TILE_PAIRS: tl.constexpr,
 ):  # fmt: skip
@@ -37,8 +37,8 @@ def rotate(
     token, pair = tl.program_id(0), tl.arange(0, TILE_PAIRS)[None, :]
     head = tl.program_id(1) * TILE_HEADS + tl.arange(0, TILE_HEADS)[:, None]
     inside = (head < HEADS) & (pair < PAIRS)
-    cos = tl.load(turns + token * turns_token + pair, pair < PAIRS)
-    sin = tl.load(turns + token * turns_token + PAIRS + pair, pair < PAIRS)
+    cos = tl.load(cos_sin + token * cos_sin_token + pair, pair < PAIRS)
+    sin = tl.load(cos_sin + token * cos_sin_token + PAIRS + pair, pair < PAIRS)
     first = x + token * x_token + head * x_head + pair * (2 if ADJACENT else 1)
     second = first + (1 if ADJACENT else PAIRS)
     a, b = tl.load(first, inside), tl.load(second, inside)

@@ -1,14 +1,14 @@
 import pytest
 
 from moeray.workers.checkpoints.open import open_checkpoint
-from tests.support.running import load, make_pool
+from tests.support.running import load, make_threads
 
 
 @pytest.fixture(scope="package")
-def pool():
-    return make_pool()
+def threads():
+    return make_threads()
 
 
 @pytest.fixture(scope="package")
-def decoder(pool):
-    return lambda path, **options: load(open_checkpoint(path)[0], pool, **options)
+def decoder(threads):
+    return lambda path, **options: load(open_checkpoint(path)[0], threads, **options)

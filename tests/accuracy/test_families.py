@@ -14,7 +14,7 @@ from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.models.step import Span
 from tests.support.families import FAMILIES, YARN_CONTEXT
 from tests.support.oracle import assert_right, logprobs, random_tokens
-from tests.support.running import load, logits, make_pool
+from tests.support.running import load, logits, make_threads
 
 TOKENS = random_tokens(2 * YARN_CONTEXT + 44, 256)
 STEPS = {"prefill": len(TOKENS), "chunks": 75, "small chunks": 7, "decode": 1}
@@ -39,7 +39,7 @@ def test_gguf(models, decoder, expected, family):
 @pytest.mark.parametrize("isa", ISAS)
 @pytest.mark.parametrize("family", ["v2", "granite"])
 def test_each_instruction_set(models, expected, family, isa):
-    model = load(open_checkpoint(models.folder(family))[0], make_pool(isa))
+    model = load(open_checkpoint(models.folder(family))[0], make_threads(isa))
     for chunk in (len(TOKENS), 3):
         assert_right(expected(family), logits(model, TOKENS, chunk))
 
@@ -107,12 +107,12 @@ MISTAKES = {
 
 
 @pytest.mark.parametrize("mistake", MISTAKES)
-def test_the_limits_catch(models, pool, expected, mistake):
+def test_the_limits_catch(models, threads, expected, mistake):
     family, name, wrong = MISTAKES[mistake]
     checkpoint, _ = open_checkpoint(models.folder(family))
     part = getattr(checkpoint.spec, name)
     spec = replace(checkpoint.spec, **{name: replace(part, **wrong(part))})
-    found = logits(load(replace(checkpoint, spec=spec), pool), TOKENS)
+    found = logits(load(replace(checkpoint, spec=spec), threads), TOKENS)
     with pytest.raises(AssertionError, match="percentile"):
         assert_right(expected(family), found)
 

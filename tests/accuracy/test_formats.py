@@ -66,8 +66,8 @@ def test_packing_at_load_loses_no_more_than_a_converted_file(
 class Slices:
     """The sum that expert workers make between them."""
 
-    def __init__(self, checkpoint, pool, count):
-        self._shards = [ExpertShard(checkpoint, pool, i, count) for i in range(count)]
+    def __init__(self, checkpoint, threads, count):
+        self._shards = [ExpertShard(checkpoint, threads, i, count) for i in range(count)]
 
     def submit(self, *call):
         self._call = call
@@ -82,12 +82,12 @@ class Slices:
 # Three workers leave a remainder; with K-quants, one of them gets nothing of each expert.
 @pytest.mark.parametrize("count", [2, 3])
 @pytest.mark.parametrize("format", ["BF16", "Q4_K", "FP8", "INT4"])
-def test_sliced_experts(models, pool, format, count):
+def test_sliced_experts(models, threads, format, count):
     path, reference = (
         (models.gguf("v3", type=format), models.reference("v3", format))
         if format in GGUF_TYPES
         else models.scaled("v3", format)
     )
     checkpoint, _ = open_checkpoint(path)
-    experts = CallbackExperts(pool, Slices(checkpoint, pool, count))
-    assert_runs_as(reference, load(checkpoint, pool, experts=experts), format)
+    experts = CallbackExperts(threads, Slices(checkpoint, threads, count))
+    assert_runs_as(reference, load(checkpoint, threads, experts=experts), format)

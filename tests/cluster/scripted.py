@@ -16,7 +16,7 @@ from moeray.cluster.api.model import ModelCard
 from moeray.cluster.api.server import HttpServer
 from moeray.cluster.channels.link_client import LinkClient
 from moeray.cluster.channels.link_server import LinkServer
-from moeray.cluster.placement import Seat
+from moeray.cluster.placement import Member
 from moeray.cluster.status import Report, Status
 from moeray.workers.checkpoints.vocabulary import Vocabulary
 from moeray.workers.engine.messages import Event
@@ -148,7 +148,7 @@ class ScriptedServer:
         raise UserError(f"There is no {role} worker behind this server.")
 
     def reports(self):
-        return [Report(Seat(role=role), s, {"steps": 3}) for role, s in self.statuses.items()]
+        return [Report(Member(role=role), s, {"steps": 3}) for role, s in self.statuses.items()]
 
     async def measure(self):
         return self.reports()

@@ -14,34 +14,34 @@ def sysfs(tmp_path):
     return machine(tmp_path, cores=[4, 4], gib=[64, 64])
 
 
-def seats(topology, role, threads=None, **options):
+def members(topology, role, threads=None, **options):
     placement = place(topology, threads=threads or topology.default_threads, **options)
-    return [(sorted(seat.cpus), seat.numa_node) for seat in placement.of(role)]
+    return [(sorted(member.cpus), member.numa_node) for member in placement.of(role)]
 
 
 def test_each_node_gets_an_expert_worker_on_its_whole_cores(sysfs):
     topology = discover(sysfs, range(16))
-    assert seats(topology, "expert") == [([0, 1, 2, 3], 0), ([4, 5, 6, 7], 1)]
-    assert seats(topology, "attention") == [(list(range(8)), None)]
+    assert members(topology, "expert") == [([0, 1, 2, 3], 0), ([4, 5, 6, 7], 1)]
+    assert members(topology, "attention") == [(list(range(8)), None)]
 
 
 def test_hyperthreads_come_after_cores_and_no_cpu_comes_twice(sysfs):
     topology = discover(sysfs, range(16))
-    assert seats(topology, "expert", 10) == [([0, 1, 2, 3, 8], 0), ([4, 5, 6, 7, 12], 1)]
-    assert seats(topology, "attention", 99) == [(list(range(16)), None)]
+    assert members(topology, "expert", 10) == [([0, 1, 2, 3, 8], 0), ([4, 5, 6, 7, 12], 1)]
+    assert members(topology, "attention", 99) == [(list(range(16)), None)]
 
 
 def test_a_worker_that_spans_nodes_is_bound_to_none(sysfs):
     topology = discover(sysfs, range(16))
-    assert [node for _, node in seats(topology, "expert", expert_workers=3)] == [0, None, 1]
-    assert [node for _, node in seats(topology, "expert", expert_workers=4)] == [0, 0, 1, 1]
-    assert seats(topology, "expert", expert_workers=0) == []
+    assert [node for _, node in members(topology, "expert", expert_workers=3)] == [0, None, 1]
+    assert [node for _, node in members(topology, "expert", expert_workers=4)] == [0, 0, 1, 1]
+    assert members(topology, "expert", expert_workers=0) == []
 
 
 def test_only_allowed_cpus_are_used(sysfs):
     topology = discover(sysfs, {1, 9, 10})
-    assert seats(topology, "expert") == [([1, 10], None)]
-    assert [cpus for cpus, _ in seats(topology, "expert", expert_workers=3)] == [[1], [1], [10]]
+    assert members(topology, "expert") == [([1, 10], None)]
+    assert [cpus for cpus, _ in members(topology, "expert", expert_workers=3)] == [[1], [1], [10]]
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def test_a_containers_quota_limits_the_default(sysfs, membership, files, threads
 
 
 def test_a_kernel_without_numa_has_one_node(tmp_path):
-    assert seats(discover(tmp_path, range(2)), "expert") == [([0, 1], None)]
+    assert members(discover(tmp_path, range(2)), "expert") == [([0, 1], None)]
 
 
 @pytest.mark.parametrize(
@@ -79,14 +79,14 @@ def test_a_kernel_without_numa_has_one_node(tmp_path):
 def test_each_node_with_cores_gets_one_worker_on_all_of_them(tmp_path, cores, gib, nodes):
     topology = discover(machine(tmp_path, cores, gib), range(2 * sum(cores)))
     ranges = [list(range(sum(cores[:n]), sum(cores[: n + 1]))) for n in range(len(nodes))]
-    assert seats(topology, "expert") == list(zip(ranges, nodes, strict=True))
+    assert members(topology, "expert") == list(zip(ranges, nodes, strict=True))
 
 
 def test_a_gpus_worker_keeps_cores_to_itself_unless_they_are_few(tmp_path):
     topology = discover(machine(tmp_path, [8, 8], [64, 64]), range(32))
-    assert seats(topology, "attention", gpu=True) == [([7, 15], None)]
-    assert seats(topology, "expert", gpu=True) == [([*range(7)], 0), ([*range(8, 15)], 1)]
-    assert seats(topology, "attention", 4, gpu=True) == [([0, 1, 8, 9], None)]
+    assert members(topology, "attention", gpu=True) == [([7, 15], None)]
+    assert members(topology, "expert", gpu=True) == [([*range(7)], 0), ([*range(8, 15)], 1)]
+    assert members(topology, "attention", 4, gpu=True) == [([0, 1, 8, 9], None)]
 
 
 def test_seats_follow_a_replaced_pod_to_its_cpus(sysfs):

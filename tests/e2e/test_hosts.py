@@ -53,8 +53,8 @@ class Deployed(Service):
 
     def shares(self):
         """How many experts the workers of each expert host hold."""
-        pooled = (worker for name, worker in self.workers().items() if "/" in name)
-        return {(worker["host"], len(worker["experts"] or ())) for worker in pooled}
+        hosted = (worker for name, worker in self.workers().items() if "/" in name)
+        return {(worker["host"], len(worker["experts"] or ())) for worker in hosted}
 
     def settle(self, **shares):
         wanted = {(self.network.addresses[node], count) for node, count in shares.items()}

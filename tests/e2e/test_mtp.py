@@ -3,12 +3,12 @@
 import signal
 
 from tests.e2e.server import Server
-from tests.support.mtp import Predicting
+from tests.support.mtp import MtpReference
 from tests.support.oracle import random_tokens
 
 
 def test_it_drafts_outlives_an_expert_worker_and_moves_prefixes(tmp_path):
-    reference, prompt = Predicting.agreeing("v3"), random_tokens(100, 256)
+    reference, prompt = MtpReference.agreeing("v3"), random_tokens(100, 256)
     flags = "--speculate", "mtp", "--expert-workers", 2, "--deterministic"
     with Server(reference.gguf(tmp_path / "model.gguf"), tmp_path, *flags) as server:
         first = server.ready().complete(prompt, 100, logprobs=1)

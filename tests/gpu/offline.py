@@ -72,7 +72,7 @@ def launch_attention(ops, batch, kv_dtype):
         queries, out = x[:, :16, : nope + 64], x[:, :16, :dims]
         attend_expanded(ops.scratch, queries, up, latents, chosen[0], 1, 0.1, out)
     ops.choose(x[:, :64, :128], x[:, 0], indexed, batch, chosen)
-    ops.attend_chosen(queries, up, indexed, batch, chosen, 0.1, out)
+    ops.attend_sparse(queries, up, indexed, batch, chosen, 0.1, out)
 
 
 def launch_everything(formats):

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from moeray.kernels.cpu import Pool
+from moeray.kernels.cpu import ThreadPool
 from moeray.kernels.ops import PAGE_TOKENS
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.checkpoints.trades import Trades
@@ -45,7 +45,9 @@ class Hosts:
 
     def __init__(self, checkpoint, layers, count):
         self.shards = [
-            ExpertShard(checkpoint, Pool([CPUS[index % len(CPUS)]]), index, count, layers=layers)
+            ExpertShard(
+                checkpoint, ThreadPool([CPUS[index % len(CPUS)]]), index, count, layers=layers
+            )
             for index in range(count)
         ]
         self.stagers = [Stager(shard) for shard in self.shards]
@@ -56,7 +58,9 @@ class Hosts:
     def restart(self, version=version):
         self.servers = [MailboxServer(shard, 2, version) for shard in self.shards]
         self.addresses = [server.address for server in self.servers]
-        self.experts = MailboxExperts(self.addresses, self.client, version, Pool(CPUS[:1]), True)
+        self.experts = MailboxExperts(
+            self.addresses, self.client, version, ThreadPool(CPUS[:1]), True
+        )
 
     def stage(self, order):
         if not self.stages_left:
@@ -80,7 +84,7 @@ def load(
     if device.type == "cuda":
         devices = [f"cuda:{at % torch.cuda.device_count()}" for at in range(len(gpu_bytes))]
     model = load_gpu_model(
-        checkpoint, plan, devices, Pool(CPUS[:1]), hosts,
+        checkpoint, plan, devices, ThreadPool(CPUS[:1]), hosts,
         stream_from=stream_from, flashinfer=device.type == "cuda",
     )  # fmt: skip
     return model, hosts

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from moeray.kernels.cpu import Pool
+from moeray.kernels.cpu import ThreadPool
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.engine.messages import Sampling
 from moeray.workers.errors import UserError
@@ -39,7 +39,7 @@ def test_its_drafts_are_verified_there(device, tiny, tmp_path):
     draft = open_checkpoint(save_tiny("llama", tmp_path, num_hidden_layers=1)[0])[0]
     plan = plan_gpu(open_checkpoint(folder)[0], [2 << 30], draft=draft, max_context=512)
     own, on_card = plan.of_draft(draft.spec), device.type == "cuda"
-    small = load_gpu_model(draft, own, [device], Pool(CPUS[:1]), flashinfer=on_card)
+    small = load_gpu_model(draft, own, [device], ThreadPool(CPUS[:1]), flashinfer=on_card)
     model, _ = load(folder, device)
     prompt = random_tokens(4, 256)
     request = request_of("a", prompt, 3, sampling=Sampling(temperature=0, logprobs=0))

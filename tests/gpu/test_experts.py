@@ -128,11 +128,11 @@ def test_the_experts_in_use_become_hot(rig, check, interrupted):
         hosts.stages_left = 1
         with pytest.raises(ExpertsUnavailable):
             hot.before_step(1)
-        assert len(set(experts.shelves[LAYER].held) & set(favourites)) == 1
+        assert len(set(experts.residents[LAYER].held) & set(favourites)) == 1
         return check(experts, THRESHOLD - 1)
 
     hot.before_step(REVIEW_TOKENS)
-    assert sorted(experts.shelves[LAYER].held) == favourites
+    assert sorted(experts.residents[LAYER].held) == favourites
     check(experts, 2, favourites)
     hot.before_step(1)
     assert (hot.choices, hot.hits, hot.swaps) == (2 * THRESHOLD + 4, 4, 2)

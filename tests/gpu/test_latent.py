@@ -103,7 +103,7 @@ def test_the_best_positions_are_chosen_and_attended(device, kv_dtype, splits, ra
     assert torch.equal(chosen.cpu(), best_positions(p, queries, weights, 70))
 
     p.cache, p.values = cache, values
-    ops.attend_chosen(p.queries, p.up, p.cache, p.batch, chosen, SCALE, p.out)
+    ops.attend_sparse(p.queries, p.up, p.cache, p.batch, chosen, SCALE, p.out)
     p.check(chosen)
 
 

@@ -11,7 +11,7 @@ from moeray.workers.experts.mailbox import Mailbox
 from moeray.workers.models.step import Span
 from moeray.workers.planning.cards import RING_SLOTS
 from tests.gpu.rig import load
-from tests.support.mtp import Predicting
+from tests.support.mtp import MtpReference
 
 
 def storages():
@@ -30,7 +30,7 @@ def storages():
 )
 def test_the_plan_counts_every_tensor(models, family, type, settings, tmp_path, monkeypatch):
     monkeypatch.setattr(KernelInterface, "__getitem__", lambda *_: lambda *_, **__: None)
-    path = models.gguf(family, type=type) if type else Predicting(family).save(tmp_path)
+    path = models.gguf(family, type=type) if type else MtpReference(family).save(tmp_path)
     cards = []
     gc.collect()
     before = storages()

@@ -5,7 +5,7 @@ import pytest
 
 from moeray.workers.models.step import Span
 from tests.gpu.rig import TINY, WHERE_SET, load, logits_in_chunks
-from tests.support.mtp import Predicting, compute, guess, guess_each
+from tests.support.mtp import MtpReference, compute, guess, guess_each
 from tests.support.oracle import assert_right, logprobs, random_tokens
 
 TWO_CARDS = [2 << 30, 2 << 30]
@@ -14,7 +14,7 @@ TWO_CARDS = [2 << 30, 2 << 30]
 @pytest.mark.parametrize("family", ["v3", "v3.2", "glm", "glm-flash", "glm-5"])
 @pytest.mark.parametrize("placement", [{"hot_experts": 5}, {"gpu_layers": 1}], ids=str)
 def test_every_family_is_right(cuda, family, placement, tmp_path):
-    reference, tokens = Predicting(family), random_tokens(150, 256)
+    reference, tokens = MtpReference(family), random_tokens(150, 256)
     model, _ = load(reference.save(tmp_path), cuda, mtp=True, **placement)
     model.warm_up()
     assert_right(reference.logprobs(tokens)[99:], guess_each(model, tokens, [2, 0, 1], first=100))
@@ -22,7 +22,7 @@ def test_every_family_is_right(cuda, family, placement, tmp_path):
 
 def test_it_is_right_on_the_last_of_two_cards(device, tmp_path, few_programs):
     """Its experts are hot or behind the mailbox, its rows are q8, and its page has travelled."""
-    reference, tokens = Predicting("v3", **TINY | WHERE_SET), random_tokens(20, 256)
+    reference, tokens = MtpReference("v3", **TINY | WHERE_SET), random_tokens(20, 256)
     settings = {"gpu_bytes": TWO_CARDS, "hot_experts": 3, "kv_dtype": "q8"}
     model, _ = load(reference.save(tmp_path), device, mtp=True, **settings)
     assert [part.held for part in model.parts] == [range(1), range(1, 3)]

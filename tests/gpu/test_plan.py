@@ -112,7 +112,7 @@ def test_a_refusal_names_a_setting_that_fits(v3, settings, remedy):
 def test_ram_and_gpu_memory_add_up(v3):
     settings = {"hot_experts": 0, "available": RAM}
     none, some = (plan_gpu(v3, [80 * GB], gpu_layers=n, **settings) for n in (0, 3))
-    assert sum(none.expert_bytes) - sum(some.expert_bytes) == some.shelf_bytes > 18 * GB
+    assert sum(none.expert_bytes) - sum(some.expert_bytes) == some.resident_expert_bytes > 18 * GB
 
 
 def test_spare_memory_becomes_context_and_then_hot_experts(v3):

@@ -2,10 +2,10 @@
 
 import pytest
 
-from moeray.cluster.planning.blueprint import prepare
+from moeray.cluster.planning.config import prepare
 from moeray.cluster.roles.attention_model import ModelLoader
 from moeray.cluster.settings import Settings
-from moeray.kernels.cpu import Pool
+from moeray.kernels.cpu import ThreadPool
 from moeray.workers.engine.job import Job
 from moeray.workers.engine.messages import Request, Sampling
 from moeray.workers.engine.sampling import Sampler
@@ -30,10 +30,10 @@ def test_a_worker_decodes_with_a_draft_model(device, tiny, few_programs, monkeyp
     monkeypatch.setattr(gpu_load, "load_gpu_model", load_here)
     flags = {"gpu_memory": "4GiB", "hot_experts": 0, "expert_workers": 0, "max_context": 7}
     settings = Settings(model=str(folder), speculate=str(folder), **flags)
-    blueprint = prepare(settings, memory=1 << 40, find_gpus=False)
-    loader = ModelLoader(settings, blueprint.plan, 0, Pool(CPUS[:1]), lambda _: None)
-    model, counters = loader.model(blueprint.checkpoint, None)
-    stepper = Stepper(model, drafter=loader.drafter(model, blueprint.draft))
+    config = prepare(settings, memory=1 << 40, find_gpus=False)
+    loader = ModelLoader(settings, config.plan, 0, ThreadPool(CPUS[:1]), lambda _: None)
+    model, counters = loader.model(config.checkpoint, None)
+    stepper = Stepper(model, drafter=loader.drafter(model, config.draft))
 
     request = Request("", PROMPT, Sampling(temperature=0, logprobs=0), max_tokens=REPLY_TOKENS)
     stepper.add(Job(request, model.capacity.context), Sampler(request))

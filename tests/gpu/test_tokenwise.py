@@ -40,9 +40,9 @@ def test_rope_is_a_complex_product(ops, heads, adjacent, random):
         parts = (x[..., ::2], x[..., 1::2]) if adjacent else x.chunk(2, -1)
         return torch.complex(*parts)
 
-    x, turns = random(3, heads, 80)[:, :, 32:], random(3, 48)
-    expected = as_complex(x) * torch.complex(*turns.chunk(2, -1))[:, None]
-    ops.rotate(x, turns, adjacent)
+    x, cos_sin = random(3, heads, 80)[:, :, 32:], random(3, 48)
+    expected = as_complex(x) * torch.complex(*cos_sin.chunk(2, -1))[:, None]
+    ops.rotate(x, cos_sin, adjacent)
     torch.testing.assert_close(as_complex(x), expected)
 
 

@@ -18,9 +18,9 @@ def test_every_path_passes(cuda, models):
 def test_the_plain_path_also_without_a_gpu(device, tiny, few_programs, monkeypatch, faulty):
     load = gpu_load.load_gpu_model
 
-    def load_here(checkpoint, plan, _, pool, **options):
+    def load_here(checkpoint, plan, _, threads, **options):
         model = load(
-            checkpoint, plan, [device], pool, stream_from=NEVER, flashinfer=False, **options
+            checkpoint, plan, [device], threads, stream_from=NEVER, flashinfer=False, **options
         )
         if faulty:
             model.parts[0].ops.rotate = lambda *_: None
@@ -28,7 +28,7 @@ def test_the_plain_path_also_without_a_gpu(device, tiny, few_programs, monkeypat
 
     monkeypatch.setattr(gpu_load, "load_gpu_model", load_here)
     monkeypatch.setattr(
-        "moeray.cluster.planning.blueprint.usable_gpu_bytes", lambda s, _: s.gpu_memory
+        "moeray.cluster.planning.config.usable_gpu_bytes", lambda s, _: s.gpu_memory
     )
     monkeypatch.setattr(paths, "script_at", lambda tokens, _: paths.Script.of(tokens, 16, 18))
     monkeypatch.setattr(paths, "ENGINE_PATHS", ())

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from moeray.kernels import kv
-from moeray.kernels.cpu import CpuOps, Pool
+from moeray.kernels.cpu import CpuOps, ThreadPool
 from moeray.kernels.isa import INVARIANT_ISAS
 from moeray.kernels.matrix import pack
 from moeray.kernels.ops import PAGE_TOKENS, Batch, LatentMatrices
@@ -19,7 +19,7 @@ STEPS = {
 
 def limit(ops):
     """AMX rounds the values' weights to bfloat16, and vectors round to 16-bit integers."""
-    return 2e-5 if ops.pool.isa == "portable" else 1e-2 if "amx" in ops.pool.isa else 2e-3
+    return 2e-5 if ops.threads.isa == "portable" else 1e-2 if "amx" in ops.threads.isa else 2e-3
 
 
 class Step:
@@ -140,7 +140,7 @@ def latent_case(ops, step, heads, rng, dtype="bf16", top=None, size=None):
     for row, position in zip(chosen, s.batch.positions, strict=True):
         row[: position + 1] = np.sort(rng.permutation(position + 1)[:top])
     for rows, batch in s.parts(size or s.tokens):
-        ops.attend_chosen(queries[rows], matrices, s.cache, batch, chosen[rows], 0.25, out[rows])
+        ops.attend_sparse(queries[rows], matrices, s.cache, batch, chosen[rows], 0.25, out[rows])
     return out, s.reference(queries, expand, 0.25, chosen)
 
 
@@ -163,9 +163,9 @@ def test_chosen(ops, step, top, heads, dtype, rng):
 
 
 def test_an_invariant_pool_attends_to_chosen_positions_alike_in_any_step(ops):
-    if ops.pool.isa not in INVARIANT_ISAS:
+    if ops.threads.isa not in INVARIANT_ISAS:
         pytest.skip("it rounds by the size of a step")
-    ops = CpuOps(Pool(ops.pool.cpus, ops.pool.isa, invariant=True))
+    ops = CpuOps(ThreadPool(ops.threads.cpus, ops.threads.isa, invariant=True))
     whole, *others = (
         latent_case(ops, "prefill beside decode", 2, np.random.default_rng(1), "bf16", 200, size)[0]
         for size in (None, 1, 13)
@@ -176,7 +176,7 @@ def test_an_invariant_pool_attends_to_chosen_positions_alike_in_any_step(ops):
 def test_the_thread_count_changes_nothing(ops):
     one, five = (
         latent_case(
-            CpuOps(Pool((CPUS * 5)[:threads], ops.pool.isa)),
+            CpuOps(ThreadPool((CPUS * 5)[:threads], ops.threads.isa)),
             "prefill beside decode",
             2,
             np.random.default_rng(1),
@@ -190,9 +190,9 @@ def test_the_thread_count_changes_nothing(ops):
 @pytest.mark.parametrize(("depth", "heads"), [(0, 2), (480, 2), (480, 40), (8150, 2)])
 def test_an_invariant_pool_gives_a_token_the_same_bits_in_any_step(ops, depth, heads, rng):
     kv_heads = 2
-    if ops.pool.isa not in INVARIANT_ISAS:
+    if ops.threads.isa not in INVARIANT_ISAS:
         pytest.skip("it rounds by the size of a step")
-    ops = CpuOps(Pool(ops.pool.cpus, ops.pool.isa, invariant=True))
+    ops = CpuOps(ThreadPool(ops.threads.cpus, ops.threads.isa, invariant=True))
     s = Step(ops, [(depth, 70), (3, 40)], 64 * kv_heads, rng)
     queries = rng.standard_normal((s.tokens, heads, 32), np.float32)
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from moeray.kernels import _native
-from moeray.kernels.cpu import Pool
+from moeray.kernels.cpu import ThreadPool
 from moeray.kernels.matrix import FORMATS
 from tests.kernels.cases import CPUS, error, weights
 
@@ -30,9 +30,9 @@ def reference(values, x, ids, shares):
     return (chosen * (shares * (ids >= 0))[..., None]).sum(axis=1)
 
 
-def compute(pool, packed, x, ids, shares, layer=3):
+def compute(threads, packed, x, ids, shares, layer=3):
     out = np.full_like(x, np.nan)
-    _native.Shard(WIDTH, {3: packed}).compute(pool, layer, x, ids, shares, out)
+    _native.Shard(WIDTH, {3: packed}).compute(threads, layer, x, ids, shares, out)
     return out
 
 
@@ -47,7 +47,7 @@ def test_every_format_mixed_in_a_layer(ops, tokens, rng):
     formats = np.stack([rng.permutation(list(FORMATS)) for _ in range(3)], axis=1).tolist()
     packed, values = make_experts(formats, rng)
     batch = inputs(rng, tokens, len(formats), active=4)
-    assert error(compute(ops.pool, packed, *batch), reference(values, *batch)) < 0.04
+    assert error(compute(ops.threads, packed, *batch), reference(values, *batch)) < 0.04
 
 
 def test_all_tokens_on_one_expert_and_skipped_ids(ops, rng):
@@ -55,7 +55,7 @@ def test_all_tokens_on_one_expert_and_skipped_ids(ops, rng):
     x, ids, shares = inputs(rng, 500, 3)
     ids[:] = 1, -1
     ids[17] = -1
-    out = compute(ops.pool, packed, x, ids, shares)
+    out = compute(ops.threads, packed, x, ids, shares)
     assert error(out, reference(values, x, ids, shares)) < 0.03
     assert not out[17].any()
 
@@ -72,7 +72,9 @@ def test_the_activation_is_exact_for_small_and_huge_gates(ops, size, rng):
 def test_the_thread_count_changes_nothing(ops, rng):
     packed, _ = make_experts([["Q4_K", "Q4_K", "Q6_K"]] * 8, rng)
     batch = inputs(rng, 260, 8)
-    one, five = (compute(Pool((CPUS * 5)[:n], ops.pool.isa), packed, *batch) for n in (1, 5))
+    one, five = (
+        compute(ThreadPool((CPUS * 5)[:n], ops.threads.isa), packed, *batch) for n in (1, 5)
+    )
     np.testing.assert_array_equal(one, five)
 
 
@@ -80,10 +82,10 @@ def test_bad_requests_raise(ops, rng):
     packed, _ = make_experts([["Q8_0"] * 3] * 2, rng, inner=32)
     x, ids, shares = inputs(rng, 3, 2)
     with pytest.raises(ValueError, match="out of range"):
-        compute(ops.pool, packed, x, ids + 1, shares)
+        compute(ops.threads, packed, x, ids + 1, shares)
     with pytest.raises(ValueError, match="that layer"):
-        compute(ops.pool, packed, x, ids, shares, layer=4)
+        compute(ops.threads, packed, x, ids, shares, layer=4)
     with pytest.raises(ValueError, match="ids and weights"):
-        compute(ops.pool, packed, x, ids[:2], shares)
+        compute(ops.threads, packed, x, ids[:2], shares)
     with pytest.raises(ValueError, match="hidden width"):
-        compute(ops.pool, [packed[0][::-1]], x, ids, shares)
+        compute(ops.threads, [packed[0][::-1]], x, ids, shares)

@@ -2,7 +2,7 @@ import gguf
 import numpy as np
 import pytest
 
-from moeray.kernels.cpu import CpuOps, Pool
+from moeray.kernels.cpu import CpuOps, ThreadPool
 from moeray.kernels.matrix import FORMATS, Arena, Matrix, allocate, pack, packed_bytes, unpack
 from tests.kernels.cases import CPUS, error, exact_inputs, stored, weights
 
@@ -16,13 +16,13 @@ def project(ops, x, matrix):
 
 
 def has_tiles(ops):
-    return "amx" in ops.pool.isa or "bf16" in ops.pool.isa
+    return "amx" in ops.threads.isa or "bf16" in ops.threads.isa
 
 
 def limit(ops, format):
     """Exact inputs are multiplied exactly, except where AMX rounds weights to bfloat16."""
     exact = format in ("Q2_K", "Q4_K", "Q5_K", "BF16", "F16", "F32")
-    return 4e-3 if "amx" in ops.pool.isa and not exact else 1e-5
+    return 4e-3 if "amx" in ops.threads.isa and not exact else 1e-5
 
 
 @every_format
@@ -109,7 +109,7 @@ def test_offsets_past_two_gigabytes(rng):
     assert panels[:-1].nbytes > 2**31
     panels[-1] = last.panels
     matrix, x = Matrix("F32", rows, 4096, panels), exact_inputs(rng, 1, 4096)
-    ops = CpuOps(Pool(CPUS[:4]))
+    ops = CpuOps(ThreadPool(CPUS[:4]))
     assert error(project(ops, x, matrix)[:, -32:], x @ values.T) < 1e-5
     row = np.empty((1, 4096), np.float32)
     ops.embed(matrix, np.array([rows - 1], np.int32), 1.0, row)

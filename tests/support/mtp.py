@@ -18,7 +18,7 @@ from tests.support.text import save_tokenizer
 NORMS = "enorm", "hnorm", "shared_head.norm"
 
 
-class Predicting:
+class MtpReference:
     """`whole` is a transformers model whose last decoder layer is the prediction layer's."""
 
     def __init__(self, family: str, layers: int = 2, **changes) -> None:
@@ -33,7 +33,7 @@ class Predicting:
         self.own = {name: values.bfloat16().float() for name, values in own.items()}
 
     @classmethod
-    def agreeing(cls, family: str, **changes) -> "Predicting":
+    def agreeing(cls, family: str, **changes) -> "MtpReference":
         """The last token mostly decides the next, and both predictions take it the same way."""
         self = cls(family, **changes)
         for name, weight in self.whole.state_dict().items():
@@ -109,16 +109,16 @@ class Predicting:
 def compute(model, *spans: Span) -> None:
     """One step of our model, all of which is kept."""
     model.forward(spans)
-    model.next_token.follow(spans, np.cumsum([0, *(len(span.tokens) for span in spans[:-1])]))
+    model.mtp.follow(spans, np.cumsum([0, *(len(span.tokens) for span in spans[:-1])]))
 
 
 def guess(model, token: int, position: int, pages) -> np.ndarray:
-    state = model.next_token.state_before(position, pages)
-    return model.next_token.guess([Span([token], position, pages)], state[None])[0][0].copy()
+    state = model.mtp.state_before(position, pages)
+    return model.mtp.guess([Span([token], position, pages)], state[None])[0][0].copy()
 
 
 def guess_each(model, tokens, pages, first: int = 1) -> np.ndarray:
-    """Our logits for the rows of `Predicting.logprobs`, after a prompt of `first` tokens."""
+    """Our logits for the rows of `MtpReference.logprobs`, after a prompt of `first` tokens."""
     done, rows = 0, []
     for position in range(first, len(tokens)):
         compute(model, Span(tokens[done:position], done, pages))

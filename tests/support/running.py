@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from moeray.kernels.cpu import Pool
+from moeray.kernels.cpu import ThreadPool
 from moeray.kernels.ops import PAGE_TOKENS
 from moeray.workers.load import load_model
 from moeray.workers.models.step import Capacity, Span
@@ -14,12 +14,12 @@ CONTEXT = 512
 CAPACITY = Capacity(CONTEXT // PAGE_TOKENS, CONTEXT, step_tokens=CONTEXT, step_logits=CONTEXT)
 
 
-def make_pool(isa: str | None = None) -> Pool:
-    return Pool(sorted(os.sched_getaffinity(0))[:4], isa)
+def make_threads(isa: str | None = None) -> ThreadPool:
+    return ThreadPool(sorted(os.sched_getaffinity(0))[:4], isa)
 
 
-def load(checkpoint, pool, **options):
-    return load_model(checkpoint, CAPACITY, pool, **options)
+def load(checkpoint, threads, **options):
+    return load_model(checkpoint, CAPACITY, threads, **options)
 
 
 def logits(model, tokens: Sequence[int], chunk: int = CONTEXT, first: int = 0) -> np.ndarray:

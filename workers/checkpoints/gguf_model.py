@@ -9,7 +9,7 @@ from moeray.workers.checkpoints.families import family_of_gguf
 from moeray.workers.checkpoints.families.family import Family
 from moeray.workers.checkpoints.files import Fields
 from moeray.workers.checkpoints.gguf_header import read_header
-from moeray.workers.checkpoints.mtp import has_next_token_layer, with_next_token_layer
+from moeray.workers.checkpoints.mtp import has_mtp_layer, with_mtp_layer
 from moeray.workers.checkpoints.names import usual_name
 from moeray.workers.checkpoints.shapes import checked_tensors, require_whole_files
 from moeray.workers.checkpoints.stored import StoredTensor
@@ -66,9 +66,9 @@ def open_gguf(path: Path, mtp: bool = False) -> tuple[Checkpoint, Vocabulary]:
     }
     design = family.design(Fields(metadata.path, config))
     if mtp:
-        if not has_next_token_layer(design, found) and (side := _side_file(path)):
+        if not has_mtp_layer(design, found) and (side := _side_file(path)):
             files, found = (*files, side), found | _layer_in(side, family, design.spec.layers)
-        design = with_next_token_layer(metadata.path, design, found)
+        design = with_mtp_layer(metadata.path, design, found)
     tensors = checked_tensors(metadata.path, design, found)
     if len(tokens) > design.spec.vocab_size:
         raise keys.invalid("vocab_size", f"at least the tokenizer's {len(tokens)} tokens")

@@ -15,8 +15,8 @@ from huggingface_hub.constants import HF_HUB_CACHE
 from huggingface_hub.file_download import repo_folder_name
 
 from moeray.workers.checkpoints.gguf_model import first_shards, model_name, open_gguf, shards
-from moeray.workers.checkpoints.hollow import fetch_headers
 from moeray.workers.checkpoints.hub_errors import asking_hub
+from moeray.workers.checkpoints.hub_headers import fetch_headers
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.checkpoints.safetensors_model import INDEX, read_config, weight_files
 from moeray.workers.checkpoints.templates import TEMPLATE_FILES

@@ -10,16 +10,14 @@ from moeray.workers.errors import UserError
 from moeray.workers.spec import LatentAttention
 
 
-def has_next_token_layer(design: Design, found: Mapping[str, StoredTensor]) -> bool:
+def has_mtp_layer(design: Design, found: Mapping[str, StoredTensor]) -> bool:
     """Settings cannot tell: many conversions drop the tensors and still count the layer."""
     return f"blk.{design.spec.layers}.nextn.eh_proj" in found
 
 
-def with_next_token_layer(
-    source: Path, design: Design, found: Mapping[str, StoredTensor]
-) -> Design:
+def with_mtp_layer(source: Path, design: Design, found: Mapping[str, StoredTensor]) -> Design:
     spec = design.spec
-    if not has_next_token_layer(design, found):
+    if not has_mtp_layer(design, found):
         raise UserError(
             f"--speculate mtp needs a multi-token prediction layer, and {source} has none after "
             f"its {spec.layers} layers. Only DeepSeek V3 and GLM-4.5 and their successors publish "

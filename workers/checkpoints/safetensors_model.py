@@ -9,7 +9,7 @@ from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.families import family_of_config
 from moeray.workers.checkpoints.families.family import Family
 from moeray.workers.checkpoints.files import Fields, damaged, mapped
-from moeray.workers.checkpoints.mtp import with_next_token_layer
+from moeray.workers.checkpoints.mtp import with_mtp_layer
 from moeray.workers.checkpoints.names import usual_name
 from moeray.workers.checkpoints.scaled import SCHEMES, join_scales, require_readable
 from moeray.workers.checkpoints.shapes import checked_tensors, require_whole_files
@@ -55,7 +55,7 @@ def open_safetensors(folder: Path, mtp: bool = False) -> tuple[Checkpoint, Vocab
     require_whole_files(saved.values())
     found = {usual_name(name, family.tensor_names): t for name, t in join_scales(saved).items()}
     if mtp:
-        design = with_next_token_layer(folder, design, found)
+        design = with_mtp_layer(folder, design, found)
     tensors = checked_tensors(folder, design, found)
     return Checkpoint(files, design.spec, tensors), folder_vocabulary(
         config, design.spec.vocab_size

@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from moeray.kernels.cpu import Pool
+from moeray.kernels.cpu import ThreadPool
 from moeray.kernels.matrix import Matrix, allocate, pack, packed_bytes
 from moeray.kernels.ops import LatentMatrices, Ops, Tensor, Weights
 from moeray.workers.checkpoints.checkpoint import Checkpoint, is_routed
@@ -76,7 +76,7 @@ def _absorb_format(joint: StoredTensor, quantize: Quantize) -> str:
 class WeightLoader:
     checkpoint: Checkpoint
     ops: Ops
-    pool: Pool
+    threads: ThreadPool
     quantize: Quantize = None
     progress: Progress | None = None
     memory: Callable[[int], NDArray[np.uint8]] = allocate  # for packed matrices
@@ -146,4 +146,4 @@ class WeightLoader:
 
     def _pack_rows(self, format: str, raw: NDArray[np.uint8], columns: int, to: str) -> Matrix:
         memory = self.memory(packed_bytes(to, len(raw), columns))
-        return pack(format, raw, columns, self.pool, to=to, memory=memory)
+        return pack(format, raw, columns, self.threads, to=to, memory=memory)

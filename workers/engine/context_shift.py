@@ -13,7 +13,7 @@ def longest_request(context: int, shifts: bool) -> int:
 
 
 @dataclass(frozen=True, slots=True)
-class Window:
+class ContextShift:
     """In pages. A shift keeps the first `kept`, and drops the `stride` that follow."""
 
     context: int  # tokens
@@ -21,7 +21,7 @@ class Window:
     stride: int
 
     @classmethod
-    def of(cls, context: int, keep_tokens: int | None) -> "Window | None":
+    def of(cls, context: int, keep_tokens: int | None) -> "ContextShift | None":
         if keep_tokens is None:
             return None
         pages, kept = (context - 1) // PAGE_TOKENS, pages_for(keep_tokens)

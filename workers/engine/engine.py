@@ -10,7 +10,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 
 from moeray.kernels.ops import PAGE_TOKENS
-from moeray.workers.engine.context_shift import Window, longest_request
+from moeray.workers.engine.context_shift import ContextShift, longest_request
 from moeray.workers.engine.drafts.drafter import Drafter
 from moeray.workers.engine.job import Job
 from moeray.workers.engine.messages import Event, Finish, QueueFull, Request, Stats
@@ -51,7 +51,7 @@ class Engine:
         drafter: Drafter | None = None,
     ) -> None:
         self.context = min(model.capacity.context, model.capacity.pages * PAGE_TOKENS)
-        self._window = Window.of(self.context, context_shift)
+        self._context_shift = ContextShift.of(self.context, context_shift)
         self._vocab_size = model.spec.vocab_size
         self._emit, self._refresh, self._max_requests = emit, refresh, max_requests
         self._samplers = samplers
@@ -71,7 +71,7 @@ class Engine:
         self._check(request)
         with self._lock:  # before hashing and compiling too, which can take seconds
             self._require_room(request)
-        job, sampler = Job(request, self.context, self._window), self._samplers(request)
+        job, sampler = Job(request, self.context, self._context_shift), self._samplers(request)
         with self._lock:
             self._require_room(request)
             self._open[request.id] = job
@@ -118,7 +118,7 @@ class Engine:
             raise UserError("The prompt is empty. Send at least one token.")
         tokens = [*request.prompt, *request.generated]
         # A shift would drop tokens that are to be scored.
-        shifts = self._window is not None and not request.scores_prompt
+        shifts = self._context_shift is not None and not request.scores_prompt
         if len(tokens) >= (longest := longest_request(self.context, shifts)):
             raise UserError(
                 f"The prompt has {len(tokens)} tokens, but the context holds {longest}, "

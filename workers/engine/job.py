@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from moeray.kernels.ops import PAGE_TOKENS
-from moeray.workers.engine.context_shift import Window, longest_request
+from moeray.workers.engine.context_shift import ContextShift, longest_request
 from moeray.workers.engine.keys import page_key, root_key
 from moeray.workers.engine.messages import Finish, Request
 
@@ -17,11 +17,13 @@ _arrivals = itertools.count()
 class Job:
     """There are no prefill and decode phases, only `computed` catching up with `tokens`."""
 
-    def __init__(self, request: Request, context: int, window: Window | None = None) -> None:
-        self.request, self.window = request, window
+    def __init__(
+        self, request: Request, context: int, context_shift: ContextShift | None = None
+    ) -> None:
+        self.request, self.context_shift = request, context_shift
         self.arrival = next(_arrivals)
         self.tokens = array("i", [*request.prompt, *request.generated])
-        self.length = len(self.tokens)  # with those that have left the window
+        self.length = len(self.tokens)  # with those that a shift has dropped
         self.keys: list[bytes] = []  # one for each full page of `tokens`
         self.pages = array("i")
         self.computed = 0  # leading tokens whose KV is committed to `pages`
@@ -29,11 +31,11 @@ class Job:
         self.restoring = False  # waiting for the store
         self.token_seconds: float | None = None  # what a token of its last chunk cost
         self._reached = 0  # the most that `computed` has been
-        self._limit = self._storable = longest_request(context, window is not None)
+        self._limit = self._storable = longest_request(context, context_shift is not None)
         if request.max_tokens is not None:
             self._limit = min(self._limit, len(request.prompt) + request.max_tokens)
-        if window:
-            del self.tokens[window.excess(self.length)]
+        if context_shift:
+            del self.tokens[context_shift.excess(self.length)]
         self._extend_keys()
 
     def arrive_again(self) -> None:
@@ -64,23 +66,25 @@ class Job:
 
     @property
     def overflows(self) -> bool:
-        return self.window is not None and len(self.tokens) >= self.window.context
+        return self.context_shift is not None and len(self.tokens) >= self.context_shift.context
 
     @property
     def draftable(self) -> int:
         """The most guesses that could be accepted before the job ends or is shifted."""
         left = self._limit - self.length
-        return (min(left, self.window.context - len(self.tokens)) if self.window else left) - 1
+        return (
+            min(left, self.context_shift.context - len(self.tokens)) if self.context_shift else left
+        ) - 1
 
     def may_store(self, place: int) -> bool:
         """A shifted page remembers dropped tokens, so it is not what its own tokens would give."""
         return place * PAGE_TOKENS < self._storable
 
-    def shift(self, window: Window) -> None:
+    def shift(self, context_shift: ContextShift) -> None:
         """Drop a stride of tokens. The pages after it get keys that no other job can have."""
-        del self.tokens[window.excess(len(self.tokens))]
-        self.keys[window.kept :] = [secrets.token_bytes(32)]
-        self._storable = window.kept * PAGE_TOKENS
+        del self.tokens[context_shift.excess(len(self.tokens))]
+        self.keys[context_shift.kept :] = [secrets.token_bytes(32)]
+        self._storable = context_shift.kept * PAGE_TOKENS
         self._extend_keys()
 
     def advance(self, computed: int, *, reused: bool) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from moeray.kernels.ops import PAGE_TOKENS, pages_for
-from moeray.workers.engine.context_shift import Window
+from moeray.workers.engine.context_shift import ContextShift
 from moeray.workers.engine.job import Job, by_precedence
 from moeray.workers.engine.pages import PagePool
 from moeray.workers.models.step import Capacity
@@ -40,7 +40,7 @@ class Chunk:
 class Scheduler:
     """A job gets its whole prompt's pages when admitted.
 
-    Pages and seats go by precedence. A job may pass one that does not fit yet, but gives way once
+    Room goes by precedence. A job may pass one that does not fit yet, but gives way once
     that is all the other needs, so nobody starts later for having been passed.
     """
 
@@ -50,7 +50,7 @@ class Scheduler:
         self.running: list[Job] = []  # by precedence
         self.preemptions = 0
         self._step_tokens, self._step_logits = capacity.step_tokens, capacity.step_logits
-        self.seats = min(capacity.step_spans, capacity.step_logits, capacity.step_tokens)
+        self.max_running = min(capacity.step_spans, capacity.step_logits, capacity.step_tokens)
         self._refused: set[Job] = set()  # not worth sizing again until pages change hands
         self._decode_seconds = 0.0
 
@@ -152,28 +152,28 @@ class Scheduler:
         job.restoring = False
         self._refused.clear()
 
-    def shift(self, job: Job, window: Window) -> list[tuple[int, int]]:
+    def shift(self, job: Job, context_shift: ContextShift) -> list[tuple[int, int]]:
         """Drop a stride from a full context. The caller must make the (from, to) moves in order.
 
         Others may hold a page or want it later, so none is changed where it lies.
         """
-        first = window.kept + window.stride
-        computed, moved = job.computed - window.stride * PAGE_TOKENS, job.pages[first:]
+        first = context_shift.kept + context_shift.stride
+        computed, moved = job.computed - context_shift.stride * PAGE_TOKENS, job.pages[first:]
         if sum(self.pool.holders[page] > 1 for page in moved) > self.pool.free:
-            self._preempt(job)  # no room for the copies, so the window is computed again
-            job.shift(window)
+            self._preempt(job)  # no room for the copies, so what is kept is computed again
+            job.shift(context_shift)
             return []
         moves = []
         for page in reversed(moved):
             self.pool.release(page)
             moves.append((page, self.pool.allocate()))
-        for page in reversed(job.pages[window.kept : first]):
+        for page in reversed(job.pages[context_shift.kept : first]):
             self.pool.release(page)
-        del job.pages[window.kept :]
+        del job.pages[context_shift.kept :]
         job.pages.extend(to for _, to in reversed(moves))
         self._refused.clear()
-        job.shift(window)
-        job.computed = window.kept * PAGE_TOKENS
+        job.shift(context_shift)
+        job.computed = context_shift.kept * PAGE_TOKENS
         self.commit(job, computed)
         return moves
 
@@ -192,7 +192,7 @@ class Scheduler:
         return pages
 
     def _fits(self, job: Job, leaving: Sequence[Job] = ()) -> bool:
-        if len(self.running) - len(leaving) >= self.seats:
+        if len(self.running) - len(leaving) >= self.max_running:
             return False
         holders, released = self.pool.holders, Counter(p for other in leaving for p in other.pages)
         freed = sum(holders[page] == count for page, count in released.items())

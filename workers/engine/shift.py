@@ -17,9 +17,9 @@ from moeray.workers.spec import LatentAttention, ModelSpec, Rope
 
 def shift_context(model: Model, scheduler: Scheduler, job: Job) -> int:
     """Returns how many tokens were dropped."""
-    assert job.window
-    dropped = job.window.stride * PAGE_TOKENS
-    for source, target in scheduler.shift(job, job.window):
+    assert job.context_shift
+    dropped = job.context_shift.stride * PAGE_TOKENS
+    for source, target in scheduler.shift(job, job.context_shift):
         arrays = model.read_page(source)
         turn_back(model.spec, arrays["kv"], dropped)
         model.write_page(target, arrays)

@@ -4,8 +4,8 @@ from moeray.kernels.ops import Tensor
 from moeray.workers.experts.shard import ExpertShard
 
 
-class LocalExperts:
-    """An `Experts` that runs on the decoder's own pool."""
+class InProcessExperts:
+    """An `Experts` that runs on the decoder's own threads."""
 
     def __init__(self, shard: ExpertShard) -> None:
         self._shard = shard

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moeray.kernels import _native
-from moeray.kernels.cpu import Pool
+from moeray.kernels.cpu import ThreadPool
 from moeray.kernels.ops import Tensor
 from moeray.workers.errors import ExpertsUnavailable
 from moeray.workers.experts.callback import CallbackExperts
@@ -80,10 +80,10 @@ class MailboxServer:
         self._file.truncate(clients * SLOTS_PER_CLIENT * slot_bytes)
         fcntl.flock(self._file, fcntl.LOCK_EX)
         path = f"/proc/{os.getpid()}/fd/{self._file.fileno()}"
-        self.address = Address(path, name, tokens, width, active, tuple(shard.pool.cpus))
+        self.address = Address(path, name, tokens, width, active, tuple(shard.threads.cpus))
         mailbox = Mailbox(self.address)
         self._servers = [
-            _native.SlotServer(mailbox.slot(client, lane), placement, shard.pool, shard.native)
+            _native.SlotServer(mailbox.slot(client, lane), placement, shard.threads, shard.native)
             for client in range(clients)
             for lane in range(SLOTS_PER_CLIENT)
         ]
@@ -113,14 +113,14 @@ class MailboxExperts:
         addresses: Sequence[Address],
         client: int,
         placement: int,
-        pool: Pool,
+        threads: ThreadPool,
         shares_cores: bool,
         large: Experts | None = None,
         timeout: float = TIMEOUT_SECONDS,
     ) -> None:
         self._client = client
-        self._native = _native.MailboxClient(pool, placement, shares_cores, timeout)
-        self._large = CallbackExperts(pool, large) if large else self._native
+        self._native = _native.MailboxClient(threads, placement, shares_cores, timeout)
+        self._large = CallbackExperts(threads, large) if large else self._native
         self._slot_tokens = min(address.tokens for address in addresses)
         self.attach(addresses)
 

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moeray.kernels import _native
-from moeray.kernels.cpu import Pool
+from moeray.kernels.cpu import ThreadPool
 from moeray.kernels.matrix import FORMATS, Matrix, allocate, pack, packed_bytes
 from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.stored import StoredTensor
@@ -113,7 +113,7 @@ class ExpertShard:
     def __init__(
         self,
         checkpoint: Checkpoint,
-        pool: Pool,
+        threads: ThreadPool,
         index: int = 0,
         count: int = 1,
         quantize: Quantize = None,
@@ -122,7 +122,7 @@ class ExpertShard:
         experts: Collection[int] | None = None,
     ) -> None:
         self.spec = spec = checkpoint.spec
-        self.pool, self.count = pool, count
+        self.threads, self.count = threads, count
         self.layers = tuple(spec.expert_layers if layers is None else layers)
         self.held: frozenset[int] = frozenset()
         self.native = _native.Shard(spec.hidden, {})
@@ -164,7 +164,7 @@ class ExpertShard:
         out: NDArray[np.float32],
     ) -> None:
         """Raises ExpertsUnavailable if `ids` names an expert that is not held."""
-        self.native.compute(self.pool, layer, hidden, ids, weights, out)
+        self.native.compute(self.threads, layer, hidden, ids, weights, out)
 
     def counters(self) -> dict[str, float]:
         """Since it started, whichever transport brought the calls."""
@@ -200,17 +200,17 @@ class ExpertShard:
         return matrices
 
     def _pack(self, part: Part, raw: NDArray[np.uint8], memory: NDArray[np.uint8]) -> Matrix:
-        """While calls come in, packing takes at most half of the pool's time."""
+        """While calls come in, packing takes at most half of the threads' time."""
         calls, began = self.native.counters()[0], time.perf_counter()
         format = part.stored.format
-        matrix = pack(format, raw, part.columns, self.pool, to=part.format, memory=memory)
+        matrix = pack(format, raw, part.columns, self.threads, to=part.format, memory=memory)
         if self.native.counters()[0] != calls:
             time.sleep(time.perf_counter() - began)
         return matrix
 
 
 def _read_ahead(parts: list[Part]) -> Iterator[NDArray[np.uint8]]:
-    """Other threads wait for the disk and join scales to codes, so that the pool only packs."""
+    """Readers wait for the disk and join scales to codes, so the pinned threads only pack."""
 
     def read(part: Part) -> NDArray[np.uint8]:
         _advise(part.stored, os.POSIX_FADV_WILLNEED)
@@ -218,8 +218,8 @@ def _read_ahead(parts: list[Part]) -> Iterator[NDArray[np.uint8]]:
         raw[:, :: mmap.PAGESIZE].max(initial=0)
         return raw
 
-    with ThreadPoolExecutor(READ_AHEAD, "load") as threads:
-        later = (threads.submit(read, part) for part in parts)
+    with ThreadPoolExecutor(READ_AHEAD, "load") as readers:
+        later = (readers.submit(read, part) for part in parts)
         started = deque(islice(later, READ_AHEAD))
         while started:
             started.extend(islice(later, 1))

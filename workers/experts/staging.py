@@ -34,8 +34,8 @@ class Stager:
     """The workers' slices land side by side, so together they write whole experts."""
 
     def __init__(self, shard: ExpertShard) -> None:
-        self._shard, cpus = shard, shard.pool.cpus
-        self._threads = ThreadPoolExecutor(len(cpus), "stage", os.sched_setaffinity, (0, cpus))
+        self._shard, cpus = shard, shard.threads.cpus
+        self._copiers = ThreadPoolExecutor(len(cpus), "stage", os.sched_setaffinity, (0, cpus))
         self._lock = threading.Lock()
         self._rings: dict[Owner, tuple[int, NDArray[np.uint8]]] = {}
         self._last: dict[Owner, int] = {}
@@ -48,7 +48,7 @@ class Stager:
             self._last[order.owner] = order.number
             ring, size = self._ring(order)[order.start :], order.packed.nbytes
             copies = [
-                self._threads.submit(np.copyto, *pair)
+                self._copiers.submit(np.copyto, *pair)
                 for at, expert in enumerate(order.experts)
                 for pair in self._pairs(order, expert, ring[at * size : (at + 1) * size])
             ]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from moeray.workers.experts.in_process import LocalExperts
+from moeray.workers.experts.in_process import InProcessExperts
 from moeray.workers.experts.mailbox import Address, MailboxServer
 from moeray.workers.experts.shard import ExpertShard
 from moeray.workers.experts.staging import StageOrder, Stager
@@ -23,13 +23,13 @@ class ExpertWorkers(Protocol):
         """Return once every worker has written its slices, or raise ExpertsUnavailable."""
 
 
-class LocalWorker:
+class InProcessWorker:
     client = version = 0
 
     def __init__(self, shard: ExpertShard) -> None:
         self._server = MailboxServer(shard, 1, self.version)
         self._stager = Stager(shard)
-        self.experts: Experts = LocalExperts(shard)
+        self.experts: Experts = InProcessExperts(shard)
         self.addresses = [self._server.address]
 
     def stage(self, order: StageOrder) -> None:

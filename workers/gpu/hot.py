@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 
 from moeray.workers.gpu.popularity import Popularity
-from moeray.workers.gpu.resident import Shelf
+from moeray.workers.gpu.resident import ResidentExperts
 from moeray.workers.gpu.ring import Ring
 from moeray.workers.spec import ModelSpec
 
@@ -15,9 +15,13 @@ SWAPS_PER_REVIEW = 16  # about a millisecond each for the largest experts
 
 class HotExperts:
     def __init__(
-        self, spec: ModelSpec, shelves: Mapping[int, Shelf], ring: Ring, device: torch.device
+        self,
+        spec: ModelSpec,
+        residents: Mapping[int, ResidentExperts],
+        ring: Ring,
+        device: torch.device,
     ) -> None:
-        self._spec, self._shelves, self._ring = spec, shelves, ring
+        self._spec, self._residents, self._ring = spec, residents, ring
         shape = spec.layers, spec.routing.experts
         self.counts = torch.zeros(shape, dtype=torch.int32, device=device)
         self._popularity = Popularity(*shape)
@@ -36,12 +40,14 @@ class HotExperts:
     def _review(self) -> None:
         counts, tokens = self.counts.to("cpu", copy=True).numpy(), self._tokens
         self.forget()
-        held = {layer: shelf.held for layer, shelf in self._shelves.items()}
+        held = {layer: resident.held for layer, resident in self._residents.items()}
         self.choices += int(counts.sum())
         self.hits += sum(int(counts[layer, experts].sum()) for layer, experts in held.items())
         self._popularity.observe(counts, tokens)
         swaps = self._popularity.swaps(held, SWAPS_PER_REVIEW)
         for layer in {swap.layer for swap in swaps}:
             own = [swap for swap in swaps if swap.layer == layer]
-            self._shelves[layer].fetch(self._ring, [s.place for s in own], [s.expert for s in own])
+            self._residents[layer].fetch(
+                self._ring, [s.place for s in own], [s.expert for s in own]
+            )
             self.swaps += len(own)

@@ -11,14 +11,14 @@ from moeray.kernels.gpu.ops import CudaOps
 from moeray.workers.experts.packed import PackedExpert
 from moeray.workers.gpu.hot import HotExperts
 from moeray.workers.gpu.mailbox import GpuMailbox
-from moeray.workers.gpu.resident import Shelf, stacks_of
+from moeray.workers.gpu.resident import ResidentExperts, stacks_of
 from moeray.workers.gpu.ring import Ring
 from moeray.workers.models.experts import Experts
 from moeray.workers.spec import ModelSpec
 
 
 class HybridExperts:
-    """An `Experts`. Those on a shelf run there; the batch's size decides about the others.
+    """An `Experts`. Those resident on the GPU run there; the batch's size decides about the others.
 
     up to GRAPH_TOKENS    the GPU writes to the expert workers' mailboxes itself
     below `stream_from`   the host relays the batch to them
@@ -31,15 +31,15 @@ class HybridExperts:
         spec: ModelSpec,
         step_tokens: int,
         packed: Mapping[int, PackedExpert],
-        shelves: Mapping[int, Shelf],
+        residents: Mapping[int, ResidentExperts],
         ring: Ring,
         relay: Experts,
         mailbox: GpuMailbox | None,
     ) -> None:
         self._ops, self._experts = ops, spec.routing.experts
-        self._packed, self.shelves, self.ring = packed, shelves, ring
+        self._packed, self.residents, self.ring = packed, residents, ring
         self._relay, self.mailbox = relay, mailbox
-        self.hot = HotExperts(spec, shelves, ring, ops.device)
+        self.hot = HotExperts(spec, residents, ring, ops.device)
         self._elsewhere = ops.zeros((step_tokens, spec.routing.active), "int32")
         self._nowhere = ops.zeros((self._experts,), "int32") - 1
         self.stream_from = step_tokens + 1
@@ -47,38 +47,43 @@ class HybridExperts:
 
     def submit(self, layer: int, hidden: Tensor, ids: Tensor, weights: Tensor) -> None:
         self._open = layer, hidden, ids, weights
-        shelf, elsewhere = self.shelves.get(layer), self._elsewhere[: len(ids)]
-        if self.shelves:
-            divide(ids, shelf.places if shelf else self._nowhere, self.hot.counts[layer], elsewhere)
-        if remote := self._remote(shelf, len(ids)):
-            remote.submit(layer, hidden, elsewhere if shelf else ids, weights)
+        resident, elsewhere = self.residents.get(layer), self._elsewhere[: len(ids)]
+        if self.residents:
+            divide(
+                ids,
+                resident.places if resident else self._nowhere,
+                self.hot.counts[layer],
+                elsewhere,
+            )
+        if remote := self._remote(resident, len(ids)):
+            remote.submit(layer, hidden, elsewhere if resident else ids, weights)
 
     def wait(self, out: Tensor) -> None:
         layer, hidden, ids, weights = self._open
-        shelf = self.shelves.get(layer)
-        remote = self._remote(shelf, len(ids))
-        if remote and not shelf:
+        resident = self.residents.get(layer)
+        remote = self._remote(resident, len(ids))
+        if remote and not resident:
             return remote.wait(out)
         parts = Parts(self._ops.scratch, hidden, ids, self._experts, self._packed[layer].width)
-        if shelf:
-            parts.compute(shelf.stacks, shelf.members, shelf.places)
+        if resident:
+            parts.compute(resident.stacks, resident.members, resident.places)
         if remote:
             remote.wait(out)
             return parts.combine(weights, out, self._elsewhere)
-        if not (shelf and shelf.complete):
-            self._stream(layer, shelf, parts)
+        if not (resident and resident.complete):
+            self._stream(layer, resident, parts)
         parts.combine(weights, out)
 
-    def _remote(self, shelf: Shelf | None, tokens: int) -> Experts | None:
-        if shelf and shelf.complete:
+    def _remote(self, resident: ResidentExperts | None, tokens: int) -> Experts | None:
+        if resident and resident.complete:
             return None
         if tokens <= GRAPH_TOKENS:
             return self.mailbox or self._relay
         return self._relay if tokens < self.stream_from else None
 
-    def _stream(self, layer: int, shelf: Shelf | None, parts: Parts) -> None:
+    def _stream(self, layer: int, resident: ResidentExperts | None, parts: Parts) -> None:
         packed = self._packed[layer]
-        cold = np.setdiff1d(np.arange(self._experts), shelf.held if shelf else []).tolist()
+        cold = np.setdiff1d(np.arange(self._experts), resident.held if resident else []).tolist()
         for members, rows in self.ring.carry(layer, packed, cold):
             parts.compute(stacks_of(packed, rows), members)
             self.streamed_bytes += rows.numel()

@@ -4,19 +4,19 @@ from collections.abc import Sequence
 
 import torch
 
-from moeray.kernels.cpu import Pool
+from moeray.kernels.cpu import ThreadPool
 from moeray.kernels.gpu.limits import GRAPH_TOKENS
 from moeray.kernels.gpu.ops import CudaOps
 from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.weights import Progress, Quantize, WeightLoader
 from moeray.workers.errors import UserError
 from moeray.workers.experts.shard import ExpertShard
-from moeray.workers.experts.workers import ExpertWorkers, LocalWorker
+from moeray.workers.experts.workers import ExpertWorkers, InProcessWorker
 from moeray.workers.gpu.hybrid import HybridExperts
 from moeray.workers.gpu.mailbox import GpuMailbox
 from moeray.workers.gpu.model import GpuDecoder, GpuModel, select
 from moeray.workers.gpu.relay import Relay
-from moeray.workers.gpu.resident import Shelf
+from moeray.workers.gpu.resident import ResidentExperts
 from moeray.workers.gpu.ring import Ring
 from moeray.workers.gpu.threshold import measure_threshold
 from moeray.workers.planning.cards import CardPlan, GpuPlan
@@ -26,7 +26,7 @@ def load_gpu_model(
     checkpoint: Checkpoint,
     plan: GpuPlan,
     devices: Sequence[torch.device | str],
-    pool: Pool,
+    threads: ThreadPool,
     workers: ExpertWorkers | None = None,
     quantize: Quantize = None,
     progress: Progress | None = None,
@@ -41,8 +41,8 @@ def load_gpu_model(
         _reserve(card.tensor_bytes, device)
     shard = None
     if workers is None:
-        shard = ExpertShard(checkpoint, pool, 0, 1, quantize, progress, plan.host_layers)
-        workers = LocalWorker(shard)
+        shard = ExpertShard(checkpoint, threads, 0, 1, quantize, progress, plan.host_layers)
+        workers = InProcessWorker(shard)
 
     def load(card: CardPlan, device: torch.device) -> GpuDecoder:
         select(device)
@@ -51,18 +51,22 @@ def load_gpu_model(
         mailbox = GpuMailbox(workers, device) if remote and workers.addresses else None
         graphs = device.type == "cuda" and (mailbox or not remote)
         ops = CudaOps(device, card.scratch_bytes, GRAPH_TOKENS if graphs else 0, flashinfer)
-        weights = WeightLoader(checkpoint, ops, pool, quantize, progress)
+        weights = WeightLoader(checkpoint, ops, threads, quantize, progress)
         ring = Ring(device, card.slot_bytes, (workers.client, card.layers.start), workers.stage)
-        shelves = {}
+        residents = {}
         for layer, places in card.places.items():
-            shelves[layer] = shelf = Shelf(layer, card.packed[layer], places, count, device)
+            residents[layer] = resident = ResidentExperts(
+                layer, card.packed[layer], places, count, device
+            )
             if layer in plan.host_layers:
-                shelf.fetch(ring, shelf.held.tolist(), shelf.held.tolist())
+                resident.fetch(ring, resident.held.tolist(), resident.held.tolist())
             else:
-                shelf.load(weights.layer(layer))
+                resident.load(weights.layer(layer))
 
         relay = Relay(ops, workers.experts)
-        experts = HybridExperts(ops, spec, step_tokens, card.packed, shelves, ring, relay, mailbox)
+        experts = HybridExperts(
+            ops, spec, step_tokens, card.packed, residents, ring, relay, mailbox
+        )
         if stream_from is not None:
             experts.stream_from = stream_from
         elif remote:  # before the KV pool takes the room that this needs

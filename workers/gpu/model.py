@@ -37,7 +37,7 @@ class GpuDecoder(Decoder):
     def stepping(self, tokens: int) -> Iterator[None]:
         select(self.ops.device)  # it is a setting of each thread
         experts = self.experts
-        if experts.shelves:
+        if experts.residents:
             experts.hot.before_step(tokens)
         mailbox = experts.mailbox if tokens <= GRAPH_TOKENS else None
         with mailbox.polled() if mailbox else nullcontext():
@@ -59,7 +59,7 @@ class GpuModel(SplitModel):
         for tokens in (tokens for tokens in WARM_UP_TOKENS if tokens <= limit):
             span = Span([0] * tokens, 0, range(pages_for(tokens)))
             self.forward([span])
-            if layer := self.next_token:
+            if layer := self.mtp:
                 layer.follow([span], [0])
                 layer.guess([Span([0], 1, [0])], layer.states[:1])
             for part in self.parts:  # one token over and over must not make its experts hot

@@ -21,7 +21,7 @@ def stacks_of(packed: PackedExpert, rows: Tensor) -> ExpertStacks:
     )
 
 
-class Shelf:
+class ResidentExperts:
     """Its tables are changed in place, so a recorded graph follows them."""
 
     def __init__(

@@ -113,7 +113,7 @@ class Latent:
         if self._chooser:
             self._chooser.choose(ops, b, cache)
         if spec.indexer:
-            ops.attend_chosen(queries, self._up, cache, b.batch, b.chosen, spec.scale, out)
+            ops.attend_sparse(queries, self._up, cache, b.batch, b.chosen, spec.scale, out)
         else:
             ops.attend_latent(queries, self._up, cache, b.batch, spec.scale, out)
 

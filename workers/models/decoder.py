@@ -14,7 +14,7 @@ from moeray.workers.checkpoints.weights import WeightLoader
 from moeray.workers.models.buffers import Buffers, Workspace
 from moeray.workers.models.experts import Experts
 from moeray.workers.models.layer import Layer
-from moeray.workers.models.mtp import NextTokenLayer, Shared
+from moeray.workers.models.mtp import MtpLayer, Shared
 from moeray.workers.models.pipelined import OneStep
 from moeray.workers.models.step import Capacity, Span
 
@@ -58,12 +58,12 @@ class Decoder:
             pages = self.ops.zeros((*rows, row_bytes(dims, capacity.kv_dtype)), "uint8")
         self._cache = pages[:own].reshape(len(held), capacity.pages, *pages.shape[1:])
 
-        self.next_token: NextTokenLayer | None = None
+        self.mtp: MtpLayer | None = None
         if predicts:
             ends = self._embedding, self._norm, self._head
             shared = Shared(*ends, self._workspace, experts, self.stepping)
             cache = pages[own - capacity.pages :]
-            self.next_token = NextTokenLayer(weights, capacity, cache, shared)
+            self.mtp = MtpLayer(weights, capacity, cache, shared)
 
     def stepping(self, tokens: int) -> AbstractContextManager[None]:
         """Surrounds all work that calls the experts, until its results have been read."""
@@ -112,11 +112,11 @@ class Decoder:
 
     def read_page(self, page: int) -> dict[str, NDArray[Any]]:
         arrays = {"kv": self.ops.read(self._cache[:, page]).copy()}
-        if self.next_token:
-            arrays["state"] = self.next_token.states[None, None, page].copy()
+        if self.mtp:
+            arrays["state"] = self.mtp.states[None, None, page].copy()
         return arrays
 
     def write_page(self, page: int, arrays: dict[str, NDArray[Any]]) -> None:
         self.ops.write(arrays["kv"], self._cache[:, page])
-        if self.next_token:
-            self.next_token.states[page] = arrays["state"][0, 0]
+        if self.mtp:
+            self.mtp.states[page] = arrays["state"][0, 0]

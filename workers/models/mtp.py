@@ -34,7 +34,7 @@ class Shared:
     stepping: Callable[[int], AbstractContextManager[None]]
 
 
-class NextTokenLayer:
+class MtpLayer:
     """`cache` is this layer's pages, and then a spare one for each span of a step."""
 
     def __init__(

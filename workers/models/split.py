@@ -19,7 +19,7 @@ class SplitModel:
     def __init__(self, parts: Sequence[Decoder]) -> None:
         self.parts = parts
         self.spec, self.capacity = parts[0].spec, parts[0].capacity
-        self.next_token = parts[-1].next_token
+        self.mtp = parts[-1].mtp
 
     def forward(self, spans: Sequence[Span]) -> NDArray[np.float32]:
         result = self.parts[0].forward(spans)

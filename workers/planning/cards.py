@@ -31,14 +31,16 @@ class CardPlan:
     draft: "CardPlan | None" = None  # a draft model, whole, beside these layers
 
     @property
-    def shelf_bytes(self) -> int:
+    def resident_expert_bytes(self) -> int:
         return sum(count * self.packed[layer].nbytes for layer, count in self.places.items())
 
     @property
     def tensor_bytes(self) -> int:
         working = self.buffer_bytes + self.scratch_bytes + RING_SLOTS * self.slot_bytes
         attention = ATTENTION_BYTES + (GRAPH_TOKENS + 1) * WRAPPER_BYTES
-        return self.weight_bytes + self.pool_bytes + self.shelf_bytes + working + attention
+        return (
+            self.weight_bytes + self.pool_bytes + self.resident_expert_bytes + working + attention
+        )
 
     @property
     def draft_bytes(self) -> int:
@@ -65,8 +67,8 @@ class GpuPlan(Plan):
     host_layers: tuple[int, ...]  # those that the expert workers hold
 
     @property
-    def shelf_bytes(self) -> int:
-        return sum(card.shelf_bytes for card in self.cards)
+    def resident_expert_bytes(self) -> int:
+        return sum(card.resident_expert_bytes for card in self.cards)
 
     def of_draft(self, spec: ModelSpec) -> "GpuPlan":
         """For loading the draft model onto the first card."""

@@ -43,12 +43,12 @@ def page_bytes(spec: ModelSpec, kv_dtype: KvDtype = "bf16") -> int:
 
 
 def state_bytes(spec: ModelSpec) -> int:
-    """What a `NextTokenLayer` keeps on the host for each page."""
+    """What a `MtpLayer` keeps on the host for each page."""
     return 4 * spec.hidden * spec.mtp
 
 
 def buffer_bytes(spec: ModelSpec, capacity: Capacity) -> int:
-    """What a `Workspace` allocates, and a `NextTokenLayer`'s spare pages and page table."""
+    """What a `Workspace` allocates, and a `MtpLayer`'s spare pages and page table."""
     per_token = sum(math.prod(shape) for shape, _ in token_shapes(spec).values())
     spare = PAGE_TOKENS * row_bytes(spec.attention.cached_dims, capacity.kv_dtype)
     return spec.mtp * capacity.step_spans * (spare + 4 * capacity.sequence_pages) + 4 * (

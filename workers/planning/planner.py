@@ -148,11 +148,11 @@ def _shortfall(cards: Sequence[CardPlan], choice: Choice, remedies: list[str]) -
     where = "the GPU"
     if len(cards) > 1:
         where = f"the GPU for layers {card.layers[0]} to {card.layers[-1]}"
-    rest = card.used_bytes - card.weight_bytes - card.shelf_bytes - card.pool_bytes
+    rest = card.used_bytes - card.weight_bytes - card.resident_expert_bytes - card.pool_bytes
     others = "the draft model, buffers" if card.draft else "buffers"
     return (
         f"The model needs {card.used_bytes / GB:.1f} GB on {where}, but {card.gpu_bytes / GB:.1f} "
-        f"GB is available: {card.weight_bytes / GB:.1f} for weights, {card.shelf_bytes / GB:.1f} "
+        f"GB is available: {card.weight_bytes / GB:.1f} for weights, {card.resident_expert_bytes / GB:.1f} "
         f"for routed experts, {card.pool_bytes / GB:.1f} for the KV cache of {choice.tokens} "
         f"tokens and {rest / GB:.1f} for {others} and CUDA. "
     ) + (

@@ -61,13 +61,13 @@ class Rates:
         """One stream, with `depth` tokens before it."""
         plan, speeds = self._plan, self._speeds
         kv_bytes, used = self._needs.kv_bytes(depth), self._needs.touched(1)
-        own, memory, arithmetic, shelved = "RAM bandwidth", speeds.memory, speeds.cpu, 0
+        own, memory, arithmetic, resident = "RAM bandwidth", speeds.memory, speeds.cpu, 0
         if isinstance(plan, GpuPlan):
             own, memory, arithmetic = "GPU bandwidth", speeds.gpu_memory, speeds.gpu
-            shelved = plan.shelf_bytes
-        cold = (self._experts.nbytes - shelved) * used
+            resident = plan.resident_expert_bytes
+        cold = (self._experts.nbytes - resident) * used
         experts = cold / self._at_hosts(speeds.memory, reading=True)
-        rest = (self._dense_bytes + shelved * used) / memory
+        rest = (self._dense_bytes + resident * used) / memory
         attention = max(kv_bytes / memory, self._needs.attention_operations(depth) / arithmetic)
         if (routing := self._spec.routing).deferred and (isinstance(plan, GpuPlan) or speeds.hosts):
             experts -= min(experts * routing.deferred / routing.active, rest + attention)
@@ -94,7 +94,7 @@ class Rates:
             products = self._dense_operations / speeds.cpu + relayed
             seconds = {"CPU arithmetic": products, "attention": attention / speeds.cpu}
             return Rate(seconds | self._network())
-        cold = 1 - plan.shelf_bytes / max(self._experts.nbytes, 1)
+        cold = 1 - plan.resident_expert_bytes / max(self._experts.nbytes, 1)
         passes = 2 if self._spec.routing.deferred else 1
         streamed = max(
             (passes * self._experts.nbytes * cold / step / speeds.pcie, "PCIe"),

@@ -69,8 +69,8 @@ class Sizes:
             embedding = weights["token_embd"] * embeds
             return embedding + (weights["output"] + weights["output_norm"]) * last
 
-        shelves = Counter({layer: places[layer] * packed[layer].nbytes for layer in packed})
-        layer_bytes = (weights[layer] + pool + shelves[layer] for layer in range(spec.layers))
+        residents = Counter({layer: places[layer] * packed[layer].nbytes for layer in packed})
+        layer_bytes = (weights[layer] + pool + residents[layer] for layer in range(spec.layers))
         before = [0, *accumulate(layer_bytes)]
 
         def used_bytes(run: range) -> int:

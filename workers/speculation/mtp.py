@@ -8,14 +8,14 @@ from moeray.kernels.ops import pages_for
 from moeray.workers.engine.drafts.drafter import Guess, Kept, likeliest
 from moeray.workers.engine.job import Job
 from moeray.workers.engine.sampling import Floats
-from moeray.workers.models.mtp import NextTokenLayer
+from moeray.workers.models.mtp import MtpLayer
 from moeray.workers.models.step import Span
 
 
 class MtpDrafter:
     """A `Drafter`. All that outlasts a draft is in the pages, so it follows them everywhere."""
 
-    def __init__(self, layer: NextTokenLayer) -> None:
+    def __init__(self, layer: MtpLayer) -> None:
         self._layer = layer
         self._states: dict[Job, Floats] = {}  # what goes with each job's last guess
 

@@ -110,11 +110,11 @@ class Indexer {
       }
     }
     score_roughly(pieces, choices, stride);
-    cpu_.pool.run(tokens, [&](int i) { choices[i].shortlist(); });
+    cpu_.threads.run(tokens, [&](int i) { choices[i].shortlist(); });
     const int pages = ceil_div(most - sure, kPageTokens);
-    cpu_.pool.run(tokens * pages, [&](int i) { score_exactly(choices[i / pages], i % pages); });
-    cpu_.pool.run(tokens,
-                  [&](int i) { choices[i].decide({chosen_[choices[i].token], size_t(top)}); });
+    cpu_.threads.run(tokens * pages, [&](int i) { score_exactly(choices[i / pages], i % pages); });
+    cpu_.threads.run(tokens,
+                     [&](int i) { choices[i].decide({chosen_[choices[i].token], size_t(top)}); });
   }
 
  private:
@@ -129,7 +129,7 @@ class Indexer {
     const size_t bytes = scoring_.query_bytes(queries_.heads, queries_.dims);
     thread_local Scratch scratch;
     std::byte* rounded = scratch.take(choices.size() * bytes);
-    cpu_.pool.run_light(choices.size(), bytes, [&](int i) {
+    cpu_.threads.run_light(choices.size(), bytes, [&](int i) {
       scoring_.round(query(choices[i].token), rounded + i * bytes);
     });
     std::vector<int> first_tasks{0}, first_choices{0};
@@ -137,7 +137,7 @@ class Indexer {
       first_tasks.push_back(first_tasks.back() + ceil_div(piece.length(), kPageTokens));
       first_choices.push_back(first_choices.back() + piece.tokens);
     }
-    cpu_.pool.run(first_tasks.back(), [&](int task) {
+    cpu_.threads.run(first_tasks.back(), [&](int task) {
       const int index = std::ranges::upper_bound(first_tasks, task) - first_tasks.begin() - 1;
       const Piece& piece = pieces[index];
       const int place = task - first_tasks[index], first = first_choices[index];
@@ -171,7 +171,7 @@ void layer_norm(Cpu& cpu, Rows<float> x, std::span<const float> weight, std::spa
   require(x.count == out.count && x.dims == out.dims, "out must have the input's shape");
   require(weight.size() == size_t(x.dims) && bias.size() == weight.size(),
           "the norm needs a weight and a bias for each value");
-  cpu.pool.run_light(x.count, 8 * x.dims, [&](int t) {
+  cpu.threads.run_light(x.count, 8 * x.dims, [&](int t) {
     const float mean = std::accumulate(x[t], x[t] + x.dims, 0.f) / x.dims;
     float squares = 0;
     for (int i = 0; i < x.dims; ++i) squares += (x[t][i] - mean) * (x[t][i] - mean);
@@ -193,7 +193,7 @@ void choose(Cpu& cpu, Heads queries, Rows<float> weights, const Cache& cache, co
   int stride = kPageTokens;
   for (const Piece& piece : batch.pieces(cache)) {
     const Piece rest = piece.from_position(top);
-    cpu.pool.run_light(piece.tokens - rest.tokens, top, [&](int t) {
+    cpu.threads.run_light(piece.tokens - rest.tokens, top, [&](int t) {
       int32_t *all = chosen[piece.first_token + t], *end = all + piece.first_position + t + 1;
       std::iota(all, end, 0);
       std::fill(end, all + top, -1);

@@ -91,7 +91,7 @@ class LatentAttention {
     Heads latent_part = moved;
     latent_part.dims = rank_;
 
-    cpu_.pool.run_light(tokens, heads * rope_, [&](int t) {
+    cpu_.threads.run_light(tokens, heads * rope_, [&](int t) {
       for (int h = 0; h < heads; ++h)
         std::copy_n(given.at(t, h) + nope_, rope_, moved.at(t, h) + rank_);
     });
@@ -102,11 +102,11 @@ class LatentAttention {
 
   // Turns one page at a time into a head's keys and values.
   void expanded(const Piece& piece) const {
-    const int wanted = ceil_div(cpu_.pool.threads(), queries_.heads);
+    const int wanted = ceil_div(cpu_.threads.size(), queries_.heads);
     const int size = ceil_div(piece.tokens, std::max(wanted, ceil_div(piece.tokens, 1024)));
     const int parts = ceil_div(piece.tokens, size);
     const Rows<uint64_t> seen = masks(piece);
-    cpu_.pool.run(parts * queries_.heads, [&](int task) {
+    cpu_.threads.run(parts * queries_.heads, [&](int task) {
       const int skipped = task % parts * size;
       Rows<uint64_t> own = seen;
       if (own.data) own.data += skipped;
@@ -121,7 +121,7 @@ class LatentAttention {
     thread_local Scratch scratch;
     const Rows<uint64_t> seen{scratch.take<uint64_t>(size_t(pages) * piece.tokens), pages,
                               piece.tokens, piece.tokens};
-    cpu_.pool.run(piece.tokens, [&](int t) {
+    cpu_.threads.run(piece.tokens, [&](int t) {
       const bool all = piece.first_position + t < chosen_.dims;
       for (int page = 0; page < pages; ++page) seen[page][t] = all ? UINT64_MAX : 0;
       for (int position : std::span(chosen_[piece.first_token + t], all ? 0 : chosen_.dims))
@@ -195,7 +195,7 @@ void attend_latent(Cpu& cpu, Heads queries, const LatentMatrices& up, const Cach
   LatentAttention(cpu, queries, up, cache, {.dims = INT_MAX}, scale, out).run(batch);
 }
 
-void attend_chosen(Cpu& cpu, Heads queries, const LatentMatrices& up, const Cache& cache,
+void attend_sparse(Cpu& cpu, Heads queries, const LatentMatrices& up, const Cache& cache,
                    const Batch& batch, Rows<int32_t> chosen, float scale, Heads out) {
   require(size_t(chosen.count) == batch.positions.size() && chosen.dims > 0,
           "chosen must be [tokens, top]");

@@ -14,7 +14,7 @@ void attend_latent(Cpu& cpu, Heads queries, const LatentMatrices& up, const Cach
                    const Batch& batch, float scale, Heads out);
 
 // The same, but a token sees only the positions in its row of `chosen`.
-void attend_chosen(Cpu& cpu, Heads queries, const LatentMatrices& up, const Cache& cache,
+void attend_sparse(Cpu& cpu, Heads queries, const LatentMatrices& up, const Cache& cache,
                    const Batch& batch, Rows<int32_t> chosen, float scale, Heads out);
 
 }  // namespace moeray

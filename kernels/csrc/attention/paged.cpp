@@ -39,14 +39,14 @@ class PagedAttention {
   }
 
   void run() const {
-    cpu_.pool.run(tasks_, [&](int task) {
+    cpu_.threads.run(tasks_, [&](int task) {
       const Tile& tile = *(std::ranges::upper_bound(tiles_, task, {}, &Tile::first_task) - 1);
       attend(tile, task - tile.first_task);
     });
     if (size_t(tasks_) == tiles_.size()) return;
     const size_t values = size_t(tasks_) / tiles_.size() * out_.dims;
     const int most_rows = std::ranges::max(tiles_, {}, &Tile::rows).rows;
-    cpu_.pool.run_light(tiles_.size() * most_rows, values, [&](int task) {
+    cpu_.threads.run_light(tiles_.size() * most_rows, values, [&](int task) {
       const Tile& tile = tiles_[task / most_rows];
       if (tile.splits > 1 && task % most_rows < tile.rows) merge(tile, task % most_rows);
     });
@@ -175,7 +175,7 @@ void store(Cpu& cpu, Rows<float> x, const Batch& batch, const Cache& cache) {
   require(size_t(x.count) == batch.positions.size() && x.dims == cache.dims,
           "x must be [tokens, cached dims]");
   batch.pieces(cache);
-  cpu.pool.run_light(x.count, x.dims, [&](int t) {
+  cpu.threads.run_light(x.count, x.dims, [&](int t) {
     const int position = batch.positions[t];
     const int page = batch.page_table[batch.owners[t]][position / kPageTokens];
     cache.write(page, position % kPageTokens, x[t]);

@@ -1,5 +1,5 @@
-// The pool as Python sees it. Operations run at once, or are recorded into a program that then
-// runs a whole step without Python or its lock.
+// The thread pool as Python sees it. Operations run at once, or are recorded into a program that
+// then runs a whole step without Python or its lock.
 #pragma once
 
 #include <functional>
@@ -29,10 +29,10 @@ struct Device : Cpu {
 
   void run(std::span<const std::function<void()>> operations) {
     const nb::gil_scoped_release released;
-    const Pool::Seat seat(pool);
-    pool.rouse();
+    const ThreadPool::Pin pin(threads);
+    threads.rouse();
     for (const auto& operation : operations) operation();
-    pool.rest();
+    threads.rest();
   }
 
  private:

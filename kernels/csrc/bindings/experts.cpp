@@ -29,7 +29,7 @@ Slot slot_of(Object memory, const SlotShape& shape) {
 
 struct Client : MailboxClient {
   Client(Device& device, uint32_t placement, bool shares_cores, double timeout)
-      : MailboxClient(device.pool, placement, shares_cores, timeout), device(device) {}
+      : MailboxClient(device.threads, placement, shares_cores, timeout), device(device) {}
 
   Device& device;
   Object memory;

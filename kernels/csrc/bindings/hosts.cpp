@@ -39,7 +39,7 @@ void bind_server(nb::module_& m) {
 template <class Operation, class Argument>
 void perform_on(Device* device, Operation operation, Held<Argument> argument) {
   if (device) {
-    return device->perform([=](Cpu& cpu, const Argument& view) { operation(&cpu.pool, view); },
+    return device->perform([=](Cpu& cpu, const Argument& view) { operation(&cpu.threads, view); },
                            argument);
   }
   const nb::gil_scoped_release released;
@@ -61,10 +61,10 @@ void bind_client(nb::module_& m) {
       .def("fail", [](SharedLink& self, const std::string& reason) { self.link->fail(reason); })
       .def_prop_ro("failing", [](SharedLink& self) { return self.link->failing(); })
       .def_prop_ro("failure", [](SharedLink& self) { return self.link->failure(); });
-  nb::class_<PooledClient>(m, "PooledClient", nb::is_weak_referenceable())
+  nb::class_<TcpClient>(m, "TcpClient", nb::is_weak_referenceable())
       .def(nb::init<RequestShape, bool>())
       .def("follow",
-           [](PooledClient& client, std::vector<SharedLink> shared,
+           [](TcpClient& client, std::vector<SharedLink> shared,
               std::vector<std::vector<int>> holders) {
              std::vector<std::shared_ptr<Link>> links;
              for (const SharedLink& each : shared) links.push_back(each.link);
@@ -72,26 +72,27 @@ void bind_client(nb::module_& m) {
              client.follow(std::move(links), std::move(holders));
            })
       .def("counters",
-           [](const PooledClient& client) {
+           [](const TcpClient& client) {
              const auto& [calls, sent, received, waited, transport] = client.counters();
              return std::vector<double>{calls, sent, received, waited, transport};
            })
       .def(
           "submit",
-          [](PooledClient& client, Device* device, int layer, Object hidden, Object ids,
+          [](TcpClient& client, Device* device, int layer, Object hidden, Object ids,
              Object weights, bool behind) {
             const auto submit = [&client, layer, behind, self = nb::find(client)](
-                                    Pool* pool, const Routed& inputs) {
-              client.submit(pool, layer, inputs, behind);
+                                    ThreadPool* threads, const Routed& inputs) {
+              client.submit(threads, layer, inputs, behind);
             };
             perform_on(device, submit, routed_of(hidden, ids, weights));
           },
           nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg())
       .def(
           "wait",
-          [](PooledClient& client, Device* device, Object out) {
-            const auto wait = [&client, self = nb::find(client)](Pool* pool, Rows<float> sum) {
-              client.wait(pool, sum);
+          [](TcpClient& client, Device* device, Object out) {
+            const auto wait = [&client, self = nb::find(client)](ThreadPool* threads,
+                                                                 Rows<float> sum) {
+              client.wait(threads, sum);
             };
             perform_on(device, wait, rows_of(out));
           },

@@ -57,7 +57,7 @@ void pack(Device& device, nb::handle source_format, nb::object raw, nb::object t
   require(source.count == matrix.rows && source.dims == blocks * kFormats[format].source_bytes,
           "the stored rows do not have the matrix's size");
   const std::function<void()> work = [&] {
-    device.pool.run(matrix.panels(), [&](int panel) {
+    device.threads.run(matrix.panels(), [&](int panel) {
       const int first = panel * kPanelRows, count = std::min(kPanelRows, matrix.rows - first);
       pack_panel({source[first], count, source.dims, source.stride}, matrix.columns, panels[panel]);
     });

@@ -23,11 +23,11 @@ Recorded record(Device& device, nb::callable work) {
 
 void call(Device& device, nb::callable function) {
   device.perform([function](Cpu& cpu) {
-    cpu.pool.rest();
-    Pool::Seat::leave();
+    cpu.threads.rest();
+    ThreadPool::Pin::leave();
     const nb::gil_scoped_acquire acquired;
     function();
-    Pool::Seat::resume(cpu.pool);
+    ThreadPool::Pin::resume(cpu.threads);
   });
 }
 
@@ -35,8 +35,8 @@ void read_memory(Device& device, nb::object array) {
   constexpr int piece = 1 << 20;
   device.perform(
       [](Cpu& cpu, std::span<const uint8_t> bytes) {
-        cpu.pool.run(bytes.size() / piece,
-                     [&](size_t i) { cpu.kernels.read_memory(&bytes[i * piece], piece); });
+        cpu.threads.run(bytes.size() / piece,
+                        [&](size_t i) { cpu.kernels.read_memory(&bytes[i * piece], piece); });
       },
       list_of<uint8_t>(array));
 }
@@ -44,7 +44,8 @@ void read_memory(Device& device, nb::object array) {
 double multiply_registers(Device& device, int tasks) {
   std::atomic<double> operations = 0;
   const std::function<void()> work = [&] {
-    device.pool.run(tasks, [&](int) { operations += device.kernels.multiply_registers(100'000); });
+    device.threads.run(tasks,
+                       [&](int) { operations += device.kernels.multiply_registers(100'000); });
   };
   device.run({&work, 1});
   return operations;

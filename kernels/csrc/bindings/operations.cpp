@@ -66,8 +66,8 @@ void bind_operations(nb::module_& m) {
     d.perform(defer, rows_of<const float>(weights), count, rows_of<int32_t>(ids),
               rows_of<int32_t>(late));
   });
-  m.def("rotate", [](Device& d, Object x, Object turns, bool adjacent_pairs) {
-    d.perform(rotate, heads_of(x), rows_of<const float>(turns), adjacent_pairs);
+  m.def("rotate", [](Device& d, Object x, Object cos_sin, bool adjacent_pairs) {
+    d.perform(rotate, heads_of(x), rows_of<const float>(cos_sin), adjacent_pairs);
   });
   m.def("store", [](Device& d, Object x, Object batch, Object cache) {
     d.perform(store, rows_of<const float>(x), batch_of(batch), cache_of(cache));

@@ -16,9 +16,9 @@ void bind_sparse(nb::module_& m) {
           d.perform(choose, heads_of(queries), rows_of<const float>(weights), cache_of(cache),
                     batch_of(batch), rows_of<int32_t>(chosen));
         });
-  m.def("attend_chosen", [](Device& d, Object queries, Object up, Object cache, Object batch,
+  m.def("attend_sparse", [](Device& d, Object queries, Object up, Object cache, Object batch,
                             Object chosen, float scale, Object out) {
-    d.perform(attend_chosen, heads_of(queries), up_projections_of(up), cache_of(cache),
+    d.perform(attend_sparse, heads_of(queries), up_projections_of(up), cache_of(cache),
               batch_of(batch), rows_of<const int32_t>(chosen), scale, heads_of(out));
   });
 }

@@ -19,10 +19,10 @@ const Kernels& kernels_of(const std::string& isa);
 
 struct Cpu {
   Cpu(std::vector<int> cpus, const std::string& isa)
-      : kernels(kernels_of(isa)), pool(std::move(cpus)) {}
+      : kernels(kernels_of(isa)), threads(std::move(cpus)) {}
 
   const Kernels& kernels;
-  Pool pool;
+  ThreadPool threads;
   bool invariant = false;  // attention sums a token alike, whatever shares its step
 };
 

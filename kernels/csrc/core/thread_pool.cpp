@@ -26,14 +26,14 @@ bool pin(pthread_t thread, int cpu) {
 
 }  // namespace
 
-Pool::Pool(std::vector<int> cpus) : cpus_(std::move(cpus)), shares_(cpus_.size()) {
-  require(!cpus_.empty(), "a pool needs at least one CPU");
+ThreadPool::ThreadPool(std::vector<int> cpus) : cpus_(std::move(cpus)), shares_(cpus_.size()) {
+  require(!cpus_.empty(), "a threads needs at least one CPU");
   for (int cpu : cpus_) require(cpu >= 0 && cpu < CPU_SETSIZE, "a CPU number is out of range");
   try {
-    const Seat seat(*this);
+    const Pin pin(*this);
     for (size_t i = 1; i < cpus_.size(); ++i) {
-      workers_.emplace_back(&Pool::work, this, i);
-      require(pin(workers_.back().native_handle(), cpus_[i]), "a pool's CPU cannot be used");
+      workers_.emplace_back(&ThreadPool::work, this, i);
+      require(pin(workers_.back().native_handle(), cpus_[i]), "a threads's CPU cannot be used");
     }
   } catch (...) {
     stop();
@@ -41,36 +41,36 @@ Pool::Pool(std::vector<int> cpus) : cpus_(std::move(cpus)), shares_(cpus_.size()
   }
 }
 
-Pool::~Pool() { stop(); }
+ThreadPool::~ThreadPool() { stop(); }
 
-void Pool::stop() {
+void ThreadPool::stop() {
   stopping_ = true;
   rouse();
   for (auto& worker : workers_) worker.join();
 }
 
-void Pool::Seat::resume(const Pool& pool) {
+void ThreadPool::Pin::resume(const ThreadPool& threads) {
   sched_getaffinity(0, sizeof before_, &before_);
-  require(pin(pthread_self(), pool.cpus_[0]), "a pool's CPU cannot be used");
+  require(pin(pthread_self(), threads.cpus_[0]), "a threads's CPU cannot be used");
 }
 
-void Pool::Seat::leave() { sched_setaffinity(0, sizeof before_, &before_); }
+void ThreadPool::Pin::leave() { sched_setaffinity(0, sizeof before_, &before_); }
 
-void Pool::rouse() {
+void ThreadPool::rouse() {
   if (rest_at_.load() != Clock::time_point::max()) rest_at_ = Clock::time_point::max();
   if (asleep_.load() && asleep_.exchange(0)) wake_all(asleep_);
 }
 
-void Pool::rest() { rest_at_ = Clock::now() + kLinger; }
+void ThreadPool::rest() { rest_at_ = Clock::now() + kLinger; }
 
-std::optional<int> Pool::Share::take_first() {
+std::optional<int> ThreadPool::Share::take_first() {
   for (Range left = tasks; left.first < left.end;) {
     if (tasks.compare_exchange_weak(left, {left.first + 1, left.end})) return left.first;
   }
   return {};
 }
 
-std::optional<Pool::Range> Pool::Share::take_half() {
+std::optional<ThreadPool::Range> ThreadPool::Share::take_half() {
   for (Range left = tasks; left.first < left.end;) {
     const int middle = left.first + (left.end - left.first) / 2;
     if (tasks.compare_exchange_weak(left, {left.first, middle})) return Range{middle, left.end};
@@ -78,7 +78,7 @@ std::optional<Pool::Range> Pool::Share::take_half() {
   return {};
 }
 
-void Pool::run_job(int count, const void* task, Call call) {
+void ThreadPool::run_job(int count, const void* task, Call call) {
   if (count <= 1 || workers_.empty()) {
     for (int index = 0; index < count; ++index) call(task, index);
     return;
@@ -88,9 +88,9 @@ void Pool::run_job(int count, const void* task, Call call) {
 
   task_ = task, call_ = call;
   unfinished_.store(count, std::memory_order_relaxed);
-  const auto start = [&](int64_t thread) -> int { return (thread * count - 1) / threads() + 1; };
+  const auto start = [&](int64_t thread) -> int { return (thread * count - 1) / size() + 1; };
   // The caller has task 0 in hand.
-  for (int i = 0; i < threads(); ++i) {
+  for (int i = 0; i < size(); ++i) {
     shares_[i].tasks.store({i ? start(i) : 1, start(i + 1)}, std::memory_order_release);
   }
   rouse();
@@ -102,9 +102,9 @@ void Pool::run_job(int count, const void* task, Call call) {
   if (++serving_ != next_ticket_.load()) wake_all(serving_);
 }
 
-std::optional<int> Pool::take_over(int thread) {
-  for (int i = 1; i < threads(); ++i) {
-    if (const auto half = shares_[(thread + i) % threads()].take_half()) {
+std::optional<int> ThreadPool::take_over(int thread) {
+  for (int i = 1; i < size(); ++i) {
+    if (const auto half = shares_[(thread + i) % size()].take_half()) {
       shares_[thread].tasks.store({half->first + 1, half->end}, std::memory_order_release);
       return half->first;
     }
@@ -113,7 +113,7 @@ std::optional<int> Pool::take_over(int thread) {
 }
 
 // A claimed task belongs to whichever job is open, and keeps it open until the count at the end.
-void Pool::help(int thread, int first) {
+void ThreadPool::help(int thread, int first) {
   int done = 0;
   for (std::optional task = first; task; ++done) {
     call_(task_, *task);
@@ -122,8 +122,8 @@ void Pool::help(int thread, int first) {
   unfinished_.fetch_sub(done, std::memory_order_release);
 }
 
-void Pool::work(int thread) {
-  pthread_setname_np(pthread_self(), "moeray-pool");
+void ThreadPool::work(int thread) {
+  pthread_setname_np(pthread_self(), "moeray-threads");
   auto idle_since = Clock::now();
   while (!stopping_) {
     if (const auto task = shares_[thread].take_first()) {

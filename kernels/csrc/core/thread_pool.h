@@ -15,12 +15,12 @@ namespace moeray {
 // Each thread starts with an equal run of adjacent tasks, so that it reads memory in order, and
 // then takes over what others have left. So a thread that is asleep or preempted holds up one task
 // at most. The calling thread works too, on the first CPU. Callers on several threads take turns.
-class Pool {
+class ThreadPool {
  public:
-  explicit Pool(std::vector<int> cpus);
-  ~Pool();
+  explicit ThreadPool(std::vector<int> cpus);
+  ~ThreadPool();
 
-  int threads() const { return cpus_.size(); }
+  int size() const { return cpus_.size(); }
 
   // Calls task(0) to task(count - 1). A task that throws ends the process.
   template <class Task>
@@ -40,15 +40,15 @@ class Pool {
   void rouse();  // jobs are coming
   void rest();   // none are, and others need the cores
 
-  // Keeps the calling thread on the pool's first CPU while it lives.
-  class Seat {
+  // Keeps the calling thread on the thread pool's first CPU while it lives.
+  class Pin {
    public:
-    explicit Seat(const Pool& pool) { resume(pool); }
-    ~Seat() { leave(); }
+    explicit Pin(const ThreadPool& threads) { resume(threads); }
+    ~Pin() { leave(); }
 
     // For a while, so that threads which the caller starts do not inherit its one CPU.
     static void leave();
-    static void resume(const Pool& pool);
+    static void resume(const ThreadPool& threads);
 
    private:
     static inline thread_local cpu_set_t before_;

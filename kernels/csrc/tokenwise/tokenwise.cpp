@@ -66,7 +66,7 @@ void embed(Cpu& cpu, const Matrix& table, std::span<const int32_t> tokens, float
   require(size_t(out.count) == tokens.size() && out.dims == table.columns,
           "out must be [tokens, table columns]");
   for (int token : tokens) require(token >= 0 && token < table.rows, "a token is not in the table");
-  cpu.pool.run(out.count, [&](int t) {
+  cpu.threads.run(out.count, [&](int t) {
     unpack_row(table, tokens[t], out[t]);
     for (float& value : std::span(out[t], out.dims)) value *= scale;
   });
@@ -75,12 +75,12 @@ void embed(Cpu& cpu, const Matrix& table, std::span<const int32_t> tokens, float
 void gather(Cpu& cpu, Rows<float> x, std::span<const int32_t> rows, Rows<float> out) {
   require(size_t(out.count) == rows.size() && out.dims == x.dims, "out must be [rows, dims]");
   for (int row : rows) require(row >= 0 && row < x.count, "a row is out of range");
-  cpu.pool.run_light(out.count, x.dims, [&](int i) { std::copy_n(x[rows[i]], x.dims, out[i]); });
+  cpu.threads.run_light(out.count, x.dims, [&](int i) { std::copy_n(x[rows[i]], x.dims, out[i]); });
 }
 
 void add(Cpu& cpu, Rows<float> x, float scale, Rows<float> out) {
   require_same_shape(x, out);
-  cpu.pool.run_light(x.count, x.dims, [&](int t) {
+  cpu.threads.run_light(x.count, x.dims, [&](int t) {
     std::transform(x[t], x[t] + x.dims, out[t], out[t],
                    [scale](float more, float sum) { return sum + scale * more; });
   });
@@ -88,7 +88,7 @@ void add(Cpu& cpu, Rows<float> x, float scale, Rows<float> out) {
 
 void add_bias(Cpu& cpu, std::span<const float> bias, Rows<float> out) {
   require(bias.size() == size_t(out.dims), "there must be a bias for each value");
-  cpu.pool.run_light(out.count, out.dims, [&](int t) {
+  cpu.threads.run_light(out.count, out.dims, [&](int t) {
     std::transform(bias.begin(), bias.end(), out[t], out[t], std::plus());
   });
 }
@@ -97,7 +97,7 @@ void rms_norm(Cpu& cpu, Rows<float> x, std::span<const float> weight, float eps,
   require_same_shape(x, out);
   const int run = weight.size();
   require(run > 0 && x.dims % run == 0, "a row must be whole runs as long as the norm's weights");
-  cpu.pool.run_light(x.count, x.dims, [&](int t) {
+  cpu.threads.run_light(x.count, x.dims, [&](int t) {
     for (int at = 0; at < x.dims; at += run) {
       const float* values = x[t] + at;
       const float inverse = 1 / std::sqrt(sum_of_squares(values, run) / run + eps);
@@ -107,17 +107,17 @@ void rms_norm(Cpu& cpu, Rows<float> x, std::span<const float> weight, float eps,
   });
 }
 
-void rotate(Cpu& cpu, Heads x, Rows<float> turns, bool adjacent_pairs) {
-  require(turns.count == x.tokens && turns.dims == x.dims && x.dims % 2 == 0,
-          "turns must be [tokens, dims], in pairs");
+void rotate(Cpu& cpu, Heads x, Rows<float> cos_sin, bool adjacent_pairs) {
+  require(cos_sin.count == x.tokens && cos_sin.dims == x.dims && x.dims % 2 == 0,
+          "cos_sin must be [tokens, dims], in pairs");
   const int pairs = x.dims / 2;
   const auto turn = [](float& a, float& b, float cosine, float sine) {
     const float first = a * cosine - b * sine;
     b = a * sine + b * cosine;
     a = first;
   };
-  cpu.pool.run_light(x.tokens, x.heads * x.dims, [&](int t) {
-    const float *cosines = turns[t], *sines = cosines + pairs;
+  cpu.threads.run_light(x.tokens, x.heads * x.dims, [&](int t) {
+    const float *cosines = cos_sin[t], *sines = cosines + pairs;
     for (int head = 0; head < x.heads; ++head) {
       float* __restrict v = x.at(t, head);
       if (adjacent_pairs) {
@@ -140,7 +140,7 @@ void route(Cpu& cpu, Rows<float> logits, std::span<const float> bias, const Rout
               experts % router.groups == 0 && router.group_best <= experts / router.groups &&
               active <= experts / router.groups * router.kept_groups,
           "the kept groups must be equal and hold the active experts");
-  cpu.pool.run_light(logits.count, 32 * experts, [&](int t) {
+  cpu.threads.run_light(logits.count, 32 * experts, [&](int t) {
     float scores[kMostExperts], ranks[kMostExperts], total = 0;
     score(logits[t], experts, router.sigmoid, scores);
     for (int i = 0; i < experts; ++i) ranks[i] = scores[i] + bias[i];
@@ -156,7 +156,7 @@ void defer(Cpu& cpu, Rows<float> weights, int count, Rows<int32_t> ids, Rows<int
   require(ids.count == weights.count && late.count == weights.count && ids.dims == active &&
               late.dims == active,
           "weights, ids and late must all be [tokens, active]");
-  cpu.pool.run_light(weights.count, active * active, [&](int t) {
+  cpu.threads.run_light(weights.count, active * active, [&](int t) {
     const float* w = weights[t];
     for (int i = 0; i < active; ++i) {
       int lighter = 0;

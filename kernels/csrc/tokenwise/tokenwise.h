@@ -20,7 +20,7 @@ void gather(Cpu& cpu, Rows<float> x, std::span<const int32_t> rows, Rows<float> 
 void add(Cpu& cpu, Rows<float> x, float scale, Rows<float> out);
 void add_bias(Cpu& cpu, std::span<const float> bias, Rows<float> out);
 void rms_norm(Cpu& cpu, Rows<float> x, std::span<const float> weight, float eps, Rows<float> out);
-void rotate(Cpu& cpu, Heads x, Rows<float> turns, bool adjacent_pairs);
+void rotate(Cpu& cpu, Heads x, Rows<float> cos_sin, bool adjacent_pairs);
 void route(Cpu& cpu, Rows<float> logits, std::span<const float> bias, const Router& router,
            Rows<int32_t> ids, Rows<float> weights);
 void defer(Cpu& cpu, Rows<float> weights, int count, Rows<int32_t> ids, Rows<int32_t> late);

@@ -24,8 +24,8 @@ constexpr int kSilentLooks = 100;
 double seconds(Clock::duration span) { return std::chrono::duration<double>(span).count(); }
 
 template <class T>
-void copy(Pool& pool, Rows<T> from, Rows<T> to) {
-  pool.run_light(from.count, from.dims, [&](int t) { std::copy_n(from[t], from.dims, to[t]); });
+void copy(ThreadPool& threads, Rows<T> from, Rows<T> to) {
+  threads.run_light(from.count, from.dims, [&](int t) { std::copy_n(from[t], from.dims, to[t]); });
 }
 
 }  // namespace
@@ -76,19 +76,19 @@ void SlotServer::beat() {
 
 void SlotServer::serve() {
   pthread_setname_np(pthread_self(), "moeray-mailbox");
-  const Pool::Seat seat(cpu_.pool);
+  const ThreadPool::Pin pin(cpu_.threads);
   SlotHeader& header = slot_.header();
   Clock::time_point spin_until;
   while (true) {
     const uint32_t bell = header.bell, sequence = header.sequence;
     if (stopping_) return;
     if (sequence != header.answered) {
-      cpu_.pool.rouse();
+      cpu_.threads.rouse();
       const auto began = Clock::now();
       header.status = answer();
       header.nanoseconds = (Clock::now() - began) / std::chrono::nanoseconds(1);
       if (header.shares_cores) {
-        cpu_.pool.rest();
+        cpu_.threads.rest();
       } else {
         spin_until = Clock::now() + kSpin;
       }

@@ -68,7 +68,7 @@ struct Slot {
 // A server holds a lock on its mailbox's file for as long as it lives.
 bool server_lives(int file);
 
-// Answers one slot on a thread of its own. The pool shares its turns fairly between slots.
+// Answers one slot on a thread of its own. The thread pool shares its turns fairly between slots.
 class SlotServer {
  public:
   SlotServer(Slot slot, uint32_t placement, Cpu& cpu, const Shard& shard);
@@ -95,8 +95,8 @@ class MailboxClient {
     int file;
   };
 
-  MailboxClient(Pool& pool, uint32_t placement, bool shares_cores, double timeout_seconds)
-      : pool_(pool),
+  MailboxClient(ThreadPool& threads, uint32_t placement, bool shares_cores, double timeout_seconds)
+      : pool_(threads),
         placement_(placement),
         shares_cores_(shares_cores),
         timeout_(timeout_seconds) {}
@@ -114,7 +114,7 @@ class MailboxClient {
   void post();
   void await(const Peer& peer, std::chrono::steady_clock::time_point began) const;
 
-  Pool& pool_;
+  ThreadPool& pool_;
   uint32_t placement_;
   bool shares_cores_;
   std::chrono::duration<double> timeout_;

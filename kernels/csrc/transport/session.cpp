@@ -28,7 +28,7 @@ void Session::close() {
 void Session::serve() {
   pthread_setname_np(pthread_self(), "moeray-tcp");
   try {
-    const Pool::Seat seat(team_.pool());
+    const ThreadPool::Pin pin(team_.threads());
     for (uint8_t frame[kHeaderBytes];; busy_ = false) {
       pollfd next{socket_.file(), POLLIN, 0};
       if (!shares_cores_) spin_until_ready({&next, 1}, std::chrono::steady_clock::now() + kPollFor);
@@ -50,7 +50,7 @@ void Session::answer(const Header& request) {
       request.layer > INT_MAX) {
     throw Broken("it sent a bad request");
   }
-  team_.pool().rouse();
+  team_.threads().rouse();
   const size_t payload_bytes = shape_.payload_bytes(request.rows);
   uint8_t* const payload = request_.take<uint8_t>(payload_bytes);
   receive({payload, payload_bytes}, false);
@@ -73,7 +73,7 @@ void Session::answer(const Header& request) {
     reply.reason = error.what();
   }
   reply.nanoseconds = (std::chrono::steady_clock::now() - began) / std::chrono::nanoseconds(1);
-  if (shares_cores_) team_.pool().rest();
+  if (shares_cores_) team_.threads().rest();
   send(reply, frame, shape_.reply_bytes(reply.rows));
 }
 

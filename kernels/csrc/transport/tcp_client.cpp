@@ -13,17 +13,17 @@ double seconds(std::chrono::steady_clock::duration span) {
 }
 
 template <class Task>
-void share_out(Pool* pool, int count, size_t values, const Task& task) {
-  if (pool) return pool->run_light(count, values, task);
+void share_out(ThreadPool* threads, int count, size_t values, const Task& task) {
+  if (threads) return threads->run_light(count, values, task);
   for (int index = 0; index < count; ++index) task(index);
 }
 
 }  // namespace
 
-PooledClient::PooledClient(RequestShape shape, bool apart)
-    : shape_(shape), apart_(apart), carrier_(&PooledClient::carry, this) {}
+TcpClient::TcpClient(RequestShape shape, bool apart)
+    : shape_(shape), apart_(apart), carrier_(&TcpClient::carry, this) {}
 
-PooledClient::~PooledClient() {
+TcpClient::~TcpClient() {
   {
     const std::lock_guard lock(mutex_);
     stopping_ = true;
@@ -32,8 +32,8 @@ PooledClient::~PooledClient() {
   carrier_.join();
 }
 
-void PooledClient::follow(std::vector<std::shared_ptr<Link>> links,
-                          std::vector<std::vector<int>> holders) {
+void TcpClient::follow(std::vector<std::shared_ptr<Link>> links,
+                       std::vector<std::vector<int>> holders) {
   for (const auto& hosts : holders) {
     for (size_t host : hosts) require(host < links.size(), "a holder has no link");
   }
@@ -42,7 +42,7 @@ void PooledClient::follow(std::vector<std::shared_ptr<Link>> links,
   links_ = std::move(links), holders_ = std::move(holders);
 }
 
-void PooledClient::submit(Pool* pool, int layer, const Routed& inputs, bool behind) {
+void TcpClient::submit(ThreadPool* threads, int layer, const Routed& inputs, bool behind) {
   const auto began = Clock::now();
   const auto& [hidden, ids, weights] = inputs;
   require(layer >= 0 && hidden.count <= kMaxRequestTokens && hidden.dims == shape_.width &&
@@ -54,7 +54,8 @@ void PooledClient::submit(Pool* pool, int layer, const Routed& inputs, bool behi
   assign(ids);
   Call call;
   call.sources.resize(size_t(ids.count) * ids.dims);
-  for (size_t host = 0; host < links_.size(); ++host) send_share(pool, host, layer, inputs, call);
+  for (size_t host = 0; host < links_.size(); ++host)
+    send_share(threads, host, layer, inputs, call);
   const auto sent = call.sent = Clock::now();
   open_.push_back(std::move(call));
   counters_.calls += 1;
@@ -64,7 +65,7 @@ void PooledClient::submit(Pool* pool, int layer, const Routed& inputs, bool behi
 
 // An expert goes whole to one replica, so that its weights are read once: to the one with the least
 // work so far. Those with no choice come first, and ties rotate from call to call.
-void PooledClient::assign(Rows<int32_t> ids) {
+void TcpClient::assign(Rows<int32_t> ids) {
   std::vector<int> pairs(holders_.size()), chosen, work(links_.size());
   for (int t = 0; t < ids.count; ++t) {
     for (int id : std::span(ids[t], ids.dims)) {
@@ -90,7 +91,8 @@ void PooledClient::assign(Rows<int32_t> ids) {
   }
 }
 
-void PooledClient::send_share(Pool* pool, int host, int layer, const Routed& inputs, Call& call) {
+void TcpClient::send_share(ThreadPool* threads, int host, int layer, const Routed& inputs,
+                           Call& call) {
   const auto is_theirs = [&](int id) { return id >= 0 && server_[id] == host; };
   std::vector<int> tokens, places;  // of the request's rows; of the reply's, within `sources`
   for (int t = 0; t < inputs.ids.count; ++t) {
@@ -107,7 +109,7 @@ void PooledClient::send_share(Pool* pool, int host, int layer, const Routed& inp
   const auto connection = link->connection();
   const auto exchange = connection->open(shape_, layer, tokens.size(), apart_, places.size());
   const Routed theirs = shape_.view(&exchange->message[kHeaderBytes], tokens.size());
-  share_out(pool, tokens.size(), shape_.width, [&](int row) {
+  share_out(threads, tokens.size(), shape_.width, [&](int row) {
     const int t = tokens[row];
     std::copy_n(inputs.hidden[t], shape_.width, theirs.hidden[row]);
     std::copy_n(inputs.weights[t], shape_.active, theirs.weights[row]);
@@ -126,7 +128,7 @@ void PooledClient::send_share(Pool* pool, int host, int layer, const Routed& inp
   counters_.sent_bytes += exchange->message.size();
 }
 
-void PooledClient::wait(Pool* pool, Rows<float> out) {
+void TcpClient::wait(ThreadPool* threads, Rows<float> out) {
   const auto began = Clock::now();
   const std::lock_guard lock(mutex_);
   require(!open_.empty() && out.dims == shape_.width &&
@@ -136,15 +138,15 @@ void PooledClient::wait(Pool* pool, Rows<float> out) {
   open_.pop_front();
   const bool shared =
       std::ranges::any_of(call.shares, [](const Share& s) { return s.connection->shares_cores; });
-  if (pool && shared) pool->rest();
+  if (threads && shared) threads->rest();
   const auto done = [&](const Share& share) { return answered(share); };
   for (auto awaited = advance(); std::ranges::count_if(call.shares, done) < ssize(call.shares);) {
     if (!shared) spin_until_ready(awaited, began + kPollFor);
     poll(awaited.data(), awaited.size(), kWaitMilliseconds);
     awaited = advance();
   }
-  if (pool) pool->rouse();
-  share_out(pool, out.count, out.dims, [&](int t) {
+  if (threads) threads->rouse();
+  share_out(threads, out.count, out.dims, [&](int t) {
     std::fill_n(out[t], out.dims, 0.f);
     for (const float* row : std::span(&call.sources[t * shape_.active], shape_.active)) {
       if (row) std::transform(row, row + out.dims, out[t], out[t], std::plus{});
@@ -164,7 +166,7 @@ void PooledClient::wait(Pool* pool, Rows<float> out) {
   last_answered_ = ended;
 }
 
-bool PooledClient::answered(const Share& share) const {
+bool TcpClient::answered(const Share& share) const {
   const auto& reply = share.exchange->reply;
   if (reply && reply->kind == Header::kReply) return true;
   if (share.link->current() == share.connection) {
@@ -175,7 +177,7 @@ bool PooledClient::answered(const Share& share) const {
 }
 
 // Moves what it can on every connection, and returns what they wait for.
-std::vector<pollfd> PooledClient::advance() {
+std::vector<pollfd> TcpClient::advance() {
   std::vector<pollfd> awaited;
   for (const auto& link : links_) {
     const auto connection = link->current();
@@ -191,14 +193,14 @@ std::vector<pollfd> PooledClient::advance() {
   return awaited;
 }
 
-bool PooledClient::bulky() const {
+bool TcpClient::bulky() const {
   return std::ranges::any_of(links_, [](const auto& link) {
     const auto connection = link->current();
     return connection && connection->bulky();
   });
 }
 
-void PooledClient::carry() {
+void TcpClient::carry() {
   pthread_setname_np(pthread_self(), "moeray-carry");
   for (std::unique_lock lock(mutex_);; lock.lock()) {
     wanted_.wait(lock, [&] { return stopping_ || bulky(); });

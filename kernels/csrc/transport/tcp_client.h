@@ -11,8 +11,8 @@ namespace moeray {
 // If `apart`, a row is one expert's alone, and so the sum does not depend on who holds it.
 //
 // Small calls stay on the caller's thread. Large ones move on another while the caller works on.
-// A `pool`, if there is one, shares out the copying and adding.
-class PooledClient {
+// If there are `threads`, they share out the copying and adding.
+class TcpClient {
  public:
   struct Counters {
     std::atomic<double> calls, sent_bytes, received_bytes;
@@ -20,15 +20,15 @@ class PooledClient {
     std::atomic<double> transport_seconds;  // of those, with no host computing
   };
 
-  PooledClient(RequestShape shape, bool apart);
-  ~PooledClient();
+  TcpClient(RequestShape shape, bool apart);
+  ~TcpClient();
 
   // By expert, the places in `links` of its holders.
   void follow(std::vector<std::shared_ptr<Link>> links, std::vector<std::vector<int>> holders);
 
   // Unless it is `behind` them, it drops the calls that are open. Both throw Unavailable.
-  void submit(Pool* pool, int layer, const Routed& inputs, bool behind);
-  void wait(Pool* pool, Rows<float> out);  // for the oldest open call
+  void submit(ThreadPool* threads, int layer, const Routed& inputs, bool behind);
+  void wait(ThreadPool* threads, Rows<float> out);  // for the oldest open call
 
   const Counters& counters() const { return counters_; }
 
@@ -49,7 +49,7 @@ class PooledClient {
   };
 
   void assign(Rows<int32_t> ids);
-  void send_share(Pool* pool, int host, int layer, const Routed& inputs, Call& call);
+  void send_share(ThreadPool* threads, int host, int layer, const Routed& inputs, Call& call);
   bool answered(const Share& share) const;
   std::vector<pollfd> advance();
   bool bulky() const;

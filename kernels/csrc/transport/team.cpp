@@ -18,12 +18,12 @@ Rows<T> rows_from(Rows<T> rows, int first, int most) {
 
 }  // namespace
 
-void Team::Turns::lock() {
+void Team::TicketLock::lock() {
   const uint32_t ticket = next_ticket_++;
   for (uint32_t now; (now = serving_) != ticket;) sleep_while(serving_, now);
 }
 
-void Team::Turns::unlock() {
+void Team::TicketLock::unlock() {
   if (++serving_ != next_ticket_) wake_all(serving_);
 }
 
@@ -31,14 +31,14 @@ void Team::attach(Siblings siblings, bool share_cores, double timeout_seconds) {
   require(siblings[0].size() < workers_, "there are more siblings than slices");
   for (int i = 0; i < kLanes; ++i) {
     Lane& lane = lanes_[i];
-    const std::lock_guard turn(lane.turns);
+    const std::lock_guard turn(lane.lock);
     lane.siblings.reset();
     if (workers_ == 1 || siblings[i].size() != workers_ - 1) continue;
     lane.slot_tokens = kMaxRequestTokens;
     for (const auto& peer : siblings[i]) {
       lane.slot_tokens = std::min(lane.slot_tokens, peer.slot.shape.tokens);
     }
-    lane.siblings.emplace(cpu_.pool, 0, share_cores, timeout_seconds).attach(siblings[i]);
+    lane.siblings.emplace(cpu_.threads, 0, share_cores, timeout_seconds).attach(siblings[i]);
   }
 }
 
@@ -48,7 +48,7 @@ void Team::compute(int layer, const Routed& inputs, bool apart, Rows<float> out)
 }
 
 void Team::add_slices(Lane& lane, int layer, const Routed& inputs, Rows<float> out) {
-  const std::lock_guard turn(lane.turns);
+  const std::lock_guard turn(lane.lock);
   if (workers_ == 1) return shard_.compute(cpu_, layer, inputs, out);
   if (!lane.siblings) throw Unavailable("Some of its workers are not attached.");
   for (int first = 0; first < out.count; first += lane.slot_tokens) {
@@ -60,7 +60,7 @@ void Team::add_slices(Lane& lane, int layer, const Routed& inputs, Rows<float> o
     lane.siblings->submit(layer, some);
     shard_.compute(cpu_, layer, some, ours);
     lane.siblings->wait(theirs);
-    cpu_.pool.run_light(ours.count, ours.dims, [&](int t) {
+    cpu_.threads.run_light(ours.count, ours.dims, [&](int t) {
       std::transform(ours[t], ours[t] + ours.dims, theirs[t], ours[t], std::plus{});
     });
   }
@@ -88,15 +88,15 @@ void Team::compute_apart(Lane& lane, int layer, const Routed& inputs, Rows<float
     const int count = std::min<size_t>(kPiecePairs, pairs.size() - first);
     const Routed some = shape.view(request.take<uint8_t>(shape.payload_bytes(count)), count);
     const Rows<float> rows{reply.take<float>(size_t(count) * out.dims), count, out.dims, out.dims};
-    cpu_.pool.run_light(count, out.dims, [&](int i) {
+    cpu_.threads.run_light(count, out.dims, [&](int i) {
       std::copy_n(inputs.hidden[piece[i].token], out.dims, some.hidden[i]);
       std::fill_n(some.weights[i], shape.active, piece[i].weight);
       std::fill_n(some.ids[i], shape.active, -1);
       some.ids[i][0] = piece[i].id;
     });
     add_slices(lane, layer, some, rows);
-    cpu_.pool.run_light(count, out.dims,
-                        [&](int i) { std::copy_n(rows[i], out.dims, out[piece[i].row]); });
+    cpu_.threads.run_light(count, out.dims,
+                           [&](int i) { std::copy_n(rows[i], out.dims, out[piece[i].row]); });
   }
 }
 

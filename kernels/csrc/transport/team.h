@@ -10,7 +10,7 @@ namespace moeray {
 // Adds up the workers' slices in a fixed order. Any thread may call it.
 //
 // Decode and prefill each have a lane, with a slot at every sibling. Callers take turns within a
-// lane, and a worker's pool alternates between the lanes after each job of a wave.
+// lane, and a worker's thread pool alternates between the lanes after each job of a wave.
 class Team {
  public:
   static constexpr int kLanes = 2;
@@ -24,11 +24,11 @@ class Team {
   // `out` has a row per token or, if `apart`, per id that is not negative. Throws Unavailable.
   void compute(int layer, const Routed& inputs, bool apart, Rows<float> out);
 
-  Pool& pool() const { return cpu_.pool; }
+  ThreadPool& threads() const { return cpu_.threads; }
 
  private:
   // A lock that is handed on in the order it was asked for.
-  class Turns {
+  class TicketLock {
    public:
     void lock();
     void unlock();
@@ -38,7 +38,7 @@ class Team {
   };
 
   struct Lane {
-    Turns turns;
+    TicketLock lock;
     std::optional<MailboxClient> siblings;
     int slot_tokens = 0;
     Scratch theirs;

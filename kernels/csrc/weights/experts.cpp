@@ -53,14 +53,14 @@ class Wave {
   }
 
   void add(Rows<float> x, Rows<float> out) {
-    cpu_.pool.run_light(pairs_, x.dims, [&](int pair) { prepare_input(x, pair); });
-    cpu_.pool.run(panels_, [&](int panel) { gate_and_up(panel); });
-    cpu_.pool.run_light(pairs_, groups_[0].expert->gate.rows,
-                        [&](int pair) { prepare_down(pair); });
+    cpu_.threads.run_light(pairs_, x.dims, [&](int pair) { prepare_input(x, pair); });
+    cpu_.threads.run(panels_, [&](int panel) { gate_and_up(panel); });
+    cpu_.threads.run_light(pairs_, groups_[0].expert->gate.rows,
+                           [&](int pair) { prepare_down(pair); });
     // A task owns its columns of `out`, and adds the experts in order.
     const int panels = out.dims / kPanelRows;
-    const int together = std::clamp(panels / (16 * cpu_.pool.threads()), 1, 4);
-    cpu_.pool.run(ceil_div(panels, together), [&](int task) {
+    const int together = std::clamp(panels / (16 * cpu_.threads.size()), 1, 4);
+    cpu_.threads.run(ceil_div(panels, together), [&](int task) {
       for (const Group& g : groups_) {
         const int end = std::min(panels, (task + 1) * together);
         for (int panel = task * together; panel < end; ++panel) down(g, panel, out);
@@ -150,7 +150,7 @@ void serve(Cpu& cpu, std::span<const Queue> queues, Rows<float> x, Rows<float> o
       groups.push_back({expert, &tokens[first], &weights[first], std::min(size, count - first)});
     }
   }
-  cpu.pool.run_light(out.count, out.dims, [&](int t) { std::fill_n(out[t], out.dims, 0.f); });
+  cpu.threads.run_light(out.count, out.dims, [&](int t) { std::fill_n(out[t], out.dims, 0.f); });
   for (auto first = groups.begin(), end = first; first != groups.end(); first = end) {
     for (int pairs = 0; end != groups.end() && pairs < kWavePairs; ++end) pairs += end->count;
     Wave(cpu, {first, end}).add(x, out);

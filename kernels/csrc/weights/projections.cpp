@@ -37,14 +37,14 @@ void project(Cpu& cpu, Rows<float> x, std::span<const Projection> projections) {
   thread_local Scratch scratch;
   std::byte* prepared = scratch.take(groups * group_bytes);
 
-  cpu.pool.run_light(x.count, x.dims, [&](int token) {
+  cpu.threads.run_light(x.count, x.dims, [&](int token) {
     const int group = token / size;
     for (int format : std::span(formats, format_count)) {
       cpu.kernels.products[format].prepare(x[token], x.dims, token % size, tokens_in(group),
                                            prepared + group * group_bytes + offsets[format]);
     }
   });
-  cpu.pool.run(groups * panels, [&](int task) {
+  cpu.threads.run(groups * panels, [&](int task) {
     const int group = task / panels;
     int panel = task % panels;
     const Projection* p = projections.data();
@@ -62,7 +62,7 @@ void project(Cpu& cpu, Rows<float> x, std::span<const Projection> projections) {
 void project_heads(Cpu& cpu, Heads x, const Matrix& matrix, Heads out) {
   const Product& product = cpu.kernels.products[matrix.format];
   const int panels = out.dims / kPanelRows;
-  cpu.pool.run(x.heads, [&](int head) {
+  cpu.threads.run(x.heads, [&](int head) {
     thread_local Scratch scratch;
     std::byte* prepared = scratch.take(product.group_bytes(matrix.columns, x.tokens));
     for (int t = 0; t < x.tokens; ++t) {

@@ -4,7 +4,7 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from moeray.cluster.planning.blueprint import prepare
+from moeray.cluster.planning.config import prepare
 from moeray.cluster.settings import Settings
 from moeray.cluster.status import Status
 from tests.cluster.scripted import CARD, ScriptedServer, eventually, openai_client

@@ -21,7 +21,7 @@ from moeray.workers.errors import UserError
 from tests.cluster.cache.served import CachingServer
 from tests.cluster.scripted import eventually
 from tests.support.oracle import random_tokens
-from tests.support.running import load, make_pool
+from tests.support.running import load, make_threads
 from tests.workers.engine.fakes import FakeModel
 
 DOCUMENT = random_tokens(200, 256)
@@ -31,7 +31,7 @@ SAMPLES = Path(__file__).parent
 
 @pytest.fixture(scope="module")
 def model(models):
-    return load(open_checkpoint(models.folder("granite"))[0], make_pool())
+    return load(open_checkpoint(models.folder("granite"))[0], make_threads())
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import pytest
 
 from moeray.cluster.api.model import Defaults
 from moeray.cluster.cache.limit import Limit
-from moeray.cluster.planning.blueprint import prepare
+from moeray.cluster.planning.config import prepare
 from moeray.cluster.planning.summary import summarize
 from moeray.cluster.settings import Settings
 from tests.support.edits import copy_folder, edit_json
@@ -41,9 +41,9 @@ def test_what_changes_the_answer_is_named(prepared, setting, value):
 
 def test_another_template_and_the_servers_defaults_are_named(prepared, tmp_path):
     (template := tmp_path / "mine.jinja").write_text(TEMPLATE)
-    blueprint = prepared(chat_template=template)
+    config = prepared(chat_template=template)
     defaults = Defaults({"temperature": 0.0}, max_tokens=64, thinking=False)
-    shown = summarize(replace(blueprint, card=replace(blueprint.card, defaults=defaults)))
+    shown = summarize(replace(config, card=replace(config.card, defaults=defaults)))
     assert f"--chat-template {template}: " in shown
     assert "  defaults     temperature 0.0, max_tokens 64, thinking false" in shown
 

@@ -12,7 +12,7 @@ import pytest
 from moeray.cluster.channels.link import LinkAddress
 from moeray.cluster.channels.link_server import LinkServer
 from moeray.cluster.channels.stream import Stream, Unavailable
-from moeray.cluster.placement import Seat
+from moeray.cluster.placement import Member
 from moeray.cluster.routing import dispatcher
 from moeray.cluster.routing.dispatcher import MOST_LOSSES, Dispatcher
 from moeray.cluster.status import Report, Status
@@ -32,7 +32,7 @@ class Workers:
         self.dispatcher = Dispatcher(self.reports, recovery)
 
     def reports(self):
-        return [Report(Seat(role="attention", index=i), s) for i, s in enumerate(self.statuses)]
+        return [Report(Member(role="attention", index=i), s) for i, s in enumerate(self.statuses)]
 
     def start(self, index, dies_at=None, how="killed", **options):
         link, model = LinkServer("127.0.0.1", f"attention-{index}", coalesce=0), FakeModel()
@@ -201,7 +201,7 @@ def test_the_first_request_waits_out_a_restart_and_then_ends_as_it_would_have(er
     if error:
         monkeypatch.setattr(dispatcher.LinkClient, "open", refuse)
     workers = Workers(1)
-    workers.dispatcher.observe([Report(Seat(role="attention"), Status("ready"))])
+    workers.dispatcher.observe([Report(Member(role="attention"), Status("ready"))])
     last = asyncio.run(run())
     assert last.finish == ("error" if error else "length")
     assert last.invalid == isinstance(error, UserError)

@@ -1,7 +1,7 @@
 import asyncio
 import threading
 
-from moeray.cluster.placement import Seat
+from moeray.cluster.placement import Member
 from moeray.cluster.routing.fleet import Fleet
 from moeray.cluster.status import Status
 
@@ -20,7 +20,10 @@ def test_a_frozen_worker_holds_up_only_the_calls_to_itself():
     thawed, awake = threading.Event(), threading.Event()
     awake.set()
     fleet = Fleet(Status("ready"), 1, None)
-    fleet._peers = {Seat(role="cache"): FakePeer(thawed), Seat(role="attention"): FakePeer(awake)}
+    fleet._peers = {
+        Member(role="cache"): FakePeer(thawed),
+        Member(role="attention"): FakePeer(awake),
+    }
 
     async def run():
         stuck = [asyncio.create_task(fleet.call("cache", "list")) for _ in range(100)]

@@ -1,4 +1,5 @@
-// Products, the pool and the transports without Python, for ThreadSanitizer and other processors.
+// Products, the thread pool and the transports without Python, for ThreadSanitizer and other
+// processors.
 #include <sys/mman.h>
 #include <sys/socket.h>
 
@@ -112,7 +113,7 @@ void check_indexer(Cpu& cpu) {
   }
 }
 
-// Several clients and a direct caller share one pool, which rests and wakes all the while.
+// Several clients and a direct caller share one thread pool, which rests and wakes all the while.
 void check_mailbox(Cpu& cpu, const std::vector<int>& cpus) {
   Shard::Layers layers;
   for (int e = 0; e < 4; ++e)
@@ -135,7 +136,7 @@ void check_mailbox(Cpu& cpu, const std::vector<int>& cpus) {
           mmap(nullptr, shape.bytes(), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
       const Slot slot{static_cast<uint8_t*>(memory), shape};
       const SlotServer server(slot, 1, cpu, shard);
-      Pool own(cpus);
+      ThreadPool own(cpus);
       MailboxClient mailbox(own, 1, client == 0, 60);
       mailbox.attach({{slot, -1}});
       for (int round = 0; round < 40; ++round) {
@@ -185,7 +186,7 @@ void check_hosts(Cpu& cpu) {
       const Session session(ends[0], team, {kWidth, 1}, apart, 0.001);
       const auto link = std::make_shared<Link>("host", 60);
       link->connect(ends[1], apart);  // so that both ways of waiting are tried
-      PooledClient client({kWidth, 1}, apart);
+      TcpClient client({kWidth, 1}, apart);
       client.follow({link}, {{0}});
       for (int round = 0; round < 3; ++round) {
         client.submit(nullptr, 0, inputs(round ? 2 : tokens), false);
@@ -201,11 +202,11 @@ void check_hosts(Cpu& cpu) {
   }
 }
 
-void check_pool(Pool& pool) {
+void check_pool(ThreadPool& threads) {
   std::vector<int> visits(50);
   for (int job = 0; job < 2000; ++job) {
-    pool.run(visits.size(), [&](int task) { ++visits[task]; });
-    if (job % 7 == 0) pool.rest();
+    threads.run(visits.size(), [&](int task) { ++visits[task]; });
+    if (job % 7 == 0) threads.rest();
     if (job % 100 == 0) std::this_thread::sleep_for(std::chrono::milliseconds(2));
   }
   for (int count : visits) require(count == 2000, "each task runs once");
@@ -227,7 +228,7 @@ int main() {
   check_products(cpu);
   check_attention(cpu);
   check_indexer(cpu);
-  check_pool(cpu.pool);
+  check_pool(cpu.threads);
   check_mailbox(cpu, cpus);
   check_hosts(cpu);
   std::puts("passed");

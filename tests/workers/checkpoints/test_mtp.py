@@ -9,16 +9,16 @@ from moeray.workers.engine.store.fingerprint import start_key_seed
 from moeray.workers.errors import UserError
 from moeray.workers.planning.plan import GB, plan_memory
 from tests.support.edits import copy_folder, edit_json, edit_tensors
-from tests.support.mtp import Predicting, guess_each
+from tests.support.mtp import MtpReference, guess_each
 from tests.support.oracle import INT8_LIMITS, assert_right, random_tokens
-from tests.support.running import load, make_pool
+from tests.support.running import load, make_threads
 from tests.support.scaled import quantize_folder
 from tests.support.specs import assert_same_spec, assert_same_weights
 
 
 @pytest.fixture(scope="module")
 def reference():
-    return Predicting("v3", moe_intermediate_size=128)
+    return MtpReference("v3", moe_intermediate_size=128)
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +47,7 @@ def test_in_fp8_as_deepseek_publishes_it(reference, folder, tmp_path):
     edit_tensors(folder, lambda tensors: tensors.update(kept))
     checkpoint, tokens = opened(folder), random_tokens(40, 256)
     assert checkpoint.tensors["blk.2.ffn_up_exps.0"].format == "FP8"
-    found = guess_each(load(checkpoint, make_pool()), tokens, [0])
+    found = guess_each(load(checkpoint, make_threads()), tokens, [0])
     assert_right(reference.logprobs(tokens), found, *INT8_LIMITS)
 
 
@@ -83,7 +83,7 @@ def test_it_may_be_in_a_gguf_of_its_own(reference, folder, tmp_path):
 
 @pytest.mark.parametrize("family", ["v3.2", "glm", "glm-flash", "glm-5"])
 def test_as_llama_cpps_converter_writes_it(llama_cpp, tmp_path, family):
-    folder = Predicting(family).save(tmp_path / "folder")
+    folder = MtpReference(family).save(tmp_path / "folder")
     whole = llama_cpp.convert(folder, tmp_path / "whole.gguf")
     main = llama_cpp.convert(folder, tmp_path / "main.gguf", "--no-mtp")
     llama_cpp.convert(folder, tmp_path / "mtp-main.gguf", "--mtp")

@@ -24,7 +24,7 @@ from moeray.workers.errors import UserError
 from tests.support.edits import ABSENT, copy_folder, edit_json, edit_tensors, edited_gguf
 from tests.support.families import FAMILIES, random_model
 from tests.support.gguf_files import LAYOUTS
-from tests.support.running import load, make_pool
+from tests.support.running import load, make_threads
 from tests.support.specs import assert_same_spec, assert_same_weights
 
 
@@ -163,7 +163,7 @@ def test_a_checkpoint_is_only_read_and_its_code_never_runs(models, tmp_path, kin
     edit_json(folder / "tokenizer_config.json", auto_map={"AutoTokenizer": ["custom.T", None]})
     file = shutil.copy(models.gguf("v2"), folder)
     before = files()
-    load(opened(folder if kind == "folder" else file), make_pool())
+    load(opened(folder if kind == "folder" else file), make_threads())
     assert files() == before
 
 

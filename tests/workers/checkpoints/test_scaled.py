@@ -13,7 +13,7 @@ from moeray.workers.errors import UserError
 from tests.support.edits import copy_folder, edit_json, edit_tensors
 from tests.support.families import random_model
 from tests.support.oracle import assert_right, logprobs, random_tokens
-from tests.support.running import load, logits, make_pool
+from tests.support.running import load, logits, make_threads
 from tests.support.scaled import SCHEMES, quantize_folder
 from tests.support.specs import assert_same_spec, assert_same_weights
 from tests.support.text import save_tokenizer
@@ -64,7 +64,7 @@ def test_a_weight_is_what_its_library_reads_back(quantized, scheme):
 def test_each_family_runs_in_its_published_fp8(quantized, family, scheme, sizes):
     folder, model = quantized(family, scheme, **sizes)
     tokens = random_tokens(100, 256)
-    found = logits(load(open_checkpoint(folder)[0], make_pool()), tokens, 90)
+    found = logits(load(open_checkpoint(folder)[0], make_threads()), tokens, 90)
     assert_right(logprobs(model, tokens), found)
 
 

@@ -3,7 +3,7 @@ import copy
 import numpy as np
 import pytest
 
-from moeray.kernels.cpu import CpuOps, Pool
+from moeray.kernels.cpu import CpuOps, ThreadPool
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.checkpoints.trades import Trades
 from moeray.workers.engine.store.fingerprint import start_key_seed
@@ -12,7 +12,7 @@ from moeray.workers.experts.mailbox import MailboxExperts, MailboxServer
 from moeray.workers.experts.shard import ExpertShard
 from tests.support.deferral import deferring
 from tests.support.oracle import assert_right, logprobs, random_tokens
-from tests.support.running import load, logits, make_pool
+from tests.support.running import load, logits, make_threads
 
 TOKENS = random_tokens(100, 256)
 
@@ -22,7 +22,7 @@ def traded(models, family, trades):
 
 
 def assert_follows(models, family, trades, reference):
-    found = logits(load(traded(models, family, trades), make_pool()), TOKENS, chunk=33)
+    found = logits(load(traded(models, family, trades), make_threads()), TOKENS, chunk=33)
     assert_right(logprobs(reference, TOKENS), found)
     with pytest.raises(AssertionError):
         assert_right(logprobs(models.reference(family), TOKENS), found)
@@ -49,19 +49,19 @@ def test_of_equal_weights_the_last_is_deferred():
     weights = np.array([[3, 1, 2, 1, 1], [0, 5, 4, 9, 6]], np.float32)
     ids = np.arange(10, dtype=np.int32).reshape(2, 5)
     late = np.empty_like(ids)
-    CpuOps(make_pool()).defer(weights, 2, ids, late)
+    CpuOps(make_threads()).defer(weights, 2, ids, late)
     assert ids.tolist() == [[0, 1, 2, -1, -1], [-1, 6, -1, 8, 9]]
     assert late.tolist() == [[-1, -1, -1, 3, 4], [5, -1, 7, -1, -1]]
 
 
 @pytest.mark.parametrize("shares_cores", [False, True])
 def test_no_transport_or_chunk_changes_a_deferred_bit(models, shares_cores):
-    checkpoint, cpus = traded(models, "qwen3-moe", Trades(deferred_experts=1)), make_pool().cpus
-    expected = logits(load(checkpoint, Pool(cpus, invariant=True)), TOKENS)
-    server = MailboxServer(ExpertShard(checkpoint, Pool(cpus, invariant=True), 0, 1), 1, 0)
-    pool = Pool(cpus[:1], invariant=True)
-    experts = MailboxExperts([server.address], 0, 0, pool, shares_cores)
-    model = load(checkpoint, pool, experts=experts, overlap=True)
+    checkpoint, cpus = traded(models, "qwen3-moe", Trades(deferred_experts=1)), make_threads().cpus
+    expected = logits(load(checkpoint, ThreadPool(cpus, invariant=True)), TOKENS)
+    server = MailboxServer(ExpertShard(checkpoint, ThreadPool(cpus, invariant=True), 0, 1), 1, 0)
+    threads = ThreadPool(cpus[:1], invariant=True)
+    experts = MailboxExperts([server.address], 0, 0, threads, shares_cores)
+    model = load(checkpoint, threads, experts=experts, overlap=True)
     for chunk in (1, 70):  # the latter as two halves
         assert np.array_equal(logits(model, TOKENS, chunk), expected)
     server.close()

@@ -111,13 +111,13 @@ def seed_of(value=b"model"):
 class Driver:
     """Runs a Stepper on the test's own thread."""
 
-    def __init__(self, model=None, store=None, seed=None, window=None, **options):
-        self.model, self.window = model or FakeModel(), window
+    def __init__(self, model=None, store=None, seed=None, context_shift=None, **options):
+        self.model, self.context_shift = model or FakeModel(), context_shift
         self.stepper = Stepper(self.model, store, seed or seed_of(), **options)
         self.events = {}
 
     def add(self, request):
-        job = Job(request, self.model.capacity.context, self.window)
+        job = Job(request, self.model.capacity.context, self.context_shift)
         self.stepper.add(job, Sampler(request))
         self.events[request.id] = []
         return job

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from moeray.cluster.verify import paths
-from moeray.kernels.cpu import Pool
+from moeray.kernels.cpu import ThreadPool
 from moeray.kernels.isa import INVARIANT_ISAS
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.load import load_model
@@ -17,8 +17,8 @@ CPUS = sorted(os.sched_getaffinity(0))
 
 
 def load(path, kv_dtype="bf16", isa=None, threads=2, invariant=True):
-    pool = Pool((CPUS * threads)[:threads], isa, invariant)
-    return load_model(open_checkpoint(path)[0], paths.capacity_for(SCRIPT, kv_dtype), pool)
+    own = ThreadPool((CPUS * threads)[:threads], isa, invariant)
+    return load_model(open_checkpoint(path)[0], paths.capacity_for(SCRIPT, kv_dtype), own)
 
 
 @pytest.mark.parametrize(

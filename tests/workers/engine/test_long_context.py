@@ -18,7 +18,7 @@ from moeray.workers.load import load_model
 from moeray.workers.models.step import Capacity
 from tests.support.families import FAMILIES, random_model
 from tests.support.oracle import assert_right
-from tests.support.running import make_pool
+from tests.support.running import make_threads
 from tests.support.text import save_tokenizer
 
 REPLY = 48
@@ -69,7 +69,9 @@ def long(request, tmp_path_factory):
     tokens[NEEDLE_PAGE * PAGE_TOKENS :][:PAGE_TOKENS] = rng.integers(0, NEEDLES, PAGE_TOKENS)
     script = Script.of(tokens, length - REPLY, length)
     # The request takes every page of the pool.
-    model = load_model(open_checkpoint(folder)[0], Capacity(pages_for(length), length), make_pool())
+    model = load_model(
+        open_checkpoint(folder)[0], Capacity(pages_for(length), length), make_threads()
+    )
     with Run(model, folder / "cache") as run:
         cold, cached = run.answer(script), run.answer(script)
     return SimpleNamespace(

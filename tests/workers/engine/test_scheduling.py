@@ -255,8 +255,8 @@ def test_a_short_prompt_passes_one_that_waits_for_pages_and_never_delays_it():
 
 def test_one_requests_many_choices_give_up_a_seat_to_another_request():
     driver = Driver(FakeModel(pages=256))
-    seats = Scheduler(driver.model.capacity).seats
-    choices = [request_of(str(n), prompt_of(3), 50, group="hog") for n in range(2 * seats)]
+    most = Scheduler(driver.model.capacity).max_running
+    choices = [request_of(str(n), prompt_of(3), 50, group="hog") for n in range(2 * most)]
     for request in choices:
         driver.add(request)
     driver.step()

@@ -12,19 +12,19 @@ import pytest
 from moeray.cluster.cache.store import DiskStore
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.engine import shift
-from moeray.workers.engine.context_shift import Window
+from moeray.workers.engine.context_shift import ContextShift
 from moeray.workers.engine.messages import Sampling
 from moeray.workers.errors import UserError
 from moeray.workers.load import load_model
 from moeray.workers.models.step import Capacity
 from tests.support.families import random_model
 from tests.support.oracle import MEDIAN_LIMIT, P95_LIMIT, logprobs, random_tokens
-from tests.support.running import make_pool
+from tests.support.running import make_threads
 from tests.support.text import save_tokenizer
 from tests.workers.engine.fakes import Driver, FakeModel, Served, prompt_of, request_of
 
 CONTEXT, KEPT, STRIDE = 400, 64, 128
-WINDOW = Window.of(CONTEXT, 10)
+SHIFT = ContextShift.of(CONTEXT, 10)
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +40,7 @@ def one_layer(tmp_path_factory):
     def load(family, pages=7, kv_dtype="bf16"):
         reference, checkpoint = make(family)
         capacity = Capacity(pages, CONTEXT, kv_dtype=kv_dtype)
-        return reference, load_model(checkpoint, capacity, make_pool())
+        return reference, load_model(checkpoint, capacity, make_threads())
 
     return load
 
@@ -70,7 +70,7 @@ def is_right(reference, request, events):
 @pytest.mark.parametrize("family", ["v3", "v3.2", "granite", "minimax", "llama"])
 def test_a_reply_goes_on_past_the_context(one_layer, family, kv_dtype):
     reference, model = one_layer(family, kv_dtype=kv_dtype)
-    driver = Driver(model, window=WINDOW).run(asked := request("a", 390, 300))
+    driver = Driver(model, context_shift=SHIFT).run(asked := request("a", 390, 300))
     assert is_right(reference, asked, driver.events["a"])
     stats = driver.stepper.stats()
     assert (stats.shifted_tokens, stats.steps, stats.used_pages) == (3 * STRIDE, 300, 0)
@@ -79,13 +79,13 @@ def test_a_reply_goes_on_past_the_context(one_layer, family, kv_dtype):
 def test_keys_that_are_not_turned_back_fail(one_layer, monkeypatch):
     monkeypatch.setattr(shift, "turn_back", lambda *_: None)
     reference, model = one_layer("v3")
-    driver = Driver(model, window=WINDOW).run(asked := request("a", 390, 100))
+    driver = Driver(model, context_shift=SHIFT).run(asked := request("a", 390, 100))
     assert not is_right(reference, asked, driver.events["a"])
 
 
 def test_an_oversized_prompt_loses_its_middle_and_keeps_its_prefix_for_the_next_turn(one_layer):
     reference, model = one_layer("v3")
-    driver = Driver(model, window=WINDOW).run(asked := request("a", 1000, 20))
+    driver = Driver(model, context_shift=SHIFT).run(asked := request("a", 1000, 20))
     assert is_right(reference, asked, driver.events["a"])
     assert driver.run(request("b", 1030, 1)).last("b").cached_tokens == 320
 
@@ -94,7 +94,7 @@ def test_an_oversized_prompt_loses_its_middle_and_keeps_its_prefix_for_the_next_
 def test_requests_that_share_pages_shift_and_are_preempted(one_layer, tmp_path, seed):
     rng = random.Random(seed)
     reference, model = one_layer("granite", pages=rng.choice([8, 9, 12]))
-    driver = Driver(model, DiskStore(tmp_path), window=WINDOW)
+    driver = Driver(model, DiskStore(tmp_path), context_shift=SHIFT)
     requests = [request(str(n), rng.choice([330, 385, 399]), 220, n // 2) for n in range(3)]
     for asked in requests:
         driver.add(asked)
@@ -106,7 +106,7 @@ def test_requests_that_share_pages_shift_and_are_preempted(one_layer, tmp_path, 
 
 def test_shifted_pages_reach_neither_the_store_nor_another_request(one_layer, tmp_path):
     store = DiskStore(tmp_path)
-    driver = Driver(one_layer("v3", pages=30)[1], store, window=WINDOW)
+    driver = Driver(one_layer("v3", pages=30)[1], store, context_shift=SHIFT)
     driver.run(asked := request("a", 390, 130))
     left = [*asked.prompt[:KEPT], *asked.prompt[KEPT + STRIDE :], *driver.tokens("a")]
     while driver.stepper.stats().unsaved_pages:

@@ -2,11 +2,11 @@ from contextlib import ExitStack
 
 import pytest
 
-from moeray.kernels.cpu import Pool
+from moeray.kernels.cpu import ThreadPool
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.experts.mailbox import MailboxServer
 from moeray.workers.experts.shard import ExpertShard
-from moeray.workers.experts.tcp.client import PooledExperts, Table
+from moeray.workers.experts.tcp.client import Table, TcpExperts
 from moeray.workers.experts.tcp.server import HostServer
 from tests.workers.experts.calls import CPUS
 
@@ -18,7 +18,7 @@ def checkpoint(models):
 
 @pytest.fixture(scope="module")
 def whole(checkpoint):
-    return ExpertShard(checkpoint, Pool(CPUS))
+    return ExpertShard(checkpoint, ThreadPool(CPUS))
 
 
 class Host:
@@ -26,7 +26,9 @@ class Host:
 
     def __init__(self, checkpoint, experts, workers, slot_tokens, shares_cores):
         self.shards = [
-            ExpertShard(checkpoint, Pool(CPUS[:1], invariant=True), i, workers, experts=experts)
+            ExpertShard(
+                checkpoint, ThreadPool(CPUS[:1], invariant=True), i, workers, experts=experts
+            )
             for i in range(workers)
         ]
         self.siblings = [MailboxServer(shard, 1, 0, slot_tokens) for shard in self.shards[1:]]
@@ -79,9 +81,9 @@ def table_of(checkpoint):
 
 
 @pytest.fixture
-def pooled(checkpoint, closing, table_of):
+def connect(checkpoint, closing, table_of):
     def connect(*hosts, invariant=False):
-        experts = closing(PooledExperts(checkpoint.spec, invariant))
+        experts = closing(TcpExperts(checkpoint.spec, invariant))
         experts.follow(table_of(*hosts))
         return experts
 

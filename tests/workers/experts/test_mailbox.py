@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from moeray.kernels.cpu import CpuOps, Pool
+from moeray.kernels.cpu import CpuOps, ThreadPool
 from moeray.workers.errors import ExpertsUnavailable
 from moeray.workers.experts.mailbox import MailboxExperts, MailboxServer
 from moeray.workers.experts.shard import ExpertShard
@@ -17,7 +17,7 @@ PLACEMENT = 5
 
 @pytest.fixture(scope="module")
 def servers(checkpoint):
-    shards = [ExpertShard(checkpoint, Pool(CPUS), index, 3) for index in range(3)]
+    shards = [ExpertShard(checkpoint, ThreadPool(CPUS), index, 3) for index in range(3)]
     servers = [MailboxServer(shard, 2, PLACEMENT) for shard in shards]
     yield servers
     for server in servers:
@@ -25,7 +25,7 @@ def servers(checkpoint):
 
 
 def client(addresses, index=0, placement=PLACEMENT, shares_cores=True, **options):
-    return MailboxExperts(addresses, index, placement, Pool(CPUS), shares_cores, **options)
+    return MailboxExperts(addresses, index, placement, ThreadPool(CPUS), shares_cores, **options)
 
 
 @pytest.mark.parametrize("shares_cores", [True, False])
@@ -50,12 +50,12 @@ def test_a_recorded_step_sends_what_does_not_fit_a_slot_the_other_way(servers, w
         def wait(self, out):
             out[:] = sum(server.compute(*self.asked) for server in servers)
 
-    pool, large = Pool(CPUS), Large()
-    experts = MailboxExperts([s.address for s in servers], 0, PLACEMENT, pool, True, large)
+    threads, large = ThreadPool(CPUS), Large()
+    experts = MailboxExperts([s.address for s in servers], 0, PLACEMENT, threads, True, large)
     layer, hidden, ids, weights = request(whole.spec, servers[0].address.tokens + 1)
     ids[1:] = -1
     got, expected = np.empty((2, *hidden.shape), np.float32)
-    ops = CpuOps(pool)
+    ops = CpuOps(threads)
     for _ in range(2):
         hidden[:] *= 2
         ops.run(1, [], lambda: (experts.submit(layer, hidden, ids, weights), experts.wait(got)))
@@ -79,7 +79,7 @@ def test_a_bad_request_leaves_the_server_serving(servers, whole):
 
 
 def serve(checkpoint, pipe):
-    server = MailboxServer(ExpertShard(checkpoint, Pool(CPUS)), 1, PLACEMENT)
+    server = MailboxServer(ExpertShard(checkpoint, ThreadPool(CPUS)), 1, PLACEMENT)
     pipe.send(server.address)
     pipe.recv()
 

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
-from moeray.kernels.cpu import Pool
+from moeray.kernels.cpu import ThreadPool
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.errors import ExpertsUnavailable
 from moeray.workers.experts.callback import CallbackExperts
-from moeray.workers.experts.in_process import LocalExperts
+from moeray.workers.experts.in_process import InProcessExperts
 from moeray.workers.experts.mailbox import MailboxExperts, MailboxServer
 from moeray.workers.experts.shard import ExpertShard
 from moeray.workers.models.decoder import OVERLAP_TOKENS
@@ -17,8 +17,8 @@ TOKENS = np.random.default_rng(0).integers(3, 200, 3 * OVERLAP_TOKENS).tolist()
 
 
 @pytest.fixture
-def pool():
-    return Pool(CPUS[-1:], invariant=True)
+def threads():
+    return ThreadPool(CPUS[-1:], invariant=True)
 
 
 def steps():
@@ -41,42 +41,42 @@ def steps():
 
 @pytest.mark.parametrize("transport", ["local", "mailbox", "tcp"])
 def test_halves_give_the_bits_of_a_whole_step(
-    checkpoint, pool, start_host, pooled, closing, transport
+    checkpoint, threads, start_host, connect, closing, transport
 ):
     if transport == "tcp":
-        experts = pooled(start_host(), start_host([1, 2]), invariant=True).on(pool)
+        experts = connect(start_host(), start_host([1, 2]), invariant=True).on(threads)
     else:
-        shard = ExpertShard(checkpoint, Pool(CPUS[:1], invariant=True))
+        shard = ExpertShard(checkpoint, ThreadPool(CPUS[:1], invariant=True))
         address = closing(MailboxServer(shard, 1, 0)).address
-        experts = MailboxExperts([address], 0, 0, pool, False)
+        experts = MailboxExperts([address], 0, 0, threads, False)
         if transport == "local":
-            experts = LocalExperts(ExpertShard(checkpoint, pool))
-    plain, halved = (running.load(checkpoint, pool, experts=experts, overlap=o) for o in (0, 1))
+            experts = InProcessExperts(ExpertShard(checkpoint, threads))
+    plain, halved = (running.load(checkpoint, threads, experts=experts, overlap=o) for o in (0, 1))
     for spans in steps():
         np.testing.assert_array_equal(halved.forward(spans), plain.forward(spans))
 
 
-def test_each_half_keeps_its_own_choice_for_the_layers_that_share_it(models, pool):
+def test_each_half_keeps_its_own_choice_for_the_layers_that_share_it(models, threads):
     checkpoint, _ = open_checkpoint(models.folder("glm-5"))
-    plain, halved = (running.load(checkpoint, pool, overlap=o) for o in (0, 1))
+    plain, halved = (running.load(checkpoint, threads, overlap=o) for o in (0, 1))
     spans = [Span(oracle.random_tokens(300, 256), 0, range(5), 300)]
     np.testing.assert_array_equal(halved.forward(spans), plain.forward(spans))
 
 
 @pytest.mark.parametrize("invariant", [False, True])
 def test_hosts_and_halves_agree_with_transformers(
-    models, checkpoint, pool, start_host, pooled, invariant
+    models, checkpoint, threads, start_host, connect, invariant
 ):
     count = checkpoint.spec.routing.experts
     hosts = start_host(range(0, count, 2), workers=2), start_host([0, *range(1, count, 2)])
-    experts = pooled(*hosts, invariant=invariant).on(pool)
-    model = running.load(checkpoint, pool, experts=experts, overlap=True)
+    experts = connect(*hosts, invariant=invariant).on(threads)
+    model = running.load(checkpoint, threads, experts=experts, overlap=True)
     expected = oracle.logprobs(models.reference("v3"), TOKENS)
     for chunk in OVERLAP_TOKENS + 3, 1:
         oracle.assert_right(expected, running.logits(model, TOKENS, chunk))
 
 
-def test_each_half_attends_while_the_other_is_at_the_experts(checkpoint, pool):
+def test_each_half_attends_while_the_other_is_at_the_experts(checkpoint, threads):
     events = []
 
     class Watched:
@@ -89,7 +89,9 @@ def test_each_half_attends_while_the_other_is_at_the_experts(checkpoint, pool):
         def wait(self, out):
             events.append("wait")
 
-    model = running.load(checkpoint, pool, experts=CallbackExperts(pool, Watched()), overlap=True)
+    model = running.load(
+        checkpoint, threads, experts=CallbackExperts(threads, Watched()), overlap=True
+    )
     layers = len(checkpoint.spec.expert_layers)
     running.logits(model, TOKENS[:OVERLAP_TOKENS])
     assert events == ["submit", "enqueue", *["wait", "enqueue"] * 2 * (layers - 1), "wait", "wait"]
@@ -98,11 +100,13 @@ def test_each_half_attends_while_the_other_is_at_the_experts(checkpoint, pool):
     assert events == ["submit", "wait"] * layers
 
 
-def test_a_failed_step_leaves_nothing_for_the_next(checkpoint, pool, start_host, pooled):
+def test_a_failed_step_leaves_nothing_for_the_next(checkpoint, threads, start_host, connect):
     count = checkpoint.spec.routing.experts
     failing = start_host(range(count // 2))
-    experts = pooled(failing, start_host(range(count // 2, count)), invariant=True)
-    model = running.load(checkpoint, pool, experts=CallbackExperts(pool, experts), overlap=True)
+    experts = connect(failing, start_host(range(count // 2, count)), invariant=True)
+    model = running.load(
+        checkpoint, threads, experts=CallbackExperts(threads, experts), overlap=True
+    )
     expected = running.logits(model, TOKENS)
     failing.hold([])
     with pytest.raises(ExpertsUnavailable):

@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from moeray.kernels.cpu import Pool
+from moeray.kernels.cpu import ThreadPool
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.checkpoints.stored import StoredTensor
 from moeray.workers.errors import ExpertsUnavailable
-from moeray.workers.experts.in_process import LocalExperts
+from moeray.workers.experts.in_process import InProcessExperts
 from moeray.workers.experts.shard import ExpertShard, expert_bytes, expert_slice, shard_bytes
 from tests.workers.experts.calls import CPUS, answer, request
 
@@ -26,7 +26,7 @@ def ask(shard, *experts):
     _, _, ids, _ = asked = request(shard.spec, len(experts))
     ids[:] = -1
     ids[:, 0] = experts
-    return answer(LocalExperts(shard), asked)
+    return answer(InProcessExperts(shard), asked)
 
 
 def mapping_of(shard, expert):
@@ -51,9 +51,9 @@ def test_slices_cover_each_expert_in_whole_blocks_and_even_out(workers, format, 
 
 
 def test_hold_loads_only_the_missing_and_unmaps_the_rest(checkpoint):
-    whole = ExpertShard(checkpoint, Pool(CPUS))
+    whole = ExpertShard(checkpoint, ThreadPool(CPUS))
     stored = sum(t.nbytes for name, t in checkpoint.tensors.items() if name.endswith("_exps.0"))
-    shard = ExpertShard(checkpoint, Pool(CPUS), experts=[1, 2])
+    shard = ExpertShard(checkpoint, ThreadPool(CPUS), experts=[1, 2])
     leaving, staying = mapping_of(shard, 1), mapping_of(shard, 2)
     assert len(leaving()) == expert_bytes(checkpoint, None)
     shard.hold([2, 5, 6])
@@ -68,7 +68,7 @@ def test_hold_loads_only_the_missing_and_unmaps_the_rest(checkpoint):
 def test_a_failed_hold_changes_nothing(checkpoint, tmp_path):
     name = f"blk.{checkpoint.spec.layers - 1}.ffn_down_exps.3"
     tensors = {**checkpoint.tensors, name: replace(checkpoint.tensors[name], path=tmp_path / "no")}
-    shard = ExpertShard(replace(checkpoint, tensors=tensors), Pool(CPUS), experts=[0])
+    shard = ExpertShard(replace(checkpoint, tensors=tensors), ThreadPool(CPUS), experts=[0])
     before = ask(shard, 0)
     for experts, error in ([2, 3], OSError), ([-1], ValueError), ([1000], ValueError):
         with pytest.raises(error):
@@ -87,7 +87,7 @@ def test_the_old_experts_serve_until_the_new_are_all_there(checkpoint):
         resume.wait(60)
 
     resume.set()
-    shard = ExpertShard(checkpoint, Pool(CPUS), progress=progress, experts=[0])
+    shard = ExpertShard(checkpoint, ThreadPool(CPUS), progress=progress, experts=[0])
     before = ask(shard, 0)
     resume.clear()
     with ThreadPoolExecutor() as threads:
@@ -102,7 +102,7 @@ def test_the_old_experts_serve_until_the_new_are_all_there(checkpoint):
 @pytest.mark.parametrize("quantize", [None, "q4"])
 def test_counters_and_sizes_add_up_over_slices(checkpoint, quantize):
     layer, count = checkpoint.spec.layers - 1, 3
-    shards = [ExpertShard(checkpoint, Pool(CPUS), i, count, quantize) for i in range(count)]
+    shards = [ExpertShard(checkpoint, ThreadPool(CPUS), i, count, quantize) for i in range(count)]
     for shard in shards:
         ask(shard, 4, 4, 7)
         ask(shard, 7)

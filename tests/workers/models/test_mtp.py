@@ -9,14 +9,14 @@ import torch
 import transformers
 from transformers.modeling_layers import MtpModel
 
-from moeray.kernels.cpu import Pool
+from moeray.kernels.cpu import ThreadPool
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.load import load_model
 from moeray.workers.models.step import Capacity, Span
 from moeray.workers.planning.plan import page_bytes
-from tests.support.mtp import Predicting, compute, guess, guess_each
+from tests.support.mtp import MtpReference, compute, guess, guess_each
 from tests.support.oracle import assert_right, random_tokens
-from tests.support.running import make_pool
+from tests.support.running import make_threads
 
 FAMILIES = "v3", "v3.2", "glm", "glm-flash", "glm-5"
 TOKENS = random_tokens(150, 256)  # beyond YaRN's original length, and the indexers' choice
@@ -27,7 +27,7 @@ PAGES = [2, 0, 1]
 def saved(tmp_path_factory):
     @cache
     def save(family, **changes):
-        reference = Predicting(family, moe_intermediate_size=64, **changes)
+        reference = MtpReference(family, moe_intermediate_size=64, **changes)
         return reference, reference.save(tmp_path_factory.mktemp("mtp"))
 
     return save
@@ -35,8 +35,8 @@ def saved(tmp_path_factory):
 
 def load(path, kv_dtype="bf16", invariant=False, **options):
     capacity = Capacity(6, 192, step_tokens=192, step_logits=192, kv_dtype=kv_dtype)
-    pool = Pool(make_pool().cpus, None, invariant)
-    return load_model(open_checkpoint(path, mtp=True)[0], capacity, pool, **options)
+    threads = ThreadPool(make_threads().cpus, None, invariant)
+    return load_model(open_checkpoint(path, mtp=True)[0], capacity, threads, **options)
 
 
 @pytest.mark.parametrize("container", ["safetensors", "gguf"])
@@ -74,9 +74,9 @@ def test_a_draft_goes_on_from_the_layers_own_state(saved, family, kv_dtype):
     compute(model, Span(prompts[0][1:90], 1, PAGES))
     compute(model, Span(prompts[1][:-1], 0, [3]), Span(prompts[0][90:-1], 90, PAGES))
     spans = [Span(p[-1:], len(p) - 1, own) for p, own in zip(prompts, pages, strict=True)]
-    states, found = np.stack([model.next_token.state_before(s.start, s.pages) for s in spans]), []
+    states, found = np.stack([model.mtp.state_before(s.start, s.pages) for s in spans]), []
     for token in [*draft, 0]:
-        logits, states = model.next_token.guess(spans, states)
+        logits, states = model.mtp.guess(spans, states)
         found.append(logits.copy())
         spans = [Span([token], span.stop, span.pages) for span in spans]
     for prompt, rows in zip(prompts, np.stack(found, axis=1), strict=True):
@@ -90,7 +90,7 @@ def test_a_page_depends_only_on_its_tokens_and_is_all_that_a_draft_needs(saved, 
     compute(plain, Span(TOKENS[:128], 0, PAGES))
     guess_each(drafted, TOKENS[:61], PAGES)
     drafted.forward([Span([*TOKENS[60:62], 1, 2, 3, 4], 60, PAGES, logits=6)])
-    drafted.next_token.follow([Span(TOKENS[60:62], 60, PAGES)], [0])  # the others are rejected
+    drafted.mtp.follow([Span(TOKENS[60:62], 60, PAGES)], [0])  # the others are rejected
     compute(drafted, Span([*TOKENS[62:128], 7, 7], 62, PAGES))
     guess(drafted, 9, 130, PAGES)
     for place, page in enumerate(PAGES[:2]):
@@ -109,6 +109,6 @@ def test_the_models_own_logits_do_not_change(saved, deferred):
         checkpoint, _ = open_checkpoint(folder, mtp)
         routing = replace(checkpoint.spec.routing, deferred=deferred)
         checkpoint = replace(checkpoint, spec=replace(checkpoint.spec, routing=routing))
-        model = load_model(checkpoint, Capacity(3, 192), make_pool())
+        model = load_model(checkpoint, Capacity(3, 192), make_threads())
         found.append(model.forward([Span(TOKENS, 0, PAGES, logits=64)]))
     np.testing.assert_array_equal(*found)

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from moeray.kernels.cpu import CpuOps, Pool
+from moeray.kernels.cpu import CpuOps, ThreadPool
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.checkpoints.weights import WeightLoader
-from moeray.workers.experts.in_process import LocalExperts
+from moeray.workers.experts.in_process import InProcessExperts
 from moeray.workers.experts.shard import ExpertShard
 from moeray.workers.load import load_model
 from moeray.workers.machine.topology import discover
@@ -21,14 +21,16 @@ from moeray.workers.models.step import Capacity, Span
 def test_splitting_changes_no_bit(models, family, kv_dtype):
     checkpoint, _ = open_checkpoint(models.folder(family))
     capacity, cpus = Capacity(4, 256, kv_dtype=kv_dtype), [discover().cpus[0].id]
-    whole, parts = load_model(checkpoint, capacity, Pool(cpus)), []
+    whole, parts = load_model(checkpoint, capacity, ThreadPool(cpus)), []
     for held in (range(2), range(2, checkpoint.spec.layers)):
-        pool = Pool(cpus)
-        experts = LocalExperts(
-            ExpertShard(checkpoint, pool, layers=set(held) & set(checkpoint.spec.expert_layers))
+        threads = ThreadPool(cpus)
+        experts = InProcessExperts(
+            ExpertShard(checkpoint, threads, layers=set(held) & set(checkpoint.spec.expert_layers))
         )
         parts.append(
-            Decoder(WeightLoader(checkpoint, CpuOps(pool), pool), experts, capacity, held=held)
+            Decoder(
+                WeightLoader(checkpoint, CpuOps(threads), threads), experts, capacity, held=held
+            )
         )
     split = SplitModel(parts)
 

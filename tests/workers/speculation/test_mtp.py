@@ -7,16 +7,16 @@ import numpy as np
 import pytest
 
 from moeray.cluster.cache.store import DiskStore
-from moeray.kernels.cpu import Pool
+from moeray.kernels.cpu import ThreadPool
 from moeray.workers.checkpoints.open import open_checkpoint
-from moeray.workers.engine.context_shift import Window
+from moeray.workers.engine.context_shift import ContextShift
 from moeray.workers.engine.messages import Sampling
 from moeray.workers.load import load_model
 from moeray.workers.models.step import Capacity, Span
 from moeray.workers.speculation.mtp import MtpDrafter
-from tests.support.mtp import Predicting, compute
+from tests.support.mtp import MtpReference, compute
 from tests.support.oracle import assert_right, random_tokens
-from tests.support.running import make_pool
+from tests.support.running import make_threads
 from tests.workers.engine.drafts.drafters import eager
 from tests.workers.engine.fakes import Driver, request_of
 
@@ -27,7 +27,7 @@ CONTEXT = 256
 def saved(tmp_path_factory):
     @cache
     def save(family):
-        return Predicting.agreeing(family, moe_intermediate_size=64).save(
+        return MtpReference.agreeing(family, moe_intermediate_size=64).save(
             tmp_path_factory.mktemp("mtp")
         )
 
@@ -36,13 +36,13 @@ def saved(tmp_path_factory):
 
 def load(folder, mtp=True, kv_dtype="bf16", pages=12):
     capacity = Capacity(pages, CONTEXT, step_tokens=100, kv_dtype=kv_dtype)
-    pool = Pool(make_pool().cpus, None, invariant=True)
-    return load_model(open_checkpoint(folder, mtp)[0], capacity, pool)
+    threads = ThreadPool(make_threads().cpus, None, invariant=True)
+    return load_model(open_checkpoint(folder, mtp)[0], capacity, threads)
 
 
 def drafting(model, **options):
     """Its `guesses` are each call's spans and logits."""
-    layer, guess = model.next_token, model.next_token.guess
+    layer, guess = model.mtp, model.mtp.guess
     driver = eager(MtpDrafter(layer), model, **options)
     driver.guesses = []
 
@@ -74,11 +74,11 @@ def test_drafts_are_accepted_and_change_neither_the_text_nor_a_page(saved, famil
     assert replies(driver) == replies(Driver(load(folder, False, kv_dtype)).run(*requests))
     assert stats.drafts < stats.accepted_tokens < stats.draft_tokens and stats.preemptions
 
-    plain, pool, checked = load(folder, kv_dtype=kv_dtype), driver.stepper.scheduler.pool, 0
+    plain, threads, checked = load(folder, kv_dtype=kv_dtype), driver.stepper.scheduler.pool, 0
     for job in jobs:
         for place, key in enumerate(job.keys):
             compute(plain, Span(job.tokens[64 * place : 64 * place + 64], 64 * place, range(4)))
-            if (page := pool.find(key)) is not None:
+            if (page := threads.find(key)) is not None:
                 np.testing.assert_equal(driver.model.read_page(page), plain.read_page(place))
                 checked += 1
     assert checked >= 2
@@ -100,10 +100,10 @@ def test_a_restored_prefix_drafts_as_a_computed_one(saved, tmp_path, length):
 
 def test_after_a_context_shift_it_drafts_from_the_tokens_that_are_left(tmp_path):
     """Without attention in the model itself, a row depends only on its token and the one before."""
-    reference = Predicting("v3", moe_intermediate_size=64)
+    reference = MtpReference("v3", moe_intermediate_size=64)
     for layer in reference.whole.model.layers[:-1]:
         layer.self_attn.o_proj.weight.zero_()
-    driver = drafting(load(reference.save(tmp_path)), window=Window.of(CONTEXT, 10))
+    driver = drafting(load(reference.save(tmp_path)), context_shift=ContextShift.of(CONTEXT, 10))
     driver.stepper.speculator._probes = lambda: True  # since no guess is right
     job = driver.add(greedy("a", CONTEXT - 5, 30))
     assert driver.run().stepper.stats().shifted_tokens == 64

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from moeray.cluster.cache.store import DiskStore
-from moeray.kernels.cpu import Pool
+from moeray.kernels.cpu import ThreadPool
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.engine.messages import Sampling
 from moeray.workers.load import load_model
@@ -16,7 +16,7 @@ from moeray.workers.speculation import draft_model
 from moeray.workers.speculation.draft_model import ModelDrafter
 from moeray.workers.speculation.ngram import NgramDrafter
 from tests.support.oracle import random_tokens
-from tests.support.running import make_pool
+from tests.support.running import make_threads
 from tests.workers.engine.drafts.drafters import Oracle, eager
 from tests.workers.engine.fakes import Driver, FakeModel, expected, prompt_of, request_of
 from tests.workers.engine.store.test_saving import flush
@@ -38,8 +38,11 @@ def test_deterministic_tokens_and_logprobs_are_the_same_bits(
     models, unhurried, family, type, kv_dtype
 ):
     checkpoint = open_checkpoint(models.gguf(family, type=type))[0]
-    pool, capacity = Pool(make_pool().cpus, None, True), replace(CAPACITY, kv_dtype=kv_dtype)
-    model = load_model(checkpoint, capacity, pool)
+    threads, capacity = (
+        ThreadPool(make_threads().cpus, None, True),
+        replace(CAPACITY, kv_dtype=kv_dtype),
+    )
+    model = load_model(checkpoint, capacity, threads)
     few = replace(GREEDY, logit_bias=[(token, 50) for token in range(3)])  # so that it repeats
     requests = [
         request_of("a", random_tokens(490, 256), 50, sampling=GREEDY),  # into a second split
@@ -47,7 +50,7 @@ def test_deterministic_tokens_and_logprobs_are_the_same_bits(
     ]
     plain = Driver(model).run(*requests)
     texts = {r.id: [*r.prompt, *plain.tokens(r.id)] for r in requests}
-    twin = load_model(checkpoint, draft_capacity(checkpoint.spec, capacity), pool)
+    twin = load_model(checkpoint, draft_capacity(checkpoint.spec, capacity), threads)
     for drafter in (Oracle(texts), NgramDrafter(), ModelDrafter(twin, model.spec.vocab_size)):
         driver = eager(drafter, model).run(*requests)
         assert driver.events == plain.events

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from moeray.workers.engine.drafts.acceptance import AcceptanceRates
 from moeray.workers.engine.drafts.costs import MOST_TOKENS, Costs
 from moeray.workers.engine.drafts.drafter import Drafter, Guess, Kept
-from moeray.workers.engine.drafts.odds import Odds
 from moeray.workers.engine.job import Job
 from moeray.workers.engine.scheduler import Chunk, Scheduler
 
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 @dataclass(eq=False, slots=True)
 class Draft:
     job: Job
-    odds: Odds
+    odds: AcceptanceRates
     longest: int
     guesses: list[Guess] = field(default_factory=list)
     chances: list[float] = field(default_factory=list)  # that each guess, and all before, are right
@@ -52,9 +52,9 @@ class Speculator:
         self.drafter, self.costs = drafter, Costs()
         self.seconds = 0.0  # spent in the drafter
         self._scheduler = scheduler
-        self._most_tokens = min(MOST_TOKENS, scheduler.seats)
-        self._engine_odds = Odds()
-        self._odds: dict[Job, Odds] = {}
+        self._most_tokens = min(MOST_TOKENS, scheduler.max_running)
+        self._engine_odds = AcceptanceRates()
+        self._odds: dict[Job, AcceptanceRates] = {}
         self._drafts: list[Draft] = []  # of the step in progress
         self._doubted: set[Job] = set()
         self._probe_seconds, self._probing = 0.0, True
@@ -109,7 +109,7 @@ class Speculator:
 
     def _begin(self, job: Job, room: int) -> Draft:
         if job not in self._odds:
-            self._odds[job] = Odds(self._engine_odds)
+            self._odds[job] = AcceptanceRates(self._engine_odds)
         return Draft(job, self._odds[job], 0 if job in self._doubted else min(room, job.draftable))
 
     def _probes(self) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from moeray.kernels import _native
-from moeray.kernels.cpu import Pool
+from moeray.kernels.cpu import ThreadPool
 from moeray.kernels.ops import Tensor
 from moeray.workers.experts.tcp.handshake import HostAddress
 from moeray.workers.experts.tcp.link import HostLink
@@ -29,22 +29,22 @@ class Table:
 
 
 class Calls:
-    """A `Pipelined` on the host's arrays. With a pool, a recorded step needs no Python for it."""
+    """A `Pipelined` on the host's arrays. With `threads`, a recorded step needs no Python."""
 
-    def __init__(self, client: "_native.PooledClient", pool: Pool | None) -> None:
-        self._client, self._pool = client, pool
+    def __init__(self, client: "_native.TcpClient", threads: ThreadPool | None) -> None:
+        self._client, self._threads = client, threads
 
     def submit(self, layer: int, hidden: Tensor, ids: Tensor, weights: Tensor) -> None:
-        self._client.submit(self._pool, layer, hidden, ids, weights, False)
+        self._client.submit(self._threads, layer, hidden, ids, weights, False)
 
     def enqueue(self, layer: int, hidden: Tensor, ids: Tensor, weights: Tensor) -> None:
-        self._client.submit(self._pool, layer, hidden, ids, weights, True)
+        self._client.submit(self._threads, layer, hidden, ids, weights, True)
 
     def wait(self, out: Tensor) -> None:
-        self._client.wait(self._pool, out)
+        self._client.wait(self._threads, out)
 
 
-class PooledExperts(Calls):
+class TcpExperts(Calls):
     """A failing host voids the call that finds it out, and is left out until it answers again.
 
     If `invariant`, a token's bits do not depend on which host holds or serves an expert, provided
@@ -53,16 +53,16 @@ class PooledExperts(Calls):
 
     def __init__(self, spec: ModelSpec, invariant: bool) -> None:
         shape = _native.RequestShape(spec.hidden, spec.routing.active)
-        super().__init__(_native.PooledClient(shape, invariant), None)
+        super().__init__(_native.TcpClient(shape, invariant), None)
         self._spec = spec
         self._table = Table(-1, {}, [()] * spec.routing.experts)
         self._client.follow([], [[]] * spec.routing.experts)
         self._links: dict[str, HostLink] = {}
         self.close = weakref.finalize(self._client, _close_all, self._links)
 
-    def on(self, pool: Pool) -> Pipelined:
-        """The same experts, for the steps of a decoder on `pool`."""
-        return Calls(self._client, pool)
+    def on(self, threads: ThreadPool) -> Pipelined:
+        """The same experts, for the steps of a decoder on `threads`."""
+        return Calls(self._client, threads)
 
     @property
     def version(self) -> int:

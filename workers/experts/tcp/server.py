@@ -20,7 +20,7 @@ class HostServer:
 
     def __init__(self, shard: ExpertShard, host: str, shares_cores: bool = True) -> None:
         self._shard, self._shares_cores = shard, shares_cores
-        self._team = _native.Team(shard.pool, shard.native, shard.count)
+        self._team = _native.Team(shard.threads, shard.native, shard.count)
         self._sessions: list[_native.Session] = []
         self._gate = Gate(host, self._admit)
         self.address = self._gate.address
@@ -32,7 +32,7 @@ class HostServer:
             [(box.slot(0, lane), box.file, box) for box in boxes]
             for lane in range(mailbox.SLOTS_PER_CLIENT)
         ]
-        shared = any(cpu in self._shard.pool.cpus for each in siblings for cpu in each.cpus)
+        shared = any(cpu in self._shard.threads.cpus for each in siblings for cpu in each.cpus)
         self._team.attach(lanes, shared, mailbox.TIMEOUT_SECONDS)
 
     def close(self) -> None:

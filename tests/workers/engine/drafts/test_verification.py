@@ -9,7 +9,7 @@ import pytest
 
 from moeray.cluster.cache.store import DiskStore
 from moeray.workers.engine import shift
-from moeray.workers.engine.context_shift import Window
+from moeray.workers.engine.context_shift import ContextShift
 from moeray.workers.engine.drafts.drafter import Guess
 from moeray.workers.engine.job import Job
 from moeray.workers.engine.messages import Sampling
@@ -198,10 +198,10 @@ def test_a_right_guess_that_gives_nan_fails_where_it_would_have():
 
 def test_a_context_shifts_at_the_same_tokens(monkeypatch):
     monkeypatch.setattr(shift, "turn_back", lambda *_: None)
-    request, window = replace(REQUEST, max_tokens=500), Window.of(200, 0)
-    plain = Driver(model_of(context=200, pages=4), window=window).run(request)
+    request, context_shift = replace(REQUEST, max_tokens=500), ContextShift.of(200, 0)
+    plain = Driver(model_of(context=200, pages=4), context_shift=context_shift).run(request)
     oracle = Oracle({"a": [*request.prompt, *plain.tokens("a")]}, 0.95)
-    driver = eager(oracle, model_of(context=200, pages=4), window=window).run(request)
+    driver = eager(oracle, model_of(context=200, pages=4), context_shift=context_shift).run(request)
     assert driver.events == plain.events
     assert driver.stepper.stats().shifted_tokens and len(driver.model.steps) < 100
 

@@ -32,7 +32,7 @@ def test_keys_are_those_of_blocks_already_on_users_disks():
 def test_the_seed_is_that_of_blocks_already_on_users_disks_also_with_a_new_field(weights):
     @dataclass(frozen=True)
     class Later(ModelSpec):
-        window: int = 0
+        context_shift: int = 0
 
     attention = LatentAttention(16, 0, 512, 128, 64, 128, 0.125)
     rope, routing = Rope(64, 1e4, True, Yarn(40.0, 4096)), Routing(64, 6, "softmax", False)

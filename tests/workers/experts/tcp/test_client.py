@@ -29,9 +29,9 @@ def place_at_random(hosts, spec, rng):
 
 
 @pytest.mark.parametrize("invariant", [False, True])
-def test_any_placement_gives_the_whole_sum(start_host, pooled, table_of, whole, invariant):
+def test_any_placement_gives_the_whole_sum(start_host, connect, table_of, whole, invariant):
     hosts = [start_host((), workers, slot_tokens=50) for workers in (1, 2, 3)]
-    experts, rng = pooled(invariant=invariant), np.random.default_rng(0)
+    experts, rng = connect(invariant=invariant), np.random.default_rng(0)
     for version, tokens in enumerate([1, 2, 7, 64, 65, 300]):
         place_at_random(hosts, whole.spec, rng)
         experts.follow(table_of(*hosts, version=version))
@@ -39,11 +39,11 @@ def test_any_placement_gives_the_whole_sum(start_host, pooled, table_of, whole, 
         assert experts.version == version
 
 
-def test_invariant_bits_depend_on_neither_placement_nor_batch(start_host, pooled, table_of, whole):
+def test_invariant_bits_depend_on_neither_placement_nor_batch(start_host, connect, table_of, whole):
     hosts = [start_host((), workers=2, slot_tokens=tokens) for tokens in (16, 50, None)]
     layer, *arrays = request(whole.spec, 100)
-    expected = answer(pooled(start_host(workers=2), invariant=True), (layer, *arrays))
-    experts, rng = pooled(invariant=True), np.random.default_rng(1)
+    expected = answer(connect(start_host(workers=2), invariant=True), (layer, *arrays))
+    experts, rng = connect(invariant=True), np.random.default_rng(1)
     for size in 100, 1, 9, 70, 100:
         place_at_random(hosts, whole.spec, rng)
         experts.follow(table_of(*hosts))
@@ -52,10 +52,10 @@ def test_invariant_bits_depend_on_neither_placement_nor_batch(start_host, pooled
         np.testing.assert_array_equal(got, expected[rows])
 
 
-def test_a_host_gets_only_the_tokens_it_needs(start_host, pooled, whole):
+def test_a_host_gets_only_the_tokens_it_needs(start_host, connect, whole):
     spec = whole.spec
     hosts = start_host([0]), start_host([1]), start_host(range(2, spec.routing.experts))
-    experts = pooled(*hosts)
+    experts = connect(*hosts)
     _, hidden, ids, _ = asked = request(spec, 10)
     ids[:] = -7
     ids[:3, 0], ids[2:6, 1] = 0, 1
@@ -73,11 +73,11 @@ def test_a_host_gets_only_the_tokens_it_needs(start_host, pooled, whole):
 
 
 @pytest.mark.parametrize("shares_cores", [False, True])
-def test_a_caller_sleeps_only_if_the_host_needs_its_cores(start_host, pooled, whole, shares_cores):
+def test_a_caller_sleeps_only_if_the_host_needs_its_cores(start_host, connect, whole, shares_cores):
     def sleeps():
         return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
 
-    experts, asked = pooled(start_host(shares_cores=shares_cores)), request(whole.spec, 8)
+    experts, asked = connect(start_host(shares_cores=shares_cores)), request(whole.spec, 8)
     assert_right(answer(experts, asked), whole, asked)
     own = os.sched_getaffinity(0)
     os.sched_setaffinity(0, CPUS[-1:])
@@ -93,9 +93,9 @@ def test_a_caller_sleeps_only_if_the_host_needs_its_cores(start_host, pooled, wh
     assert time.process_time() - idle_since < 0.05  # an idle host stops polling
 
 
-def test_replicas_share_the_load(start_host, pooled, whole):
+def test_replicas_share_the_load(start_host, connect, whole):
     hosts = start_host(), start_host()
-    experts = pooled(*hosts)
+    experts = connect(*hosts)
     _, _, ids, _ = asked = request(whole.spec, 1)
     ids[:] = [5, *[-1] * (ids.shape[1] - 1)]
     for _ in range(4):
@@ -103,9 +103,9 @@ def test_replicas_share_the_load(start_host, pooled, whole):
     assert [host.counted("expert_tokens") for host in hosts] == [2, 2]
 
 
-def test_replicated_experts_go_where_there_is_least_to_do(start_host, pooled, whole):
+def test_replicated_experts_go_where_there_is_least_to_do(start_host, connect, whole):
     hosts = start_host([0, 1, 2]), start_host([0, 1])
-    experts = pooled(*hosts)
+    experts = connect(*hosts)
     _, _, ids, _ = asked = request(whole.spec, 11)
     ids[:] = -1
     ids[:, 0] = [0] * 2 + [1] * 3 + [2] * 6
@@ -114,9 +114,9 @@ def test_replicated_experts_go_where_there_is_least_to_do(start_host, pooled, wh
     assert [host.counted("expert_tokens") for host in hosts] == [2 * 6, 2 * 5]
 
 
-def test_a_lost_host_voids_one_call_where_replicas_cover(start_host, pooled, table_of, whole):
+def test_a_lost_host_voids_one_call_where_replicas_cover(start_host, connect, table_of, whole):
     lost, other = start_host(), start_host()
-    experts = pooled(lost, other, invariant=True)
+    experts = connect(lost, other, invariant=True)
     asked = request(whole.spec, 20)
     before = answer(experts, asked)
     lost.close()
@@ -135,8 +135,8 @@ def test_a_lost_host_voids_one_call_where_replicas_cover(start_host, pooled, tab
     np.testing.assert_array_equal(answer(experts, asked), before)
 
 
-def test_a_holder_without_an_address_counts_as_failing(start_host, pooled, table_of, whole):
-    experts, table = pooled(), table_of(start_host(), start_host([0]))
+def test_a_holder_without_an_address_counts_as_failing(start_host, connect, table_of, whole):
+    experts, table = connect(), table_of(start_host(), start_host([0]))
     assert not experts.usable
     experts.follow(replace(table, hosts={"host1": table.hosts["host1"]}))
     assert not experts.usable
@@ -145,9 +145,9 @@ def test_a_holder_without_an_address_counts_as_failing(start_host, pooled, table
 
 
 @pytest.mark.parametrize("worker", [0, 1])
-def test_an_expert_that_is_not_held_is_refused_until_it_is(start_host, pooled, whole, worker):
+def test_an_expert_that_is_not_held_is_refused_until_it_is(start_host, connect, whole, worker):
     host = start_host(workers=2)
-    experts, everything = pooled(host), host.shards[0].held
+    experts, everything = connect(host), host.shards[0].held
     host.shards[worker].hold(everything - {3})
     with pytest.raises(ExpertsUnavailable, match="refused"):
         assert_answers(experts, whole, 50)
@@ -158,9 +158,9 @@ def test_an_expert_that_is_not_held_is_refused_until_it_is(start_host, pooled, w
     assert_answers(experts, whole, 50)
 
 
-def test_a_host_serves_only_with_all_its_workers(start_host, pooled, whole):
+def test_a_host_serves_only_with_all_its_workers(start_host, connect, whole):
     host = start_host(workers=3)
-    experts = pooled(host)
+    experts = connect(host)
     host.server.attach([host.siblings[0].address])
     with pytest.raises(ExpertsUnavailable, match="not attached"):
         assert_answers(experts, whole)
@@ -177,13 +177,13 @@ def test_a_host_serves_only_with_all_its_workers(start_host, pooled, whole):
     assert_answers(experts, whole)
 
 
-def test_experts_move_while_several_clients_ask(start_host, pooled, table_of, whole):
+def test_experts_move_while_several_clients_ask(start_host, connect, table_of, whole):
     count = whole.spec.routing.experts
     moving = start_host(range(count // 2), workers=2)
     table = table_of(moving, start_host(range(count // 2, count)))
 
     def ask(tokens):
-        experts = pooled()
+        experts = connect()
         experts.follow(table)
         for seed in range(12):
             assert_answers(experts, whole, tokens, seed)
@@ -198,9 +198,9 @@ def test_experts_move_while_several_clients_ask(start_host, pooled, table_of, wh
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_open_calls_come_back_in_order_and_dropped_ones_never(start_host, pooled, whole, seed):
+def test_open_calls_come_back_in_order_and_dropped_ones_never(start_host, connect, whole, seed):
     spec, rng = whole.spec, np.random.default_rng(seed)
-    experts = pooled(start_host(range(3)), start_host(range(3, spec.routing.experts)))
+    experts = connect(start_host(range(3)), start_host(range(3, spec.routing.experts)))
     for _ in range(6):
         calls = [request(spec, rng.choice([1, 5, 8000]), rng) for _ in range(rng.integers(1, 4))]
         for index, asked in enumerate(calls):
@@ -212,8 +212,8 @@ def test_open_calls_come_back_in_order_and_dropped_ones_never(start_host, pooled
     assert_answers(experts, whole)
 
 
-def test_a_callers_mistake_is_not_blamed_on_a_host(start_host, pooled, whole):
-    experts = pooled(start_host())
+def test_a_callers_mistake_is_not_blamed_on_a_host(start_host, connect, whole):
+    experts = connect(start_host())
     layer, hidden, ids, weights = request(whole.spec, 2)
     for bad in (
         (hidden[:, :32], ids, weights),

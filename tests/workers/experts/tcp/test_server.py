@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 from moeray.kernels._native import HEADER_BYTES, MAX_REQUEST_TOKENS
-from moeray.kernels.cpu import Pool
+from moeray.kernels.cpu import ThreadPool
 from moeray.workers.errors import ExpertsUnavailable
 from moeray.workers.experts.mailbox import MailboxServer
 from moeray.workers.experts.shard import ExpertShard
@@ -95,10 +95,10 @@ def fake_host(checkpoint, closing):
     return start
 
 
-def test_a_wrong_secret_gets_no_answer(start_host, pooled, dial, whole):
+def test_a_wrong_secret_gets_no_answer(start_host, connect, dial, whole):
     host = start_host()
     with pytest.raises(ExpertsUnavailable, match="another secret"):
-        assert_answers(pooled(replace(host.address, secret=SECRET)), whole)
+        assert_answers(connect(replace(host.address, secret=SECRET)), whole)
     peer = dial(host.address, introduced=False)
     wire.receive(peer)
     peer.sendall(encoded(request(whole.spec, 1)))
@@ -138,15 +138,15 @@ def test_the_secret_is_never_sent_and_a_response_works_once(start_host, dial):
         ({"width": 32}, "another model"),
     ],
 )
-def test_a_wrong_host_is_sent_no_activations(fake_host, pooled, whole, flaw, message):
+def test_a_wrong_host_is_sent_no_activations(fake_host, connect, whole, flaw, message):
     requests = []
-    experts = pooled(fake_host(lambda _, header: requests.append(header), **flaw))
+    experts = connect(fake_host(lambda _, header: requests.append(header), **flaw))
     with pytest.raises(ExpertsUnavailable, match=message):
         assert_answers(experts, whole)
     assert not requests
 
 
-def test_strangers_hold_no_thread_and_lock_no_one_out(impatient, start_host, pooled, dial, whole):
+def test_strangers_hold_no_thread_and_lock_no_one_out(impatient, start_host, connect, dial, whole):
     host = start_host()
     threads = set(os.listdir("/proc/self/task"))
     strangers = [dial(host.address, introduced=False) for _ in range(handshake.MAX_STRANGERS + 8)]
@@ -154,12 +154,12 @@ def test_strangers_hold_no_thread_and_lock_no_one_out(impatient, start_host, poo
         wire.receive(stranger)
     strangers[-1].sendall(b"\x01")
     assert set(os.listdir("/proc/self/task")) <= threads
-    assert_answers(pooled(host), whole)
+    assert_answers(connect(host), whole)
     for stranger in strangers:
         assert_hangs_up(stranger)
 
 
-def test_a_host_hangs_up_on_a_bad_header_and_serves_on(start_host, pooled, dial, whole):
+def test_a_host_hangs_up_on_a_bad_header_and_serves_on(start_host, connect, dial, whole):
     host, rng = start_host(), np.random.default_rng(0)
     good = framed([REQUEST, 1, 1, 1, 0, 0, ""])
     for frame in [
@@ -176,7 +176,7 @@ def test_a_host_hangs_up_on_a_bad_header_and_serves_on(start_host, pooled, dial,
         # With a payload that would be answered, if the header were taken for one of one token.
         peer.sendall(frame + encoded(request(whole.spec, 1))[HEADER_BYTES:])
         assert_hangs_up(peer)
-    assert_answers(pooled(host), whole)
+    assert_answers(connect(host), whole)
 
 
 @pytest.mark.parametrize("workers", [1, 2])
@@ -220,17 +220,17 @@ def test_a_host_shows_life_while_it_owes_a_reply_and_drops_a_stalled_client(
         ({}, "fallen silent"),  # within the payload
     ],
 )
-def test_a_bad_reply_is_no_answer(impatient, fake_host, pooled, whole, change, message):
+def test_a_bad_reply_is_no_answer(impatient, fake_host, connect, whole, change, message):
     def reply(peer, header):
         peer.sendall(wire.encode(replace(header, **{"kind": REPLY, **change})) + bytes(100))
 
-    experts = pooled(fake_host(reply))
+    experts = connect(fake_host(reply))
     with pytest.raises(ExpertsUnavailable, match=message):
         assert_answers(experts, whole)
     assert not experts.usable
 
 
-def test_a_slow_host_is_waited_for_while_its_heart_beats(impatient, fake_host, pooled, whole):
+def test_a_slow_host_is_waited_for_while_its_heart_beats(impatient, fake_host, connect, whole):
     asked = request(whole.spec, 3)
 
     def reply(peer, header):
@@ -242,21 +242,21 @@ def test_a_slow_host_is_waited_for_while_its_heart_beats(impatient, fake_host, p
             peer.sendall(message[first : first + 99])
             time.sleep(0.001)
 
-    np.testing.assert_array_equal(answer(pooled(fake_host(reply)), asked), asked[1])
+    np.testing.assert_array_equal(answer(connect(fake_host(reply)), asked), asked[1])
 
 
-def test_a_large_call_moves_while_the_caller_does_other_work(start_host, pooled, whole):
+def test_a_large_call_moves_while_the_caller_does_other_work(start_host, connect, whole):
     host = start_host()
-    experts, asked = pooled(host), request(whole.spec, MAX_REQUEST_TOKENS)
+    experts, asked = connect(host), request(whole.spec, MAX_REQUEST_TOKENS)
     asked[2][:, 1:] = -1
     experts.submit(*asked)
     experts.enqueue(*asked)
     eventually(lambda: host.counted("expert_calls") == 2)
 
 
-def test_decode_gets_in_while_a_prefill_batch_is_computed(start_host, pooled, whole):
+def test_decode_gets_in_while_a_prefill_batch_is_computed(start_host, connect, whole):
     host = start_host(workers=2, slot_tokens=64)
-    prefill, decode = pooled(host), pooled(host)
+    prefill, decode = connect(host), connect(host)
     batch, token = request(whole.spec, 8000), request(whole.spec, 1)
     answer(decode, token)
     with ThreadPoolExecutor() as threads:
@@ -269,7 +269,7 @@ def test_decode_gets_in_while_a_prefill_batch_is_computed(start_host, pooled, wh
 
 
 def serve(checkpoint, index, pipe):
-    shard = ExpertShard(checkpoint, Pool(CPUS[:1]), index, 2)
+    shard = ExpertShard(checkpoint, ThreadPool(CPUS[:1]), index, 2)
     server = MailboxServer(shard, 1, 0) if index else HostServer(shard, "127.0.0.1")
     pipe.send(server.address)
     while sibling := pipe.recv():
@@ -277,7 +277,7 @@ def serve(checkpoint, index, pipe):
 
 
 def test_frozen_workers_are_noticed_and_taken_back_and_dead_ones_noticed(
-    checkpoint, pooled, whole, monkeypatch, request
+    checkpoint, connect, whole, monkeypatch, request
 ):
     context, processes, pipes = multiprocessing.get_context("spawn"), [], []
     for index in range(2):
@@ -291,7 +291,7 @@ def test_frozen_workers_are_noticed_and_taken_back_and_dead_ones_noticed(
     pipes[0].recv()
 
     monkeypatch.setattr(wire, "SILENCE_SECONDS", 3.0)  # less than it takes to give up a sibling
-    experts = pooled(address)
+    experts = connect(address)
     assert_answers(experts, whole)
     for process, message in zip(processes, ["fallen silent", "is frozen"], strict=True):
         os.kill(process.pid, signal.SIGSTOP)

@@ -20,7 +20,7 @@ from moeray.workers.checkpoints.gguf_model import model_name
 from moeray.workers.checkpoints.hub import Fetch, fetch_whole, resolve
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.checkpoints.vocabulary import Vocabulary
-from moeray.workers.engine.context_shift import Window
+from moeray.workers.engine.context_shift import ContextShift
 from moeray.workers.errors import UserError
 from moeray.workers.experts.shard import require_experts
 from moeray.workers.machine.memory import NodeMemory, node_memory
@@ -32,7 +32,7 @@ from moeray.workers.speculation.vocabulary import require_same_tokens
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ServerConfig:
     settings: Settings
     card: ModelCard
     checkpoint: Checkpoint
@@ -51,9 +51,11 @@ class Blueprint:
     def ram_bytes(self) -> dict[str, int]:
         """Each worker's, with its KV pool full."""
         plan, placement = self.plan, self.placement
-        experts = {seat.name: plan.expert_bytes[seat.index] for seat in placement.of("expert")}
+        experts = {
+            member.name: plan.expert_bytes[member.index] for member in placement.of("expert")
+        }
         own = plan.attention_bytes + plan.kv_bytes + (0 if experts else sum(plan.expert_bytes[:1]))
-        return experts | {seat.name: own for seat in placement.of("attention")}
+        return experts | {member.name: own for member in placement.of("attention")}
 
     def bytes_to_load(self) -> dict[str, int]:
         """How much of the checkpoint each worker packs, for showing progress."""
@@ -61,10 +63,10 @@ class Blueprint:
         layers = tuple(f"blk.{layer}." for layer in self.host_layers)
         routed = sum(t.nbytes for n, t in tensors.items() if is_routed(n) and n.startswith(layers))
         total = sum(tensor.nbytes for tensor in tensors.values())
-        experts = {seat.name: routed // seat.count for seat in self.placement.of("expert")}
+        experts = {member.name: routed // member.count for member in self.placement.of("expert")}
         own = total - routed if experts or self.settings.hosted else total
         own += sum(tensor.nbytes for tensor in self.draft.tensors.values()) if self.draft else 0
-        return experts | {seat.name: own for seat in self.placement.of("attention")}
+        return experts | {member.name: own for member in self.placement.of("attention")}
 
 
 def prepare(
@@ -74,7 +76,7 @@ def prepare(
     topology: Topology | None = None,
     find_gpus: bool = True,
     fetch: Fetch = fetch_whole,
-) -> Blueprint:
+) -> ServerConfig:
     """All but `settings` are for planning another machine, or a model that is not here."""
     require_compatible(settings)
     gpu_bytes = usable_gpu_bytes(settings, find_gpus)
@@ -111,7 +113,7 @@ def prepare(
 
     name, *aliases = settings.served_model_name or [_default_name(settings.model)]
     context, vocab_size = plan.capacity.context, checkpoint.spec.vocab_size
-    shifts = Window.of(context, settings.context_shift) is not None
+    shifts = ContextShift.of(context, settings.context_shift) is not None
     card = ModelCard(
         name,
         context,
@@ -122,9 +124,9 @@ def prepare(
         aliases=tuple(aliases),
         defaults=_defaults(settings),
     )
-    blueprint = Blueprint(settings, card, checkpoint, placement, plan, tuple(notices), draft)
-    require_room_on_nodes(placement, blueprint.ram_bytes(), _nodes(topology, memory))
-    return blueprint
+    config = ServerConfig(settings, card, checkpoint, placement, plan, tuple(notices), draft)
+    require_room_on_nodes(placement, config.ram_bytes(), _nodes(topology, memory))
+    return config
 
 
 def _defaults(settings: Settings) -> Defaults:

@@ -3,13 +3,13 @@ import yaml
 
 from moeray.cluster.api.model import Defaults
 from moeray.cluster.hosts.identity import experts_identity
-from moeray.cluster.planning.blueprint import prepare
+from moeray.cluster.planning.config import prepare
 from moeray.cluster.planning.summary import summarize, summarize_rates
 from moeray.cluster.planning.survey import survey
 from moeray.cluster.settings import DeploySettings, HostSettings, Settings
 from moeray.workers.errors import UserError
 from moeray.workers.planning.rates import Speeds
-from tests.support.mtp import Predicting
+from tests.support.mtp import MtpReference
 
 
 def prepared(model, **flags):
@@ -48,19 +48,19 @@ def test_an_unusable_cache_folder_is_pointed_out(models, tmp_path, cache_dir, no
 
 
 def test_a_dense_model_gets_no_expert_workers(models):
-    blueprint = prepared(models.folder("llama"), expert_workers=2)
-    assert not blueprint.placement.of("expert") and not any(blueprint.plan.expert_bytes)
-    assert any("no routed experts" in notice for notice in blueprint.notices)
-    assert "3 layers, dense, " in summarize(blueprint)
-    assert "bound by RAM bandwidth" in summarize_rates(blueprint, Speeds(*[1e10] * 5))
+    config = prepared(models.folder("llama"), expert_workers=2)
+    assert not config.placement.of("expert") and not any(config.plan.expert_bytes)
+    assert any("no routed experts" in notice for notice in config.notices)
+    assert "3 layers, dense, " in summarize(config)
+    assert "bound by RAM bandwidth" in summarize_rates(config, Speeds(*[1e10] * 5))
 
 
 def test_mtp_adds_a_layer_that_expert_hosts_must_hold_too(models, tmp_path):
-    folder = Predicting("glm").save(tmp_path)
-    blueprint = prepared(folder, speculate="mtp")
-    assert list(blueprint.host_layers) == [1, 2] and "2 layers and MTP" in summarize(blueprint)
+    folder = MtpReference("glm").save(tmp_path)
+    config = prepared(folder, speculate="mtp")
+    assert list(config.host_layers) == [1, 2] and "2 layers and MTP" in summarize(config)
     hosts = (survey(HostSettings(model=str(folder), node="n", speculate=s)) for s in (None, "mtp"))
-    identity = experts_identity(blueprint.checkpoint, None)
+    identity = experts_identity(config.checkpoint, None)
     assert [host.identity == identity for host in hosts] == [False, True]
     with pytest.raises(UserError, match="--speculate mtp needs"):
         prepared(models.folder("v2"), speculate="mtp")

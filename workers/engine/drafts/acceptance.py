@@ -11,10 +11,10 @@ JOB_MEMORY = 32  # trials, for each grade
 ENGINE_MEMORY = 512
 
 
-class Odds:
+class AcceptanceRates:
     """One job's record, which starts from the engine's. The grade None stands for any."""
 
-    def __init__(self, engine: "Odds | None" = None) -> None:
+    def __init__(self, engine: "AcceptanceRates | None" = None) -> None:
         self._engine = engine
         self._decay = 1 - 1 / (JOB_MEMORY if engine else ENGINE_MEMORY)
         self._hits: defaultdict[int | None, float] = defaultdict(float)

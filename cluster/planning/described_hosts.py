@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pydantic import BaseModel, ByteSize, Field
 
 from moeray.cluster.hosts.assignment import Room, assign
-from moeray.cluster.planning.blueprint import Blueprint
+from moeray.cluster.planning.config import ServerConfig
 from moeray.cluster.planning.survey import USABLE_SHARE
 from moeray.workers.experts.shard import expert_bytes, shard_bytes
 from moeray.workers.machine.topology import Cpu, Topology
@@ -34,9 +34,9 @@ class Share:
     node_bytes: tuple[int, ...]
 
 
-def shares_of(blueprint: Blueprint, hosts: Sequence[ExpertHost]) -> list[Share]:
+def shares_of(config: ServerConfig, hosts: Sequence[ExpertHost]) -> list[Share]:
     """As the coordinator would assign them, without replicas."""
-    checkpoint, quantize = blueprint.checkpoint, blueprint.settings.quantize
+    checkpoint, quantize = config.checkpoint, config.settings.quantize
     each = expert_bytes(checkpoint, quantize)
     rooms = {
         f"{index:04}": Room(int(USABLE_SHARE * host.memory // each), host.bandwidth)

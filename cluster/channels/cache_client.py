@@ -12,7 +12,7 @@ from moeray.workers.engine.store.blocks import Block
 CACHE_SECONDS = 30
 
 
-class RemoteBlockStore(BlockReader):
+class CacheClient(BlockReader):
     """A `BlockStore` that saves through the cache service, and reads the folder itself.
 
     Through the object store, a restore would be copied twice more, and be slower than the disk.

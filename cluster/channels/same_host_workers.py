@@ -5,8 +5,8 @@ from typing import Any
 
 from moeray.cluster.channels.object_refs import ObjectRefExperts
 from moeray.cluster.channels.peer import Peer, Unreachable
-from moeray.cluster.placement import Placement, Seat
-from moeray.kernels.cpu import Pool
+from moeray.cluster.placement import Member, Placement
+from moeray.kernels.cpu import ThreadPool
 from moeray.workers.errors import ExpertsUnavailable
 from moeray.workers.experts.callback import CallbackExperts
 from moeray.workers.experts.mailbox import MailboxExperts
@@ -17,10 +17,12 @@ RETRY_SECONDS = 0.2
 STAGE_SECONDS = 30
 
 
-class RemoteExperts:
-    def __init__(self, placement: Placement, seat: Seat, pool: Pool, use_mailbox: bool) -> None:
+class SameHostWorkers:
+    def __init__(
+        self, placement: Placement, member: Member, threads: ThreadPool, use_mailbox: bool
+    ) -> None:
         """Waits for as long as the expert workers take to load."""
-        self.client, self.version = seat.index, placement.version
+        self.client, self.version = member.index, placement.version
         self._peers = [Peer(expert) for expert in placement.of("expert")]
         self._object_refs = ObjectRefExperts(self._peers)
         self._mailbox: MailboxExperts | None = None
@@ -30,13 +32,13 @@ class RemoteExperts:
         if use_mailbox:
             self._mailbox = MailboxExperts(
                 addresses,
-                seat.index,
+                member.index,
                 placement.version,
-                pool,
-                placement.shares_cores(seat),
+                threads,
+                placement.shares_cores(member),
                 self._object_refs,
             )
-        self.experts: Experts = self._mailbox or CallbackExperts(pool, self._object_refs)
+        self.experts: Experts = self._mailbox or CallbackExperts(threads, self._object_refs)
 
     @property
     def addresses(self) -> list[Any]:
