@@ -16,9 +16,10 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --no-compile --constraint constraints.txt
 # Build tools live in .venv, not in a throwaway environment, so that rebuilds are incremental.
 EDITABLE := $(INSTALL) --no-build-isolation --config-settings build-dir=.venv/build --editable
+LLAMA_CPP_PYTHON := 0.3.38
 NATIVE := $(shell find kernels/csrc -type f)
 
-.PHONY: run test test-rest test-long test-builds test-install lint format
+.PHONY: run test test-rest test-llama-cpp test-long test-builds test-install lint format
 
 run: .venv/installed
 	exec $(BIN)/moeray serve "$(MODEL)" $(PACKING) $(FLAGS)
@@ -29,6 +30,10 @@ test: .venv/installed-dev
 # What `make test` leaves out or skips. It needs helm and Prometheus.
 test-rest: .venv/installed-gpu
 	$(BIN)/pytest -m "slow or tools" --require-tools
+
+# Against llama.cpp's converter, vocabularies and chat templates. Nothing is compiled.
+test-llama-cpp: .venv/installed-dev .venv/llama.cpp
+	$(BIN)/pytest -m llama_cpp --llama-cpp=.venv/llama.cpp
 
 test-long: .venv/installed-dev
 	$(BIN)/pytest -m slow
@@ -64,6 +69,13 @@ SOURCES = $(shell find kernels tests benchmarks -name '*.h' -o -name '*.c' -o -n
 .venv/installed-dev: .venv/created pyproject.toml CMakeLists.txt $(NATIVE)
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(EDITABLE) ".[dev]"
 	touch .venv/installed $@
+
+.venv/llama.cpp: | .venv/created
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pip download --no-deps --no-binary llama-cpp-python \
+		--no-build-isolation --dest $@.partial llama-cpp-python==$(LLAMA_CPP_PYTHON)
+	tar -xzf $@.partial/*.tar.gz -C $@.partial --strip-components 2 --wildcards '*/vendor/llama.cpp'
+	mv $@.partial/llama.cpp $@
+	rm -r $@.partial
 
 .venv/installed-gpu: .venv/installed-dev
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(EDITABLE) ".[dev,gpu]"

@@ -23,10 +23,12 @@ from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.experts.in_process import InProcessExperts
 from moeray.workers.experts.mailbox import MailboxExperts, MailboxServer
 from moeray.workers.experts.shard import ExpertShard
+from moeray.workers.experts.workers import ExpertWorkers
 from moeray.workers.load import load_model
 from moeray.workers.models.decoder import Decoder
 from moeray.workers.models.step import Capacity, Span
-from moeray.workers.planning.demands import Demands
+from moeray.workers.planning.demands import Demands, Matrices
+from moeray.workers.planning.plan import Plan
 
 PARTS = {
     "Experts": (),
@@ -56,13 +58,15 @@ def variant(model: Decoder, threads: ThreadPool, experts: Any, parts: list[str])
 
 def least_work(needs: Demands, tokens: int, depth: int) -> dict[str, tuple[float, float]]:
     """By part: the bytes that a step must read, and its operations."""
-    experts, head, up, others = needs.experts, needs.head, needs.up_projections, needs.others
+    experts, head = needs.experts, needs.head
+    up = needs.matrices(lambda name: name.endswith(("attn_k_b", "attn_v_b", "attn_kv_b")))
+    others = Matrices(needs.others.nbytes - up.nbytes, needs.others.operations - up.operations)
     # A 16-bit operation costs two of 8 bits.
     attending = 2 * needs.attention_operations(depth + tokens // 2, expanded=tokens > 1)
     return {
         "Experts": (experts.nbytes * needs.touched(tokens), tokens * experts.operations),
         "Projections": (others.nbytes + head.nbytes, tokens * others.operations + head.operations),
-        "Attention": (up.nbytes + needs.kv_bytes(depth), tokens * (up.operations + attending)),
+        "Attention": (up.nbytes + needs.state_bytes(depth), tokens * (up.operations + attending)),
     }
 
 
@@ -81,7 +85,7 @@ def main() -> None:
     print(f"{threads.isa}: {read / 1e9:.1f} GB/s read, {multiply / 1e9:.0f} GOP/s")
     shard, pages = ExpertShard(checkpoint, threads), range(pages_for(length))
     capacity = Capacity(len(pages), length, step_tokens=max(args.tokens))
-    model = load_model(checkpoint, capacity, threads, experts=InProcessExperts(shard))
+    model = load_model(checkpoint, Plan(capacity), threads, ExpertWorkers(InProcessExperts(shard)))
     for page in pages:  # unwritten pages would all be one page of zeros, which the CPU caches
         model.write_page(page, model.read_page(page))
     remote = copy.copy(shard)

@@ -28,6 +28,7 @@ from moeray.workers.engine.guided_samplers import samplers_for
 from moeray.workers.engine.messages import Event, Request, Sampling
 from moeray.workers.load import load_model
 from moeray.workers.models.step import Capacity
+from moeray.workers.planning.plan import Plan
 
 TOKENS = 128
 CITY = {
@@ -74,7 +75,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
     checkpoint, vocabulary = open_checkpoint(args.model)
-    model = load_model(checkpoint, Capacity(64, 4096), ThreadPool(sorted(os.sched_getaffinity(0))))
+    model = load_model(
+        checkpoint, Plan(Capacity(64, 4096)), ThreadPool(sorted(os.sched_getaffinity(0)))
+    )
     samplers = samplers_for(vocabulary, model.spec.vocab_size)
     chat_format, events = ChatFormat(Tokenizer(vocabulary)), SimpleQueue[list[Event]]()
     engine = Engine(model, events.put, samplers=samplers)

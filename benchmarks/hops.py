@@ -25,9 +25,11 @@ from moeray.kernels.ops import pages_for
 from moeray.workers.checkpoints.checkpoint import Checkpoint, is_routed
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.experts.mailbox import MailboxExperts
+from moeray.workers.experts.workers import ExpertWorkers
 from moeray.workers.load import load_model
 from moeray.workers.models.experts import Experts
 from moeray.workers.models.step import Capacity, Span
+from moeray.workers.planning.plan import Plan
 
 Call: TypeAlias = tuple[int, Any, Any, Any]
 Turn: TypeAlias = Callable[[], float]  # takes one measurement, in seconds
@@ -185,7 +187,7 @@ def overlap(checkpoint: Checkpoint, seconds: float) -> Iterator[str]:
     spec, threads = checkpoint.spec, ThreadPool(CPUS[1:])
     worker = Worker(checkpoint, CPUS[0], shares_cores=False)
     experts = by_tcp(checkpoint, threads, {worker: range(spec.routing.experts)})
-    model = load_model(checkpoint, Capacity(64, STEP_TOKENS), threads, experts=experts)
+    model = load_model(checkpoint, Plan(Capacity(64, STEP_TOKENS)), threads, ExpertWorkers(experts))
 
     def forward(streams: int, tokens: int, halves: bool) -> Turn:
         pages = pages_for(tokens)

@@ -22,6 +22,7 @@ from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.load import load_model
 from moeray.workers.models.decoder import Decoder
 from moeray.workers.models.step import Capacity, Span
+from moeray.workers.planning.plan import Plan
 from tests.support.models import GRANITE, Models
 from tests.support.oracle import logprobs, random_tokens, real_logprobs, top5_errors
 from tests.support.running import logits, make_threads
@@ -37,7 +38,7 @@ CHUNK, DECODED, SCORED = 512, 16, 2048
 def filled(path: Path, context: int, kv_dtype: kv.KvDtype, invariant: bool) -> Decoder:
     capacity = Capacity(pages_for(context), context, kv_dtype=kv_dtype)
     model = load_model(
-        open_checkpoint(path)[0], capacity, ThreadPool(make_threads().cpus, None, invariant)
+        open_checkpoint(path)[0], Plan(capacity), ThreadPool(make_threads().cpus, None, invariant)
     )
     page = model.read_page(0)
     shape, rng = kv.read_values(page["kv"]).shape, np.random.default_rng(0)
@@ -84,7 +85,7 @@ def error() -> None:
             for kv_dtype in ("bf16", "q8"):
                 capacity = Capacity(pages_for(SCORED), SCORED, CHUNK, 1, CHUNK, kv_dtype)
                 found = logits(
-                    load_model(open_checkpoint(path)[0], capacity, make_threads()), tokens
+                    load_model(open_checkpoint(path)[0], Plan(capacity), make_threads()), tokens
                 )
                 median, p95 = np.percentile(top5_errors(expected, found), [50, 95])
                 print(f"{name}, {len(tokens)} tokens, {kv_dtype}: {median:.4f} / {p95:.3f}")

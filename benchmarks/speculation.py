@@ -37,7 +37,7 @@ from moeray.workers.engine.sampling import Sampler
 from moeray.workers.engine.stepper import Stepper
 from moeray.workers.load import load_model
 from moeray.workers.models.step import Capacity, Span
-from moeray.workers.planning.plan import draft_capacity
+from moeray.workers.planning.plan import Plan
 from moeray.workers.speculation.draft_model import ModelDrafter
 from moeray.workers.speculation.ngram import NgramDrafter
 from tests.support.running import make_threads
@@ -108,11 +108,9 @@ def engine(args: argparse.Namespace) -> None:
     drafter: Drafter = NgramDrafter()
     if args.draft:
         draft = open_checkpoint(args.draft)[0]
-        model = load_model(
-            draft, draft_capacity(draft.spec, CAPACITY), threads, args.draft_quantize
-        )
+        model = load_model(draft, Plan(CAPACITY, args.draft_quantize).of_draft(draft.spec), threads)
         drafter = ModelDrafter(model, checkpoint.spec.vocab_size)
-    models = [load_model(checkpoint, CAPACITY, threads) for _ in range(2)]
+    models = [load_model(checkpoint, Plan(CAPACITY), threads) for _ in range(2)]
     sampling = Sampling(temperature=args.temperature)
     for name in args.workloads:
         models.reverse()  # one may have been luckier with its memory
@@ -172,7 +170,7 @@ def steps(args: argparse.Namespace) -> None:
     checkpoint, vocabulary = open_checkpoint(args.model)
     tokens = Tokenizer(vocabulary).encode(inspect.getsource(difflib))
     pages = range(args.depth // 64 + 2)
-    model = load_model(checkpoint, Capacity(len(pages), 64 * len(pages)), make_threads())
+    model = load_model(checkpoint, Plan(Capacity(len(pages), 64 * len(pages))), make_threads())
     for start in range(0, args.depth, 1024):
         model.forward([Span(tokens[start : min(start + 1024, args.depth)], start, pages)])
     times: dict[int, list[float]] = {count: [] for count in (1, 2, 3, 4, 6, 8, 12, 16)}

@@ -22,9 +22,11 @@ from moeray.workers.checkpoints.trades import Trades
 from moeray.workers.experts.in_process import InProcessExperts
 from moeray.workers.experts.mailbox import MailboxExperts, MailboxServer
 from moeray.workers.experts.shard import ExpertShard
+from moeray.workers.experts.workers import ExpertWorkers
 from moeray.workers.load import load_model
 from moeray.workers.models.decoder import Decoder
 from moeray.workers.models.step import Capacity
+from moeray.workers.planning.plan import Plan
 
 PIECE, DECODED = 512, 24
 CAPACITY = Capacity(pages_for(PIECE), PIECE, step_tokens=PIECE)
@@ -45,7 +47,9 @@ def accuracy(checkpoint: Checkpoint, tokens: list[int], pieces: int) -> None:
     following = [token for start in starts for token in tokens[start + 1 : start + PIECE + 1]]
 
     def predicted(trades: Trades) -> np.ndarray:
-        model = load_model(trades.apply(checkpoint), CAPACITY, threads, experts=experts)
+        model = load_model(
+            trades.apply(checkpoint), Plan(CAPACITY), threads, ExpertWorkers(experts)
+        )
         return np.concatenate([predictions(model, tokens[at : at + PIECE]) for at in starts])
 
     trained = predicted(Trades())
@@ -70,7 +74,7 @@ def speed(checkpoint: Checkpoint, tokens: list[int], rounds: int, shared: bool) 
         shard.spec = traded.spec  # which shapes the slots
         servers.append(MailboxServer(shard, clients=1, placement=0))
         experts = MailboxExperts([servers[-1].address], 0, 0, threads, shared)
-        return load_model(traded, CAPACITY, threads, experts=experts)
+        return load_model(traded, Plan(CAPACITY), threads, ExpertWorkers(experts))
 
     same_work = {name: trades for name, trades in TRADES.items() if not trades.expert_scale}
     models = [load(trades) for trades in (Trades(), *same_work.values())]

@@ -188,6 +188,10 @@ class Settings(BaseModel):
         workers = [] if self.device == "cpu" else self.device.split(",")
         return tuple(tuple(int(name[5:] or 0) for name in each.split("+")) for each in workers)
 
+    def devices(self, worker: int) -> list[str]:
+        """An attention worker's GPUs, as torch names them."""
+        return [f"cuda:{gpu}" for gpu in self.gpus[worker]] if self.gpus else []
+
     @property
     def sampling(self) -> dict[str, float]:
         return self.model_dump(include=set(SAMPLING), exclude_none=True)

@@ -30,6 +30,7 @@ class Batch:
     positions: Tensor  # [tokens] int32
     owners: Tensor  # [tokens] int32, rows of `page_table`, counting up from 0
     page_table: Tensor  # [sequences, pages] int32
+    slots: Tensor = None  # [sequences] int32, where layers have state of a fixed size
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ def smollm() -> Path:
 
 
 def pytest_addoption(parser):
-    parser.addoption("--llama-cpp", type=Path, help="a built llama.cpp checkout to compare with")
+    parser.addoption("--llama-cpp", type=Path, help="llama.cpp's source, built or not")
     parser.addoption("--long-context", type=int, default=16_384, help="the long test's tokens")
     parser.addoption("--kuberay-crd", type=Path, help="KubeRay's ray.io_rayservices.yaml")
     parser.addoption("--nvcc", metavar="ARCH", help="compile FlashInfer's MLA module, as for 8.9")
@@ -48,6 +48,8 @@ def pytest_addoption(parser):
 def pytest_itemcollected(item):
     if "tool" in item.fixturenames:
         item.add_marker(pytest.mark.tools)
+    if "llama_cpp" in item.fixturenames:
+        item.add_marker(pytest.mark.llama_cpp)
 
 
 @pytest.fixture(scope="session")

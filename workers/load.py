@@ -1,31 +1,68 @@
-"""Builds a decoder that runs on the CPU."""
+"""The one way from a checkpoint and a plan to a running model."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TypeAlias
 
 from moeray.kernels.cpu import CpuOps, ThreadPool
 from moeray.kernels.matrix import Arena
 from moeray.workers.checkpoints.checkpoint import Checkpoint
-from moeray.workers.checkpoints.weights import Progress, Quantize, WeightLoader
-from moeray.workers.experts.in_process import InProcessExperts
+from moeray.workers.checkpoints.weights import Progress, WeightLoader
+from moeray.workers.engine.drafts.drafter import Drafter
 from moeray.workers.experts.shard import ExpertShard
+from moeray.workers.experts.workers import ExpertWorkers, InProcessWorker
 from moeray.workers.models.decoder import Decoder
-from moeray.workers.models.experts import Experts
-from moeray.workers.models.step import Capacity
+from moeray.workers.models.split import SplitModel
+from moeray.workers.planning.plan import Plan
+from moeray.workers.speculation.draft_model import ModelDrafter
+from moeray.workers.speculation.mtp import MtpDrafter
+
+LoadedModel: TypeAlias = Decoder | SplitModel
 
 
 def load_model(
     checkpoint: Checkpoint,
-    capacity: Capacity,
+    plan: Plan,
     threads: ThreadPool,
-    quantize: Quantize = None,
-    experts: Experts | None = None,
+    workers: ExpertWorkers | None = None,
+    gpus: Sequence[str] = (),
     progress: Progress | None = None,
-    overlap: bool = False,
-) -> Decoder:
-    """Without `experts`, the routed experts are loaded into this process.
+) -> LoadedModel:
+    """Without `workers`, the routed experts are loaded into this process.
 
-    `overlap` pays where the experts have cores of their own.
+    `gpus` has a device, as torch names it, for each of the plan's cards.
     """
-    experts = experts or InProcessExperts(
-        ExpertShard(checkpoint, threads, 0, 1, quantize, progress)
-    )
-    weights = WeightLoader(checkpoint, CpuOps(threads), threads, quantize, progress, Arena().take)
-    return Decoder(weights, experts, capacity, overlap)
+    if workers is None:
+        layers = plan.host_layers(checkpoint.spec)
+        shard = ExpertShard(checkpoint, threads, 0, 1, plan.quantize, progress, layers)
+        workers = InProcessWorker(shard, for_gpu=bool(plan.cards))
+    weights = WeightLoader(checkpoint, CpuOps(threads), threads, plan.quantize, progress)
+    model: LoadedModel
+    if plan.cards:
+        from moeray.workers.gpu.load import load_on_gpus  # the CPU path never imports torch
+
+        model = load_on_gpus(weights, plan, workers, gpus)
+        if not workers.remote:  # whose experts may be far from loaded
+            model.warm_up()
+    else:
+        weights = replace(weights, memory=Arena().take)
+        model = Decoder(
+            weights, workers.experts, plan.capacity, workers.remote, counters=workers.counters
+        )
+    checkpoint.require_unchanged()  # last, since a load can take many minutes
+    return model
+
+
+def load_drafter(
+    model: LoadedModel,
+    draft: Checkpoint | None,
+    plan: Plan,
+    threads: ThreadPool,
+    gpus: Sequence[str] = (),
+    progress: Progress | None = None,
+) -> Drafter | None:
+    """The draft model or the MTP layer, if there is one. `plan` is that of `model`."""
+    if draft:
+        small = load_model(draft, plan.of_draft(draft.spec), threads, None, gpus[:1], progress)
+        return ModelDrafter(small, model.spec.vocab_size)
+    return MtpDrafter(model.mtp) if model.mtp else None

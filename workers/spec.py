@@ -1,9 +1,14 @@
-"""Everything that tells one model from another, as data."""
+"""What a model is, layer by layer, as data."""
 
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from functools import cached_property
+from typing import Any, ClassVar, Literal, TypeAlias
 
-HeadNorm: TypeAlias = Literal["each", "all"] | None  # an RMS norm of each head, or of all as one
+Precision: TypeAlias = Literal["any", "q8", "exact"]  # the coarsest that --quantize may choose
+Facts: TypeAlias = dict[str, Any]  # JSON that goes into cache keys, and so is a stored format
 
 
 @dataclass(frozen=True)
@@ -25,69 +30,112 @@ class Rope:
 
 
 @dataclass(frozen=True)
-class Indexer:
-    """Sparse attention: chooses the `top` positions that a token attends to.
+class Weight:
+    """A tensor that a checkpoint must have. A vector is one row."""
 
-    Rope turns the first values of its heads and of its key.
+    rows: int
+    columns: int
+    precision: Precision = "any"
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Working memory, with a row for each token of a step."""
+
+    width: int
+    dtype: Literal["float32", "int32"] = "float32"
+
+
+@dataclass(frozen=True)
+class RotatedKeys:
+    """Columns of a cached row that hold heads, whose first values `rope` has turned."""
+
+    start: int
+    stop: int
+    head_dims: int
+    rope: Rope
+
+
+@dataclass(frozen=True)
+class PagedArray:
+    """State that grows with the tokens. Its rows have the type that --kv-dtype gives."""
+
+    dims: int
+    keys: tuple[RotatedKeys, ...] = ()
+    tokens_per_row: int = 1
+
+
+class MixerSpec(ABC):
+    """The part of a layer that looks at other tokens, such as attention.
+
+    Each kind is a frozen dataclass in models/mixers/. No other code knows the kinds: it asks them.
     """
 
-    heads: int
-    dims: int
-    top: int
-    adjacent_pairs: bool
-    layers: tuple[int, ...]  # those that have one; each other layer uses the latest choice
-    norm_eps: float = 1e-6
+    rope: Rope | None
+    # Tensors that a file may hold as one, row after row.
+    joined_tensors: ClassVar[Mapping[str, Sequence[str]]] = {}
+    # Tensors that a file may hold although `tensors` does not ask for them.
+    spare_tensors: ClassVar[Sequence[str]] = ()
+    planned_on_gpu: ClassVar[bool] = False  # whether FlashInfer keeps a schedule for it
+
+    @abstractmethod
+    def tensors(self, hidden: int, found: Container[str]) -> dict[str, Weight]:
+        """By GGUF's names. Where files have several forms, `found` decides."""
+
+    @abstractmethod
+    def buffers(self) -> dict[str, Buffer]:
+        """All layers share those of one name."""
+
+    @abstractmethod
+    def facts(self, mixers: Sequence["MixerSpec"]) -> Facts:
+        """All that decides its values, among the model's `mixers`. A change orphans caches."""
+
+    @abstractmethod
+    def operations(self, depth: int, expanded: bool = False) -> int:
+        """For a token with `depth` before it, besides its matrices."""
+
+    def paged_arrays(self) -> dict[str, PagedArray]:
+        return {}
+
+    def sequence_arrays(self) -> dict[str, tuple[int, ...]]:
+        """State of a fixed size, in float32. A sequence starts with zeros."""
+        return {}
+
+    def unsupported(self) -> str | None:
+        """What about it the kernels cannot run."""
+        return None
+
+    def values_read(self, depth: int) -> int:
+        """From the pages, by a token with `depth` before it."""
+        return sum(depth // a.tokens_per_row * a.dims for a in self.paged_arrays().values())
+
+    def expanding_operations(self) -> int:
+        """For each earlier token, by a long step that then has `expanded` keys."""
+        return 0
+
+    def matrix_bytes(self, name: str, stored: str, packed: str) -> int | None:
+        """Of a matrix that it rearranges while loading, given its formats."""
+        return None
+
+    def cpu_only_bytes(self) -> int:
+        """Of weights that it derives for the CPU's kernels."""
+        return 0
+
+    def gpu_scratch_bytes(self, step_tokens: int, context: int) -> int:
+        return 0
+
+    def reads_earlier_layer(self) -> bool:
+        """Whether it takes a buffer as the layer before left it, and so needs the same device."""
+        return False
 
 
 @dataclass(frozen=True)
-class LatentAttention:
-    """Multi-head latent attention. A query head is its nope part, then its rope part."""
+class PageStack:
+    """One array of a page: that of every layer that declares it alike, in order."""
 
-    heads: int
-    query_rank: int  # 0 when one matrix makes the queries
-    kv_rank: int
-    nope_dims: int
-    rope_dims: int
-    value_dims: int
-    scale: float  # of the scores, with YaRN's share
-    norm_eps: float = 1e-6
-    indexer: Indexer | None = None
-
-    @property
-    def query_dims(self) -> int:
-        return self.nope_dims + self.rope_dims
-
-    @property
-    def latent_dims(self) -> int:
-        """The latent, then the rotated key."""
-        return self.kv_rank + self.rope_dims
-
-    @property
-    def cached_dims(self) -> int:
-        """Per token and layer: those, then the indexer's key."""
-        return self.latent_dims + (self.indexer.dims if self.indexer else 0)
-
-
-@dataclass(frozen=True)
-class GroupedAttention:
-    """Rope turns the first values of a head, which may be all."""
-
-    heads: int
-    kv_heads: int
-    query_dims: int
-    scale: float
-    bias: bool = False  # of queries, keys and values
-    norm: HeadNorm = None  # of queries and keys, before rope
-    norm_eps: float = 1e-6
-
-    @property
-    def value_dims(self) -> int:
-        return self.query_dims
-
-    @property
-    def cached_dims(self) -> int:
-        """Per token and layer: every key head, then every value head."""
-        return 2 * self.kv_heads * self.query_dims
+    name: str  # as those layers know it
+    array: PagedArray
+    layers: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -111,17 +159,19 @@ class ModelSpec:
     architecture: str
     vocab_size: int
     hidden: int
-    layers: int
+    mixers: tuple[MixerSpec, ...]  # one for each layer
     dense_layers: int  # the leading layers, which have no routed experts
     max_context: int
     norm_eps: float
-    attention: LatentAttention | GroupedAttention
-    rope: Rope
     routing: Routing
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
     mtp: bool = False  # the last of `layers` only drafts: it is the multi-token prediction layer
+
+    @property
+    def layers(self) -> int:
+        return len(self.mixers)
 
     @property
     def main_layers(self) -> int:
@@ -135,6 +185,25 @@ class ModelSpec:
         """The last layer has none after it for late experts to join."""
         return bool(self.routing.deferred) and self.dense_layers <= layer < self.main_layers - 1
 
-    @property
-    def indexer(self) -> Indexer | None:
-        return self.attention.indexer if isinstance(self.attention, LatentAttention) else None
+    @cached_property
+    def has_sequence_state(self) -> bool:
+        return any(mixer.sequence_arrays() for mixer in self.mixers)
+
+    @cached_property
+    def page_stacks(self) -> dict[str, PageStack]:
+        """By their names in stored blocks. Further shapes of "kv" are "kv.1", "kv.2" and so on."""
+        layers: dict[tuple[str, PagedArray], list[int]] = {}
+        for layer, mixer in enumerate(self.mixers):
+            for declared in mixer.paged_arrays().items():
+                layers.setdefault(declared, []).append(layer)
+        stacks, seen = {}, Counter[str]()
+        for (name, array), own in layers.items():
+            stored = f"{name}.{seen[name]}" if seen[name] else name
+            stacks[stored] = PageStack(name, array, tuple(own))
+            seen[name] += 1
+        return stacks
+
+
+def unless_default(**values: tuple[Any, Any]) -> Facts:
+    """From (value, default) pairs. Facts leave out defaults, so a new setting orphans no cache."""
+    return {name: value for name, (value, default) in values.items() if value != default}

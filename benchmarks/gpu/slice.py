@@ -21,10 +21,10 @@ from moeray.kernels.ops import PAGE_TOKENS, pages_for
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.experts.shard import ExpertShard
 from moeray.workers.experts.workers import InProcessWorker
-from moeray.workers.gpu.load import load_gpu_model
+from moeray.workers.load import load_model
 from moeray.workers.machine.cards import find_card
 from moeray.workers.models.step import Span
-from moeray.workers.planning.planner import plan_gpu
+from moeray.workers.planning.planner import make_plan
 from moeray.workers.planning.rates import Rates, Speeds
 from tests.support.oracle import INT8_LIMITS, top5_errors
 
@@ -60,18 +60,15 @@ class Bench:
         self.checkpoint, _ = open_checkpoint(path)
         threads = ThreadPool(sorted(os.sched_getaffinity(0)))
         self.shard = ExpertShard(self.checkpoint, threads)
-        self.plan = plan_gpu(
+        self.plan = make_plan(
             self.checkpoint,
             [20 * 10**9],
             max_context=scale.context,
             hot_experts=0,
             available=1 << 50,
         )
-        hosts = InProcessWorker(self.shard)
-        self.model = load_gpu_model(
-            self.checkpoint, self.plan, [scale.device], threads, hosts, flashinfer=scale.real
-        )
-        self.model.warm_up()
+        workers = InProcessWorker(self.shard, for_gpu=True)
+        self.model = load_model(self.checkpoint, self.plan, threads, workers, [scale.device])
         [self.card] = self.model.parts
 
     def record_graphs(self) -> Iterator[str]:
@@ -83,7 +80,7 @@ class Bench:
         """The whole context, which the later measurements find in the cache."""
         ceilings, count = self.ceilings, min(self.model.capacity.step_tokens, self.scale.context)
         speeds = Speeds(1, 1, ceilings.memory, ceilings.arithmetic, ceilings.pcie)
-        rates = Rates(self.checkpoint, None, self.plan, speeds)
+        rates = Rates(self.checkpoint, self.plan, speeds)
         self.card.experts.stream_from, depths = count, range(0, self.scale.context, count)
         for turn, depth in enumerate([0, *depths]):  # the first may compile
             span, began = span_of(self._tokens(count), depth), time.perf_counter()

@@ -62,14 +62,14 @@ class Oracle:
     def __init__(self, checkpoint: Checkpoint, shard: ExpertShard, ops: CudaOps) -> None:
         self._checkpoint, self._shard, self._ops = checkpoint, shard, ops
         spec, floats = checkpoint.spec, self._floats
-        heads = spec.attention.heads
+        heads = spec.mixers[0].heads
         config = transformers.DeepseekV3Config(  # the other defaults are V3's
             vocab_size=spec.vocab_size,
             hidden_size=spec.hidden,
             num_hidden_layers=spec.layers,
             num_attention_heads=heads,
             num_key_value_heads=heads,
-            q_lora_rank=spec.attention.query_rank,
+            q_lora_rank=spec.mixers[0].query_rank,
             first_k_dense_replace=0,
             n_routed_experts=spec.routing.experts,
             num_experts_per_tok=spec.routing.active,

@@ -31,7 +31,7 @@ def run(settings: Settings, suite: Suite, json_path: Path | None) -> None:
         memory, cpu = machine["read_bytes_per_second"], machine["int8_ops_per_second"]
         print(f"{machine['isa']}: reads {memory / 1e9:.1f} GB/s, computes {cpu / 1e9:.0f} GOP/s")
         speeds = Speeds(memory, cpu, gpu_memory=math.nan, gpu=math.nan, pcie=math.nan)
-        rates = Rates(config.checkpoint, settings.quantize, config.plan, speeds)
+        rates = Rates(config.checkpoint, config.plan, speeds)
     _write(report, json_path)
 
     def measure(url: str) -> None:

@@ -5,29 +5,20 @@ from collections.abc import Callable
 
 from moeray.kernels.cpu import ThreadPool
 from moeray.workers.errors import ExpertsUnavailable
-from moeray.workers.experts.staging import StageOrder
 from moeray.workers.experts.tcp.client import Table, TcpExperts
-from moeray.workers.models.experts import Experts
+from moeray.workers.experts.workers import ExpertWorkers
 from moeray.workers.spec import ModelSpec
 
 RETRY_SECONDS = 0.2
 
 
-class ExpertHosts:
-    """As `SameHostWorkers`, without mailboxes or staging for a GPU."""
-
-    client = version = 0
-    addresses = ()
-
+class ExpertHosts(ExpertWorkers):
     def __init__(self, spec: ModelSpec, threads: ThreadPool, report: Callable[..., None]) -> None:
         self._tcp = TcpExperts(spec, threads.invariant)
-        self.experts: Experts = self._tcp.on(threads)
+        super().__init__(self._tcp.on(threads), remote=True)
         self.table: Table | None = None  # any thread may set it
         self._report = report
         report(stalled=True)
-
-    def stage(self, order: StageOrder) -> None:
-        raise ExpertsUnavailable("Experts on other hosts cannot be copied to a GPU.")
 
     def counters(self) -> dict[str, float]:
         return self._tcp.counters()

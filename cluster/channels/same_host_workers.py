@@ -11,13 +11,13 @@ from moeray.workers.errors import ExpertsUnavailable
 from moeray.workers.experts.callback import CallbackExperts
 from moeray.workers.experts.mailbox import MailboxExperts
 from moeray.workers.experts.staging import StageOrder
-from moeray.workers.models.experts import Experts
+from moeray.workers.experts.workers import ExpertWorkers
 
 RETRY_SECONDS = 0.2
 STAGE_SECONDS = 30
 
 
-class SameHostWorkers:
+class SameHostWorkers(ExpertWorkers):
     def __init__(
         self, placement: Placement, member: Member, threads: ThreadPool, use_mailbox: bool
     ) -> None:
@@ -38,7 +38,7 @@ class SameHostWorkers:
                 placement.shares_cores(member),
                 self._object_refs,
             )
-        self.experts: Experts = self._mailbox or CallbackExperts(threads, self._object_refs)
+        super().__init__(self._mailbox or CallbackExperts(threads, self._object_refs))
 
     @property
     def addresses(self) -> list[Any]:

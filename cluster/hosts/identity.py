@@ -3,7 +3,7 @@
 import hashlib
 
 from moeray.workers.checkpoints.checkpoint import Checkpoint, is_routed
-from moeray.workers.checkpoints.weights import Quantize
+from moeray.workers.checkpoints.quantize import Quantize
 
 SAMPLES = 64
 

@@ -4,7 +4,6 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from moeray.cluster.api.model import Defaults, ModelCard
 from moeray.cluster.placement import Placement, place
@@ -25,9 +24,8 @@ from moeray.workers.errors import UserError
 from moeray.workers.experts.shard import require_experts
 from moeray.workers.machine.memory import NodeMemory, node_memory
 from moeray.workers.machine.topology import Topology, discover
-from moeray.workers.planning.cards import GpuPlan
-from moeray.workers.planning.plan import Plan, plan_memory
-from moeray.workers.planning.planner import plan_gpu
+from moeray.workers.planning.plan import Plan
+from moeray.workers.planning.planner import make_plan
 from moeray.workers.speculation.vocabulary import require_same_tokens
 
 
@@ -43,10 +41,7 @@ class ServerConfig:
 
     @property
     def host_layers(self) -> Sequence[int]:
-        """Those whose experts are in RAM."""
-        if isinstance(self.plan, GpuPlan):
-            return self.plan.host_layers
-        return self.checkpoint.spec.expert_layers
+        return self.plan.host_layers(self.checkpoint.spec)
 
     def ram_bytes(self) -> dict[str, int]:
         """Each worker's, with its KV pool full."""
@@ -113,7 +108,7 @@ def prepare(
 
     name, *aliases = settings.served_model_name or [_default_name(settings.model)]
     context, vocab_size = plan.capacity.context, checkpoint.spec.vocab_size
-    shifts = ContextShift.of(context, settings.context_shift) is not None
+    shifts = ContextShift.of(checkpoint.spec, context, settings.context_shift) is not None
     card = ModelCard(
         name,
         context,
@@ -145,6 +140,8 @@ def _open_draft(model: str, target: Vocabulary, fetch: Fetch) -> Checkpoint:
     except UserError as error:
         raise UserError(f"--speculate takes off, ngram, mtp or a draft model. {error}") from None
     require_same_tokens(target, vocabulary)
+    if draft.spec.has_sequence_state:
+        raise UserError(f"{model} has recurrent layers, so it cannot draft. Use --speculate ngram.")
     return draft
 
 
@@ -153,23 +150,23 @@ def _plan(
     checkpoint: Checkpoint,
     draft: Checkpoint | None,
     placement: Placement,
-    gpu_bytes: list[int] | None,
+    gpu_bytes: list[int],
     memory: int | None,
 ) -> Plan:
-    common: dict[str, Any] = {
-        "draft": draft,
-        "quantize": settings.quantize,
-        "kv_dtype": settings.kv_dtype,
-        "kv_tokens": settings.kv_tokens,
-        "max_context": settings.max_context,
-        "expert_workers": None if settings.hosted else len(placement.of("expert")),
-        "attention_workers": len(placement.of("attention")),
-        "available": memory,
-    }
-    if gpu_bytes is None:
-        return plan_memory(checkpoint, **common)
-    layers, hot = settings.gpu_layers, 0 if settings.hosted else settings.hot_experts
-    return plan_gpu(checkpoint, gpu_bytes, gpu_layers=layers, hot_experts=hot, **common)
+    return make_plan(
+        checkpoint,
+        gpu_bytes,
+        draft=draft,
+        quantize=settings.quantize,
+        kv_dtype=settings.kv_dtype,
+        kv_tokens=settings.kv_tokens,
+        max_context=settings.max_context,
+        gpu_layers=settings.gpu_layers,
+        hot_experts=0 if settings.hosted else settings.hot_experts,
+        expert_workers=None if settings.hosted else len(placement.of("expert")),
+        attention_workers=len(placement.of("attention")),
+        available=memory,
+    )
 
 
 def _nodes(topology: Topology, memory: int | None) -> dict[int, NodeMemory]:

@@ -8,13 +8,13 @@ from moeray.workers.errors import UserError
 from moeray.workers.machine.cards import find_card
 
 
-def usable_gpu_bytes(settings: Settings, find_gpus: bool) -> list[int] | None:
+def usable_gpu_bytes(settings: Settings, find_gpus: bool) -> list[int]:
     """What every attention worker may use of its first GPU, its second..., if it has any."""
     gpus = settings.gpus
     if not gpus:
         if settings.gpu_memory or settings.gpu_layers or settings.hot_experts:
             raise UserError("--gpu-memory, --gpu-layers and --hot-experts need --device cuda.")
-        return None
+        return []
     if settings.attention_workers not in (1, len(gpus)):
         raise UserError("Name a GPU for each attention worker, as in --device cuda:0,cuda:1.")
     limits, count = settings.gpu_memory or (sys.maxsize,), len(gpus[0])

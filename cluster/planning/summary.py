@@ -10,8 +10,7 @@ from moeray.cluster.planning.config import ServerConfig
 from moeray.cluster.planning.described_hosts import Share
 from moeray.cluster.settings import Settings
 from moeray.kernels.ops import PAGE_TOKENS
-from moeray.workers.planning.cards import CardPlan, GpuPlan
-from moeray.workers.planning.plan import GB
+from moeray.workers.planning.plan import GB, CardPlan, Plan
 from moeray.workers.planning.rates import Rates, Speeds
 
 _NEXT_LINE = "\n" + " " * 15
@@ -36,16 +35,16 @@ def summarize(config: ServerConfig, numbered_cpus: bool = True) -> str:
         lines = [
             f"{_where(member, numbered_cpus)}: {(ram[member.name] - plan.kv_bytes) / GB:.1f} GB"
         ]
-        if isinstance(plan, GpuPlan):
+        if plan.cards:
             for card, gpu in zip(plan.cards, settings.gpus[member.index], strict=True):
-                lines += _on_gpu(plan, card, gpu)
+                lines += _on_gpu(plan, card, gpu, config.host_layers)
         else:
             lines[0] += f", and up to {pool}"
         rows[member.name] = _NEXT_LINE.join(lines)
     for member in placement.of("expert"):
         rows[member.name] = f"{_where(member, numbered_cpus)}: {ram[member.name] / GB:.1f} GB"
     if draft := config.draft:
-        where = "first GPU" if isinstance(plan, GpuPlan) else "cores"
+        where = "first GPU" if plan.cards else "cores"
         rows["draft model"] = (
             f"{draft.spec.layers} layers, on attention's {where} and counted there"
         )
@@ -84,9 +83,9 @@ def summarize_hosts(shares: Sequence[Share]) -> Iterator[str]:
 
 def summarize_rates(config: ServerConfig, speeds: Speeds) -> str:
     plan = config.plan
-    rates = Rates(config.checkpoint, config.settings.quantize, plan, speeds)
+    rates = Rates(config.checkpoint, plan, speeds)
     machine = f"RAM {speeds.memory / GB:g} GB/s, CPU {speeds.cpu / 1e12:g} TOPS"
-    if isinstance(plan, GpuPlan):
+    if plan.cards:
         machine += (
             f", GPU {speeds.gpu_memory / GB:g} GB/s and {speeds.gpu / 1e12:g} TFLOPS, "
             f"PCIe {speeds.pcie / GB:g} GB/s"
@@ -124,8 +123,8 @@ def _printable(value: object) -> str:
     return str(value).encode(errors="replace").decode()
 
 
-def _on_gpu(plan: GpuPlan, card: CardPlan, gpu: int) -> list[str]:
-    capacity, remote = plan.capacity, [layer for layer in card.packed if layer in plan.host_layers]
+def _on_gpu(plan: Plan, card: CardPlan, gpu: int, host_layers: Sequence[int]) -> list[str]:
+    capacity, remote = plan.capacity, [layer for layer in card.packed if layer in host_layers]
     hot = card.places.get(remote[0], 0) if remote else 0
     pinned, working = len(card.packed) - len(remote), card.buffer_bytes + card.scratch_bytes
     experts = f"routed experts: all of {pinned} layers, {hot} hot in each other"

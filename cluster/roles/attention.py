@@ -3,7 +3,6 @@
 import asyncio
 import dataclasses
 from concurrent.futures import Future, wait
-from typing import Any
 
 from moeray.cluster.cache.export import PageForm
 from moeray.cluster.channels.cache_client import CacheClient
@@ -11,7 +10,7 @@ from moeray.cluster.channels.expert_hosts import ExpertHosts
 from moeray.cluster.channels.link_server import LinkServer
 from moeray.cluster.channels.peer import Peer
 from moeray.cluster.channels.same_host_workers import SameHostWorkers
-from moeray.cluster.roles.attention_model import ModelLoader, Remote
+from moeray.cluster.planning.numerics import numerics_of
 from moeray.cluster.roles.worker import FLUSH_SECONDS, Worker, until
 from moeray.cluster.settings import Settings
 from moeray.cluster.status import Status
@@ -22,7 +21,10 @@ from moeray.workers.engine.engine import Engine
 from moeray.workers.engine.guided_samplers import samplers_for
 from moeray.workers.engine.store.fingerprint import start_key_seed
 from moeray.workers.experts.tcp.client import Table
+from moeray.workers.experts.workers import ExpertWorkers
+from moeray.workers.load import load_drafter, load_model
 from moeray.workers.planning.plan import Plan
+from moeray.workers.speculation.ngram import NgramDrafter
 
 SEED_SECONDS = 30
 
@@ -42,33 +44,32 @@ class AttentionWorker(Worker):
         self._checkpoint, self._draft = checkpoint, draft
         self._vocabulary = vocabulary
         self._plan = plan
-        self._remote: Remote | None = None
+        self._workers: ExpertWorkers | None = None
         self._engine: Engine | None = None
         self._store: CacheClient | None = None
         self._seed: Future[bytes] | None = None
 
     def start(self) -> None:
-        settings = self._settings
-        store = None
-        remote: Remote | None = None
-        threads = ThreadPool(self.member.cpus, settings.isa, settings.deterministic)
+        settings, member, store = self._settings, self.member, None
+        threads = ThreadPool(member.cpus, settings.isa, settings.deterministic)
         self.update(isa=threads.isa)
         if caches := self.placement.of("cache"):
             self._store = store = CacheClient(settings.cache_dir, Peer(caches[0]))
-            self._seed = self._start_seed(threads.isa)
+            numerics = numerics_of(settings, threads.isa, len(self.placement.of("expert")))
+            self._seed = start_key_seed(self._checkpoint, settings.cache_dir, numerics)
+        workers: ExpertWorkers | None = None
         if settings.hosted:
-            remote = ExpertHosts(self._checkpoint.spec, threads, self.update)
+            workers = ExpertHosts(self._checkpoint.spec, threads, self.update)
         elif self.placement.of("expert"):
-            remote = SameHostWorkers(
-                self.placement, self.member, threads, settings.transport == "auto"
-            )
-        loader = ModelLoader(settings, self._plan, self.member.index, threads, self.count_loaded)
-        model, self._model_counters = loader.model(self._checkpoint, remote)
-        drafter = loader.drafter(model, self._draft)
-        self._checkpoint.require_unchanged()  # last, since a load can take many minutes
+            workers = SameHostWorkers(self.placement, member, threads, settings.transport == "auto")
+        gpus = settings.devices(member.index)
+        model = load_model(self._checkpoint, self._plan, threads, workers, gpus, self.count_loaded)
+        drafter = load_drafter(model, self._draft, self._plan, threads, gpus, self.count_loaded)
+        drafter = drafter or (NgramDrafter() if settings.speculate == "ngram" else None)
+        self._model_counters = model.counters
         self._any_page = model.read_page(0)
         link = LinkServer(self.host, self.member.name)
-        self._remote = remote
+        self._workers = workers
         self._engine = Engine(
             model,
             link.emit,
@@ -76,33 +77,17 @@ class AttentionWorker(Worker):
             seed=self._seed,
             samplers=samplers_for(self._vocabulary, model.spec.vocab_size),
             context_shift=settings.context_shift,
-            reconnect=remote.reconnect if remote else None,
-            refresh=remote.refresh if remote else None,
+            reconnect=workers.reconnect if workers else None,
+            refresh=workers.refresh if workers else None,
             recovery=settings.recovery_timeout,
             drafter=drafter,
         )
         link.start(self._engine)
         self.update(address=link.address)
 
-    def _start_seed(self, isa: str) -> Future[bytes]:
-        settings = self._settings
-        unusual: dict[str, Any] = {}
-        if settings.kv_dtype != "bf16":
-            unusual["kv_dtype"] = settings.kv_dtype
-        if settings.deterministic:  # then rounding counts too
-            slices = len(self.placement.of("expert")) or settings.expert_workers or 1
-            unusual["invariant"] = (isa, slices, *["hosted"] * settings.hosted)
-        return start_key_seed(
-            self._checkpoint,
-            settings.cache_dir,
-            quantize=settings.quantize,
-            device="cuda" if settings.gpus else "cpu",
-            **unusual,
-        )
-
     def follow(self, table: Table) -> None:
-        assert isinstance(self._remote, ExpertHosts)
-        self._remote.table = table
+        assert isinstance(self._workers, ExpertHosts)
+        self._workers.table = table
 
     def page_form(self) -> PageForm:
         assert self._seed
@@ -121,8 +106,7 @@ class AttentionWorker(Worker):
         del stats["failure"]
         stats["kv_usage"] = stats["used_pages"] / stats["pages"]
         stats |= {"cache_damaged": self._store.damaged} if self._store else {}
-        stats |= self._model_counters()
-        return super().counters() | stats | (self._remote.counters() if self._remote else {})
+        return super().counters() | stats | self._model_counters()
 
     def close(self) -> None:
         """End open requests, and send finished blocks to the cache."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -13,14 +13,13 @@ from moeray.cluster.verify.losses import Trial
 from moeray.cluster.verify.paths import PathFailed, Script
 from moeray.kernels.cpu import ThreadPool
 from moeray.kernels.isa import ISAS
-from moeray.kernels.ops import pages_for
 from moeray.workers.engine.sampling import Floats, logprobs
 from moeray.workers.errors import ExpertsUnavailable, UserError
 from moeray.workers.experts.mailbox import MailboxExperts, MailboxServer
 from moeray.workers.experts.shard import ExpertShard
+from moeray.workers.experts.workers import ExpertWorkers
 from moeray.workers.load import load_model
 from moeray.workers.models.step import Capacity, Model
-from moeray.workers.planning.cards import GpuPlan
 
 # In nats. With 8-bit activations, a mere change in the order of a sum can reach a third of these.
 MEDIAN_LIMIT = 0.3
@@ -70,10 +69,9 @@ def verify(
     config: ServerConfig, threads: ThreadPool, script: Script, on_gpu: ServerConfig | None = None
 ) -> Iterator[Verdict]:
     """Holds one copy of the weights at a time, so it loads them again for some paths."""
-    checkpoint, quantize = config.checkpoint, config.settings.quantize
-    capacity = paths.capacity_for(script, config.settings.kv_dtype)
-    load = partial(load_model, checkpoint, capacity, quantize=quantize)
-    model: Model = load(threads)
+    checkpoint, quantize = config.checkpoint, config.plan.quantize
+    load = partial(_load, config, paths.capacity_for(script, config.settings.kv_dtype))
+    model = load(threads)
     expected = paths.plain(model, script)
     if not np.isfinite(expected).all():
         raise UserError("The plain path gives NaN or infinite logits. Check the model's files.")
@@ -93,7 +91,9 @@ def verify(
                 addresses.append(server.address)
             own = ThreadPool(threads.cpus, threads.isa, threads.invariant)
             experts = MailboxExperts(addresses, 0, 0, own, shares_cores=True)
-            return paths.chunked(load(own, experts=experts), script)  # whole steps outgrow a slot
+            return paths.chunked(
+                load(own, ExpertWorkers(experts)), script
+            )  # whole steps outgrow a slot
 
     def on(isa: str) -> Floats:
         if (other := ThreadPool(threads.cpus, isa)).isa != isa:
@@ -106,24 +106,21 @@ def verify(
         if isa != threads.isa:
             yield judge(isa, expected, partial(on, isa))
     if on_gpu:
-        model = _load_on_gpu(on_gpu, threads)
+        model = _load(on_gpu, on_gpu.plan.capacity, threads)
         for path in (paths.plain, *paths.ENGINE_PATHS):
             yield judge(f"gpu {path.__name__}", expected, partial(path, model, script))
 
 
 def trial(config: ServerConfig, threads: ThreadPool, text: Sequence[int]) -> Trial:
     """On the device that would serve it."""
-    if isinstance(config.plan, GpuPlan):
-        return Trial.of(_load_on_gpu(config, threads), text)
-    settings = config.settings
-    capacity = Capacity(pages_for(len(text)), len(text), kv_dtype=settings.kv_dtype)
-    return Trial.of(load_model(config.checkpoint, capacity, threads, settings.quantize), text)
+    return Trial.of(_load(config, config.plan.capacity, threads), text)
 
 
-def _load_on_gpu(config: ServerConfig, threads: ThreadPool) -> Model:
-    from moeray.workers.gpu.load import load_gpu_model  # the CPU's paths never import torch
-
-    settings, plan = config.settings, config.plan
-    assert isinstance(plan, GpuPlan)
-    devices = [f"cuda:{gpu}" for gpu in settings.gpus[0]]
-    return load_gpu_model(config.checkpoint, plan, devices, threads, quantize=settings.quantize)
+def _load(
+    config: ServerConfig,
+    capacity: Capacity,
+    threads: ThreadPool,
+    workers: ExpertWorkers | None = None,
+) -> Model:
+    plan = replace(config.plan, capacity=capacity)
+    return load_model(config.checkpoint, plan, threads, workers, config.settings.devices(0))

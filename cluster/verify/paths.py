@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from moeray.cluster.cache.store import DiskStore
 from moeray.kernels.kv import KvDtype
@@ -22,7 +21,7 @@ from moeray.workers.engine.job import Job
 from moeray.workers.engine.messages import Request
 from moeray.workers.engine.sampling import Floats, Sampler
 from moeray.workers.engine.stepper import Stepper
-from moeray.workers.models.step import Capacity, Model, Span
+from moeray.workers.models.step import Capacity, Model, Page, Span
 
 REPLY_TOKENS = 32
 ODD_CHUNK = 100
@@ -78,6 +77,7 @@ def plain(model: Model, script: Script) -> Floats:
         logits = model.forward([Span(tokens[start:stop], start, range(pages_for(stop)))])
         if stop >= prompt:
             rows.append(logits[0].copy())
+        model.commit([stop - start])
     return np.stack(rows)
 
 
@@ -245,8 +245,11 @@ class Narrowed:
     def forward(self, spans: Sequence[Span]) -> Floats:
         return self._model.forward(spans)
 
-    def read_page(self, page: int) -> dict[str, NDArray[Any]]:
+    def commit(self, counts: Sequence[int]) -> None:
+        self._model.commit(counts)
+
+    def read_page(self, page: int) -> Page:
         return self._model.read_page(page)
 
-    def write_page(self, page: int, arrays: dict[str, NDArray[Any]]) -> None:
+    def write_page(self, page: int, arrays: Page) -> None:
         self._model.write_page(page, arrays)

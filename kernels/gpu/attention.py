@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 
 class Attention(Protocol):
-    """Causal attention for every layer of a step, or of every replay of one."""
+    """Causal attention for the layers with one shape of heads, in a step or every replay of it."""
 
     def plan(self, lengths: Sequence[tuple[int, int]]) -> None:
         """Take each sequence's new and total tokens. The page table must be written by now."""
@@ -25,11 +25,16 @@ class Attention(Protocol):
 
 
 class AttentionMaker:
-    """The first step settles which kernels a model uses."""
+    """The first step settles which kernels each shape of heads uses."""
 
     def __init__(self, device: torch.device, flashinfer: bool) -> None:
-        self.kernels = None if flashinfer else "triton"
+        self._flashinfer = flashinfer
+        self._settled: dict[Heads, str] = {}
         self.workspace = torch.zeros(ATTENTION_BYTES, dtype=torch.uint8, device=device)
+
+    @property
+    def kernels(self) -> str:
+        return " and ".join(sorted(set(self._settled.values())))
 
     def planned(
         self,
@@ -39,7 +44,9 @@ class AttentionMaker:
         lengths: Sequence[tuple[int, int]],
         replayed: bool,
     ) -> Attention:
-        if self.kernels == "triton":
+        if not self._flashinfer:
+            self._settled[heads] = "triton"
+        if self._settled.get(heads) == "triton":
             return OwnAttention(heads, batch, self.workspace)
         try:
             if cache.dtype != torch.bfloat16:
@@ -50,13 +57,13 @@ class AttentionMaker:
             attention = kind(heads, batch, self.workspace, replayed)
             attention.plan(lengths)
         except Exception as error:  # it is absent, refuses the shape, or cannot compile
-            if self.kernels:
+            if heads in self._settled:
                 raise
             logger.warning(
                 "Attention uses slower Triton kernels, because FlashInfer cannot serve: %s",
                 str(error).partition("\n")[0],
             )
-            self.kernels = "triton"
+            self._settled[heads] = "triton"
             return OwnAttention(heads, batch, self.workspace)
-        self.kernels = "flashinfer"
+        self._settled[heads] = "flashinfer"
         return attention

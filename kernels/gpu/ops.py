@@ -227,10 +227,10 @@ class CudaOps:
     ) -> None:
         """Attention itself, in bfloat16, inside `run`. `lengths` limits it to the first spans."""
         step = self._step
-        if step.attention is None:
-            lengths = lengths or step.lengths
-            step.attention = self.attention.planned(heads, cache, batch, lengths, step.replayed)
-        step.attention.run(queries, cache, out)
+        if heads not in step.attentions:
+            shape = heads, cache, batch, lengths or step.lengths
+            step.attentions[heads] = self.attention.planned(*shape, step.replayed)
+        step.attentions[heads].run(queries, cache, out)
 
     @contextmanager
     def _absorbed(

@@ -90,7 +90,7 @@ MISTAKES = {
     "dense attention in GLM-5": ("glm-5", "attention", indexer_with(top=len(TOKENS))),
     "GLM-5's index rope in V3.2": ("v3.2", "attention", indexer_with(adjacent_pairs=True)),
     "V3.2's index rope in GLM-5": ("glm-5", "attention", indexer_with(adjacent_pairs=False)),
-    "the first layer's choice in all": ("glm-5", "attention", indexer_with(layers=(0,))),
+    "the first layer's choice in all": ("glm-5", "later layers", lambda _: {"shared": True}),
     "no Llama 3 scaling": ("llama", "rope", lambda _: {"stretches": ()}),
     "no biases": ("qwen2", "attention", lambda _: {"bias": False}),
     "YaRN without its amplitude": (
@@ -110,8 +110,18 @@ MISTAKES = {
 def test_the_limits_catch(models, threads, expected, mistake):
     family, name, wrong = MISTAKES[mistake]
     checkpoint, _ = open_checkpoint(models.folder(family))
-    part = getattr(checkpoint.spec, name)
-    spec = replace(checkpoint.spec, **{name: replace(part, **wrong(part))})
+    spec = checkpoint.spec
+
+    def changed(part):
+        return replace(part, **wrong(part))
+
+    changes = {
+        "routing": lambda: {"routing": changed(spec.routing)},
+        "attention": lambda: {"mixers": tuple(map(changed, spec.mixers))},
+        "later layers": lambda: {"mixers": (spec.mixers[0], *map(changed, spec.mixers[1:]))},
+        "rope": lambda: {"mixers": tuple(replace(m, rope=changed(m.rope)) for m in spec.mixers)},
+    }
+    spec = replace(spec, **changes[name]())
     found = logits(load(replace(checkpoint, spec=spec), threads), TOKENS)
     with pytest.raises(AssertionError, match="percentile"):
         assert_right(expected(family), found)

@@ -63,8 +63,14 @@ def test_other_workers_go_on_from_there_with_the_same_bits(models, killed):
         assert ask(server, PROMPT[::-1])[1] == 2944
 
 
-def test_other_kv_values_share_nothing_and_a_full_context_shifts(models, killed):
-    flags = "--kv-dtype", "q8", "--context-shift", 64, "--max-context", 3008
+def test_other_kv_values_share_nothing(models, killed):
+    with Server(models.gguf("v3", type="Q4_K"), killed, *SLOW, "--kv-dtype", "q8") as server:
+        assert "other weights, settings" in cache(server.ready(), "import", killed / "doc.prefix")
+        assert ask(server, PROMPT[:200])[1] == 0
+
+
+def test_other_rounding_shares_nothing_and_a_full_context_shifts(models, killed):
+    flags = "--context-shift", 64, "--max-context", 3008
     with Server(models.gguf("v3", type="Q4_K"), killed, *flags) as server:
         assert "other weights, settings" in cache(server.ready(), "import", killed / "doc.prefix")
         logprobs, cached = ask(server, max_tokens=100)

@@ -7,17 +7,20 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from moeray.kernels.cpu import ThreadPool
+from moeray.kernels.cpu import CpuOps, ThreadPool
 from moeray.kernels.ops import PAGE_TOKENS
+from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.checkpoints.trades import Trades
+from moeray.workers.checkpoints.weights import WeightLoader
 from moeray.workers.errors import ExpertsUnavailable
 from moeray.workers.experts.mailbox import MailboxExperts, MailboxServer
 from moeray.workers.experts.shard import ExpertShard
 from moeray.workers.experts.staging import Stager
-from moeray.workers.gpu.load import load_gpu_model
+from moeray.workers.experts.workers import ExpertWorkers
+from moeray.workers.gpu.load import load_on_gpus
 from moeray.workers.models.step import Span
-from moeray.workers.planning.planner import plan_gpu
+from moeray.workers.planning.planner import make_plan
 from tests.support.families import FAMILIES, random_model
 from tests.support.text import save_tokenizer
 
@@ -40,7 +43,7 @@ def save_tiny(family, folder, **changes):
     return folder, model
 
 
-class Hosts:
+class Hosts(ExpertWorkers):
     client, version = 1, 7
 
     def __init__(self, checkpoint, layers, count):
@@ -51,16 +54,19 @@ class Hosts:
             for index in range(count)
         ]
         self.stagers = [Stager(shard) for shard in self.shards]
-        self.orders = []
+        self.orders, self.remote = [], False
         self.stages_left = NEVER
         self.restart()
 
     def restart(self, version=version):
         self.servers = [MailboxServer(shard, 2, version) for shard in self.shards]
-        self.addresses = [server.address for server in self.servers]
         self.experts = MailboxExperts(
             self.addresses, self.client, version, ThreadPool(CPUS[:1]), True
         )
+
+    @property
+    def addresses(self):
+        return [server.address for server in self.servers]
 
     def stage(self, order):
         if not self.stages_left:
@@ -76,18 +82,37 @@ def load(
     deferred=0, mtp=False, **settings,
 ):  # fmt: skip
     """Every card is `device`, unless there are more GPUs."""
-    checkpoint = Trades(deferred_experts=deferred).apply(open_checkpoint(path, mtp)[0])
+    opened = path if isinstance(path, Checkpoint) else open_checkpoint(path, mtp)[0]
+    checkpoint = Trades(deferred_experts=deferred).apply(opened)
     settings = {"max_context": 512, "hot_experts": 0} | settings
-    plan = plan_gpu(checkpoint, gpu_bytes, available=1 << 40, **settings)
+    plan = make_plan(checkpoint, gpu_bytes, available=1 << 40, **settings)
     plan = replace(plan, cards=tuple(map(edit, plan.cards)))
-    hosts, devices = Hosts(checkpoint, plan.host_layers, 2), [device] * len(gpu_bytes)
+    hosts, devices = (
+        Hosts(checkpoint, plan.host_layers(checkpoint.spec), 2),
+        [device] * len(gpu_bytes),
+    )
     if device.type == "cuda":
         devices = [f"cuda:{at % torch.cuda.device_count()}" for at in range(len(gpu_bytes))]
-    model = load_gpu_model(
-        checkpoint, plan, devices, ThreadPool(CPUS[:1]), hosts,
-        stream_from=stream_from, flashinfer=device.type == "cuda",
-    )  # fmt: skip
+    threads = ThreadPool(CPUS[:1])
+    weights = WeightLoader(checkpoint, CpuOps(threads), threads)
+    model = load_on_gpus(weights, plan, hosts, devices, stream_from=stream_from)
     return model, hosts
+
+
+def load_as_served_on(device, monkeypatch, edit=lambda model: None):
+    """From now on, `load_model` takes `device` for cuda:0, and never streams."""
+
+    def load_here(weights, plan, workers, devices):
+        assert devices == ["cuda:0"]
+        model = load_on_gpus(weights, plan, workers, [device], stream_from=NEVER)
+        edit(model)
+        return model
+
+    monkeypatch.setattr("moeray.workers.gpu.load.load_on_gpus", load_here)
+
+
+def skip_warm_up(model):
+    model.warm_up = lambda: None
 
 
 def logits_in_chunks(model, tokens, chunks):
@@ -96,5 +121,6 @@ def logits_in_chunks(model, tokens, chunks):
     for count in chunks:
         span = Span(tokens[start : start + count], start, pages, logits=count)
         rows.append(model.forward([span]).copy())
+        model.commit([count])
         start += count
     return np.concatenate(rows)

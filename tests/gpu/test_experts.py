@@ -14,7 +14,7 @@ from moeray.workers.errors import ExpertsUnavailable
 from moeray.workers.gpu.hot import REVIEW_TOKENS
 from moeray.workers.gpu.popularity import HALF_LIFE_TOKENS, Popularity
 from moeray.workers.gpu.threshold import crossing
-from moeray.workers.planning.cards import RING_HEADER_BYTES, RING_SLOTS
+from moeray.workers.planning.plan import RING_HEADER_BYTES, RING_SLOTS
 from tests.gpu.reference import assert_near, unwritten
 from tests.gpu.rig import load
 

@@ -9,7 +9,7 @@ from triton.runtime import KernelInterface
 from moeray.kernels.gpu.limits import GRAPH_TOKENS, WRAPPER_BYTES
 from moeray.workers.experts.mailbox import Mailbox
 from moeray.workers.models.step import Span
-from moeray.workers.planning.cards import RING_SLOTS
+from moeray.workers.planning.plan import RING_SLOTS
 from tests.gpu.rig import load
 from tests.support.mtp import MtpReference
 
@@ -41,7 +41,9 @@ def test_the_plan_counts_every_tensor(models, family, type, settings, tmp_path, 
     mailboxes = sum(Mailbox(address).shape.bytes for address in hosts.addresses)
     flashinfer = (GRAPH_TOKENS * (1 + model.spec.mtp) + 1) * WRAPPER_BYTES
     # The host's halves of the rings and its mailboxes are tensors too.
-    planned = (c.tensor_bytes - flashinfer + RING_SLOTS * c.slot_bytes + mailboxes for c in cards)
+    planned = (
+        c.tensor_bytes - flashinfer + RING_SLOTS * c.ring_slot_bytes + mailboxes for c in cards
+    )
     assert taken == pytest.approx(sum(planned), abs=32 << 10)
 
     count = model.capacity.step_tokens  # `Scratch` raises if it is too small

@@ -10,6 +10,7 @@ from moeray.workers.models.step import Span
 from tests.gpu.rig import load, logits_in_chunks, save_tiny
 from tests.support.deferral import deferring
 from tests.support.families import FAMILIES, random_model
+from tests.support.mixed import stitched, stitched_logprobs
 from tests.support.oracle import assert_right, logprobs, random_tokens
 from tests.support.text import save_tokenizer
 
@@ -29,7 +30,7 @@ def test_every_family_is_right(cuda, models, family):
     logits = logits_in_chunks(model, tokens, CHUNKS)
     assert_right(expected, logits)
     assert_right(expected[-24:], logits[-24:])
-    kernels = {"glm-flash": "triton", "v3.2": None, "glm-5": None}  # five heads, and indexers
+    kernels = {"glm-flash": "triton", "v3.2": "", "glm-5": ""}  # five heads, and indexers
     assert model.parts[0].ops.attention.kernels == kernels.get(family, "flashinfer")
     assert model.counters()["gpu_graphs"] == 1
 
@@ -159,3 +160,12 @@ def test_deferred_experts_join_late_from_shelf_ring_and_mailbox(device, tmp_path
     assert_right(expected[-2:], logits[-2:])
     with pytest.raises(AssertionError):
         assert_right(logprobs(reference, tokens), logits)
+
+
+@pytest.mark.usefixtures("few_programs")
+def test_layers_with_other_heads_get_their_own_attention(device, tiny, tmp_path):
+    one, two = (save_tiny("llama", tmp_path / str(n), num_key_value_heads=n) for n in (1, 2))
+    folders, references = zip(one, tiny, two, strict=True)
+    model, _ = load(stitched(folders), device)
+    tokens = random_tokens(8, 256)
+    assert_right(stitched_logprobs(references, tokens), logits_in_chunks(model, tokens, [6, 1, 1]))

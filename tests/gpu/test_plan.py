@@ -12,9 +12,8 @@ from benchmarks import make_model
 from moeray.kernels.ops import PAGE_TOKENS
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.errors import UserError
-from moeray.workers.planning.cards import RING_SLOTS
-from moeray.workers.planning.plan import GB
-from moeray.workers.planning.planner import plan_gpu
+from moeray.workers.planning.plan import GB, RING_SLOTS
+from moeray.workers.planning.planner import make_plan
 from moeray.workers.planning.rates import Hosts, Rates, Speeds
 
 CONTEXT = 131_072
@@ -56,26 +55,26 @@ def fits(plan):
 
 
 def test_v3_plans_into_24_gb_at_full_context(v3):
-    plan = plan_gpu(v3, [24 * GB], max_context=CONTEXT, available=RAM)
+    plan = make_plan(v3, [24 * GB], max_context=CONTEXT, available=RAM)
     [card] = plan.cards
     assert fits(plan)
     assert plan.capacity.pages * PAGE_TOKENS >= CONTEXT
     assert card.pool_bytes >= CONTEXT * 61 * 576 * 2
     assert 10 * GB < card.weight_bytes < 11.5 * GB
     assert plan.capacity.step_tokens >= 2048
-    assert RING_SLOTS * card.slot_bytes <= GB
+    assert RING_SLOTS * card.ring_slot_bytes <= GB
 
 
 def test_the_pool_has_the_tokens_and_type_that_are_asked_for(v3):
-    plan = plan_gpu(v3, [24 * GB], kv_dtype="q8", kv_tokens=250_000, available=RAM)
+    plan = make_plan(v3, [24 * GB], kv_dtype="q8", kv_tokens=250_000, available=RAM)
     assert (plan.capacity.pages, plan.capacity.context) == (3907, v3.spec.max_context)
     assert fits(plan) and plan.cards[0].pool_bytes == 3907 * 64 * 61 * 18 * 34
 
 
 def test_unequal_cards_take_layers_by_their_size(v3):
     settings = {"max_context": CONTEXT, "kv_tokens": CONTEXT, "available": RAM}
-    [whole] = plan_gpu(v3, [24 * GB], **settings).cards
-    plan = plan_gpu(v3, [12 * GB, 8 * GB, 16 * GB], **settings)
+    [whole] = make_plan(v3, [24 * GB], **settings).cards
+    plan = make_plan(v3, [12 * GB, 8 * GB, 16 * GB], **settings)
     assert fits(plan) and [layer for card in plan.cards for layer in card.layers] == [*range(61)]
     assert len(plan.cards[1].layers) < len(plan.cards[0].layers) < len(plan.cards[2].layers)
     assert sum(card.weight_bytes for card in plan.cards) == whole.weight_bytes
@@ -83,7 +82,7 @@ def test_unequal_cards_take_layers_by_their_size(v3):
 
 
 def test_a_card_with_pinned_experts_takes_fewer_layers(v3):
-    plan = plan_gpu(v3, [24 * GB] * 2, max_context=CONTEXT, gpu_layers=2, available=RAM)
+    plan = make_plan(v3, [24 * GB] * 2, max_context=CONTEXT, gpu_layers=2, available=RAM)
     assert fits(plan) and len(plan.cards[1].layers) < 12
     assert [plan.cards[1].places[layer] for layer in (59, 60)] == [256, 256]
 
@@ -103,28 +102,28 @@ def test_a_card_with_pinned_experts_takes_fewer_layers(v3):
 def test_a_refusal_names_a_setting_that_fits(v3, settings, remedy):
     settings = {"max_context": CONTEXT, "available": RAM} | settings
     with pytest.raises(UserError) as refusal:
-        plan_gpu(v3, **settings)
+        make_plan(v3, **settings)
     value = re.search(rf"--{remedy.replace('_', '-')} (\w+)", str(refusal.value))[1]
-    plan = plan_gpu(v3, **settings | {remedy: int(value) if value.isdigit() else value})
+    plan = make_plan(v3, **settings | {remedy: int(value) if value.isdigit() else value})
     assert fits(plan) and plan.total_bytes <= settings["available"]
 
 
 def test_ram_and_gpu_memory_add_up(v3):
     settings = {"hot_experts": 0, "available": RAM}
-    none, some = (plan_gpu(v3, [80 * GB], gpu_layers=n, **settings) for n in (0, 3))
+    none, some = (make_plan(v3, [80 * GB], gpu_layers=n, **settings) for n in (0, 3))
     assert sum(none.expert_bytes) - sum(some.expert_bytes) == some.resident_expert_bytes > 18 * GB
 
 
 def test_spare_memory_becomes_context_and_then_hot_experts(v3):
-    small, large = (plan_gpu(v3, [size * GB], available=RAM) for size in (20, 48))
+    small, large = (make_plan(v3, [size * GB], available=RAM) for size in (20, 48))
     assert 32_768 < small.capacity.context < large.capacity.context == v3.spec.max_context
     assert min(large.cards[0].places.values()) >= 5
     assert fits(small) and 0 <= large.cards[0].spare_bytes < 2 * GB
 
 
 def test_rates_follow_from_the_published_sizes(v3):
-    plan = plan_gpu(v3, [24 * GB], max_context=CONTEXT, hot_experts=0, available=RAM)
-    rates = Rates(v3, None, plan, Speeds(200e9, 1e12, 1e20, 1e20, 25e9))
+    plan = make_plan(v3, [24 * GB], max_context=CONTEXT, hot_experts=0, available=RAM)
+    rates = Rates(v3, plan, Speeds(200e9, 1e12, 1e20, 1e20, 25e9))
     experts = 400 * GB  # 654B weights at 4.9 bits
     decode, prefill = rates.decode(0), rates.prefill(0)
     assert (decode.bound, prefill.bound) == ("RAM bandwidth", "PCIe")
@@ -133,7 +132,7 @@ def test_rates_follow_from_the_published_sizes(v3):
     assert prefill.tokens_per_second == pytest.approx(streamed, rel=0.02)
 
     hosts = Hosts(((128, 200e9), (128, 100e9)), 1e9)
-    rates = Rates(v3, None, plan, Speeds(1, 1e20, 1e20, 1e20, 1e20, hosts))
+    rates = Rates(v3, plan, Speeds(1, 1e20, 1e20, 1e20, 1e20, hosts))
     network = 58 * 2 * 2 * 4 * 7168 / 1e9  # nearly every token goes to both
     assert 1 / rates.prefill(0).tokens_per_second == pytest.approx(network, rel=0.01)
     reading = experts / 32 / 2 / 100e9

@@ -3,15 +3,14 @@
 import pytest
 
 from moeray.cluster.planning.config import prepare
-from moeray.cluster.roles.attention_model import ModelLoader
 from moeray.cluster.settings import Settings
 from moeray.kernels.cpu import ThreadPool
 from moeray.workers.engine.job import Job
 from moeray.workers.engine.messages import Request, Sampling
 from moeray.workers.engine.sampling import Sampler
 from moeray.workers.engine.stepper import Stepper
-from moeray.workers.gpu import load as gpu_load
-from tests.gpu.rig import CPUS, NEVER
+from moeray.workers.load import load_drafter, load_model
+from tests.gpu.rig import CPUS, load_as_served_on
 from tests.support.oracle import logprobs
 
 pytestmark = pytest.mark.slow
@@ -21,19 +20,13 @@ PROMPT, REPLY_TOKENS = [5, 9], 3
 
 def test_a_worker_decodes_with_a_draft_model(device, tiny, few_programs, monkeypatch):
     folder, reference = tiny
-    load = gpu_load.load_gpu_model
-
-    def load_here(checkpoint, plan, devices, *args, stream_from):
-        assert devices == ["cuda:0"]
-        return load(checkpoint, plan, [device], *args, stream_from=NEVER, flashinfer=False)
-
-    monkeypatch.setattr(gpu_load, "load_gpu_model", load_here)
+    load_as_served_on(device, monkeypatch)
     flags = {"gpu_memory": "4GiB", "hot_experts": 0, "expert_workers": 0, "max_context": 7}
     settings = Settings(model=str(folder), speculate=str(folder), **flags)
     config = prepare(settings, memory=1 << 40, find_gpus=False)
-    loader = ModelLoader(settings, config.plan, 0, ThreadPool(CPUS[:1]), lambda _: None)
-    model, counters = loader.model(config.checkpoint, None)
-    stepper = Stepper(model, drafter=loader.drafter(model, config.draft))
+    where = config.plan, ThreadPool(CPUS[:1])
+    model = load_model(config.checkpoint, *where, gpus=settings.devices(0))
+    stepper = Stepper(model, drafter=load_drafter(model, config.draft, *where, settings.devices(0)))
 
     request = Request("", PROMPT, Sampling(temperature=0, logprobs=0), max_tokens=REPLY_TOKENS)
     stepper.add(Job(request, model.capacity.context), Sampler(request))
@@ -42,7 +35,7 @@ def test_a_worker_decodes_with_a_draft_model(device, tiny, few_programs, monkeyp
         events += stepper.step()
     reply = [event.token for event in events]
     expected = logprobs(reference, PROMPT + reply)[len(PROMPT) - 1 :]
-    assert len(reply) == REPLY_TOKENS and counters()["gpu_streamed_bytes"] == 0
+    assert len(reply) == REPLY_TOKENS and model.counters()["gpu_streamed_bytes"] == 0
     for event, row in zip(events, expected, strict=False):
         assert event.logprob == pytest.approx(row.max(), abs=0.2)
     assert stepper.speculator.costs.round_seconds > 0  # the draft model has guessed

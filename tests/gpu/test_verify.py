@@ -3,9 +3,8 @@
 import pytest
 
 from moeray.cluster.verify import checks, paths
-from moeray.workers.gpu import load as gpu_load
 from tests.cluster.verify.test_verify import verify
-from tests.gpu.rig import NEVER
+from tests.gpu.rig import load_as_served_on, skip_warm_up
 
 
 def test_every_path_passes(cuda, models):
@@ -16,19 +15,14 @@ def test_every_path_passes(cuda, models):
 
 @pytest.mark.parametrize("faulty", [False, True])
 def test_the_plain_path_also_without_a_gpu(device, tiny, few_programs, monkeypatch, faulty):
-    load = gpu_load.load_gpu_model
-
-    def load_here(checkpoint, plan, _, threads, **options):
-        model = load(
-            checkpoint, plan, [device], threads, stream_from=NEVER, flashinfer=False, **options
-        )
+    def edit(model):
+        skip_warm_up(model)
         if faulty:
             model.parts[0].ops.rotate = lambda *_: None
-        return model
 
-    monkeypatch.setattr(gpu_load, "load_gpu_model", load_here)
+    load_as_served_on(device, monkeypatch, edit)
     monkeypatch.setattr(
-        "moeray.cluster.planning.config.usable_gpu_bytes", lambda s, _: s.gpu_memory
+        "moeray.cluster.planning.config.usable_gpu_bytes", lambda s, _: s.gpu_memory or []
     )
     monkeypatch.setattr(paths, "script_at", lambda tokens, _: paths.Script.of(tokens, 16, 18))
     monkeypatch.setattr(paths, "ENGINE_PATHS", ())

@@ -1,4 +1,4 @@
-"""llama.cpp as a second opinion. It needs a checkout with its programs built in build/bin."""
+"""llama.cpp as a second opinion. Its source is enough, but for tests that run its programs."""
 
 import socket
 import subprocess
@@ -11,6 +11,7 @@ from pathlib import Path
 
 import httpx
 import numpy as np
+import pytest
 
 # The converter refuses a tokenizer that it has not seen, such as that of the test models.
 _CONVERT = """
@@ -35,11 +36,11 @@ class LlamaCpp:
         return out
 
     def quantize(self, source: Path, out: Path, mixture: str) -> Path:
-        self._run("build/bin/llama-quantize", source, out, mixture)
+        self._run(self._program("quantize"), source, out, mixture)
         return out
 
     def split(self, source: Path, stem: Path) -> Path:
-        self._run("build/bin/llama-gguf-split", "--split-max-tensors", "16", source, stem)
+        self._run(self._program("gguf-split"), "--split-max-tensors", "16", source, stem)
         return min(stem.parent.glob(f"{stem.name}-*-of-*.gguf"))
 
     def logprobs(self, model: Path, tokens: list[int], vocab_size: int, *flags: str) -> np.ndarray:
@@ -65,7 +66,7 @@ class LlamaCpp:
     def server(self, model: Path, *flags: str) -> Iterator[httpx.Client]:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
-        command = [self.checkout / "build/bin/llama-server", "-m", model, "--port", str(port)]
+        command = [self._program("server"), "-m", model, "--port", str(port)]
         command += ["--host", "127.0.0.1", "-c", "1024", "-np", "1", "-t", "1", "--offline", *flags]
         with (
             tempfile.TemporaryFile() as log,
@@ -83,6 +84,11 @@ class LlamaCpp:
                 yield client
             finally:
                 process.kill()
+
+    def _program(self, name: str) -> Path:
+        if not (path := self.checkout / f"build/bin/llama-{name}").exists():
+            pytest.skip(f"needs {path}")
+        return path
 
     def _run(self, *command) -> None:
         done = subprocess.run(command, cwd=self.checkout, capture_output=True)

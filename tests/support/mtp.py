@@ -113,7 +113,7 @@ def compute(model, *spans: Span) -> None:
 
 
 def guess(model, token: int, position: int, pages) -> np.ndarray:
-    state = model.mtp.state_before(position, pages)
+    state = model.mtp.hidden_before(position, pages)
     return model.mtp.guess([Span([token], position, pages)], state[None])[0][0].copy()
 
 

@@ -7,8 +7,12 @@ import numpy as np
 
 from moeray.kernels.cpu import ThreadPool
 from moeray.kernels.ops import PAGE_TOKENS
+from moeray.workers.experts.in_process import InProcessExperts
+from moeray.workers.experts.shard import ExpertShard
+from moeray.workers.experts.workers import ExpertWorkers
 from moeray.workers.load import load_model
 from moeray.workers.models.step import Capacity, Span
+from moeray.workers.planning.plan import Plan
 
 CONTEXT = 512
 CAPACITY = Capacity(CONTEXT // PAGE_TOKENS, CONTEXT, step_tokens=CONTEXT, step_logits=CONTEXT)
@@ -18,8 +22,13 @@ def make_threads(isa: str | None = None) -> ThreadPool:
     return ThreadPool(sorted(os.sched_getaffinity(0))[:4], isa)
 
 
-def load(checkpoint, threads, **options):
-    return load_model(checkpoint, CAPACITY, threads, **options)
+def load(checkpoint, threads, capacity=CAPACITY, quantize=None, experts=None, overlap=False):
+    plan = Plan(capacity, quantize)
+    if overlap and not experts:
+        experts = InProcessExperts(ExpertShard(checkpoint, threads))
+    return load_model(
+        checkpoint, plan, threads, ExpertWorkers(experts, overlap) if experts else None
+    )
 
 
 def logits(model, tokens: Sequence[int], chunk: int = CONTEXT, first: int = 0) -> np.ndarray:
@@ -33,4 +42,5 @@ def logits(model, tokens: Sequence[int], chunk: int = CONTEXT, first: int = 0) -
         piece = tokens[start : start + chunk]
         used = pages[: -(-(start + len(piece)) // PAGE_TOKENS)]
         rows.append(model.forward([Span(piece, start, used, len(piece))]).copy())
+        model.commit([len(piece)])
     return np.concatenate(rows)

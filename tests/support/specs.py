@@ -5,7 +5,7 @@ from dataclasses import asdict
 import numpy as np
 import pytest
 
-from moeray.workers.spec import GroupedAttention
+from moeray.workers.models.mixers.grouped import GroupedSpec
 
 
 def assert_same_spec(found, expected) -> None:
@@ -27,18 +27,21 @@ def _settings(spec) -> dict:
             if isinstance(value, dict):
                 yield from flat(value, f"{prefix}{key}.")
             else:
-                yield prefix + key, value
+                yield f"{prefix}{key}", value
 
-    settings = dict(flat(asdict(spec), ""))
+    values = asdict(spec)
+    values["mixers"] = dict(enumerate(values["mixers"]))
+    settings = dict(flat(values, ""))
     del settings["architecture"]
-    if isinstance(spec.attention, GroupedAttention):
-        del settings["rope.adjacent_pairs"]  # `_weights` accounts for it
+    for layer, mixer in enumerate(spec.mixers):
+        if isinstance(mixer, GroupedSpec):
+            del settings[f"mixers.{layer}.rope.adjacent_pairs"]  # `_weights` accounts for it
     return settings
 
 
 def _weights(checkpoint) -> dict[str, np.ndarray]:
     """With one latent up-projection, and the rows of grouped attention in adjacent pairs."""
-    spec, attention = checkpoint.spec, checkpoint.spec.attention
+    spec, attention = checkpoint.spec, checkpoint.spec.mixers[0]
     weights = {name: tensor.floats() for name, tensor in checkpoint.tensors.items()}
     for layer in (f"blk.{index}.attn_" for index in range(spec.layers)):
         if f"{layer}k_b" in weights:
@@ -46,8 +49,8 @@ def _weights(checkpoint) -> dict[str, np.ndarray]:
             values = weights.pop(f"{layer}v_b").reshape(attention.heads, -1, attention.kv_rank)
             both = np.concatenate([keys.swapaxes(1, 2), values], axis=1)
             weights[f"{layer}kv_b"] = both.reshape(-1, attention.kv_rank)
-        elif f"{layer}k" in weights and not spec.rope.adjacent_pairs:
+        elif f"{layer}k" in weights and not attention.rope.adjacent_pairs:
             for name in (f"{layer}q", f"{layer}k"):
-                halves = weights[name].reshape(-1, 2, attention.query_dims // 2, spec.hidden)
+                halves = weights[name].reshape(-1, 2, attention.head_dims // 2, spec.hidden)
                 weights[name] = halves.swapaxes(1, 2).reshape(-1, spec.hidden)
     return weights

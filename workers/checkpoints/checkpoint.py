@@ -17,14 +17,7 @@ class Checkpoint:
     Tensors have GGUF's names without `.weight`, and shapes already checked against `spec`:
 
         token_embd, output_norm, output (equal to token_embd when tied)
-        blk.L.  attn_norm, attn_output, ffn_norm
-          grouped attention:  attn_q, attn_k, attn_v; as the spec says, their `.bias`
-                              and attn_q_norm, attn_k_norm
-          latent attention:   attn_q, or attn_q_a, attn_q_a_norm and attn_q_b;
-                              attn_kv_a_mqa, attn_kv_a_norm;
-                              attn_kv_b [heads * (nope + value), rank], or both
-                              attn_k_b [heads * rank, nope] and attn_v_b [heads * value, rank]
-          indexer.            attn_q_b, attn_k, k_norm, k_norm.bias, proj
+        blk.L.  attn_norm, ffn_norm, and those that the layer's mixer declares
           dense layer or shared experts:  ffn_gate, ffn_up, ffn_down
           routed experts:     ffn_gate_inp, exp_probs_b (optional),
                               ffn_gate_exps.E, ffn_up_exps.E, ffn_down_exps.E
@@ -36,6 +29,10 @@ class Checkpoint:
     tensors: Mapping[str, StoredTensor]
     stamps: tuple[Stamp, ...] = ()  # of each file, when its header was read
 
+    @property
+    def tied_head(self) -> bool:
+        return self.tensors["output"] == self.tensors["token_embd"]
+
     def stamped(self) -> "Checkpoint":
         return replace(self, stamps=tuple(map(Stamp.of, self.files)))
 
@@ -44,6 +41,14 @@ class Checkpoint:
         for path, stamp in zip(self.files, self.stamps, strict=True):
             if not (path.exists() and stamp.matches(Stamp.of(path))):
                 raise UserError(f"{path} has changed since the server started. Restart the server.")
+
+
+def split_name(name: str) -> tuple[int | None, str]:
+    """A tensor's layer, if it has one, and its name there."""
+    if not name.startswith("blk."):
+        return None, name
+    _, layer, part = name.split(".", 2)
+    return int(layer), part
 
 
 def is_routed(name: str) -> bool:

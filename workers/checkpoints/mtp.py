@@ -7,7 +7,6 @@ from pathlib import Path
 from moeray.workers.checkpoints.families.family import Design
 from moeray.workers.checkpoints.stored import StoredTensor
 from moeray.workers.errors import UserError
-from moeray.workers.spec import LatentAttention
 
 
 def has_mtp_layer(design: Design, found: Mapping[str, StoredTensor]) -> bool:
@@ -24,10 +23,5 @@ def with_mtp_layer(source: Path, design: Design, found: Mapping[str, StoredTenso
             "one, and many conversions drop it. Use a checkpoint that keeps it, put its "
             "mtp-*.gguf beside a GGUF, or use --speculate ngram."
         )
-    attention = spec.attention
-    if isinstance(attention, LatentAttention) and (indexer := attention.indexer):
-        indexer = replace(indexer, layers=(*indexer.layers, spec.layers))  # it never shares one
-        attention = replace(attention, indexer=indexer)
-    return replace(
-        design, spec=replace(spec, layers=spec.layers + 1, attention=attention, mtp=True)
-    )
+    mixers = *spec.mixers, spec.mixers[0]  # which, like this one, takes nothing from another layer
+    return replace(design, spec=replace(spec, mixers=mixers, mtp=True))

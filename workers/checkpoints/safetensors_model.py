@@ -63,7 +63,10 @@ def open_safetensors(folder: Path, mtp: bool = False) -> tuple[Checkpoint, Vocab
 
 
 def _read_header(path: Path) -> dict[str, StoredTensor]:
-    # The safetensors package does not give offsets, and its NumPy side has no bfloat16.
+    """The `safetensors` package gives neither offsets nor mapped bytes, only copies of tensors.
+
+    Without torch it cannot give even those for BF16 or FP8.
+    """
     with mapped(path) as data:
         start = 8 + int.from_bytes(data[:8], "little")
         if start > min(len(data), _MAX_HEADER_BYTES):

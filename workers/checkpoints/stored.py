@@ -8,6 +8,8 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
+from moeray.workers.spec import Precision
+
 _T = TypeVar("_T", bound=np.generic)
 EXPONENT_TYPES = "F8_E8M0", "U8"  # as scales, a byte e stands for 2 ** (e - 127)
 # By format: the columns in a block, and its bytes in the file.
@@ -56,6 +58,7 @@ class StoredTensor:
     columns: int
     scales: Scales | None = None
     first_row: int = 0  # within the whole matrix
+    precision: Precision = "any"
 
     @property
     def row_bytes(self) -> int:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from moeray.kernels.ops import PAGE_TOKENS, pages_for
 from moeray.workers.errors import UserError
+from moeray.workers.spec import ModelSpec
 
 SHIFTED_CONTEXTS = 8  # a request's length in contexts, so that every reply ends
 
@@ -21,9 +22,16 @@ class ContextShift:
     stride: int
 
     @classmethod
-    def of(cls, context: int, keep_tokens: int | None) -> "ContextShift | None":
+    def of(cls, spec: ModelSpec, context: int, keep_tokens: int | None) -> "ContextShift | None":
         if keep_tokens is None:
             return None
+        if spec.has_sequence_state or any(
+            s.array.tokens_per_row > 1 for s in spec.page_stacks.values()
+        ):
+            raise UserError(
+                "This model's layers sum up earlier tokens, so none can be taken out again. "
+                "Drop --context-shift."
+            )
         pages, kept = (context - 1) // PAGE_TOKENS, pages_for(keep_tokens)
         if pages - kept < 2:
             raise UserError(

@@ -51,7 +51,7 @@ class Engine:
         drafter: Drafter | None = None,
     ) -> None:
         self.context = min(model.capacity.context, model.capacity.pages * PAGE_TOKENS)
-        self._context_shift = ContextShift.of(self.context, context_shift)
+        self._context_shift = ContextShift.of(model.spec, self.context, context_shift)
         self._vocab_size = model.spec.vocab_size
         self._emit, self._refresh, self._max_requests = emit, refresh, max_requests
         self._samplers = samplers

@@ -26,6 +26,8 @@ class Job:
         self.length = len(self.tokens)  # with those that a shift has dropped
         self.keys: list[bytes] = []  # one for each full page of `tokens`
         self.pages = array("i")
+        self.slot = 0  # while it runs
+        self.reuses_pages = True  # not if the model also has state that they do not hold
         self.computed = 0  # leading tokens whose KV is committed to `pages`
         self.cached_tokens = 0
         self.restoring = False  # waiting for the store
@@ -58,6 +60,8 @@ class Job:
     @property
     def reusable_pages(self) -> int:
         """A token whose logits are needed is always computed."""
+        if not self.reuses_pages:
+            return 0
         return (self._reached if self.unscored else len(self.tokens) - 1) // PAGE_TOKENS
 
     @property

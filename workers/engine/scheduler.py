@@ -51,6 +51,7 @@ class Scheduler:
         self.preemptions = 0
         self._step_tokens, self._step_logits = capacity.step_tokens, capacity.step_logits
         self.max_running = min(capacity.step_spans, capacity.step_logits, capacity.step_tokens)
+        self._free_slots = list(reversed(range(self.max_running)))
         self._refused: set[Job] = set()  # not worth sizing again until pages change hands
         self._decode_seconds = 0.0
 
@@ -146,6 +147,8 @@ class Scheduler:
 
     def _release(self, job: Job) -> None:
         (self.running if job.pages else self.waiting).remove(job)
+        if job.pages:
+            self._free_slots.append(job.slot)
         while job.pages:  # last first, so that the pool evicts a prefix from its end
             self.pool.release(job.pages.pop())
         job.computed = 0
@@ -203,6 +206,7 @@ class Scheduler:
         pooled, needed = self._pooled(job), pages_for(len(job.tokens))
         for page in pooled:
             self.pool.share(page)
+        job.slot = self._free_slots.pop()
         job.pages.extend(pooled + [self.pool.allocate() for _ in range(needed - len(pooled))])
         job.advance(len(pooled) * PAGE_TOKENS, reused=True)
 

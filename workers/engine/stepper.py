@@ -16,12 +16,12 @@ from moeray.workers.engine.messages import Event, Finish, Stats
 from moeray.workers.engine.outcomes import ending, events_of
 from moeray.workers.engine.sampling import Floats, Sampler
 from moeray.workers.engine.scheduler import STALL_SECONDS, Chunk, Scheduler
-from moeray.workers.engine.shift import shift_context
 from moeray.workers.engine.store.blocks import BlockStore
 from moeray.workers.engine.store.restorer import Restorer
 from moeray.workers.engine.store.saver import Saver
 from moeray.workers.engine.store.seeded_store import SeededStore
 from moeray.workers.errors import ExpertsUnavailable
+from moeray.workers.models.state import erase_from, shift_back
 from moeray.workers.models.step import Model, Span
 
 RECOVERY_SECONDS = 300.0
@@ -65,6 +65,7 @@ class Stepper:
 
     def add(self, job: Job, sampler: Sampler) -> None:
         self._samplers[job] = sampler
+        job.reuses_pages = not self._model.spec.has_sequence_state
         self.scheduler.waiting.append(job)
         self._totals.shifted_tokens += job.length - len(job.tokens)
 
@@ -75,8 +76,7 @@ class Stepper:
         if self._lost_at is not None and (error := call_hook(self._reconnect)):
             return self._wait_for_experts(error)
         for job in [job for job in self.scheduler.running if job.overflows]:
-            self._totals.shifted_tokens += shift_context(self._model, self.scheduler, job)
-            self._forget(job)
+            self._shift(job)
         self._admit()
         chunks = self.scheduler.plan()
         self._last_seconds = RESTORE_SECONDS
@@ -126,6 +126,16 @@ class Stepper:
             stats.store_errors = self._saver.errors + self._restorer.errors
         return stats
 
+    def _shift(self, job: Job) -> None:
+        assert job.context_shift
+        dropped = job.context_shift.stride * PAGE_TOKENS
+        for source, target in self.scheduler.shift(job, job.context_shift):
+            arrays = self._model.read_page(source)
+            shift_back(self._model.spec, arrays, dropped)
+            self._model.write_page(target, arrays)
+        self._totals.shifted_tokens += dropped
+        self._forget(job)
+
     def _admit(self) -> None:
         admitted = self.scheduler.admit()
         for job in admitted:  # it may have been preempted
@@ -149,6 +159,8 @@ class Stepper:
             else:
                 failures.append(chunk)
             row += chunk.end - chunk.start
+        counts = {each.job: each.stop - each.start for each in kept}
+        self._model.commit([counts.get(chunk.job, 0) for chunk in chunks])
         if self.speculator:
             self.speculator.learn(chunks, kept, self._last_seconds)
         events = [event for chunk in failures for event in self._discard(chunk)]
@@ -171,8 +183,7 @@ class Stepper:
         job, first = chunk.job, chunk.start // PAGE_TOKENS
         for place, page in enumerate(job.pages[first : pages_for(chunk.end)], first):
             arrays = self._model.read_page(page)
-            for rows in arrays.values():
-                rows[:, max(0, chunk.start - place * PAGE_TOKENS) :] = 0
+            erase_from(self._model.spec, arrays, max(0, chunk.start - place * PAGE_TOKENS))
             self._model.write_page(page, arrays)
         if chunk.draft and self.speculator:  # a wrong guess may be to blame
             self.speculator.doubt(job)
@@ -218,7 +229,7 @@ def span_of(chunk: Chunk) -> Span:
     job = chunk.job
     tokens = job.tokens[chunk.start : chunk.stop]
     tokens.extend(chunk.draft)
-    return Span(tokens, chunk.start, job.pages[: pages_for(chunk.end)], chunk.logits)
+    return Span(tokens, chunk.start, job.pages[: pages_for(chunk.end)], chunk.logits, job.slot)
 
 
 def call_hook(hook: Callable[[], object] | None) -> ExpertsUnavailable | None:

@@ -9,7 +9,6 @@ class InProcessExperts:
 
     def __init__(self, shard: ExpertShard) -> None:
         self._shard = shard
-        self.counters = shard.counters
 
     def submit(self, layer: int, hidden: Tensor, ids: Tensor, weights: Tensor) -> None:
         self._open = layer, hidden, ids, weights

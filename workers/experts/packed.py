@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from moeray.kernels.matrix import packed_bytes
 from moeray.workers.checkpoints.checkpoint import Checkpoint
-from moeray.workers.checkpoints.weights import Quantize, packed_format
+from moeray.workers.checkpoints.quantize import Quantize, packed_format
 from moeray.workers.errors import UserError
 
 PART_NAMES = ("ffn_gate_exps", "ffn_up_exps", "ffn_down_exps")
@@ -35,7 +35,7 @@ class PackedExpert:
                     "one type for all the experts of a layer. Use --device cpu."
                 )
             tensor = checkpoint.tensors[names[0]]
-            shape = packed_format(names[0], tensor.format, quantize), tensor.rows, tensor.columns
+            shape = packed_format(tensor, quantize), tensor.rows, tensor.columns
             parts.append(Part(*shape, slice(start, start := start + packed_bytes(*shape))))
         return cls(tuple(parts))
 

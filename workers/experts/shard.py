@@ -17,8 +17,9 @@ from moeray.kernels import _native
 from moeray.kernels.cpu import ThreadPool
 from moeray.kernels.matrix import FORMATS, Matrix, allocate, pack, packed_bytes
 from moeray.workers.checkpoints.checkpoint import Checkpoint
+from moeray.workers.checkpoints.quantize import Quantize, packed_format
 from moeray.workers.checkpoints.stored import StoredTensor
-from moeray.workers.checkpoints.weights import Progress, Quantize, packed_format
+from moeray.workers.checkpoints.weights import Progress
 from moeray.workers.errors import ExpertsUnavailable, UserError
 
 READ_AHEAD = 8  # matrices that the disk fetches while earlier ones are packed
@@ -64,7 +65,7 @@ def _parts(
     share = expert_slice(checkpoint.tensors[names[2]], expert, index, count)
     for name in names:
         stored = checkpoint.tensors[name]
-        format = packed_format(name, stored.format, quantize)
+        format = packed_format(stored, quantize)
         if name == names[2]:
             yield Part(stored, share.start, len(share), format)
         else:

@@ -1,8 +1,8 @@
-"""What a GPU needs of the expert workers, and the same without any: inside its own process."""
+"""What a model needs of whoever holds its routed experts."""
 
 from collections.abc import Sequence
-from typing import Protocol
 
+from moeray.workers.errors import ExpertsUnavailable
 from moeray.workers.experts.in_process import InProcessExperts
 from moeray.workers.experts.mailbox import Address, MailboxServer
 from moeray.workers.experts.shard import ExpertShard
@@ -10,27 +10,47 @@ from moeray.workers.experts.staging import StageOrder, Stager
 from moeray.workers.models.experts import Experts
 
 
-class ExpertWorkers(Protocol):
-    client: int  # this attention worker's index
-    version: int  # of the placement
-    experts: Experts  # on the host's arrays
+class ExpertWorkers:
+    """At the least, they take calls on the host's arrays. Those on this host offer a GPU more."""
+
+    client = 0  # this attention worker's index
+    version = 0  # of the placement
+
+    def __init__(self, experts: Experts, remote: bool = False) -> None:
+        """`remote` ones are on other hosts: they have cores of their own, and may still load."""
+        self.experts, self.remote = experts, remote
 
     @property
     def addresses(self) -> Sequence[Address]:
         """Their mailboxes as of now; none if the transport has none."""
+        return ()
 
     def stage(self, order: StageOrder) -> None:
         """Return once every worker has written its slices, or raise ExpertsUnavailable."""
+        raise ExpertsUnavailable("These experts cannot be copied to a GPU.")
+
+    def counters(self) -> dict[str, float]:
+        return {}
+
+    def refresh(self) -> object:
+        """Between steps: follow any change among them."""
+
+    def reconnect(self) -> None:
+        """After a failed step: raises ExpertsUnavailable unless every expert can be reached."""
 
 
-class InProcessWorker:
-    client = version = 0
+class InProcessWorker(ExpertWorkers):
+    def __init__(self, shard: ExpertShard, for_gpu: bool = False) -> None:
+        super().__init__(InProcessExperts(shard))
+        self._shard, self._stager = shard, Stager(shard)
+        self._servers = [MailboxServer(shard, 1, self.version)] if for_gpu else []
 
-    def __init__(self, shard: ExpertShard) -> None:
-        self._server = MailboxServer(shard, 1, self.version)
-        self._stager = Stager(shard)
-        self.experts: Experts = InProcessExperts(shard)
-        self.addresses = [self._server.address]
+    @property
+    def addresses(self) -> Sequence[Address]:
+        return [server.address for server in self._servers]
 
     def stage(self, order: StageOrder) -> None:
         self._stager.stage(order)
+
+    def counters(self) -> dict[str, float]:
+        return self._shard.counters()

@@ -28,10 +28,15 @@ class GpuDecoder(Decoder):
         self, spans: Sequence[Span], residual: NDArray[np.float32] | None = None
     ) -> NDArray[np.float32]:
         tokens = sum(len(span.tokens) for span in spans)
-        if tokens <= GRAPH_TOKENS and all(span.logits == len(span.tokens) for span in spans):
+        small = tokens <= GRAPH_TOKENS and not self.spec.has_sequence_state
+        if small and all(span.logits == len(span.tokens) for span in spans):
             spans = [single for span in spans for single in _singly(span)]
         with self.stepping(tokens):
             return super().forward(spans, residual)
+
+    def commit(self, counts: Sequence[int]) -> None:
+        select(self.ops.device)
+        super().commit(counts)
 
     @contextmanager
     def stepping(self, tokens: int) -> Iterator[None]:
@@ -61,7 +66,7 @@ class GpuModel(SplitModel):
             self.forward([span])
             if layer := self.mtp:
                 layer.follow([span], [0])
-                layer.guess([Span([0], 1, [0])], layer.states[:1])
+                layer.guess([Span([0], 1, [0])], layer.last_hidden[:1])
             for part in self.parts:  # one token over and over must not make its experts hot
                 part.experts.hot.forget()
 

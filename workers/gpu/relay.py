@@ -5,7 +5,7 @@ from torch import Tensor
 
 from moeray.kernels.gpu.ops import CudaOps
 from moeray.workers.models.experts import Experts
-from moeray.workers.planning.cards import RELAY_TOKENS
+from moeray.workers.planning.plan import RELAY_TOKENS
 
 
 class Relay:

@@ -16,7 +16,7 @@ from moeray.kernels.gpu.ops import sleeping_event
 from moeray.workers.experts.packed import PackedExpert
 from moeray.workers.experts.staging import Owner, StageOrder
 from moeray.workers.gpu.pinned import Pinned
-from moeray.workers.planning.cards import RING_HEADER_BYTES, RING_SLOTS
+from moeray.workers.planning.plan import RING_HEADER_BYTES, RING_SLOTS
 
 
 @dataclass(frozen=True)

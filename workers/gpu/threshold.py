@@ -8,7 +8,7 @@ import torch
 from moeray.kernels.gpu.limits import GRAPH_TOKENS
 from moeray.kernels.gpu.ops import CudaOps
 from moeray.workers.gpu.hybrid import HybridExperts
-from moeray.workers.planning.cards import RELAY_TOKENS
+from moeray.workers.planning.plan import RELAY_TOKENS
 from moeray.workers.spec import ModelSpec
 
 

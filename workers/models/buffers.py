@@ -1,7 +1,7 @@
 """The tensors that a step works in, allocated once."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moeray.kernels.ops import Batch, Ops, Tensor
-from moeray.workers.models.rope import Turns
+from moeray.workers.models.mixers.mixer import MixerBuffers
+from moeray.workers.models.rope import RotaryEmbedding
 from moeray.workers.models.step import Capacity, Span
-from moeray.workers.spec import LatentAttention, ModelSpec
+from moeray.workers.spec import Buffer, MixerSpec, ModelSpec, Rope
 
 
 @dataclass(frozen=True)
@@ -20,18 +21,10 @@ class Buffers:
 
     batch: Batch
     tokens: Tensor
-    turns: Tensor
     residual: Tensor
     hidden: Tensor  # the normed residual
     update: Tensor  # what is added to the residual next
-    joined: Tensor  # the next-token layer's input
-    query_latent: Tensor
-    queries: Tensor
-    cached: Tensor  # what the KV cache takes
-    index_queries: Tensor
-    index_weights: Tensor
-    chosen: Tensor  # positions, which stay for the layers that have no indexer
-    attended: Tensor
+    joined: Tensor  # the MTP layer's input
     expert_logits: Tensor
     expert_ids: Tensor
     expert_weights: Tensor
@@ -39,34 +32,51 @@ class Buffers:
     late_ids: Tensor
     logit_rows: Tensor  # [logits]
     logits: Tensor  # [logits, vocabulary]
+    cos_sin: Mapping[Rope, Tensor]
+    for_mixers: Mapping[tuple[str, str], Tensor]  # by name and type, as wide as any layer needs
+
+    def of(self, mixer: MixerSpec) -> MixerBuffers:
+        tokens, own = len(self.tokens), {}
+        for name, buffer in mixer.buffers().items():
+            memory = self.for_mixers[name, buffer.dtype].reshape(-1)
+            own[name] = memory[: tokens * buffer.width].reshape(tokens, buffer.width)
+        cos_sin = self.cos_sin[mixer.rope] if mixer.rope else None
+        return MixerBuffers(self.batch, self.hidden, cos_sin, own, self.update)
 
 
-def token_shapes(spec: ModelSpec) -> dict[str, tuple[tuple[int, ...], str]]:
-    """Each per-token buffer's row shape and type."""
-    attention, indexer, defers = spec.attention, spec.indexer, bool(spec.routing.deferred)
-    widths = {
-        "turns": spec.rope.dims,
-        "residual": spec.hidden,
-        "hidden": spec.hidden,
-        "update": spec.hidden,
-        "joined": 2 * spec.hidden * spec.mtp,
-        "query_latent": attention.query_rank if isinstance(attention, LatentAttention) else 0,
-        "queries": attention.heads * attention.query_dims,
-        "cached": attention.cached_dims,
-        "index_queries": indexer.heads * indexer.dims if indexer else 0,
-        "index_weights": indexer.heads if indexer else 0,
-        "attended": attention.heads * attention.value_dims,
-        "expert_logits": spec.routing.experts,
-        "expert_weights": spec.routing.active,
-        "late_hidden": spec.hidden * defers,
-    }
+def _decoder_buffers(spec: ModelSpec) -> dict[str, Buffer]:
+    defers = bool(spec.routing.deferred)
     return {
-        **{name: ((width,), "float32") for name, width in widths.items()},
-        **dict.fromkeys(("tokens", "positions", "owners"), ((), "int32")),
-        "chosen": ((indexer.top if indexer else 0,), "int32"),
-        "expert_ids": ((spec.routing.active,), "int32"),
-        "late_ids": ((spec.routing.active * defers,), "int32"),
+        **dict.fromkeys(("residual", "hidden", "update"), Buffer(spec.hidden)),
+        "joined": Buffer(2 * spec.hidden * spec.mtp),
+        "expert_logits": Buffer(spec.routing.experts),
+        "expert_ids": Buffer(spec.routing.active, "int32"),
+        "expert_weights": Buffer(spec.routing.active),
+        "late_hidden": Buffer(spec.hidden * defers),
+        "late_ids": Buffer(spec.routing.active * defers, "int32"),
     }
+
+
+def _mixer_widths(spec: ModelSpec) -> dict[tuple[str, str], int]:
+    widths: dict[tuple[str, str], int] = {}
+    for mixer in set(spec.mixers):
+        for name, buffer in mixer.buffers().items():
+            widths[name, buffer.dtype] = max(widths.get((name, buffer.dtype), 0), buffer.width)
+    return widths
+
+
+def _ropes(spec: ModelSpec) -> set[Rope]:
+    return {mixer.rope for mixer in spec.mixers if mixer.rope}
+
+
+def workspace_bytes(spec: ModelSpec, capacity: Capacity) -> int:
+    widths = [buffer.width for buffer in _decoder_buffers(spec).values()]
+    widths += [*_mixer_widths(spec).values(), *(rope.dims for rope in _ropes(spec))]
+    return 4 * (
+        capacity.step_tokens * (3 + sum(widths))
+        + capacity.step_spans * (2 + capacity.sequence_pages)
+        + capacity.step_logits * (1 + spec.vocab_size)
+    )
 
 
 def page_table(spans: Sequence[Span]) -> NDArray[np.int32]:
@@ -80,11 +90,23 @@ class Workspace:
     def __init__(self, ops: Ops, spec: ModelSpec, capacity: Capacity) -> None:
         self._ops = ops
         self._capacity = capacity
-        self._turns = Turns(spec.rope)
+        tokens = capacity.step_tokens
+        self._tokens, self._positions, self._owners = (
+            ops.zeros((tokens,), "int32") for _ in range(3)
+        )
         self._per_token = {
-            name: ops.zeros((capacity.step_tokens, *shape), dtype)
-            for name, (shape, dtype) in token_shapes(spec).items()
+            name: ops.zeros((tokens, buffer.width), buffer.dtype)
+            for name, buffer in _decoder_buffers(spec).items()
         }
+        self._for_mixers = {
+            (name, dtype): ops.zeros((tokens, width), dtype)
+            for (name, dtype), width in _mixer_widths(spec).items()
+        }
+        self._ropes = [
+            (rope, RotaryEmbedding(rope), ops.zeros((tokens, rope.dims))) for rope in _ropes(spec)
+        ]
+        self._has_slots = spec.has_sequence_state
+        self._slots, self._counts = ops.zeros((2, capacity.step_spans), "int32")
         self._page_table = ops.zeros((capacity.step_spans, capacity.sequence_pages), "int32")
         self._logit_rows = ops.zeros((capacity.step_logits,), "int32")
         self._logits = ops.zeros((capacity.step_logits, spec.vocab_size))
@@ -113,19 +135,27 @@ class Workspace:
         logit_cuts = [bisect_left(rows, cut) for cut in cuts]
         own_rows = [row - cuts[bisect_right(cuts, row) - 1] for row in rows]  # within their parts
 
-        write, tensors = self._ops.write, self._per_token
+        write = self._ops.write
         tokens = np.concatenate([span.tokens for span in spans], dtype=np.int32)
         owners = np.repeat(np.arange(len(spans), dtype=np.int32), counts)
-        write(tokens, tensors["tokens"][: ends[-1]])
-        write(positions, tensors["positions"][: ends[-1]])
-        write(owners, tensors["owners"][: ends[-1]])
+        write(tokens, self._tokens[: ends[-1]])
+        write(positions, self._positions[: ends[-1]])
+        write(owners, self._owners[: ends[-1]])
         write(pages, self._page_table[: len(spans), : pages.shape[1]])
-        write(self._turns.at(positions), tensors["turns"][: ends[-1]])
+        for _, embedding, cos_sin in self._ropes:
+            write(embedding.cos_sin(positions), cos_sin[: ends[-1]])
+        if self._has_slots:
+            write(np.array([span.slot for span in spans], np.int32), self._slots[: len(spans)])
         write(np.array(own_rows, np.int32), self._logit_rows[: len(rows)])
         return [
             self._view(slice(*tokens), slice(*logits))
             for tokens, logits in zip(pairwise(cuts), pairwise(logit_cuts), strict=True)
         ]
+
+    def load_counts(self, counts: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """The slots of the last step's spans, and these numbers beside them."""
+        self._ops.write(np.array(counts, np.int32), self._counts[: len(counts)])
+        return self._slots[: len(counts)], self._counts[: len(counts)]
 
     def residual(self, tokens: int) -> Tensor:
         """That of all the parts."""
@@ -139,10 +169,14 @@ class Workspace:
         return self._logits[:rows]
 
     def _view(self, tokens: slice, logits: slice) -> Buffers:
-        views = {name: tensor[tokens] for name, tensor in self._per_token.items()}
         return Buffers(
-            batch=Batch(views.pop("positions"), views.pop("owners"), self._page_table),
+            batch=Batch(
+                self._positions[tokens], self._owners[tokens], self._page_table, self._slots
+            ),
+            tokens=self._tokens[tokens],
             logit_rows=self._logit_rows[logits],
             logits=self._logits[logits],
-            **views,
+            cos_sin={rope: cos_sin[tokens] for rope, _, cos_sin in self._ropes},
+            for_mixers={key: tensor[tokens] for key, tensor in self._for_mixers.items()},
+            **{name: tensor[tokens] for name, tensor in self._per_token.items()},
         )

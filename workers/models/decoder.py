@@ -1,22 +1,21 @@
 """The one decoder that runs every family, on any device."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import zip_longest
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from moeray.kernels.kv import row_bytes
-from moeray.kernels.ops import PAGE_TOKENS, Ops
-from moeray.workers.checkpoints.weights import WeightLoader
+from moeray.kernels.ops import Ops
 from moeray.workers.models.buffers import Buffers, Workspace
 from moeray.workers.models.experts import Experts
 from moeray.workers.models.layer import Layer
-from moeray.workers.models.mtp import MtpLayer, Shared
+from moeray.workers.models.mtp import STORED_HIDDEN, MtpLayer, Shared
 from moeray.workers.models.pipelined import OneStep
-from moeray.workers.models.step import Capacity, Span
+from moeray.workers.models.state import State
+from moeray.workers.models.step import Capacity, Page, Span
+from moeray.workers.models.weights import WeightSource
 
 OVERLAP_TOKENS = 64  # each half reads the weights for itself, which smaller steps do not repay
 
@@ -30,40 +29,35 @@ class Decoder:
 
     def __init__(
         self,
-        weights: WeightLoader,
+        weights: WeightSource,
         experts: Experts,
         capacity: Capacity,
         overlap: bool = False,
         held: range | None = None,
+        counters: Callable[[], dict[str, float]] = dict,
     ) -> None:
-        self.spec = spec = weights.checkpoint.spec
+        self.spec = spec = weights.spec
         self.capacity = capacity
         self.ops: Ops = weights.ops
-        self.experts = experts
+        self.experts, self.counters = experts, counters
+        overlap &= not spec.has_sequence_state  # the second half would need an uncommitted slot
         self.overlap_from = OVERLAP_TOKENS if overlap else capacity.step_tokens + 1
         self.held = held = held or range(spec.layers)
         self._begins, self._ends = held.start == 0, held.stop == spec.layers
-        predicts = spec.mtp and self._ends
-        embeds = self._begins or predicts
-        self._embedding, self._head = weights.vocabulary_matrices(embeds, self._ends)
-        self._layers = [Layer(weights, index) for index in held if index < spec.main_layers]
-        self._norm = weights.vector("output_norm") if self._ends else None
+        drafts = spec.mtp and self._ends
+        self._embedding = weights.matrix("token_embd") if self._begins or drafts else None
+        self._norm, self._head = None, None
+        if self._ends:
+            tied = self._embedding if weights.tied_head else None
+            self._norm, self._head = weights.vector("output_norm"), tied or weights.matrix("output")
+        self._state = state = State(self.ops, spec, capacity, held)
+        self._layers = [Layer(weights, i, state.arrays[i]) for i in held if i < spec.main_layers]
         self._workspace = Workspace(self.ops, spec, capacity)
-
-        own, dims = len(held) * capacity.pages, spec.attention.cached_dims
-        rows = own + predicts * capacity.step_spans, PAGE_TOKENS
-        if capacity.kv_dtype == "bf16":
-            pages = self.ops.zeros((*rows, dims), "bfloat16")
-        else:
-            pages = self.ops.zeros((*rows, row_bytes(dims, capacity.kv_dtype)), "uint8")
-        self._cache = pages[:own].reshape(len(held), capacity.pages, *pages.shape[1:])
-
         self.mtp: MtpLayer | None = None
-        if predicts:
+        if drafts:
             ends = self._embedding, self._norm, self._head
             shared = Shared(*ends, self._workspace, experts, self.stepping)
-            cache = pages[own - capacity.pages :]
-            self.mtp = MtpLayer(weights, capacity, cache, shared)
+            self.mtp = MtpLayer(weights, capacity, state.arrays[spec.main_layers], shared)
 
     def stepping(self, tokens: int) -> AbstractContextManager[None]:
         """Surrounds all work that calls the experts, until its results have been read."""
@@ -74,6 +68,9 @@ class Decoder:
     ) -> NDArray[np.float32]:
         """A later part takes the `residual`, which an earlier one returns in place of logits."""
         tokens = sum(len(span.tokens) for span in spans)
+        for span in spans:
+            if span.start == 0:
+                self._state.clear_slot(span.slot)
         parts = self._workspace.load(spans, 2 if tokens >= self.overlap_from else 1)
         if residual is not None:
             self.ops.write(residual, self._workspace.residual(tokens))
@@ -99,9 +96,9 @@ class Decoder:
         ops, spec = self.ops, self.spec
         if self._begins:
             ops.embed(self._embedding, b.tokens, spec.embedding_scale, b.residual)
-        for layer, cache in zip(self._layers, self._cache, strict=False):
-            layer.extend_cache(ops, b, cache)
-            layer.attend(ops, b, cache)
+        for layer in self._layers:
+            layer.extend_cache(ops, b)
+            layer.mix(ops, b)
             yield from layer.feed_forward(ops, b, experts)
 
         if self._ends and len(b.logits):
@@ -110,13 +107,24 @@ class Decoder:
             ops.rms_norm(last, self._norm, spec.norm_eps, last)
             ops.project(last, (self._head, b.logits))
 
-    def read_page(self, page: int) -> dict[str, NDArray[Any]]:
-        arrays = {"kv": self.ops.read(self._cache[:, page]).copy()}
+    def commit(self, counts: Sequence[int]) -> None:
+        if not self.spec.has_sequence_state:
+            return
+        slots, kept = self._workspace.load_counts(counts)
+
+        def work() -> None:
+            for layer in self._layers:
+                layer.mixer.commit(self.ops, slots, kept)
+
+        self.ops.run(("commit", len(counts)), (), work)
+
+    def read_page(self, page: int) -> Page:
+        arrays = self._state.read_page(page)
         if self.mtp:
-            arrays["state"] = self.mtp.states[None, None, page].copy()
+            arrays[STORED_HIDDEN] = self.mtp.last_hidden[None, None, page].copy()
         return arrays
 
-    def write_page(self, page: int, arrays: dict[str, NDArray[Any]]) -> None:
-        self.ops.write(arrays["kv"], self._cache[:, page])
+    def write_page(self, page: int, arrays: Page) -> None:
+        self._state.write_page(page, arrays)
         if self.mtp:
-            self.mtp.states[page] = arrays["state"][0, 0]
+            self.mtp.last_hidden[page] = arrays[STORED_HIDDEN][0, 0]

@@ -1,23 +1,24 @@
 """One layer's weights, and its share of a step."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from moeray.kernels.ops import Ops, Tensor
-from moeray.workers.checkpoints.weights import WeightLoader
-from moeray.workers.models.attention import load_attention
 from moeray.workers.models.buffers import Buffers
 from moeray.workers.models.experts import Experts
+from moeray.workers.models.mixers import MIXERS
+from moeray.workers.models.weights import WeightSource
 
 
 class Layer:
-    def __init__(self, weights: WeightLoader, index: int) -> None:
-        self._spec = spec = weights.checkpoint.spec
+    def __init__(self, weights: WeightSource, index: int, state: Mapping[str, Tensor]) -> None:
+        self._spec = spec = weights.spec
         self._index, weights = index, weights.layer(index)
-        self._attention_norm = weights.vector("attn_norm")
-        self._attention = load_attention(spec.attention, spec.rope, weights)
-        self._attention_output = weights.matrix("attn_output")
+        self._mixer_norm = weights.vector("attn_norm")
+        self.mixer = MIXERS[type(spec.mixers[index])](spec.mixers[index], weights, state)
         self._mlp_norm = weights.vector("ffn_norm")
-        self._mlp = weights.mlp() if "ffn_down" in weights else None  # dense, or shared experts
+        self._mlp = None  # dense, or shared experts
+        if "ffn_down" in weights:
+            self._mlp = tuple(weights.matrix(f"ffn_{part}") for part in ("gate", "up", "down"))
         self._router = weights.matrix("ffn_gate_inp") if "ffn_gate_inp" in weights else None
         self._router_bias = (
             weights.vector("exp_probs_b")
@@ -25,15 +26,15 @@ class Layer:
             else weights.ops.zeros((spec.routing.experts,))
         )
 
-    def extend_cache(self, ops: Ops, b: Buffers, cache: Tensor, queries: bool = True) -> None:
-        """Without `queries`, the step cannot go on to `attend`."""
-        ops.rms_norm(b.residual, self._attention_norm, self._spec.norm_eps, b.hidden)
-        (self._attention.prepare if queries else self._attention.prepare_keys)(ops, b)
-        ops.store(b.cached, b.batch, cache)
+    def extend_cache(self, ops: Ops, b: Buffers, queries: bool = True) -> None:
+        """Without `queries`, the step cannot go on to `mix`."""
+        ops.rms_norm(b.residual, self._mixer_norm, self._spec.norm_eps, b.hidden)
+        own = b.of(self.mixer.spec)
+        self.mixer.project(ops, own, queries)
+        self.mixer.store(ops, own)
 
-    def attend(self, ops: Ops, b: Buffers, cache: Tensor) -> None:
-        self._attention.attend(ops, b, cache)
-        ops.project(b.attended, (self._attention_output, b.update))
+    def mix(self, ops: Ops, b: Buffers) -> None:
+        self.mixer.mix(ops, b.of(self.mixer.spec))
         ops.add(b.update, self._spec.residual_scale, b.residual)
 
     def feed_forward(self, ops: Ops, b: Buffers, experts: Experts) -> Iterator[None]:
@@ -58,7 +59,8 @@ class Layer:
                 ops.defer(weights, spec.routing.deferred, ids, b.late_ids)
             experts.submit(index, hidden, ids, weights)
         if self._mlp is not None:
-            ops.mlp(hidden, *self._mlp, b.update)
+            gate, up, down = self._mlp
+            ops.mlp(hidden, gate, up, down, b.update)
             join()
         if self._router is not None:
             yield

@@ -5,7 +5,7 @@ The next page's first row needs the hidden state that ends this one, which each 
 keeps. A sequence's first token has no state before it, and its row is never attended to.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
@@ -13,13 +13,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moeray.kernels.ops import PAGE_TOKENS, Batch, Tensor, Weights, pages_for
-from moeray.workers.checkpoints.weights import WeightLoader
 from moeray.workers.models.buffers import Buffers, Workspace, page_table
 from moeray.workers.models.experts import Experts
 from moeray.workers.models.layer import Layer
+from moeray.workers.models.state import paged_bytes
 from moeray.workers.models.step import Capacity, Span
+from moeray.workers.models.weights import WeightSource
+from moeray.workers.spec import ModelSpec
 
 Floats = NDArray[np.float32]
+STORED_HIDDEN = "state"  # the name that stored blocks have for `last_hidden`
 
 
 @dataclass(frozen=True)
@@ -35,29 +38,30 @@ class Shared:
 
 
 class MtpLayer:
-    """`cache` is this layer's pages, and then a spare one for each span of a step."""
+    """Each array of `pages` ends in a spare page for each span of a step."""
 
     def __init__(
-        self, weights: WeightLoader, capacity: Capacity, cache: Tensor, shared: Shared
+        self, weights: WeightSource, capacity: Capacity, pages: Mapping[str, Tensor], shared: Shared
     ) -> None:
-        self._spec = spec = weights.checkpoint.spec
+        self._spec = spec = weights.spec
         self._ops = ops = weights.ops
-        self._cache, self._spares_from, self._shared = cache, capacity.pages, shared
-        self._layer, own = Layer(weights, spec.main_layers), weights.layer(spec.main_layers)
+        self._pages, self._spares_from, self._shared = pages, capacity.pages, shared
+        self._layer = Layer(weights, spec.main_layers, pages)
+        own = weights.layer(spec.main_layers)
         self._join = own.matrix("nextn.eh_proj")
-        self._token_norm, self._state_norm, self._head_norm = (
+        self._token_norm, self._hidden_norm, self._head_norm = (
             own.vector(f"nextn.{name}") for name in ("enorm", "hnorm", "shared_head_norm")
         )
         self._first_pages, self._zeros, self._lasts = ops.zeros((3, capacity.step_spans), "int32")
         self._page_table = ops.zeros((capacity.step_spans, capacity.sequence_pages), "int32")
         # On the host: the model's normed hidden state at the last position that each page holds.
-        self.states = np.zeros((capacity.pages, spec.hidden), np.float32)
+        self.last_hidden = np.zeros((capacity.pages, spec.hidden), np.float32)
 
-    def state_before(self, position: int, pages: Sequence[int]) -> Floats:
+    def hidden_before(self, position: int, pages: Sequence[int]) -> Floats:
         """`position` is the first that `pages` do not hold."""
         if position == 0:
             return np.zeros(self._spec.hidden, np.float32)
-        return self.states[pages[(position - 1) // PAGE_TOKENS]]
+        return self.last_hidden[pages[(position - 1) // PAGE_TOKENS]]
 
     def follow(self, spans: Sequence[Span], rows: Sequence[int]) -> None:
         """Cache what the model's last step computed for `spans`, which began at `rows` of it.
@@ -71,17 +75,17 @@ class MtpLayer:
         hidden, before = ops.read(normed), []
         for span, row in zip(spans, rows, strict=True):
             states = hidden[row : row + len(span.tokens)]
-            before += [self.state_before(span.start, span.pages)[None].copy(), states[:-1]]
+            before += [self.hidden_before(span.start, span.pages)[None].copy(), states[:-1]]
             for place in range(span.start // PAGE_TOKENS, pages_for(span.stop)):
                 end = min((place + 1) * PAGE_TOKENS, span.stop)
-                self.states[span.pages[place]] = states[end - 1 - span.start]
+                self.last_hidden[span.pages[place]] = states[end - 1 - span.start]
 
         [b] = workspace.load([replace(span, logits=0) for span in spans])
         ops.write(np.concatenate(before), b.residual)
 
         def work() -> None:
             self._enter(b)
-            self._layer.extend_cache(ops, b, self._cache, queries=False)
+            self._layer.extend_cache(ops, b, queries=False)
 
         ops.run(("follow", len(b.tokens)), [(len(s.tokens), s.stop) for s in spans], work)
 
@@ -99,11 +103,13 @@ class MtpLayer:
 
             def work() -> None:
                 self._enter(b)
-                self._layer.extend_cache(ops, b, self._cache)
-                pool, spares = self._cache[: self._spares_from], self._cache[self._spares_from :]
-                ops.copy_pages(pool, self._first_pages[:count], spares[:count])
-                ops.store(b.cached, replace(seen, positions=self._zeros[:count]), self._cache)
-                self._layer.attend(ops, replace(b, batch=seen), self._cache)
+                self._layer.extend_cache(ops, b)
+                for pages in self._pages.values():
+                    pool, spares = pages[: self._spares_from], pages[self._spares_from :]
+                    ops.copy_pages(pool, self._first_pages[:count], spares[:count])
+                mixer, first_rows = self._layer.mixer, replace(seen, positions=self._zeros[:count])
+                mixer.store(ops, replace(b, batch=first_rows).of(mixer.spec))
+                self._layer.mix(ops, replace(b, batch=seen))
                 for _ in self._layer.feed_forward(ops, b, shared.experts):
                     pass
                 ops.rms_norm(b.residual, self._head_norm, self._spec.norm_eps, b.hidden)
@@ -118,7 +124,7 @@ class MtpLayer:
         # DeepSeek-V3's report writes the state first, but the published matrices take it second.
         ops.embed(self._shared.embedding, b.tokens, spec.embedding_scale, b.update)
         ops.rms_norm(b.update, self._token_norm, spec.norm_eps, b.joined[:, : spec.hidden])
-        ops.rms_norm(b.residual, self._state_norm, spec.norm_eps, b.joined[:, spec.hidden :])
+        ops.rms_norm(b.residual, self._hidden_norm, spec.norm_eps, b.joined[:, spec.hidden :])
         ops.project(b.joined, (self._join, b.residual))
 
     def _without_first_rows(self, spans: Sequence[Span], batch: Batch) -> Batch:
@@ -133,3 +139,9 @@ class MtpLayer:
         ops.write(pages, self._page_table[:count, : pages.shape[1]])
         ops.write(np.array([span.start - 1 for span in spans], np.int32), self._lasts[:count])
         return Batch(self._lasts[:count], batch.owners, self._page_table)
+
+
+def mtp_bytes(spec: ModelSpec, capacity: Capacity) -> int:
+    """An `MtpLayer`'s spare pages and page table."""
+    spare = paged_bytes(spec.mixers[-1:], capacity.kv_dtype)
+    return spec.mtp * capacity.step_spans * (spare + 4 * capacity.sequence_pages)

@@ -5,7 +5,19 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from moeray.workers.spec import Rope
+from moeray.workers.spec import Facts, Rope, unless_default
+
+
+def rope_facts(rope: Rope) -> Facts:
+    facts: Facts = {"dims": rope.dims, "theta": rope.theta, "adjacent_pairs": rope.adjacent_pairs}
+    if yarn := rope.yarn:
+        facts["yarn"] = {"factor": yarn.factor, "original_context": yarn.original_context}
+        facts["yarn"] |= unless_default(
+            beta_fast=(yarn.beta_fast, 32.0),
+            beta_slow=(yarn.beta_slow, 1.0),
+            amplitude=(yarn.amplitude, 1.0),
+        )
+    return facts | unless_default(stretches=(rope.stretches, ()))
 
 
 def frequencies(rope: Rope) -> NDArray[np.float32]:
@@ -24,13 +36,26 @@ def frequencies(rope: Rope) -> NDArray[np.float32]:
     return (plain * (1 - stretched + stretched / yarn.factor)).astype(np.float32)
 
 
-class Turns:
+class RotaryEmbedding:
     def __init__(self, rope: Rope) -> None:
         self._frequencies = frequencies(rope)
         self._amplitude = np.float32(rope.yarn.amplitude if rope.yarn else 1)
 
-    def at(self, positions: NDArray[np.int32]) -> NDArray[np.float32]:
+    def cos_sin(self, positions: NDArray[np.int32]) -> NDArray[np.float32]:
         """[tokens, dims]: each pair's cosine, then each pair's sine."""
         # Models are trained with float32 angles, whose rounding is visible at long range.
         angles = positions.astype(np.float32)[:, None] * self._frequencies
         return np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * self._amplitude
+
+
+def rotate_back(rope: Rope, heads: NDArray[np.float32], tokens: int) -> None:
+    """Turn keys, [heads, dims], in place to `tokens` positions earlier."""
+    dims = rope.dims
+    if rope.adjacent_pairs:
+        first, second = heads[:, 0:dims:2], heads[:, 1:dims:2]
+    else:
+        first, second = heads[:, : dims // 2], heads[:, dims // 2 : dims]
+    # Without YaRN's amplitude, which the keys have already.
+    angles = -tokens * frequencies(rope).astype(np.float64)
+    cosines, sines = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
+    first[:], second[:] = first * cosines - second * sines, first * sines + second * cosines

@@ -1,13 +1,12 @@
 """One model's layers, and their KV, on several devices."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from moeray.workers.models.decoder import Decoder
-from moeray.workers.models.step import Span
+from moeray.workers.models.step import Page, Span
 
 
 class SplitModel:
@@ -21,16 +20,24 @@ class SplitModel:
         self.spec, self.capacity = parts[0].spec, parts[0].capacity
         self.mtp = parts[-1].mtp
 
+    def counters(self) -> dict[str, float]:
+        return {}
+
     def forward(self, spans: Sequence[Span]) -> NDArray[np.float32]:
         result = self.parts[0].forward(spans)
         for part in self.parts[1:]:
             result = part.forward(spans, result)
         return result
 
-    def read_page(self, page: int) -> dict[str, NDArray[Any]]:
-        pieces = [part.read_page(page) for part in self.parts]
-        return pieces[-1] | {"kv": np.concatenate([piece["kv"] for piece in pieces])}
-
-    def write_page(self, page: int, arrays: dict[str, NDArray[Any]]) -> None:
+    def commit(self, counts: Sequence[int]) -> None:
         for part in self.parts:
-            part.write_page(page, arrays | {"kv": arrays["kv"][part.held.start : part.held.stop]})
+            part.commit(counts)
+
+    def read_page(self, page: int) -> Page:
+        pieces = [part.read_page(page) for part in self.parts]
+        names = dict.fromkeys(name for piece in pieces for name in piece)
+        return {name: np.concatenate([p[name] for p in pieces if name in p]) for name in names}
+
+    def write_page(self, page: int, arrays: Page) -> None:
+        for part in self.parts:
+            part.write_page(page, arrays)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,10 @@ from numpy.typing import NDArray
 from moeray.kernels.kv import KvDtype
 from moeray.kernels.ops import pages_for
 from moeray.workers.spec import ModelSpec
+
+# A copy of one page: an array of [layers, rows] for each of the spec's `page_stacks`. A row is as
+# kernels/kv.py describes. An MTP layer adds one of its own.
+Page: TypeAlias = dict[str, NDArray[Any]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +24,9 @@ class Span:
     start: int  # the position of tokens[0]; `pages` already hold every earlier one
     pages: Sequence[int]  # covers positions 0 to start + len(tokens)
     logits: int = 1  # how many of the last tokens need logits
+    slot: int = (
+        0  # of the sequence, below `step_spans`. It holds what was committed before `start`.
+    )
 
     @property
     def stop(self) -> int:
@@ -51,14 +58,13 @@ class Model(Protocol):
     def forward(self, spans: Sequence[Span]) -> NDArray[np.float32]:
         """Write the spans' KV and return their logits, [rows, vocabulary], in span order.
 
-        The result is valid until the next call. Only the spans' own positions are written, so a
-        step that raises ExpertsUnavailable is rolled back by not counting it.
+        The result is valid until the next call. Only the spans' own positions are written, and no
+        slot advances, so a step that raises ExpertsUnavailable is undone by not counting it.
         """
 
-    def read_page(self, page: int) -> dict[str, NDArray[Any]]:
-        """A copy of one page: named arrays, each [layers, PAGE_TOKENS] rows of kernels/kv.py.
+    def commit(self, counts: Sequence[int]) -> None:
+        """Right after `forward`: advance each span's slot by that many of its first tokens."""
 
-        With a next-token layer there is also its "state", [1, 1, hidden].
-        """
+    def read_page(self, page: int) -> Page: ...
 
-    def write_page(self, page: int, arrays: dict[str, NDArray[Any]]) -> None: ...
+    def write_page(self, page: int, arrays: Page) -> None: ...

@@ -1,78 +1,147 @@
-"""What goes into the memory of an attention worker's GPUs, and of their host."""
+"""The GPU memory that some settings take, with the layers divided among the cards."""
 
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import accumulate
 
 from moeray.kernels.gpu.limits import ATTENTION_BYTES, GRAPH_TOKENS, WRAPPER_BYTES
+from moeray.workers.checkpoints.checkpoint import Checkpoint, split_name
+from moeray.workers.checkpoints.quantize import Quantize, weight_sizes
 from moeray.workers.experts.packed import PackedExpert
-from moeray.workers.planning.plan import GB, Plan, draft_capacity
+from moeray.workers.models.buffers import workspace_bytes
+from moeray.workers.models.mtp import mtp_bytes
+from moeray.workers.models.state import paged_bytes, slot_bytes
+from moeray.workers.models.step import Capacity
+from moeray.workers.planning.choice import Choice
+from moeray.workers.planning.plan import DRAFT_STEP_TOKENS, RING_HEADER_BYTES, CardPlan
 from moeray.workers.spec import ModelSpec
 
-RELAY_TOKENS = 1024
-RING_SLOTS = 4
 RING_SLOT_BYTES = 200 << 20
-RING_HEADER_BYTES = 4096  # a group's expert ids
-CUDA_BYTES = 800 << 20  # on a GPU: the context, kernels, graphs and small temporaries
-TORCH_BYTES = 2 * GB  # on the host
 
 
-@dataclass(frozen=True)
-class CardPlan:
-    """One GPU, which runs a range of the layers and holds their KV."""
+class CardSizes:
+    def __init__(
+        self, checkpoint: Checkpoint, gpu_bytes: Sequence[int], draft: Checkpoint | None = None
+    ) -> None:
+        self._draft = CardSizes(draft, gpu_bytes[:1]) if draft else None
+        self._checkpoint, self._spec, self._gpu_bytes = checkpoint, checkpoint.spec, gpu_bytes
+        self._weights = cache(self._weights_by_layer)
+        self._packed = cache(self._packed_by_layer)
+        self._scratch_bytes = cache(self._most_scratch)
 
-    layers: range
-    gpu_bytes: int  # what may be used
-    weight_bytes: int
-    pool_bytes: int
-    buffer_bytes: int
-    scratch_bytes: int
-    slot_bytes: int  # of the ring
-    packed: dict[int, PackedExpert]  # by layer
-    places: dict[int, int]  # how many experts of each layer are on the GPU, if any
-    draft: "CardPlan | None" = None  # a draft model, whole, beside these layers
+    def cards(self, choice: Choice) -> tuple[CardPlan, ...]:
+        if not self._gpu_bytes:
+            return ()
+        spec, packed = self._spec, self._packed(choice.quantize)
+        weights, on_host = (
+            self._weights(choice.quantize),
+            range(spec.dense_layers, spec.layers - choice.gpu_layers),
+        )
+        places = dict.fromkeys(packed, spec.routing.experts) | dict.fromkeys(on_host, choice.hot)
+        empty = self._empty(choice, max((packed[layer].nbytes for layer in on_host), default=0))
+        draft = self._draft.as_draft(choice) if self._draft and choice.drafts else None
+        pools = [choice.pages * paged_bytes([mixer], choice.kv_dtype) for mixer in spec.mixers]
+        slots = [Capacity.step_spans * slot_bytes([mixer]) for mixer in spec.mixers]
 
-    @property
-    def resident_expert_bytes(self) -> int:
-        return sum(count * self.packed[layer].nbytes for layer, count in self.places.items())
+        def end_bytes(run: range) -> int:
+            """The embedding and the head. If they are tied, the head is the embedding."""
+            first, last = run.start == 0, run.stop == spec.layers
+            embeds = first or (last and (spec.mtp or not weights["output"]))
+            embedding = weights["token_embd"] * embeds
+            return embedding + (weights["output"] + weights["output_norm"]) * last
 
-    @property
-    def tensor_bytes(self) -> int:
-        working = self.buffer_bytes + self.scratch_bytes + RING_SLOTS * self.slot_bytes
-        attention = ATTENTION_BYTES + (GRAPH_TOKENS + 1) * WRAPPER_BYTES
-        return (
-            self.weight_bytes + self.pool_bytes + self.resident_expert_bytes + working + attention
+        experts = Counter({layer: places[layer] * packed[layer].nbytes for layer in packed})
+        each = (weights[at] + pools[at] + slots[at] + experts[at] for at in range(spec.layers))
+        before, fixed = [0, *accumulate(each)], empty.used_bytes
+
+        def used_bytes(run: range) -> int:
+            beside = draft.tensor_bytes if draft and run.start == 0 else 0
+            return fixed + beside + end_bytes(run) + before[run.stop] - before[run.start]
+
+        runs = divide(self._gpu_bytes, cuts(spec), used_bytes)
+        return tuple(
+            replace(
+                empty,
+                layers=run,
+                gpu_bytes=size,
+                weight_bytes=end_bytes(run) + sum(weights[layer] for layer in run),
+                pool_bytes=sum(pools[layer] for layer in run),
+                buffer_bytes=empty.buffer_bytes + sum(slots[layer] for layer in run),
+                packed={layer: packed[layer] for layer in run if layer in packed},
+                places={layer: places[layer] for layer in run if places.get(layer)},
+                draft=draft if run.start == 0 else None,
+            )
+            for run, size in zip(runs, self._gpu_bytes, strict=True)
         )
 
-    @property
-    def draft_bytes(self) -> int:
-        return self.draft.tensor_bytes if self.draft else 0
+    def as_draft(self, target: Choice) -> CardPlan:
+        pinned = len(self._spec.expert_layers)
+        return self.cards(replace(target, step=DRAFT_STEP_TOKENS, gpu_layers=pinned, hot=0))[0]
 
-    @property
-    def kv_bytes(self) -> int:
-        return self.pool_bytes + (self.draft.pool_bytes if self.draft else 0)
+    def _empty(self, choice: Choice, largest_expert: int) -> CardPlan:
+        """What a card takes whatever its layers."""
+        spec = self._spec
+        capacity = Capacity(0, spec.max_context, choice.step, kv_dtype=choice.kv_dtype)
+        # A schedule for each graph and one for other steps. MTP has graphs of its own.
+        shapes = len({mixer for mixer in spec.mixers if mixer.planned_on_gpu})
+        schedules = shapes * (GRAPH_TOKENS + 1) + bool(shapes) * spec.mtp * GRAPH_TOKENS
+        group = min(max(RING_SLOT_BYTES, largest_expert), largest_expert * spec.routing.experts)
+        return CardPlan(
+            layers=range(0),
+            gpu_bytes=0,
+            weight_bytes=0,
+            pool_bytes=0,
+            buffer_bytes=workspace_bytes(spec, capacity) + mtp_bytes(spec, capacity),
+            scratch_bytes=self._scratch_bytes(choice.step),
+            attention_bytes=ATTENTION_BYTES + schedules * WRAPPER_BYTES,
+            ring_slot_bytes=RING_HEADER_BYTES + group,
+            packed={},
+            places={},
+        )
 
-    @property
-    def used_bytes(self) -> int:
-        return self.tensor_bytes + self.draft_bytes + CUDA_BYTES
+    def _weights_by_layer(self, quantize: Quantize) -> Counter[int | str]:
+        """Tensors outside the layers go by name."""
+        sizes: Counter[int | str] = Counter()
+        for name, size in weight_sizes(self._checkpoint, quantize).items():
+            layer, _ = split_name(name)
+            sizes[name if layer is None else layer] += size
+        return sizes
 
-    @property
-    def spare_bytes(self) -> int:
-        return self.gpu_bytes - self.used_bytes
+    def _packed_by_layer(self, quantize: Quantize) -> dict[int, PackedExpert]:
+        layers = self._spec.expert_layers
+        return {layer: PackedExpert.of(self._checkpoint, layer, quantize) for layer in layers}
+
+    def _most_scratch(self, step: int) -> int:
+        """That one operation takes from `Scratch`. Most of it is bfloat16."""
+        spec, tensors = self._spec, self._checkpoint.tensors
+        mlp = max((t.columns for name, t in tensors.items() if name.endswith("down")), default=0)
+        expert = max((t.columns for name, t in tensors.items() if "down_exps" in name), default=0)
+        feeding = spec.hidden + max(mlp, spec.routing.active * (expert + spec.hidden))
+        widest = max(t.columns for t in tensors.values() if t.rows > 1)  # a product's input
+        mixing = max(mixer.gpu_scratch_bytes(step, spec.max_context) for mixer in spec.mixers)
+        return max(2 * (step + 1) * max(feeding, widest), mixing)
 
 
-@dataclass(frozen=True)
-class GpuPlan(Plan):
-    """The fields of `Plan` describe the host. Every attention worker has the same `cards`."""
+def cuts(spec: ModelSpec) -> list[int]:
+    """Where a card's layers may begin or end. The MTP layer stays with the last of the others."""
+    starts = (at for at in range(spec.main_layers) if not spec.mixers[at].reads_earlier_layer())
+    return [*starts, spec.layers]
 
-    cards: tuple[CardPlan, ...]
-    host_layers: tuple[int, ...]  # those that the expert workers hold
 
-    @property
-    def resident_expert_bytes(self) -> int:
-        return sum(card.resident_expert_bytes for card in self.cards)
+def divide(sizes: Sequence[int], cuts: Sequence[int], used: Callable[[range], int]) -> list[range]:
+    """A run between two of `cuts` for each card, such that the fullest is as empty as can be."""
 
-    def of_draft(self, spec: ModelSpec) -> "GpuPlan":
-        """For loading the draft model onto the first card."""
-        card = self.cards[0].draft
-        assert card
-        capacity = draft_capacity(spec, self.capacity)
-        return replace(self, capacity=capacity, cards=(card,), host_layers=())
+    @cache
+    def best(card: int, first: int) -> tuple[float, list[range]]:
+        if (later := len(sizes) - 1 - card) == 0:
+            run = range(cuts[first], cuts[-1])
+            return used(run) / sizes[card], [run]
+        options = []
+        for stop in range(first + 1, len(cuts) - later):
+            run, (fullest, runs) = range(cuts[first], cuts[stop]), best(card + 1, stop)
+            options.append((max(used(run) / sizes[card], fullest), [run, *runs]))
+        return min(options, key=lambda option: option[0])
+
+    return best(0, 0)[1]

@@ -1,14 +1,13 @@
 """What a model must read and compute, whatever the machine."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from moeray.kernels.kv import KvDtype, row_bytes
 from moeray.kernels.matrix import packed_bytes
 from moeray.workers.checkpoints.checkpoint import Checkpoint, is_routed
-from moeray.workers.checkpoints.weights import Quantize, packed_format
-from moeray.workers.spec import LatentAttention
-
-UP_PROJECTIONS = "attn_k_b", "attn_v_b", "attn_kv_b"
+from moeray.workers.checkpoints.quantize import Quantize, packed_format
+from moeray.workers.models.state import slot_bytes
 
 
 @dataclass
@@ -23,16 +22,22 @@ class Demands:
     def __init__(
         self, checkpoint: Checkpoint, quantize: Quantize = None, kv_dtype: KvDtype = "bf16"
     ) -> None:
-        self._spec, self._kv_dtype = checkpoint.spec, kv_dtype
-        self._used = self._spec.routing.active / max(self._spec.routing.experts, 1)
-        self.experts, self.head, self.up_projections, self.others = (Matrices() for _ in range(4))
-        for name, tensor in checkpoint.tensors.items():
-            if tensor.rows > 1 and name != "token_embd":
-                group = self._group_of(name)
-                format = packed_format(name, tensor.format, quantize)
-                group.nbytes += packed_bytes(format, tensor.rows, tensor.columns)
-                group.operations += 2 * tensor.rows * tensor.columns
+        self._checkpoint, self._quantize, self._kv_dtype = checkpoint, quantize, kv_dtype
+        self._mixers, routing = checkpoint.spec.mixers, checkpoint.spec.routing
+        self._used = routing.active / max(routing.experts, 1)
+        self.experts = self.matrices(is_routed)
         self.experts.operations *= self._used
+        self.head = self.matrices(lambda name: name == "output")
+        self.others = self.matrices(lambda name: name.startswith("blk.") and not is_routed(name))
+
+    def matrices(self, named: Callable[[str], bool]) -> Matrices:
+        total = Matrices()
+        for name, tensor in self._checkpoint.tensors.items():
+            if tensor.rows > 1 and named(name):
+                format = packed_format(tensor, self._quantize)
+                total.nbytes += packed_bytes(format, tensor.rows, tensor.columns)
+                total.operations += 2 * tensor.rows * tensor.columns
+        return total
 
     def touched(self, tokens: int) -> float:
         """The share of the experts that a step reads."""
@@ -40,27 +45,13 @@ class Demands:
 
     def attention_operations(self, depth: int, expanded: bool = False) -> int:
         """One token's. Dense MLA takes fewer once a step has `expanded` its keys."""
-        spec, attention, scoring = self._spec, self._spec.attention, 0
-        dims = attention.query_dims + attention.value_dims
-        if isinstance(attention, LatentAttention) and (spec.indexer or not expanded):
-            dims = attention.latent_dims + attention.kv_rank
-        if (indexer := spec.indexer) and depth > indexer.top:
-            depth, scoring = indexer.top, len(indexer.layers) * depth * indexer.heads * indexer.dims
-        return 2 * (spec.layers * depth * attention.heads * dims + scoring)
+        return sum(mixer.operations(depth, expanded) for mixer in self._mixers)
 
-    def kv_bytes(self, depth: int) -> int:
+    def expanding_operations(self, depth: int) -> int:
+        """One step's."""
+        return depth * sum(mixer.expanding_operations() for mixer in self._mixers)
+
+    def state_bytes(self, depth: int) -> int:
         """That one token reads."""
-        spec = self._spec
-        row = row_bytes(spec.attention.cached_dims, self._kv_dtype)
-        if not (indexer := spec.indexer):
-            return spec.layers * depth * row
-        key = row_bytes(indexer.dims, self._kv_dtype)
-        chosen = spec.layers * min(depth, indexer.top) * (row - key)
-        return chosen + len(indexer.layers) * depth * key
-
-    def _group_of(self, name: str) -> Matrices:
-        if is_routed(name):
-            return self.experts
-        if name == "output":
-            return self.head
-        return self.up_projections if name.endswith(UP_PROJECTIONS) else self.others
+        values = sum(mixer.values_read(depth) for mixer in self._mixers)
+        return row_bytes(values, self._kv_dtype) + slot_bytes(self._mixers)

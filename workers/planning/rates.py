@@ -4,8 +4,6 @@ from dataclasses import dataclass
 from math import comb
 
 from moeray.workers.checkpoints.checkpoint import Checkpoint
-from moeray.workers.checkpoints.weights import Quantize
-from moeray.workers.planning.cards import GpuPlan
 from moeray.workers.planning.demands import Demands
 from moeray.workers.planning.plan import Plan
 
@@ -46,30 +44,28 @@ class Rate:
 class Rates:
     """Routing is taken to be even, which is the worst case for hot experts."""
 
-    def __init__(
-        self, checkpoint: Checkpoint, quantize: Quantize, plan: Plan, speeds: Speeds
-    ) -> None:
+    def __init__(self, checkpoint: Checkpoint, plan: Plan, speeds: Speeds) -> None:
         self._plan, self._speeds = plan, speeds
         self._spec = checkpoint.spec
-        self._needs = needs = Demands(checkpoint, quantize, plan.capacity.kv_dtype)
+        self._needs = needs = Demands(checkpoint, plan.quantize, plan.capacity.kv_dtype)
         self._experts = needs.experts
-        self._dense_bytes = needs.others.nbytes + needs.up_projections.nbytes + needs.head.nbytes
+        self._dense_bytes = needs.others.nbytes + needs.head.nbytes
         # Of a prompt, only the last token goes through the head.
-        self._dense_operations = needs.others.operations + needs.up_projections.operations
+        self._dense_operations = needs.others.operations
 
     def decode(self, depth: int) -> Rate:
         """One stream, with `depth` tokens before it."""
         plan, speeds = self._plan, self._speeds
-        kv_bytes, used = self._needs.kv_bytes(depth), self._needs.touched(1)
+        kv_bytes, used = self._needs.state_bytes(depth), self._needs.touched(1)
         own, memory, arithmetic, resident = "RAM bandwidth", speeds.memory, speeds.cpu, 0
-        if isinstance(plan, GpuPlan):
+        if plan.cards:
             own, memory, arithmetic = "GPU bandwidth", speeds.gpu_memory, speeds.gpu
             resident = plan.resident_expert_bytes
         cold = (self._experts.nbytes - resident) * used
         experts = cold / self._at_hosts(speeds.memory, reading=True)
         rest = (self._dense_bytes + resident * used) / memory
         attention = max(kv_bytes / memory, self._needs.attention_operations(depth) / arithmetic)
-        if (routing := self._spec.routing).deferred and (isinstance(plan, GpuPlan) or speeds.hosts):
+        if (routing := self._spec.routing).deferred and (plan.cards or speeds.hosts):
             experts -= min(experts * routing.deferred / routing.active, rest + attention)
         seconds = {"RAM bandwidth": experts, "attention": attention}
         seconds[own] = seconds.get(own, 0) + rest
@@ -90,7 +86,7 @@ class Rates:
         step = plan.capacity.step_tokens
         attention = self._needs.attention_operations(depth + step // 2)
         relayed = self._experts.operations / self._at_hosts(speeds.cpu)
-        if not isinstance(plan, GpuPlan):
+        if not plan.cards:
             products = self._dense_operations / speeds.cpu + relayed
             seconds = {"CPU arithmetic": products, "attention": attention / speeds.cpu}
             return Rate(seconds | self._network())
@@ -123,11 +119,11 @@ class Rates:
             return {}
         experts, active = spec.routing.experts, spec.routing.active
         asked = sum(1 - comb(experts - n, active) / comb(experts, active) for n, _ in hosts.shares)
-        layers = plan.host_layers if isinstance(plan, GpuPlan) else spec.expert_layers
+        layers = plan.host_layers(spec)
         return {"the network": len(layers) * asked * 2 * 4 * spec.hidden / hosts.network}
 
     def _gpu_prefill_attention(self, depth: int, step: int) -> float:
         """One token's operations. A step of dense MLA expands every key once."""
         needs = self._needs
-        expanding = 0 if self._spec.indexer else needs.up_projections.operations * (depth + step)
+        expanding = needs.expanding_operations(depth + step)
         return needs.attention_operations(depth + step // 2, expanded=True) + expanding / step

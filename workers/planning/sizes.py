@@ -1,150 +1,118 @@
-"""The GPU memory that some settings take, with the layers divided among the cards."""
+"""The plan that some settings give, and how far it could grow."""
 
-from collections import Counter
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
-from itertools import accumulate
 
-from moeray.kernels.gpu.limits import GRAPH_TOKENS, WRAPPER_BYTES
-from moeray.kernels.kv import KvDtype, row_bytes
-from moeray.kernels.ops import PAGE_TOKENS, pages_for
+from moeray.kernels.ops import PAGE_TOKENS
 from moeray.workers.checkpoints.checkpoint import Checkpoint
-from moeray.workers.checkpoints.weights import Quantize, resident_sizes
-from moeray.workers.experts.packed import PackedExpert
+from moeray.workers.checkpoints.quantize import Quantize, weight_sizes
+from moeray.workers.experts.shard import shard_bytes
+from moeray.workers.models.buffers import workspace_bytes
+from moeray.workers.models.mtp import mtp_bytes
+from moeray.workers.models.state import mtp_hidden_bytes, page_bytes, slot_bytes
 from moeray.workers.models.step import Capacity
-from moeray.workers.planning.cards import RING_HEADER_BYTES, RING_SLOT_BYTES, CardPlan
-from moeray.workers.planning.plan import DRAFT_STEP_TOKENS, buffer_bytes
-from moeray.workers.spec import LatentAttention, ModelSpec
+from moeray.workers.planning.cards import CardSizes
+from moeray.workers.planning.choice import Choice
+from moeray.workers.planning.plan import GB, RELAY_TOKENS, RING_SLOTS, Plan
 
-
-@dataclass(frozen=True)
-class Choice:
-    quantize: Quantize
-    kv_dtype: KvDtype
-    tokens: int  # in the KV pool
-    step: int
-    gpu_layers: int  # the last ones, whose experts are all on a GPU
-    hot: int  # experts of each other layer
-
-    @property
-    def pages(self) -> int:
-        return pages_for(self.tokens)
+TORCH_BYTES = 2 * GB  # on the host
+ROUND_TOKENS = 1024
+MOST_TOKENS = 1 << 40
 
 
 class Sizes:
+    """With no `expert_workers`, each attention worker holds the experts; with None, other hosts."""
+
     def __init__(
-        self, checkpoint: Checkpoint, gpu_bytes: Sequence[int], draft: Checkpoint | None = None
+        self,
+        checkpoint: Checkpoint,
+        draft: Checkpoint | None,
+        gpu_bytes: Sequence[int],
+        expert_workers: int | None,
+        available: int,
     ) -> None:
-        self._draft = Sizes(draft, gpu_bytes[:1]) if draft else None
-        self._checkpoint, self._spec, self._gpu_bytes = checkpoint, checkpoint.spec, gpu_bytes
-        self._weights = cache(self._weights_by_layer)
-        self._packed = cache(self._packed_by_layer)
-        self._scratch_bytes = cache(self._most_scratch)
+        self.spec, self.available = checkpoint.spec, available
+        self._checkpoint, self._draft, self._expert_workers = checkpoint, draft, expert_workers
+        self._cards = CardSizes(checkpoint, gpu_bytes, draft)
+        self._shards = cache(self._shards_of_layer)
+        self._weights = cache(self._cpu_weights)
+
+    def plan(self, choice: Choice) -> Plan:
+        """With buffers for the model's longest context."""
+        spec, cards = self.spec, self._cards.cards(choice)
+        capacity = Capacity(choice.pages, spec.max_context, choice.step, kv_dtype=choice.kv_dtype)
+        plan = Plan(capacity, choice.quantize, cards, choice.gpu_layers, choice.attention_workers)
+        own, page = self._beside_cards(plan) if cards else self._on_cpu(plan, choice.drafts)
+        layers = [self._shards(choice.quantize, layer) for layer in plan.host_layers(spec)]
+        shards = tuple(sum(sizes[at] for sizes in layers) for at in range(self._slices))
+        return replace(
+            plan,
+            attention_bytes=own,
+            kv_bytes=choice.pages * page,
+            expert_bytes=shards if self._expert_workers else shards * choice.attention_workers,
+        )
 
     def fits(self, choice: Choice) -> bool:
-        return all(card.spare_bytes >= 0 for card in self.cards(choice))
+        plan = self.plan(choice)
+        return plan.total_bytes <= self.available and all(c.spare_bytes >= 0 for c in plan.cards)
 
-    def host_layers(self, choice: Choice) -> tuple[int, ...]:
-        layers = self._spec.expert_layers
-        return tuple(layers[: len(layers) - choice.gpu_layers])
+    def host_pages(self, choice: Choice) -> int:
+        """The most that the host has room for, in each worker's pool."""
+        plan = self.plan(choice)
+        spare, pools = self.available - plan.total_bytes, plan.attention_workers * plan.kv_bytes
+        return choice.pages + spare * choice.pages // pools if pools else MOST_TOKENS // PAGE_TOKENS
 
-    def cards(self, choice: Choice) -> tuple[CardPlan, ...]:
-        spec, packed = self._spec, self._packed(choice.quantize)
-        weights, remote = self._weights(choice.quantize), self.host_layers(choice)
-        places = dict.fromkeys(packed, spec.routing.experts) | dict.fromkeys(remote, choice.hot)
-        pool = choice.pages * PAGE_TOKENS * row_bytes(spec.attention.cached_dims, choice.kv_dtype)
-        largest = max((packed[layer].nbytes for layer in remote), default=0)
-        group = min(max(RING_SLOT_BYTES, largest), largest * spec.routing.experts)
-        capacity = Capacity(0, spec.max_context, choice.step, kv_dtype=choice.kv_dtype)
-        buffers = buffer_bytes(spec, capacity) + spec.mtp * GRAPH_TOKENS * WRAPPER_BYTES
-        scratch, slot = self._scratch_bytes(choice.step), RING_HEADER_BYTES + group
-        empty = CardPlan(range(0), 0, 0, 0, buffers, scratch, slot, {}, {})
-        fixed, draft = empty.used_bytes, self._draft.as_draft(choice) if self._draft else None
+    def most_tokens(self, choice: Choice, limit: int) -> int:
+        """`limit` if a pool of that size fits. Otherwise a round number that does, or 0."""
+        if self.fits(replace(choice, tokens=limit)):
+            return limit
+        sizes = range(ROUND_TOKENS, min(limit, MOST_TOKENS), ROUND_TOKENS)
+        return largest(sizes, lambda tokens: self.fits(replace(choice, tokens=tokens))) or 0
 
-        def end_bytes(run: range) -> int:
-            """The embedding and the head. If they are tied, the head is the embedding."""
-            first, last = run.start == 0, run.stop == spec.layers
-            embeds = first or (last and (spec.mtp or not weights["output"]))
-            embedding = weights["token_embd"] * embeds
-            return embedding + (weights["output"] + weights["output_norm"]) * last
+    def longest_context(self, choice: Choice, limit: int) -> int:
+        """The same, with a tenth of the host's room unused, since other programs come and go."""
+        roomy = self.host_pages(choice) * PAGE_TOKENS * 9 // 10 // ROUND_TOKENS * ROUND_TOKENS
+        return self.most_tokens(choice, min(limit, roomy)) if roomy > 0 else 0
 
-        residents = Counter({layer: places[layer] * packed[layer].nbytes for layer in packed})
-        layer_bytes = (weights[layer] + pool + residents[layer] for layer in range(spec.layers))
-        before = [0, *accumulate(layer_bytes)]
+    @property
+    def _slices(self) -> int:
+        return 0 if self._expert_workers is None else self._expert_workers or 1
 
-        def used_bytes(run: range) -> int:
-            beside = draft.tensor_bytes if draft and run.start == 0 else 0
-            return fixed + beside + end_bytes(run) + before[run.stop] - before[run.start]
+    def _shards_of_layer(self, quantize: Quantize, layer: int) -> list[int]:
+        count = self._slices
+        return [shard_bytes(self._checkpoint, at, count, quantize, [layer]) for at in range(count)]
 
-        runs = divide(self._gpu_bytes, cuts(spec), used_bytes)
-        return tuple(
-            replace(
-                empty,
-                layers=run,
-                gpu_bytes=size,
-                weight_bytes=end_bytes(run) + sum(weights[layer] for layer in run),
-                pool_bytes=pool * len(run),
-                packed={layer: packed[layer] for layer in run if layer in packed},
-                places={layer: places[layer] for layer in run if places.get(layer)},
-                draft=draft if run.start == 0 else None,
-            )
-            for run, size in zip(runs, self._gpu_bytes, strict=True)
-        )
+    def _beside_cards(self, plan: Plan) -> tuple[int, int]:
+        """What an attention worker takes of the host: once, and for each page."""
+        spec, rings = self.spec, sum(RING_SLOTS * card.ring_slot_bytes for card in plan.cards)
+        # A relayed piece three times over, or a step on its way to the next card or to MTP.
+        copies = 3 if spec.mtp else 2 * (len(plan.cards) > 1)
+        passing = 4 * spec.hidden * max(3 * RELAY_TOKENS, copies * plan.capacity.step_tokens)
+        return TORCH_BYTES + rings + passing, mtp_hidden_bytes(spec)
 
-    def as_draft(self, target: Choice) -> CardPlan:
-        pinned = len(self._spec.expert_layers)
-        return self.cards(replace(target, step=DRAFT_STEP_TOKENS, gpu_layers=pinned, hot=0))[0]
+    def _on_cpu(self, plan: Plan, drafts: bool) -> tuple[int, int]:
+        models = [(self.spec, plan.capacity)]
+        if self._draft and drafts:
+            models.append((self._draft.spec, plan.of_draft(self._draft.spec).capacity))
+        own = self._weights(plan.quantize, drafts)
+        for spec, capacity in models:
+            own += workspace_bytes(spec, capacity) + mtp_bytes(spec, capacity)
+            own += capacity.step_spans * slot_bytes(spec.mixers)
+        return own, sum(page_bytes(spec, capacity.kv_dtype) for spec, capacity in models)
 
-    def _weights_by_layer(self, quantize: Quantize) -> Counter[int | str]:
-        """Tensors outside the layers go by name."""
-        sizes: Counter[int | str] = Counter()
-        for name, size in resident_sizes(self._checkpoint, quantize).items():
-            sizes[int(name.split(".")[1]) if name.startswith("blk.") else name] += size
-        return sizes
+    def _cpu_weights(self, quantize: Quantize, drafts: bool) -> int:
+        def size(checkpoint: Checkpoint) -> int:
+            derived = sum(mixer.cpu_only_bytes() for mixer in checkpoint.spec.mixers)
+            return sum(weight_sizes(checkpoint, quantize).values()) + derived
 
-    def _packed_by_layer(self, quantize: Quantize) -> dict[int, PackedExpert]:
-        layers = self._spec.expert_layers
-        return {layer: PackedExpert.of(self._checkpoint, layer, quantize) for layer in layers}
-
-    def _most_scratch(self, step: int) -> int:
-        """That one operation takes from `Scratch`. Most of it is bfloat16."""
-        spec, attention, tensors = self._spec, self._spec.attention, self._checkpoint.tensors
-        mlp = max((t.columns for name, t in tensors.items() if name.endswith("down")), default=0)
-        expert = max((t.columns for name, t in tensors.items() if "down_exps" in name), default=0)
-        feeding = spec.hidden + max(mlp, spec.routing.active * (expert + spec.hidden))
-        if not isinstance(attention, LatentAttention):
-            return 2 * (step + 1) * max(feeding, 2 * attention.heads * attention.query_dims)
-        rank, latent = attention.kv_rank, attention.latent_dims
-        per_token = max(feeding, attention.heads * (latent + rank))
-        if spec.indexer:  # the scores of a decode step, and their counts
-            return max(2 * (step + 1) * per_token, 4 * GRAPH_TOKENS * (spec.max_context + 33_000))
-        # Expanding takes its matrix, some keys, and a number for each query.
-        expanded = attention.heads * (attention.nope_dims + attention.value_dims)
-        expanding = (
-            expanded * rank + 4 * PAGE_TOKENS * (expanded + latent) + 2 * step * attention.heads
-        )
-        return 2 * max((step + 1) * per_token, expanding + per_token)
+        draft = self._draft if drafts else None
+        beside = size(draft) + shard_bytes(draft, 0, 1, quantize) if draft else 0
+        return size(self._checkpoint) + beside
 
 
-def cuts(spec: ModelSpec) -> list[int]:
-    """A layer stays with an earlier one whose choice of positions, or final state, it takes."""
-    starts = spec.indexer.layers if spec.indexer else range(spec.layers)
-    return [*sorted(layer for layer in starts if layer < spec.main_layers), spec.layers]
-
-
-def divide(sizes: Sequence[int], cuts: Sequence[int], used: Callable[[range], int]) -> list[range]:
-    """A run between two of `cuts` for each card, such that the fullest is as empty as can be."""
-
-    @cache
-    def best(card: int, first: int) -> tuple[float, list[range]]:
-        if (later := len(sizes) - 1 - card) == 0:
-            run = range(cuts[first], cuts[-1])
-            return used(run) / sizes[card], [run]
-        options = []
-        for stop in range(first + 1, len(cuts) - later):
-            run, (fullest, runs) = range(cuts[first], cuts[stop]), best(card + 1, stop)
-            options.append((max(used(run) / sizes[card], fullest), [run, *runs]))
-        return min(options, key=lambda option: option[0])
-
-    return best(0, 0)[1]
+def largest(values: Sequence[int], fits: Callable[[int], bool]) -> int | None:
+    """Of rising `values`, all of which fit up to some point."""
+    count = bisect_left(values, True, key=lambda value: not fits(value))
+    return values[count - 1] if count else None

@@ -17,7 +17,7 @@ class MtpDrafter:
 
     def __init__(self, layer: MtpLayer) -> None:
         self._layer = layer
-        self._states: dict[Job, Floats] = {}  # what goes with each job's last guess
+        self._hidden: dict[Job, Floats] = {}  # what goes with each job's last guess
 
     def follow(self, kept: Sequence[Kept], seconds: float) -> None:
         if kept:
@@ -29,18 +29,18 @@ class MtpDrafter:
             return {}
         spans, states = zip(*(self._input(job, drafts[job]) for job in jobs), strict=True)
         logits, after = self._layer.guess(spans, np.stack(states))
-        self._states.update(zip(jobs, after, strict=True))
+        self._hidden.update(zip(jobs, after, strict=True))
         guesses = zip(jobs, map(likeliest, logits), strict=True)
         return {job: guess for job, guess in guesses if guess}
 
     def forget(self, job: Job) -> None:
-        self._states.pop(job, None)
+        self._hidden.pop(job, None)
 
     def _input(self, job: Job, draft: Sequence[int]) -> tuple[Span, Floats]:
         """The model's own state starts a draft, and the layer's stands in for it from there."""
         if draft:
-            return _span(job, draft[-1:], job.computed + len(draft)), self._states[job]
-        state = self._layer.state_before(job.computed, job.pages)
+            return _span(job, draft[-1:], job.computed + len(draft)), self._hidden[job]
+        state = self._layer.hidden_before(job.computed, job.pages)
         return _span(job, job.tokens[-1:], job.computed), state
 
 

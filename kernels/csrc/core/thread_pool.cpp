@@ -30,7 +30,7 @@ ThreadPool::ThreadPool(std::vector<int> cpus) : cpus_(std::move(cpus)), shares_(
   require(!cpus_.empty(), "a threads needs at least one CPU");
   for (int cpu : cpus_) require(cpu >= 0 && cpu < CPU_SETSIZE, "a CPU number is out of range");
   try {
-    const Pin pin(*this);
+    const Pin first(*this);
     for (size_t i = 1; i < cpus_.size(); ++i) {
       workers_.emplace_back(&ThreadPool::work, this, i);
       require(pin(workers_.back().native_handle(), cpus_[i]), "a threads's CPU cannot be used");

@@ -47,7 +47,7 @@ def assert_same_rope(rope, folder):
 def test_rope_scaling_adds_to_rope_parameters(models, tmp_path, family, added):
     """transformers drops the file's own values here, so it is given the two as one."""
     folder = edited(models, tmp_path, family, rope_scaling=added)
-    rope = open_checkpoint(folder)[0].spec.rope
+    rope = open_checkpoint(folder)[0].spec.mixers[0].rope
     own = json.loads((folder / "config.json").read_text())["rope_parameters"]
     whole = own | {key: value for key, value in added.items() if value} | {"rope_type": "yarn"}
     edit_json(folder / "config.json", rope_scaling=ABSENT, rope_parameters=whole)
@@ -59,20 +59,20 @@ def test_the_original_context_may_stand_outside_the_rope_settings(models, tmp_pa
     rope = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e6}
     changes = {"rope_parameters": rope, "original_max_position_embeddings": 256}
     folder = edited(models, tmp_path, "qwen2", **changes)
-    assert_same_rope(open_checkpoint(folder)[0].spec.rope, folder)
+    assert_same_rope(open_checkpoint(folder)[0].spec.mixers[0].rope, folder)
 
 
 def test_rope_settings_by_the_kind_of_layer(models, tmp_path):
     by_kind = {"full_attention": {"rope_type": "default", "rope_theta": 1234.0}}
     folder = edited(models, tmp_path, "qwen2", rope_parameters=by_kind)
-    assert open_checkpoint(folder)[0].spec.rope.theta == 1234
+    assert open_checkpoint(folder)[0].spec.mixers[0].rope.theta == 1234
 
 
 def test_a_setting_added_below_the_files_own_null(models, tmp_path):
     path = edited(models, tmp_path, "qwen2", rope_scaling=None) / "config.json"
     added = json.dumps({"rope_scaling": {"type": "yarn", **YARN}})
     path.write_text(f"{path.read_text()[:-1]}, {added[1:]}")
-    assert open_checkpoint(path.parent)[0].spec.rope.yarn.factor == 4
+    assert open_checkpoint(path.parent)[0].spec.mixers[0].rope.yarn.factor == 4
 
 
 def spec_or_refusal(folder):

@@ -91,19 +91,24 @@ def test_its_chat_templates_render_as_in_transformers(llama_cpp, models, name):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_what_its_converter_and_splitter_write(llama_cpp, models, tmp_path, family):
+def test_what_its_converter_writes(llama_cpp, models, tmp_path, family):
     folder = copy_folder(models.folder(family), tmp_path)
     if family == "k2":  # the converter would need the code that Kimi's repository holds
         edit_json(folder / "config.json", model_type="deepseek_v3")
     if family == "qwen2":  # transformers would add a token for these
         edit_json(folder / "tokenizer_config.json", pad_token=EOS, unk_token=EOS)
     converted = llama_cpp.convert(folder, tmp_path / "whole.gguf")
-    found, vocabulary = open_checkpoint(llama_cpp.split(converted, tmp_path / "part"))
+    found, vocabulary = open_checkpoint(converted)
     expected, published = open_checkpoint(models.folder(family))
     assert_same_spec(found.spec, expected.spec)
     assert_same_weights(found, expected)
     assert vocabulary.chat_template == published.chat_template
     assert vocabulary.stop_ids == published.stop_ids
+
+
+def test_what_its_splitter_writes(llama_cpp, models, tmp_path):
+    parts = llama_cpp.split(models.gguf("v3"), tmp_path / "part")
+    assert_same_weights(open_checkpoint(parts)[0], open_checkpoint(models.gguf("v3"))[0])
 
 
 def test_what_its_converter_fuses(llama_cpp, models, tmp_path):

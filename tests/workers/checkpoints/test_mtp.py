@@ -5,9 +5,10 @@ import copy
 import pytest
 
 from moeray.workers.checkpoints.open import open_checkpoint
-from moeray.workers.engine.store.fingerprint import start_key_seed
+from moeray.workers.engine.store.fingerprint import Numerics, start_key_seed
 from moeray.workers.errors import UserError
-from moeray.workers.planning.plan import GB, plan_memory
+from moeray.workers.planning.plan import GB
+from moeray.workers.planning.planner import make_plan
 from tests.support.edits import copy_folder, edit_json, edit_tensors
 from tests.support.mtp import MtpReference, guess_each
 from tests.support.oracle import INT8_LIMITS, assert_right, random_tokens
@@ -33,10 +34,10 @@ def opened(path):
 def test_only_when_asked_for_is_it_planned_for_and_part_of_the_cache_key(folder, tmp_path):
     both = open_checkpoint(folder)[0], opened(folder)
     assert [any(name.startswith("blk.2.") for name in c.tensors) for c in both] == [False, True]
-    without, with_it = (plan_memory(c, available=100 * GB) for c in both)
+    without, with_it = (make_plan(c, available=100 * GB) for c in both)
     assert with_it.expert_bytes[0] == 2 * without.expert_bytes[0]
     assert with_it.kv_bytes > 1.5 * without.kv_bytes
-    assert len({start_key_seed(c, tmp_path, quantize=None).result() for c in both}) == 2
+    assert len({start_key_seed(c, tmp_path, Numerics()).result() for c in both}) == 2
 
 
 def test_in_fp8_as_deepseek_publishes_it(reference, folder, tmp_path):

@@ -128,8 +128,8 @@ def test_the_header_reads_as_the_gguf_package_reads_it(models):
 
 
 def test_the_latent_norms_take_the_published_epsilon(models):
-    assert opened(models.folder("glm-5")).spec.attention.norm_eps == 1e-5
-    assert opened(models.gguf("v2")).spec.attention.norm_eps == 1e-6
+    assert opened(models.folder("glm-5")).spec.mixers[0].norm_eps == 1e-5
+    assert opened(models.gguf("v2")).spec.mixers[0].norm_eps == 1e-6
 
 
 def test_a_gguf_may_be_in_a_folder_of_its_own(models, tmp_path):
@@ -187,7 +187,7 @@ def test_the_old_and_new_spellings_of_rope(models, tmp_path):
     old["rope_scaling"] |= rope
     edit_json(folder / "config.json", rope_parameters=ABSENT, **old)
     assert opened(folder).spec == new
-    assert new.rope.theta == 1234 and new.rope.yarn.factor == 32
+    assert new.mixers[0].rope.theta == 1234 and new.mixers[0].rope.yarn.factor == 32
 
 
 @pytest.mark.parametrize(
@@ -221,7 +221,7 @@ def test_the_two_settings_that_the_converter_writes_as_one(models, tmp_path, set
     [value] = setting.values()
     path = edited_gguf(model, tmp_path, {"qwen3.rope.scaling.yarn_attn_factor": value})
     expected = model.model.rotary_emb.attention_scaling
-    assert opened(path).spec.rope.yarn.amplitude == pytest.approx(expected)
+    assert opened(path).spec.mixers[0].rope.yarn.amplitude == pytest.approx(expected)
 
 
 def older_gguf_spec(models, tmp_path, **changes):
@@ -251,7 +251,7 @@ def test_what_older_ggufs_omit(models, tmp_path, experts, heads, gating, groups,
     spec = older_gguf_spec(models, tmp_path, **keys)
     assert (spec.routing.groups, spec.routing.kept_groups, spec.routing.group_best) == groups
     assert spec.routing.scoring == ("sigmoid" if gating else "softmax")
-    assert spec.rope.yarn.beta_fast == beta_fast
+    assert spec.mixers[0].rope.yarn.beta_fast == beta_fast
 
 
 KIMI = {"expert_count": 384, "attention.head_count": 64, "attention.layer_norm_rms_epsilon": 1e-5}
@@ -277,7 +277,9 @@ KIMI = {"expert_count": 384, "attention.head_count": 64, "attention.layer_norm_r
     ],
 )
 def test_which_kimi_a_gguf_without_beta_fast_is(models, tmp_path, keys, beta_fast):
-    assert older_gguf_spec(models, tmp_path, **KIMI | keys).rope.yarn.beta_fast == beta_fast
+    assert (
+        older_gguf_spec(models, tmp_path, **KIMI | keys).mixers[0].rope.yarn.beta_fast == beta_fast
+    )
 
 
 def test_a_kimi_that_cannot_be_told_is_refused_with_a_remedy_that_works(tmp_path, monkeypatch):
@@ -290,7 +292,7 @@ def test_a_kimi_that_cannot_be_told_is_refused_with_a_remedy_that_works(tmp_path
     program, *flags = shlex.split(re.search(r"gguf-new-metadata \S+ '.*?'", str(refusal.value))[0])
     command = [Path(sys.executable).with_name(program), *flags, path, tmp_path / "copy.gguf"]
     subprocess.run(command, check=True, capture_output=True)
-    assert opened(tmp_path / "copy.gguf").spec.rope.yarn.beta_fast == 32
+    assert opened(tmp_path / "copy.gguf").spec.mixers[0].rope.yarn.beta_fast == 32
 
 
 def test_a_router_bias_implies_sigmoid_gating(models, tmp_path):
@@ -301,6 +303,6 @@ def test_a_router_bias_implies_sigmoid_gating(models, tmp_path):
 def test_real_granite(granite):
     checkpoint = opened(granite)
     spec = checkpoint.spec
-    assert (spec.layers, spec.routing.experts, spec.attention.kv_heads) == (24, 32, 8)
+    assert (spec.layers, spec.routing.experts, spec.mixers[0].kv_heads) == (24, 32, 8)
     assert checkpoint.tensors["output"] == checkpoint.tensors["token_embd"]
     assert pickle.loads(pickle.dumps(checkpoint)) == checkpoint

@@ -23,8 +23,8 @@ from tests.workers.checkpoints.test_refusals import assert_refused
 def test_layers_share_as_in_transformers(tmp_path, settings):
     config = transformers.GlmMoeDsaConfig(**settings)
     published = Fields(tmp_path, config.to_dict() | settings | {"indexer_types": None})
-    indexer = family_of_config("glm_moe_dsa", tmp_path).design(published).spec.indexer
-    assert [*indexer.layers] == [i for i, kind in enumerate(config.indexer_types) if kind == "full"]
+    mixers = family_of_config("glm_moe_dsa", tmp_path).design(published).spec.mixers
+    assert ["shared" if mixer.shared else "full" for mixer in mixers] == config.indexer_types
 
 
 @pytest.mark.parametrize(("context", "layers"), [(202_752, (0, 1, 2, 3)), (1 << 20, (0, 1, 2))])
@@ -37,7 +37,9 @@ def test_a_gguf_with_every_indexer_and_no_list(models, tmp_path, context, layers
     checkpoint, _ = open_checkpoint(
         edited_gguf(models.reference("glm-5"), tmp_path, keys, copy_indexers)
     )
-    assert checkpoint.spec.indexer.layers == layers
+    assert (
+        tuple(at for at, mixer in enumerate(checkpoint.spec.mixers) if not mixer.shared) == layers
+    )
     assert ("blk.3.indexer.proj" in checkpoint.tensors) == (3 in layers)
 
 

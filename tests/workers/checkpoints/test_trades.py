@@ -6,7 +6,7 @@ import pytest
 from moeray.kernels.cpu import CpuOps, ThreadPool
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.checkpoints.trades import Trades
-from moeray.workers.engine.store.fingerprint import start_key_seed
+from moeray.workers.engine.store.fingerprint import Numerics, start_key_seed
 from moeray.workers.errors import UserError
 from moeray.workers.experts.mailbox import MailboxExperts, MailboxServer
 from moeray.workers.experts.shard import ExpertShard
@@ -69,7 +69,7 @@ def test_no_transport_or_chunk_changes_a_deferred_bit(models, shares_cores):
 
 def test_each_trade_has_cache_keys_of_its_own(models, tmp_path):
     def seed(trades):
-        return start_key_seed(traded(models, "v3", trades), tmp_path, quantize=None).result()
+        return start_key_seed(traded(models, "v3", trades), tmp_path, Numerics()).result()
 
     each = Trades(), Trades(2), Trades(3), Trades(expert_scale=2), Trades(deferred_experts=1)
     assert len(set(map(seed, each))) == len(each)

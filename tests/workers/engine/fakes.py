@@ -14,20 +14,19 @@ from moeray.workers.engine.job import Job
 from moeray.workers.engine.messages import Request, Sampling
 from moeray.workers.engine.sampling import Sampler
 from moeray.workers.engine.stepper import Stepper
+from moeray.workers.models.mixers.grouped import GroupedSpec
 from moeray.workers.models.step import Capacity
-from moeray.workers.spec import GroupedAttention, ModelSpec, Rope, Routing
+from moeray.workers.spec import ModelSpec, Rope, Routing
 
 VOCAB = 97
 SPEC = ModelSpec(
     architecture="fake",
     vocab_size=VOCAB,
     hidden=1,
-    layers=1,
+    mixers=(GroupedSpec(1, 1, 1, 1, Rope(dims=0, theta=1, adjacent_pairs=False)),),
     dense_layers=0,
     max_context=1 << 20,
     norm_eps=0,
-    attention=GroupedAttention(heads=1, kv_heads=1, query_dims=1, scale=1),
-    rope=Rope(dims=0, theta=1, adjacent_pairs=False),
     routing=Routing(experts=1, active=1, scoring="softmax", normalize=False),
 )
 
@@ -75,6 +74,9 @@ class FakeModel:
         self.steps.append([(span.start, len(span.tokens)) for span in spans])
         self.after_step(spans, logits)
         return logits
+
+    def commit(self, counts):
+        assert all(kept <= count for kept, (_, count) in zip(counts, self.steps[-1], strict=True))
 
     def _rows(self, span):
         return self.cache[list(span.pages)].reshape(-1, 2)[: span.start + len(span.tokens)]

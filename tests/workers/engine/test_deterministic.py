@@ -10,6 +10,7 @@ from moeray.kernels.cpu import ThreadPool
 from moeray.kernels.isa import INVARIANT_ISAS
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.load import load_model
+from moeray.workers.planning.plan import Plan
 from tests.support.oracle import assert_right, logprobs, random_tokens
 
 SCRIPT = paths.script_at(random_tokens(700, 256), depth=576)  # into a second split of the pages
@@ -18,7 +19,7 @@ CPUS = sorted(os.sched_getaffinity(0))
 
 def load(path, kv_dtype="bf16", isa=None, threads=2, invariant=True):
     own = ThreadPool((CPUS * threads)[:threads], isa, invariant)
-    return load_model(open_checkpoint(path)[0], paths.capacity_for(SCRIPT, kv_dtype), own)
+    return load_model(open_checkpoint(path)[0], Plan(paths.capacity_for(SCRIPT, kv_dtype)), own)
 
 
 @pytest.mark.parametrize(

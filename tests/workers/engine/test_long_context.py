@@ -16,6 +16,7 @@ from moeray.kernels.ops import PAGE_TOKENS, pages_for
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.load import load_model
 from moeray.workers.models.step import Capacity
+from moeray.workers.planning.plan import Plan
 from tests.support.families import FAMILIES, random_model
 from tests.support.oracle import assert_right
 from tests.support.running import make_threads
@@ -70,7 +71,7 @@ def long(request, tmp_path_factory):
     script = Script.of(tokens, length - REPLY, length)
     # The request takes every page of the pool.
     model = load_model(
-        open_checkpoint(folder)[0], Capacity(pages_for(length), length), make_threads()
+        open_checkpoint(folder)[0], Plan(Capacity(pages_for(length), length)), make_threads()
     )
     with Run(model, folder / "cache") as run:
         cold, cached = run.answer(script), run.answer(script)

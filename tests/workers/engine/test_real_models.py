@@ -11,6 +11,7 @@ from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.engine.messages import Sampling
 from moeray.workers.load import load_model
 from moeray.workers.models.step import Capacity
+from moeray.workers.planning.plan import Plan
 from tests.support.edits import copy_folder, edit_json, edit_tensors
 from tests.support.oracle import assert_right, logprobs, random_tokens
 from tests.support.running import make_threads
@@ -22,7 +23,7 @@ def case(request, models):
     reference = models.reference(request.param)
     script = paths.script_at(random_tokens(400, reference.config.vocab_size), depth=300)
     checkpoint, _ = open_checkpoint(models.folder(request.param))
-    model = load_model(checkpoint, paths.capacity_for(script), make_threads())
+    model = load_model(checkpoint, Plan(paths.capacity_for(script)), make_threads())
     expected = logprobs(reference, [*script.prompt, *script.reply])[len(script.prompt) - 1 : -1]
     return model, script, expected
 
@@ -51,7 +52,7 @@ def test_an_overflow_fails_its_own_request_and_is_not_cached(models, tmp_path, f
     folder = copy_folder(models.folder(family), tmp_path)
     edit_tensors(folder, spoil)
     edit_json(folder / "config.json", tie_word_embeddings=False)
-    model = load_model(open_checkpoint(folder)[0], Capacity(4, 256), make_threads(), quantize)
+    model = load_model(open_checkpoint(folder)[0], Plan(Capacity(4, 256), quantize), make_threads())
     good = request_of("good", range(10, 40), 8, sampling=Sampling(temperature=0, logprobs=3))
     store = DiskStore(tmp_path / "cache")
     with closing(Served(model, store=store, seed=seed_of())) as served:

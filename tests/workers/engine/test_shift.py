@@ -11,20 +11,21 @@ import pytest
 
 from moeray.cluster.cache.store import DiskStore
 from moeray.workers.checkpoints.open import open_checkpoint
-from moeray.workers.engine import shift
+from moeray.workers.engine import stepper
 from moeray.workers.engine.context_shift import ContextShift
 from moeray.workers.engine.messages import Sampling
 from moeray.workers.errors import UserError
 from moeray.workers.load import load_model
 from moeray.workers.models.step import Capacity
+from moeray.workers.planning.plan import Plan
 from tests.support.families import random_model
 from tests.support.oracle import MEDIAN_LIMIT, P95_LIMIT, logprobs, random_tokens
 from tests.support.running import make_threads
 from tests.support.text import save_tokenizer
-from tests.workers.engine.fakes import Driver, FakeModel, Served, prompt_of, request_of
+from tests.workers.engine.fakes import SPEC, Driver, FakeModel, Served, prompt_of, request_of
 
 CONTEXT, KEPT, STRIDE = 400, 64, 128
-SHIFT = ContextShift.of(CONTEXT, 10)
+SHIFT = ContextShift.of(SPEC, CONTEXT, 10)
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +41,7 @@ def one_layer(tmp_path_factory):
     def load(family, pages=7, kv_dtype="bf16"):
         reference, checkpoint = make(family)
         capacity = Capacity(pages, CONTEXT, kv_dtype=kv_dtype)
-        return reference, load_model(checkpoint, capacity, make_threads())
+        return reference, load_model(checkpoint, Plan(capacity), make_threads())
 
     return load
 
@@ -77,7 +78,7 @@ def test_a_reply_goes_on_past_the_context(one_layer, family, kv_dtype):
 
 
 def test_keys_that_are_not_turned_back_fail(one_layer, monkeypatch):
-    monkeypatch.setattr(shift, "turn_back", lambda *_: None)
+    monkeypatch.setattr(stepper, "shift_back", lambda *_: None)
     reference, model = one_layer("v3")
     driver = Driver(model, context_shift=SHIFT).run(asked := request("a", 390, 100))
     assert not is_right(reference, asked, driver.events["a"])
@@ -116,7 +117,7 @@ def test_shifted_pages_reach_neither_the_store_nor_another_request(one_layer, tm
 
 
 def test_a_shifting_request_still_has_an_end(monkeypatch):
-    monkeypatch.setattr(shift, "turn_back", lambda *_: None)
+    monkeypatch.setattr(stepper, "shift_back", lambda *_: None)
     with closing(Served(FakeModel(context=200), context_shift=0)) as served:
         events = served.ask(request_of("a", prompt_of(1500), None))
         assert (len(events), events[-1].finish) == (100, "length")

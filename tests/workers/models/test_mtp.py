@@ -12,8 +12,10 @@ from transformers.modeling_layers import MtpModel
 from moeray.kernels.cpu import ThreadPool
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.load import load_model
+from moeray.workers.models.state import page_bytes
 from moeray.workers.models.step import Capacity, Span
-from moeray.workers.planning.plan import page_bytes
+from moeray.workers.planning.plan import Plan
+from tests.support import running
 from tests.support.mtp import MtpReference, compute, guess, guess_each
 from tests.support.oracle import assert_right, random_tokens
 from tests.support.running import make_threads
@@ -36,7 +38,7 @@ def saved(tmp_path_factory):
 def load(path, kv_dtype="bf16", invariant=False, **options):
     capacity = Capacity(6, 192, step_tokens=192, step_logits=192, kv_dtype=kv_dtype)
     threads = ThreadPool(make_threads().cpus, None, invariant)
-    return load_model(open_checkpoint(path, mtp=True)[0], capacity, threads, **options)
+    return running.load(open_checkpoint(path, mtp=True)[0], threads, capacity, **options)
 
 
 @pytest.mark.parametrize("container", ["safetensors", "gguf"])
@@ -74,7 +76,7 @@ def test_a_draft_goes_on_from_the_layers_own_state(saved, family, kv_dtype):
     compute(model, Span(prompts[0][1:90], 1, PAGES))
     compute(model, Span(prompts[1][:-1], 0, [3]), Span(prompts[0][90:-1], 90, PAGES))
     spans = [Span(p[-1:], len(p) - 1, own) for p, own in zip(prompts, pages, strict=True)]
-    states, found = np.stack([model.mtp.state_before(s.start, s.pages) for s in spans]), []
+    states, found = np.stack([model.mtp.hidden_before(s.start, s.pages) for s in spans]), []
     for token in [*draft, 0]:
         logits, states = model.mtp.guess(spans, states)
         found.append(logits.copy())
@@ -109,6 +111,6 @@ def test_the_models_own_logits_do_not_change(saved, deferred):
         checkpoint, _ = open_checkpoint(folder, mtp)
         routing = replace(checkpoint.spec.routing, deferred=deferred)
         checkpoint = replace(checkpoint, spec=replace(checkpoint.spec, routing=routing))
-        model = load_model(checkpoint, Capacity(3, 192), make_threads())
+        model = load_model(checkpoint, Plan(Capacity(3, 192)), make_threads())
         found.append(model.forward([Span(TOKENS, 0, PAGES, logits=64)]))
     np.testing.assert_array_equal(*found)

@@ -13,6 +13,7 @@ from moeray.workers.machine.topology import discover
 from moeray.workers.models.decoder import Decoder
 from moeray.workers.models.split import SplitModel
 from moeray.workers.models.step import Capacity, Span
+from moeray.workers.planning.plan import Plan
 
 
 @pytest.mark.parametrize(
@@ -21,7 +22,7 @@ from moeray.workers.models.step import Capacity, Span
 def test_splitting_changes_no_bit(models, family, kv_dtype):
     checkpoint, _ = open_checkpoint(models.folder(family))
     capacity, cpus = Capacity(4, 256, kv_dtype=kv_dtype), [discover().cpus[0].id]
-    whole, parts = load_model(checkpoint, capacity, ThreadPool(cpus)), []
+    whole, parts = load_model(checkpoint, Plan(capacity), ThreadPool(cpus)), []
     for held in (range(2), range(2, checkpoint.spec.layers)):
         threads = ThreadPool(cpus)
         experts = InProcessExperts(

@@ -6,7 +6,8 @@ import pytest
 from moeray.kernels.ops import PAGE_TOKENS
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.errors import UserError
-from moeray.workers.planning.plan import GB, MIN_CONTEXT, RUNTIME_BYTES, plan_memory
+from moeray.workers.planning.plan import GB, RUNTIME_BYTES
+from moeray.workers.planning.planner import MIN_CONTEXT, make_plan
 
 GRANITE_CONTEXT = 131_072
 GRANITE_TOKEN_BYTES = 24 * 2 * 8 * 64 * 2  # layers, keys and values, heads, dims, bfloat16
@@ -19,14 +20,14 @@ def checkpoint(granite):
 
 @pytest.mark.parametrize(("quantize", "bits"), [(None, 16), ("q8", 8.5), ("q4", 4.5)])
 def test_weights_are_counted_at_their_packed_size(checkpoint, quantize, bits):
-    plan = plan_memory(checkpoint, quantize=quantize, available=100 * GB)
+    plan = make_plan(checkpoint, quantize=quantize, available=100 * GB)
     experts = 24 * 32 * 3 * 512 * 1024
     assert sum(plan.expert_bytes) == pytest.approx(experts * bits / 8, rel=0.01)
 
 
 def test_sliced_experts_are_held_once_and_in_process_ones_by_every_worker(checkpoint):
     def experts(**workers):
-        return plan_memory(checkpoint, available=100 * GB, **workers).expert_bytes
+        return make_plan(checkpoint, available=100 * GB, **workers).expert_bytes
 
     [whole] = experts()
     assert experts(expert_workers=2, attention_workers=2) == (whole // 2, whole // 2)
@@ -34,7 +35,7 @@ def test_sliced_experts_are_held_once_and_in_process_ones_by_every_worker(checkp
 
 
 def test_with_room_the_context_is_the_models(checkpoint):
-    plan = plan_memory(checkpoint, available=100 * GB)
+    plan = make_plan(checkpoint, available=100 * GB)
     assert plan.capacity.context == GRANITE_CONTEXT
     assert plan.kv_bytes == plan.capacity.pages * PAGE_TOKENS * GRANITE_TOKEN_BYTES
 
@@ -46,7 +47,7 @@ def test_a_plan_fits_and_holds_a_whole_context(checkpoint, max_context, attentio
     contexts = []
     for available in range(3 * GB, 24 * GB, 7 * GB // 10):
         try:
-            plan = plan_memory(checkpoint, available=available, **options)
+            plan = make_plan(checkpoint, available=available, **options)
         except UserError:
             assert not contexts, "it fitted in less"
             continue
@@ -73,47 +74,44 @@ def test_a_plan_fits_and_holds_a_whole_context(checkpoint, max_context, attentio
 def test_every_remedy_offered_makes_it_fit(checkpoint, options, available, flags):
     available = int(available * GB)
     with pytest.raises(UserError, match=f"but {available / GB:.1f} GB is available") as caught:
-        plan_memory(checkpoint, available=available, **options)
+        make_plan(checkpoint, available=available, **options)
     remedies = re.findall(r"(--[a-z-]+) (\w+)", str(caught.value))
     assert [flag for flag, _ in remedies] == flags
     for flag, value in remedies:
         change = {flag[2:].replace("-", "_"): int(value) if value.isdigit() else value}
         assert (
-            plan_memory(checkpoint, available=available, **options | change).total_bytes
-            <= available
+            make_plan(checkpoint, available=available, **options | change).total_bytes <= available
         )
 
 
 def test_when_no_setting_helps(checkpoint):
     with pytest.raises(UserError, match="Free some memory"):
-        plan_memory(checkpoint, available=RUNTIME_BYTES)
+        make_plan(checkpoint, available=RUNTIME_BYTES)
 
 
 @pytest.mark.parametrize("max_context", [0, GRANITE_CONTEXT + 1])
 def test_a_context_beyond_the_models(checkpoint, max_context):
     with pytest.raises(UserError, match=f"from 1 to {GRANITE_CONTEXT}"):
-        plan_memory(checkpoint, max_context=max_context)
+        make_plan(checkpoint, max_context=max_context)
 
 
 def test_a_model_with_a_short_context_keeps_it(checkpoint):
     short = replace(checkpoint, spec=replace(checkpoint.spec, max_context=100))
-    assert plan_memory(short, available=100 * GB).capacity.context == 100
+    assert make_plan(short, available=100 * GB).capacity.context == 100
 
 
 def test_8_bit_kv_makes_room_for_more_tokens(checkpoint):
-    plain, small = (plan_memory(checkpoint, kv_dtype=t, available=7 * GB) for t in ("bf16", "q8"))
+    plain, small = (make_plan(checkpoint, kv_dtype=t, available=7 * GB) for t in ("bf16", "q8"))
     assert small.capacity.context / plain.capacity.context == pytest.approx(32 / 17, rel=0.05)
     assert small.total_bytes <= 7 * GB
 
 
 def test_a_pool_of_a_given_size_bounds_the_context_and_has_to_fit(checkpoint):
-    capacity = plan_memory(checkpoint, kv_tokens=1000, available=100 * GB).capacity
+    capacity = make_plan(checkpoint, kv_tokens=1000, available=100 * GB).capacity
     assert (capacity.pages, capacity.context) == (16, 1000)
     with pytest.raises(UserError, match="--kv-tokens") as refusal:
-        plan_memory(checkpoint, kv_tokens=10**7, available=100 * GB)
+        make_plan(checkpoint, kv_tokens=10**7, available=100 * GB)
     most = int(re.findall(r"\d+", str(refusal.value))[-1])
     assert (
-        99 * GB
-        < plan_memory(checkpoint, kv_tokens=most, available=100 * GB).total_bytes
-        <= 100 * GB
+        99 * GB < make_plan(checkpoint, kv_tokens=most, available=100 * GB).total_bytes <= 100 * GB
     )

@@ -13,12 +13,13 @@ from moeray.workers.engine.context_shift import ContextShift
 from moeray.workers.engine.messages import Sampling
 from moeray.workers.load import load_model
 from moeray.workers.models.step import Capacity, Span
+from moeray.workers.planning.plan import Plan
 from moeray.workers.speculation.mtp import MtpDrafter
 from tests.support.mtp import MtpReference, compute
 from tests.support.oracle import assert_right, random_tokens
 from tests.support.running import make_threads
 from tests.workers.engine.drafts.drafters import eager
-from tests.workers.engine.fakes import Driver, request_of
+from tests.workers.engine.fakes import SPEC, Driver, request_of
 
 CONTEXT = 256
 
@@ -37,7 +38,7 @@ def saved(tmp_path_factory):
 def load(folder, mtp=True, kv_dtype="bf16", pages=12):
     capacity = Capacity(pages, CONTEXT, step_tokens=100, kv_dtype=kv_dtype)
     threads = ThreadPool(make_threads().cpus, None, invariant=True)
-    return load_model(open_checkpoint(folder, mtp)[0], capacity, threads)
+    return load_model(open_checkpoint(folder, mtp)[0], Plan(capacity), threads)
 
 
 def drafting(model, **options):
@@ -103,7 +104,9 @@ def test_after_a_context_shift_it_drafts_from_the_tokens_that_are_left(tmp_path)
     reference = MtpReference("v3", moe_intermediate_size=64)
     for layer in reference.whole.model.layers[:-1]:
         layer.self_attn.o_proj.weight.zero_()
-    driver = drafting(load(reference.save(tmp_path)), context_shift=ContextShift.of(CONTEXT, 10))
+    driver = drafting(
+        load(reference.save(tmp_path)), context_shift=ContextShift.of(SPEC, CONTEXT, 10)
+    )
     driver.stepper.speculator._probes = lambda: True  # since no guess is right
     job = driver.add(greedy("a", CONTEXT - 5, 30))
     assert driver.run().stepper.stats().shifted_tokens == 64

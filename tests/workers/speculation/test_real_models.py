@@ -11,7 +11,7 @@ from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.engine.messages import Sampling
 from moeray.workers.load import load_model
 from moeray.workers.models.step import Capacity
-from moeray.workers.planning.plan import draft_capacity
+from moeray.workers.planning.plan import Plan
 from moeray.workers.speculation import draft_model
 from moeray.workers.speculation.draft_model import ModelDrafter
 from moeray.workers.speculation.ngram import NgramDrafter
@@ -42,7 +42,7 @@ def test_deterministic_tokens_and_logprobs_are_the_same_bits(
         ThreadPool(make_threads().cpus, None, True),
         replace(CAPACITY, kv_dtype=kv_dtype),
     )
-    model = load_model(checkpoint, capacity, threads)
+    model = load_model(checkpoint, Plan(capacity), threads)
     few = replace(GREEDY, logit_bias=[(token, 50) for token in range(3)])  # so that it repeats
     requests = [
         request_of("a", random_tokens(490, 256), 50, sampling=GREEDY),  # into a second split
@@ -50,7 +50,7 @@ def test_deterministic_tokens_and_logprobs_are_the_same_bits(
     ]
     plain = Driver(model).run(*requests)
     texts = {r.id: [*r.prompt, *plain.tokens(r.id)] for r in requests}
-    twin = load_model(checkpoint, draft_capacity(checkpoint.spec, capacity), threads)
+    twin = load_model(checkpoint, Plan(capacity).of_draft(checkpoint.spec), threads)
     for drafter in (Oracle(texts), NgramDrafter(), ModelDrafter(twin, model.spec.vocab_size)):
         driver = eager(drafter, model).run(*requests)
         assert driver.events == plain.events

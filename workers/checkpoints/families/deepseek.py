@@ -9,6 +9,7 @@ from moeray.workers.checkpoints.families.family import (
     Tensors,
     assemble,
     common_config,
+    every_layer,
     norm_eps,
 )
 from moeray.workers.checkpoints.families.feed_forward import (
@@ -17,7 +18,7 @@ from moeray.workers.checkpoints.families.feed_forward import (
 )
 from moeray.workers.checkpoints.families.rope import read_rope
 from moeray.workers.checkpoints.files import Fields
-from moeray.workers.spec import Indexer, LatentAttention
+from moeray.workers.models.mixers.latent import LatentSpec
 
 _V3_DEFAULTS = {"routed_scaling_factor": 2.5, "n_group": 8, "topk_group": 4}
 # What transformers takes for a key that config.json leaves out, where no tensor's shape shows it.
@@ -33,22 +34,29 @@ _OMITTED_GROUPS = {(160, 128): (8, 3), (256, 128): (8, 4)}  # V2 and V2.5; V3 an
 _MSCALE_KEY = "rope.scaling.yarn_log_multiplier"
 
 
-def design(config: Fields, indexer: Indexer | None = None) -> Design:
-    config = config.with_defaults(**_DEFAULTS.get(config.get("model_type", str), {}))
+def design(config: Fields) -> Design:
+    config = with_defaults(config)
+    return assemble(config, every_layer(config, latent(config)), shared_and_routed(config))
+
+
+def with_defaults(config: Fields) -> Fields:
+    return config.with_defaults(**_DEFAULTS.get(config.get("model_type", str), {}))
+
+
+def latent(config: Fields) -> LatentSpec:
+    config.require("attention_bias", False)
     nope_dims, rope_dims = config.positive("qk_nope_head_dim"), config.positive("qk_rope_head_dim")
     rope, gain = read_rope(config, rope_dims, config.get("rope_interleave", bool, True))
-    attention = LatentAttention(
+    return LatentSpec(
         heads=config.positive("num_attention_heads"),
         query_rank=config.count("q_lora_rank"),
         kv_rank=config.positive("kv_lora_rank"),
         nope_dims=nope_dims,
-        rope_dims=rope_dims,
         value_dims=config.positive("v_head_dim"),
         scale=gain / (nope_dims + rope_dims) ** 0.5,
+        rope=rope,
         norm_eps=float(f"{norm_eps(config):.6g}"),  # a GGUF's 1e-6 must not change the cache key
-        indexer=indexer,
     )
-    return assemble(config, attention, rope, shared_and_routed(config))
 
 
 def config_from_gguf(keys: Fields, tensors: Tensors) -> dict[str, Any]:

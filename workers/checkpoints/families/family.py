@@ -1,6 +1,6 @@
 """What a family defines, and the settings that all of them spell alike."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -8,9 +8,10 @@ from moeray.workers.checkpoints.families.feed_forward import FeedForward
 from moeray.workers.checkpoints.families.rope import rope_from_gguf
 from moeray.workers.checkpoints.files import Fields
 from moeray.workers.checkpoints.stored import StoredTensor
-from moeray.workers.spec import GroupedAttention, LatentAttention, ModelSpec, Rope
+from moeray.workers.spec import MixerSpec, ModelSpec
 
 Tensors: TypeAlias = Mapping[str, StoredTensor]
+_MOST_LAYERS = 4096  # a header can claim any number
 
 
 @dataclass(frozen=True)
@@ -36,33 +37,38 @@ class Family:
 
 def assemble(
     config: Fields,
-    attention: LatentAttention | GroupedAttention,
-    rope: Rope,
+    mixers: Sequence[MixerSpec],
     feed_forward: FeedForward,
     **scales: Any,
 ) -> Design:
     config.require("hidden_act", "silu")
     config.require("mlp_bias", False)
-    if not (isinstance(attention, GroupedAttention) and attention.bias):
-        config.require("attention_bias", False)
     if config.get("use_sliding_window", bool, True):
         config.require("sliding_window")
     spec = ModelSpec(
         architecture=config.get("model_type", str),
         vocab_size=config.positive("vocab_size"),
         hidden=config.positive("hidden_size"),
-        layers=config.positive("num_hidden_layers"),
+        mixers=tuple(mixers),
         dense_layers=feed_forward.dense_layers,
         max_context=config.positive("max_position_embeddings"),
         norm_eps=norm_eps(config),
-        attention=attention,
-        rope=rope,
         routing=feed_forward.routing,
         **scales,
     )
     if spec.routing.active > spec.routing.experts:
         raise config.invalid("num_experts_per_tok", f"at most {spec.routing.experts}")
     return Design(spec, config.get("tie_word_embeddings", bool, False), feed_forward)
+
+
+def layer_count(config: Fields) -> int:
+    if (layers := config.positive("num_hidden_layers")) > _MOST_LAYERS:
+        raise config.invalid("num_hidden_layers", f"at most {_MOST_LAYERS}")
+    return layers
+
+
+def every_layer(config: Fields, mixer: MixerSpec) -> list[MixerSpec]:
+    return [mixer] * layer_count(config)
 
 
 def norm_eps(config: Fields) -> float:

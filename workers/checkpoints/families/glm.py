@@ -2,7 +2,13 @@
 
 from typing import Any
 
-from moeray.workers.checkpoints.families.family import Design, Family, Tensors, assemble
+from moeray.workers.checkpoints.families.family import (
+    Design,
+    Family,
+    Tensors,
+    assemble,
+    every_layer,
+)
 from moeray.workers.checkpoints.families.feed_forward import (
     shared_and_routed,
     shared_and_routed_from_gguf,
@@ -13,13 +19,13 @@ from moeray.workers.checkpoints.files import Fields
 
 def design(config: Fields) -> Design:
     config = config.with_defaults(partial_rotary_factor=0.5, rms_norm_eps=1e-5)
-    attention, rope = grouped(
+    attention = grouped(
         config,
         bias=config.get("attention_bias", bool, False),
         norm="each" if config.get("use_qk_norm", bool, False) else None,
         partial_rope=True,
     )
-    return assemble(config, attention, rope, shared_and_routed(config))
+    return assemble(config, every_layer(config, attention), shared_and_routed(config))
 
 
 def config_from_gguf(keys: Fields, tensors: Tensors) -> dict[str, Any]:

@@ -3,18 +3,23 @@
 from dataclasses import replace
 from typing import Any
 
-from moeray.workers.checkpoints.families.family import Design, Family, Tensors, assemble
+from moeray.workers.checkpoints.families.family import (
+    Design,
+    Family,
+    Tensors,
+    assemble,
+    every_layer,
+)
 from moeray.workers.checkpoints.families.feed_forward import routed, routed_from_gguf
 from moeray.workers.checkpoints.families.grouped import grouped, grouped_from_gguf
 from moeray.workers.checkpoints.files import Fields
 
 
 def design(config: Fields) -> Design:
-    attention, rope = grouped(config)
+    attention = replace(grouped(config), scale=config.get("attention_multiplier", float, 1.0))
     return assemble(
         config,
-        replace(attention, scale=config.get("attention_multiplier", float, 1.0)),
-        rope,
+        every_layer(config, attention),
         # A softmax over the best logits equals the best of a softmax, normalized.
         routed(config, "intermediate_size", "softmax"),
         embedding_scale=config.get("embedding_multiplier", float, 1.0),

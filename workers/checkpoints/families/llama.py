@@ -2,14 +2,20 @@
 
 from typing import Any
 
-from moeray.workers.checkpoints.families.family import Design, Family, Tensors, assemble
+from moeray.workers.checkpoints.families.family import (
+    Design,
+    Family,
+    Tensors,
+    assemble,
+    every_layer,
+)
 from moeray.workers.checkpoints.families.feed_forward import dense
 from moeray.workers.checkpoints.families.grouped import grouped, grouped_from_gguf
 from moeray.workers.checkpoints.files import Fields, damaged
 
 
 def design(config: Fields) -> Design:
-    return assemble(config, *grouped(config), dense(config))
+    return assemble(config, every_layer(config, grouped(config)), dense(config))
 
 
 def config_from_gguf(keys: Fields, tensors: Tensors) -> dict[str, Any]:

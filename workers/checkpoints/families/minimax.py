@@ -2,7 +2,13 @@
 
 from typing import Any
 
-from moeray.workers.checkpoints.families.family import Design, Family, Tensors, assemble
+from moeray.workers.checkpoints.families.family import (
+    Design,
+    Family,
+    Tensors,
+    assemble,
+    every_layer,
+)
 from moeray.workers.checkpoints.families.feed_forward import routed, routed_from_gguf
 from moeray.workers.checkpoints.families.grouped import grouped, grouped_from_gguf
 from moeray.workers.checkpoints.files import Fields
@@ -13,8 +19,10 @@ def design(config: Fields) -> Design:
     dims = config.positive("head_dim", 128)
     share = config.positive("rotary_dim", dims) / dims
     config = config.with_defaults(head_dim=dims, partial_rotary_factor=share, rope_theta=5e6)
-    attention, rope = grouped(config, norm="all", partial_rope=True)
-    return assemble(config, attention, rope, routed(config, "intermediate_size", "sigmoid"))
+    attention = grouped(config, norm="all", partial_rope=True)
+    return assemble(
+        config, every_layer(config, attention), routed(config, "intermediate_size", "sigmoid")
+    )
 
 
 def config_from_gguf(keys: Fields, tensors: Tensors) -> dict[str, Any]:

@@ -3,7 +3,13 @@
 from dataclasses import replace
 from typing import Any
 
-from moeray.workers.checkpoints.families.family import Design, Family, Tensors, assemble
+from moeray.workers.checkpoints.families.family import (
+    Design,
+    Family,
+    Tensors,
+    assemble,
+    every_layer,
+)
 from moeray.workers.checkpoints.families.feed_forward import (
     FeedForward,
     dense,
@@ -12,16 +18,16 @@ from moeray.workers.checkpoints.families.feed_forward import (
 )
 from moeray.workers.checkpoints.families.grouped import grouped, grouped_from_gguf
 from moeray.workers.checkpoints.files import Fields
-from moeray.workers.spec import GroupedAttention, Rope
+from moeray.workers.models.mixers.grouped import GroupedSpec
 
 
 def qwen2(config: Fields) -> Design:
-    return _assemble(config, *grouped(config, bias=True), dense(config))
+    return _assemble(config, grouped(config, bias=True), dense(config))
 
 
 def qwen3(config: Fields) -> Design:
     config = config.with_defaults(head_dim=128)
-    return _assemble(config, *grouped(config, norm="each"), dense(config))
+    return _assemble(config, grouped(config, norm="each"), dense(config))
 
 
 def qwen3_moe(config: Fields) -> Design:
@@ -29,18 +35,17 @@ def qwen3_moe(config: Fields) -> Design:
     config.require("mlp_only_layers", [])
     normalize = config.get("norm_topk_prob", bool, False)
     experts = routed(config, "moe_intermediate_size", "softmax", normalize)
-    return _assemble(config, *grouped(config, norm="each"), experts)
+    return _assemble(config, grouped(config, norm="each"), experts)
 
 
-def _assemble(
-    config: Fields, attention: GroupedAttention, rope: Rope, feed_forward: FeedForward
-) -> Design:
+def _assemble(config: Fields, attention: GroupedSpec, feed_forward: FeedForward) -> Design:
     config = config.with_defaults(use_sliding_window=False)
     config.require("use_sliding_window", False)
     config.require("dual_chunk_attention_config")
-    design = assemble(config, attention, rope, feed_forward)
+    design = assemble(config, every_layer(config, attention), feed_forward)
     # Users add YaRN to these files for a longer context, and leave the old limit in them.
-    stretched = min(rope.yarn.factor * rope.yarn.original_context, 2**31) if rope.yarn else 0
+    yarn = attention.rope.yarn
+    stretched = min(yarn.factor * yarn.original_context, 2**31) if yarn else 0
     spec = replace(design.spec, max_context=max(design.spec.max_context, int(stretched)))
     return replace(design, spec=spec)
 

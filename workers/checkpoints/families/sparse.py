@@ -4,31 +4,37 @@ from functools import partial
 from typing import Any
 
 from moeray.workers.checkpoints.families import deepseek
-from moeray.workers.checkpoints.families.family import Design, Family, Tensors
+from moeray.workers.checkpoints.families.family import (
+    Design,
+    Family,
+    Tensors,
+    assemble,
+    layer_count,
+)
+from moeray.workers.checkpoints.families.feed_forward import shared_and_routed
 from moeray.workers.checkpoints.files import Fields
-from moeray.workers.spec import Indexer
+from moeray.workers.models.mixers.sparse import IndexerSpec, SparseSpec
 
-_MOST_LAYERS = 4096  # a header can claim any number
 _GLM_5_2_CONTEXT = 1 << 20
 
 
 def design(config: Fields, adjacent_pairs: bool) -> Design:
     config.positive("q_lora_rank")  # the indexer's queries come from that latent
-    indexer = Indexer(
+    indexer = IndexerSpec(
         heads=config.positive("index_n_heads"),
         dims=config.positive("index_head_dim"),
         top=config.positive("index_topk"),
         adjacent_pairs=config.get("indexer_rope_interleave", bool, adjacent_pairs),
-        layers=_choosing_layers(config, config.positive("num_hidden_layers")),
     )
     if indexer.dims < config.positive("qk_rope_head_dim"):
         raise config.invalid("index_head_dim", "at least qk_rope_head_dim")
-    return deepseek.design(config, indexer)
+    config, layers = deepseek.with_defaults(config), layer_count(config)
+    latent, own = vars(deepseek.latent(config)), _choosing_layers(config, layers)
+    mixers = [SparseSpec(**latent, indexer=indexer, shared=at not in own) for at in range(layers)]
+    return assemble(config, mixers, shared_and_routed(config))
 
 
 def _choosing_layers(config: Fields, layers: int) -> tuple[int, ...]:
-    if layers > _MOST_LAYERS:
-        raise config.invalid("num_hidden_layers", f"at most {_MOST_LAYERS}")
     key = "indexer_types" if "indexer_types" in config else "index_topk_pattern"
     if key not in config:
         period = max(config.count("index_topk_freq"), 1)

@@ -6,8 +6,8 @@ from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
+from moeray.workers.models.state import page_bytes
 from moeray.workers.models.step import Model
-from moeray.workers.planning.plan import page_bytes
 
 CALL_BYTES = 16 << 20
 

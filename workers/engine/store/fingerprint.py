@@ -4,17 +4,20 @@ import hashlib
 import json
 import logging
 from concurrent.futures import Future
-from dataclasses import fields, is_dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import xxhash
 
+from moeray.kernels.kv import KvDtype
 from moeray.kernels.ops import PAGE_TOKENS
 from moeray.workers.checkpoints.checkpoint import Checkpoint
+from moeray.workers.checkpoints.quantize import Quantize
 from moeray.workers.checkpoints.stamp import Stamp
 from moeray.workers.engine.store.background import Background
+from moeray.workers.engine.store.facts import model_facts
 from moeray.workers.machine.private_files import write_private
+from moeray.workers.spec import Facts, unless_default
 
 # Raise this when KV values change meaning or precision: a new page layout, quantizer or rope.
 NUMERICS_VERSION = 1
@@ -22,28 +25,37 @@ NUMERICS_VERSION = 1
 log = logging.getLogger(__name__)
 
 
-def start_key_seed(
-    checkpoint: Checkpoint,
-    cache_dir: Path,
-    *,
-    quantize: str | None,
-    device: str = "cpu",
-    **unusual: object,
-) -> Future[bytes]:
-    """Compute the seed in the background. Started before the load, it shares the load's reads.
+@dataclass(frozen=True)
+class Numerics:
+    """The settings that change a model's KV values."""
 
-    `unusual` has only settings that are off their defaults, so a new one orphans no block.
-    """
+    quantize: Quantize = None
+    kv_dtype: KvDtype = "bf16"
+    on_gpu: bool = False
+    # Under --deterministic, rounding counts too:
+    invariant_isa: str | None = None
+    expert_slices: int = 1
+    hosted_experts: bool = False
+
+    def facts(self) -> Facts:
+        """Format 1, as in facts.py."""
+        facts: Facts = {"quantize": self.quantize, "device": "cuda" if self.on_gpu else "cpu"}
+        if self.invariant_isa:
+            hosted = ["hosted"] if self.hosted_experts else []
+            facts["invariant"] = [self.invariant_isa, self.expert_slices, *hosted]
+        return facts | unless_default(kv_dtype=(self.kv_dtype, "bf16"))
+
+
+def start_key_seed(checkpoint: Checkpoint, cache_dir: Path, numerics: Numerics) -> Future[bytes]:
+    """Compute the seed in the background. Started before the load, it shares the load's reads."""
 
     def key_seed() -> bytes:
         facts = {
             "weights": [file_digest(path, cache_dir / "fingerprints") for path in checkpoint.files],
-            "spec": _without_defaults(checkpoint.spec),
+            "spec": model_facts(checkpoint.spec),
             "numerics": NUMERICS_VERSION,
             "page_tokens": PAGE_TOKENS,
-            "quantize": quantize,
-            "device": device,
-            **unusual,
+            **numerics.facts(),
         }
         return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).digest()
 
@@ -51,17 +63,6 @@ def start_key_seed(
     seed = thread.submit(key_seed)
     thread.close()
     return seed
-
-
-def _without_defaults(value: Any) -> Any:
-    """So that a field added to the spec, with a default, leaves stored blocks in use."""
-    if not is_dataclass(value):
-        return value
-    return {
-        field.name: _without_defaults(given)
-        for field in fields(value)
-        if (given := getattr(value, field.name)) != field.default
-    }
 
 
 def file_digest(path: Path, memos: Path) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from moeray.cluster.cache.store import DiskStore
-from moeray.workers.engine import shift
+from moeray.workers.engine import stepper
 from moeray.workers.engine.context_shift import ContextShift
 from moeray.workers.engine.drafts.drafter import Guess
 from moeray.workers.engine.job import Job
@@ -17,6 +17,7 @@ from moeray.workers.errors import ExpertsUnavailable
 from tests.workers.engine import test_guidance as guided
 from tests.workers.engine.drafts.drafters import WRONG, Oracle, eager
 from tests.workers.engine.fakes import (
+    SPEC,
     VOCAB,
     Driver,
     FakeModel,
@@ -197,8 +198,8 @@ def test_a_right_guess_that_gives_nan_fails_where_it_would_have():
 
 
 def test_a_context_shifts_at_the_same_tokens(monkeypatch):
-    monkeypatch.setattr(shift, "turn_back", lambda *_: None)
-    request, context_shift = replace(REQUEST, max_tokens=500), ContextShift.of(200, 0)
+    monkeypatch.setattr(stepper, "shift_back", lambda *_: None)
+    request, context_shift = replace(REQUEST, max_tokens=500), ContextShift.of(SPEC, 200, 0)
     plain = Driver(model_of(context=200, pages=4), context_shift=context_shift).run(request)
     oracle = Oracle({"a": [*request.prompt, *plain.tokens("a")]}, 0.95)
     driver = eager(oracle, model_of(context=200, pages=4), context_shift=context_shift).run(request)

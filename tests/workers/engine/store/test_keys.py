@@ -1,14 +1,26 @@
+import json
 import os
 import shutil
-from dataclasses import dataclass, replace
+from dataclasses import fields, is_dataclass, replace
+from pathlib import Path
 
 import pytest
 
+from moeray.cluster.planning.numerics import numerics_of
+from moeray.cluster.settings import DeploySettings
 from moeray.workers.checkpoints.checkpoint import Checkpoint
+from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.engine.keys import page_key, root_key, stored_key
 from moeray.workers.engine.store import fingerprint
-from moeray.workers.spec import LatentAttention, ModelSpec, Rope, Routing, Yarn
+from moeray.workers.engine.store.facts import model_facts
+from moeray.workers.models.step import Capacity
+from tests.support.families import FAMILIES
+from tests.support.mtp import MtpReference
+from tests.support.running import load, make_threads
 from tests.workers.engine.fakes import SPEC
+
+# What the first release gave for each test model: its seed, and the arrays of its blocks.
+STORED = json.loads(Path(__file__).with_name("format-1.json").read_text())
 
 
 @pytest.fixture
@@ -18,10 +30,11 @@ def weights(tmp_path):
     return path
 
 
-def seed_for(path, spec=SPEC, **settings):
-    checkpoint = Checkpoint((path,), spec, {})
-    settings = {"quantize": None} | settings
-    return fingerprint.start_key_seed(checkpoint, path.parent / "cache", **settings).result(30)
+def seed_for(path, spec=SPEC, expert_workers_here=0, **flags):
+    settings = DeploySettings(model=str(path), **flags)
+    checkpoint = settings.trades.apply(Checkpoint((path,), spec, {}))
+    numerics = numerics_of(settings, "avx2", expert_workers_here)
+    return fingerprint.start_key_seed(checkpoint, path.parent / "cache", numerics).result(30)
 
 
 def test_keys_are_those_of_blocks_already_on_users_disks():
@@ -29,16 +42,63 @@ def test_keys_are_those_of_blocks_already_on_users_disks():
     assert stored_key(bytes(32), key).hex()[:32] == "02e5813eef309f16c07147af0d6f12de"
 
 
-def test_the_seed_is_that_of_blocks_already_on_users_disks_also_with_a_new_field(weights):
-    @dataclass(frozen=True)
-    class Later(ModelSpec):
-        context_shift: int = 0
+@pytest.mark.parametrize("name", STORED)
+def test_each_family_has_the_seed_and_the_arrays_of_stored_blocks(models, weights, name):
+    family, _, form = name.partition(" ")
+    if form == "mtp":
+        path = MtpReference(family).save(weights.parent / "mtp")
+    else:
+        path = models.gguf(family) if form else models.folder(family)
+    checkpoint, _ = open_checkpoint(path, form == "mtp")
+    page = load(checkpoint, make_threads(), Capacity(1, 64)).read_page(0)
+    arrays = {key: f"{a.dtype} {'x'.join(map(str, a.shape))}" for key, a in page.items()}
+    assert [seed_for(weights, checkpoint.spec).hex()[:32], arrays] == STORED[name]
 
-    attention = LatentAttention(16, 0, 512, 128, 64, 128, 0.125)
-    rope, routing = Rope(64, 1e4, True, Yarn(40.0, 4096)), Routing(64, 6, "softmax", False)
-    for kind in (ModelSpec, Later):
-        spec = kind("deepseek2", 1000, 2048, 27, 1, 163_840, 1e-6, attention, rope, routing)
-        assert seed_for(weights, spec).hex()[:32] == "a203449cdd64aa5e4959fe9dc2c5bfe8"
+
+def test_every_family_has_a_stored_seed():
+    assert STORED.keys() >= {*FAMILIES, *(f"{family} gguf" for family in FAMILIES)}
+
+
+@pytest.mark.parametrize(
+    ("flags", "stored"),
+    [
+        ({"quantize": "q8"}, "d1c8a04e65a8d28d363346704edd9fa6"),
+        ({"quantize": "q4"}, "aa8bbbe5f3dfa14f47b846b5eff535b3"),
+        ({"kv_dtype": "q8"}, "14ec252c441d7c47f161bbb995fae43e"),
+        ({"device": "cuda"}, "718fc350faa2add0b93c92009dc959f3"),
+        ({"deterministic": True}, "16d51fb9cde820d9b0c1f0464f6a6719"),
+        ({"deterministic": True, "expert_workers_here": 2}, "4b4f9bc7407fcaa262e718fb57265f9a"),
+        ({"deterministic": True, "expert_hosts": True}, "853fb7dddcf6c83b834a0b2abf746a5a"),
+        (
+            {"experts_per_token": 3, "expert_scale": 1.5, "deferred_experts": 1},
+            "943795facfe639a579c9b07db8cc30c6",
+        ),
+        ({"threads": 1, "expert_workers_here": 2, "max_context": 100}, STORED["v3"][0]),
+    ],
+)
+def test_each_setting_has_the_seed_of_stored_blocks(models, weights, flags, stored):
+    spec = open_checkpoint(models.folder("v3"))[0].spec
+    assert seed_for(weights, spec, **flags).hex()[:32] == stored
+
+
+def altered(value):
+    """Copies that differ in one setting each, at any depth."""
+    if is_dataclass(value):
+        for field in fields(value):
+            for other in altered(getattr(value, field.name)):
+                yield replace(value, **{field.name: other})
+    elif isinstance(value, tuple):
+        yield from ((*value[:-1], last) for last in (altered(value[-1]) if value else [1.0]))
+    elif isinstance(value, bool | int | float | str):
+        yield not value if isinstance(value, bool) else value + type(value)(1)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_no_setting_of_a_model_is_missing_from_its_facts(models, family):
+    spec = open_checkpoint(models.folder(family))[0].spec
+    others = list(altered(spec))
+    assert len(others) > 25
+    assert [other for other in others if model_facts(other) == model_facts(spec)] == []
 
 
 def test_the_seed_follows_content_and_not_the_path(weights):
@@ -54,15 +114,10 @@ def test_one_changed_byte_changes_the_seed_even_with_the_old_date(weights):
     assert seed_for(weights) != before
 
 
-def test_whatever_changes_kv_values_changes_the_seed(weights, monkeypatch):
-    seeds = [
-        seed_for(weights),
-        seed_for(weights, quantize="q8"),
-        seed_for(weights, device="cuda"),
-        seed_for(weights, replace(SPEC, rope=replace(SPEC.rope, theta=2))),
-    ]
+def test_new_numerics_change_the_seed(weights, monkeypatch):
+    before = seed_for(weights)
     monkeypatch.setattr(fingerprint, "NUMERICS_VERSION", -1)
-    assert len({*seeds, seed_for(weights)}) == 5
+    assert seed_for(weights) != before
 
 
 def test_a_digest_is_remembered_unless_its_record_is_cut_short(weights):

@@ -1,0 +1,43 @@
+"""A model's settings as they go into its cache keys, format 1.
+
+These names and values are stored on users' disks, whatever the code calls them. A mixer's `facts`
+and `rope_facts` are part of the format. A new setting is left out while it has its old value.
+"""
+
+from moeray.workers.spec import Facts, ModelSpec, Routing, unless_default
+
+
+def model_facts(spec: ModelSpec) -> Facts:
+    mixers = [mixer.facts(spec.mixers) for mixer in spec.mixers]
+    alike = all(facts == mixers[0] for facts in mixers)
+    return {
+        "architecture": spec.architecture,
+        "vocab_size": spec.vocab_size,
+        "hidden": spec.hidden,
+        "layers": spec.layers,
+        "dense_layers": spec.dense_layers,
+        "max_context": spec.max_context,
+        "norm_eps": spec.norm_eps,
+        **(mixers[0] if alike else {"mixers": mixers}),
+        "routing": _routing_facts(spec.routing),
+    } | unless_default(
+        embedding_scale=(spec.embedding_scale, 1.0),
+        residual_scale=(spec.residual_scale, 1.0),
+        logit_scale=(spec.logit_scale, 1.0),
+        mtp=(spec.mtp, False),
+    )
+
+
+def _routing_facts(routing: Routing) -> Facts:
+    return {
+        "experts": routing.experts,
+        "active": routing.active,
+        "scoring": routing.scoring,
+        "normalize": routing.normalize,
+    } | unless_default(
+        scale=(routing.scale, 1.0),
+        groups=(routing.groups, 1),
+        kept_groups=(routing.kept_groups, 1),
+        group_best=(routing.group_best, 1),
+        deferred=(routing.deferred, 0),
+    )

@@ -1,0 +1,18 @@
+"""The kinds of mixer. Each file has a kind's `MixerSpec`, and the `Mixer` that runs it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from moeray.kernels.ops import Tensor
+from moeray.workers.models.mixers.grouped import GroupedAttention, GroupedSpec
+from moeray.workers.models.mixers.latent import LatentAttention, LatentSpec
+from moeray.workers.models.mixers.mixer import Mixer
+from moeray.workers.models.mixers.sparse import SparseAttention, SparseSpec
+from moeray.workers.models.weights import WeightSource
+from moeray.workers.spec import MixerSpec
+
+MIXERS: dict[type[MixerSpec], Callable[[Any, WeightSource, Mapping[str, Tensor]], Mixer[Any]]] = {
+    GroupedSpec: GroupedAttention,
+    LatentSpec: LatentAttention,
+    SparseSpec: SparseAttention,
+}

@@ -1,0 +1,113 @@
+"""Grouped-query attention. A cached row is every key head, then every value head."""
+
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Literal, TypeAlias
+
+from moeray.kernels.ops import Ops, Tensor
+from moeray.workers.models.mixers.mixer import Mixer, MixerBuffers, by_head, unsupported_heads
+from moeray.workers.models.rope import rope_facts
+from moeray.workers.models.weights import WeightSource
+from moeray.workers.spec import (
+    Buffer,
+    Facts,
+    MixerSpec,
+    PagedArray,
+    Rope,
+    RotatedKeys,
+    Weight,
+    unless_default,
+)
+
+HeadNorm: TypeAlias = Literal["each", "all"] | None  # an RMS norm of each head, or of all as one
+
+
+@dataclass(frozen=True)
+class GroupedSpec(MixerSpec):
+    heads: int
+    kv_heads: int
+    head_dims: int
+    scale: float
+    rope: Rope  # turns the first values of a head, which may be all
+    bias: bool = False  # of queries, keys and values
+    norm: HeadNorm = None  # of queries and keys, before rope
+    norm_eps: float = 1e-6
+
+    joined_tensors: ClassVar = {
+        f"attn_qkv{end}": [f"attn_{part}{end}" for part in "qkv"] for end in ("", ".bias")
+    }
+    planned_on_gpu: ClassVar = True
+
+    @property
+    def key_dims(self) -> int:
+        return self.kv_heads * self.head_dims
+
+    def tensors(self, hidden: int, found: Container[str]) -> dict[str, Weight]:
+        tensors = {"attn_output": Weight(hidden, self.heads * self.head_dims)}
+        for part, heads in (("q", self.heads), ("k", self.kv_heads), ("v", self.kv_heads)):
+            width = heads * self.head_dims
+            tensors[f"attn_{part}"] = Weight(width, hidden)
+            if self.bias:
+                tensors[f"attn_{part}.bias"] = Weight(1, width)
+            if self.norm and part != "v":
+                normed = width if self.norm == "all" else self.head_dims
+                tensors[f"attn_{part}_norm"] = Weight(1, normed)
+        return tensors
+
+    def buffers(self) -> dict[str, Buffer]:
+        heads = Buffer(self.heads * self.head_dims)
+        return {"queries": heads, "kv": Buffer(2 * self.key_dims), "attended": heads}
+
+    def paged_arrays(self) -> dict[str, PagedArray]:
+        keys = RotatedKeys(0, self.key_dims, self.head_dims, self.rope)
+        return {"kv": PagedArray(2 * self.key_dims, (keys,))}
+
+    def facts(self, mixers: Sequence[MixerSpec]) -> Facts:
+        attention = {
+            "heads": self.heads,
+            "kv_heads": self.kv_heads,
+            "query_dims": self.head_dims,
+            "scale": self.scale,
+        } | unless_default(
+            bias=(self.bias, False), norm=(self.norm, None), norm_eps=(self.norm_eps, 1e-6)
+        )
+        return {"attention": attention, "rope": rope_facts(self.rope)}
+
+    def unsupported(self) -> str | None:
+        return unsupported_heads(self.head_dims, self.rope.dims)
+
+    def operations(self, depth: int, expanded: bool = False) -> int:
+        return 4 * depth * self.heads * self.head_dims
+
+    def gpu_scratch_bytes(self, step_tokens: int, context: int) -> int:
+        return 4 * (step_tokens + 1) * self.heads * self.head_dims
+
+
+class GroupedAttention(Mixer[GroupedSpec]):
+    def __init__(
+        self, spec: GroupedSpec, weights: WeightSource, state: Mapping[str, Tensor]
+    ) -> None:
+        super().__init__(spec, state)
+        self._matrices = {part: weights.matrix(f"attn_{part}") for part in "qkv"}
+        self._biases = {part: weights.vector(f"attn_{part}.bias") for part in "qkv" if spec.bias}
+        self._norms = {part: weights.vector(f"attn_{part}_norm") for part in "qk" if spec.norm}
+        self._output = weights.matrix("attn_output")
+
+    def project(self, ops: Ops, b: MixerBuffers, queries: bool = True) -> None:
+        spec, row = self.spec, b.own["kv"]
+        parts = {"q": b.own["queries"]} if queries else {}
+        parts |= {"k": row[:, : spec.key_dims], "v": row[:, spec.key_dims :]}
+        ops.project(b.hidden, *((self._matrices[part], x) for part, x in parts.items()))
+        for part, x in parts.items():
+            if part in self._biases:
+                ops.add_bias(self._biases[part], x)
+            if part in self._norms:
+                ops.rms_norm(x, self._norms[part], spec.norm_eps, x)
+            if part != "v":
+                heads = by_head(x, x.shape[1] // spec.head_dims)
+                ops.rotate(heads[:, :, : spec.rope.dims], b.cos_sin, spec.rope.adjacent_pairs)
+
+    def mix(self, ops: Ops, b: MixerBuffers) -> None:
+        queries, out = (by_head(b.own[name], self.spec.heads) for name in ("queries", "attended"))
+        ops.attend_grouped(queries, self.state["kv"], b.batch, self.spec.scale, out)
+        ops.project(b.own["attended"], (self._output, b.out))

@@ -1,0 +1,61 @@
+"""What a layer asks of its mixer in a step."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from moeray.kernels.ops import Batch, Ops, Tensor
+from moeray.workers.spec import MixerSpec
+
+Spec = TypeVar("Spec", bound=MixerSpec)
+HEAD_STEP = 32  # the kernels take heads, and parts of them, in multiples of this
+
+
+@dataclass(frozen=True)
+class MixerBuffers:
+    """One step's tensors, each with a row for each token."""
+
+    batch: Batch
+    hidden: Tensor  # the input
+    cos_sin: Tensor  # of its rope, if it has one
+    own: Mapping[str, Tensor]  # those that it declared
+    out: Tensor
+
+
+class Mixer(ABC, Generic[Spec]):
+    """A step calls `project`, `store` and `mix`, in that order.
+
+    The calls are recorded and replayed, so they may only call `ops`, and never read a tensor.
+    """
+
+    def __init__(self, spec: Spec, state: Mapping[str, Tensor]) -> None:
+        """`state` has its paged arrays, [pages, rows, dims], and the others, [slots, ...]."""
+        self.spec, self.state = spec, state
+
+    @abstractmethod
+    def project(self, ops: Ops, b: MixerBuffers, queries: bool = True) -> None:
+        """From `hidden` to its own buffers. Without `queries`, only what `store` needs."""
+
+    def store(self, ops: Ops, b: MixerBuffers) -> None:
+        """Put the buffer of each paged array's name into that array."""
+        for name in self.spec.paged_arrays():
+            ops.store(b.own[name], b.batch, self.state[name])
+
+    @abstractmethod
+    def mix(self, ops: Ops, b: MixerBuffers) -> None:
+        """Fill `out`. The step may yet be void, so a sequence's slot must stay valid."""
+
+    def commit(self, ops: Ops, slots: Tensor, counts: Tensor) -> None:
+        """Advance each of `slots` by the first `counts` of the tokens that it had in the step."""
+
+
+def by_head(x: Tensor, heads: int) -> Tensor:
+    return x.reshape(x.shape[0], heads, -1)
+
+
+def unsupported_heads(*sizes: int) -> str | None:
+    for size in sizes:
+        if size % HEAD_STEP:
+            return f"{size} values in part of a head, no multiple of {HEAD_STEP}"
+    return None

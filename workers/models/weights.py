@@ -1,0 +1,46 @@
+"""What a model asks of its checkpoint."""
+
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moeray.kernels.matrix import Matrix
+from moeray.kernels.ops import Ops, Tensor, Weights
+from moeray.workers.spec import ModelSpec
+
+FLOAT_FORMATS = "F32", "F16", "BF16"
+
+
+class WeightSource(Protocol):
+    """Tensors go by GGUF's names, and their shapes have been checked against `spec`."""
+
+    @property
+    def spec(self) -> ModelSpec: ...
+
+    @property
+    def ops(self) -> Ops:
+        """Of the device that takes the weights."""
+
+    @property
+    def tied_head(self) -> bool: ...
+
+    def layer(self, index: int) -> "WeightSource":
+        """The same, with names that are within that layer."""
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def vector(self, name: str) -> Tensor: ...
+
+    def matrix(self, name: str) -> Weights: ...
+
+    # For a mixer that rearranges a matrix on the host, and places the result itself:
+
+    def formats(self, name: str) -> tuple[str, str]:
+        """As it is stored, and as it is packed."""
+
+    def floats(self, name: str) -> NDArray[np.float32]: ...
+
+    def packed(self, name: str, rows: NDArray[np.intp] | slice = ...) -> Matrix: ...
+
+    def pack(self, values: NDArray[np.float32], format: str) -> Matrix: ...

@@ -1,0 +1,23 @@
+"""The settings that decide how much memory a model takes."""
+
+from dataclasses import dataclass
+
+from moeray.kernels.kv import KvDtype
+from moeray.kernels.ops import pages_for
+from moeray.workers.checkpoints.quantize import Quantize
+
+
+@dataclass(frozen=True)
+class Choice:
+    quantize: Quantize
+    kv_dtype: KvDtype
+    tokens: int  # in the KV pool
+    step: int
+    gpu_layers: int  # the last ones, whose experts are all on a GPU
+    hot: int  # experts of each other layer
+    attention_workers: int
+    drafts: bool  # with the draft model
+
+    @property
+    def pages(self) -> int:
+        return pages_for(self.tokens)
