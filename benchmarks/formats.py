@@ -50,8 +50,10 @@ def main() -> None:
     parser.add_argument("--threads", type=int, help="default: every allowed CPU")
     args = parser.parse_args()
 
-    pools = [ThreadPool(sorted(os.sched_getaffinity(0))[: args.threads], isa) for isa in args.isas]
-    for threads in pools:
+    each_isa = [
+        ThreadPool(sorted(os.sched_getaffinity(0))[: args.threads], isa) for isa in args.isas
+    ]
+    for threads in each_isa:
         read, operations = ceilings(threads)
         print(f"{threads.isa}: {read / 1e9:.1f} GB/s read, {operations / 1e9:.0f} vector GOP/s")
     heads = [f"{'GB/s' if count == 1 else 'GOP/s'} at {count}" for count in args.tokens]
@@ -65,7 +67,7 @@ def main() -> None:
         )
         layer = [(copied(up), copied(up), copied(down)) for _ in range(experts)]
         shard = _native.Shard(WIDTH, {0: layer})
-        for threads in pools:
+        for threads in each_isa:
             cells = []
             for tokens in args.tokens:
                 rate = 1e-9 / seconds_per_expert(threads, shard, experts, tokens)

@@ -54,8 +54,8 @@ class Placement(BaseModel):
         return any(set(expert.cpus) & set(member.cpus) for expert in self.of("expert"))
 
     def built(self) -> "Placement":
-        member = {"build": secrets.token_hex(8)}
-        return Placement(members=tuple(each.model_copy(update=member) for each in self.members))
+        build = {"build": secrets.token_hex(8)}
+        return Placement(members=tuple(each.model_copy(update=build) for each in self.members))
 
     def on(self, topology: Topology) -> "Placement":
         """The same members on a host with other CPUs, as when a pod has been replaced."""
@@ -100,14 +100,14 @@ def place(
         rest = Topology(tuple(cpus)).pick(len(cpus) - own)
         cpus, attention_cpus = rest, [cpu for cpu in cpus if cpu not in rest]
     members = [Member(role="router")]
-    members += _seat_workers("attention", attention_workers, attention_cpus, topology)
-    members += _seat_workers("expert", expert_workers, cpus, topology)
+    members += _place_workers("attention", attention_workers, attention_cpus, topology)
+    members += _place_workers("expert", expert_workers, cpus, topology)
     if cache:
         members.append(Member(role="cache"))
     return Placement(members=tuple(members))
 
 
-def _seat_workers(role: Role, count: int, cpus: Sequence[Cpu], topology: Topology) -> list[Member]:
+def _place_workers(role: Role, count: int, cpus: Sequence[Cpu], topology: Topology) -> list[Member]:
     if not count:
         return []
     nodes = sorted({cpu.node for cpu in cpus})

@@ -1,4 +1,4 @@
-# Attention on one host, and the experts pooled over others. See docs/cluster.md.
+# Attention on one host, and the experts spread over others. See docs/cluster.md.
 # To add or remove an expert host, add or remove its application and deploy this file again.
 proxy_location: Disabled # the router listens itself, which is faster
 applications:

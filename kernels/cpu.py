@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from moeray.kernels import _native
 from moeray.kernels.isa import INVARIANT_ISAS, trusted_isa
 from moeray.kernels.matrix import Matrix, allocate
-from moeray.kernels.ops import LatentMatrices, Tensor
+from moeray.kernels.ops import Batch, LatentMatrices, Tensor
 
 KEPT_PROGRAMS = 32
 
@@ -51,8 +51,16 @@ class CpuOps:
         self.attend_grouped = functools.partial(_native.attend_grouped, threads)
         self.attend_latent = functools.partial(_native.attend_latent, threads)
         self.layer_norm = functools.partial(_native.layer_norm, threads)
-        self.choose = functools.partial(_native.choose, threads)
         self.attend_sparse = functools.partial(_native.attend_sparse, threads)
+        self.copy = functools.partial(_native.copy, threads)
+        self.attend_groups = functools.partial(_native.attend_groups, threads)
+        self.convolve = functools.partial(_native.convolve, threads)
+        self.delta_rule = functools.partial(_native.delta_rule, threads)
+        self.gate = functools.partial(_native.gate, threads)
+        self.gate_by_dot = functools.partial(_native.gate_by_dot, threads)
+        self.gate_by_match = functools.partial(_native.gate_by_match, threads)
+        self.sum_streams = functools.partial(_native.sum_streams, threads)
+        self.add_to_streams = functools.partial(_native.add_to_streams, threads)
 
     def zeros(self, shape: tuple[int, ...], dtype: str = "float32") -> Tensor:
         kind = np.dtype(np.uint16 if dtype == "bfloat16" else dtype)
@@ -69,6 +77,13 @@ class CpuOps:
 
     def place_latent(self, matrices: LatentMatrices) -> LatentMatrices:
         return matrices
+
+    def choose(
+        self, queries: Tensor, weights: Tensor | None, cache: Tensor, batch: Batch, chosen: Tensor
+    ) -> None:
+        if weights is None:
+            weights = np.broadcast_to(np.ones(queries.shape[1], np.float32), queries.shape[:2])
+        _native.choose(self.threads, queries, weights, cache, batch, chosen)
 
     def copy_pages(self, cache: Tensor, pages: Tensor, out: Tensor) -> None:
         source, target = (x.reshape(len(x), -1).view(np.float32) for x in (cache, out))

@@ -9,7 +9,14 @@ from numpy.typing import NDArray
 
 from moeray.kernels import _native
 from moeray.kernels.matrix import FORMATS, Matrix, pack
-from moeray.kernels.ops import PAGE_TOKENS, Batch, LatentMatrices
+from moeray.kernels.ops import (
+    PAGE_TOKENS,
+    RING_ROWS,
+    Batch,
+    DeltaInputs,
+    DeltaState,
+    LatentMatrices,
+)
 
 ISAS: tuple[str, ...] = tuple(_native.usable_isas())  # on this CPU, fastest first
 # The others multiply few tokens in one arithmetic and many in another.
@@ -47,7 +54,7 @@ def differs(got: NDArray[np.float32], expected: NDArray[np.float32]) -> bool:
 
 
 def sample_results(isa: str) -> dict[str, NDArray[np.float32]]:
-    """Every format's product, an expert, each kind of attention and the indexer."""
+    """Every format's product, an expert, each kind of attention, the indexer and the delta rule."""
     device = _native.Device([min(os.sched_getaffinity(0))], isa)
     random = np.random.default_rng(0)
     x = random.standard_normal((TOKENS, 512), np.float32)
@@ -67,7 +74,8 @@ def sample_results(isa: str) -> dict[str, NDArray[np.float32]]:
 
     def batch(rows: slice) -> Batch:
         positions = np.arange(TOKENS, dtype=np.int32)[rows]
-        return Batch(positions, np.zeros_like(positions), np.array([[0, 1]], np.int32))
+        zeros = np.zeros_like(positions)
+        return Batch(positions, zeros, np.array([[0, 1]], np.int32), zeros, zeros - 1)
 
     cache = np.zeros((2, PAGE_TOKENS, 128), np.uint16)
     _native.store(device, x[:, -128:], batch(slice(None)), cache)
@@ -84,6 +92,17 @@ def sample_results(isa: str) -> dict[str, NDArray[np.float32]]:
         _native.attend_sparse(
             device, queries[rows], up, cache, batch(rows), recent[rows], 0.125, out[rows]
         )
+
+    results["convolution"] = mixed = np.zeros_like(x)
+    results["the delta rule"] = out = np.zeros((TOKENS, 4, 64), np.float32)
+    history = np.zeros((1, RING_ROWS, 512), np.float32)
+    state = DeltaState(*(np.zeros((1, 4, n), np.float32) for n in DeltaState.widths(64).values()))
+    for rows in PIECES:
+        _native.convolve(device, x[rows], x[:4] / 16, 1, True, history, batch(rows), mixed[rows])
+        heads = np.split(mixed[rows].reshape(-1, 8, 64), [2, 4], axis=1)
+        gates = x[rows, :4], x[rows, 4:8], -np.abs(x[0, :4]) / 8, x[1, :4]
+        inputs = DeltaInputs(heads[0], heads[1], heads[2], *gates, tiled=False)
+        _native.delta_rule(device, inputs, state, batch(rows), out[rows])
 
     # As which positions are in, since a near tie may go either way.
     chosen = np.zeros((TOKENS, 24), np.int32)

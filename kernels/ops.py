@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 from moeray.kernels.matrix import Matrix
 
 PAGE_TOKENS = 64
+REWIND_TOKENS = 16
+RING_ROWS = 2 * REWIND_TOKENS  # of a slot's recent tokens, each in row position % RING_ROWS
 
 Tensor: TypeAlias = Any
 Weights: TypeAlias = Any  # whatever the device's `place` methods return
@@ -25,12 +27,19 @@ def pages_for(tokens: int) -> int:
 
 @dataclass(frozen=True)
 class Batch:
-    """Where a step's tokens belong. A sequence's tokens are adjacent and in order."""
+    """Where a step's tokens belong. A sequence's tokens are adjacent and in order.
+
+    State of a fixed size is in slots. An operation goes on from what a sequence's slot holds, or
+    from nothing at position 0. After a step that gave a slot up to REWIND_TOKENS, the next may
+    start at any of them. More tokens advance it for good.
+    """
 
     positions: Tensor  # [tokens] int32
     owners: Tensor  # [tokens] int32, rows of `page_table`, counting up from 0
     page_table: Tensor  # [sequences, pages] int32
-    slots: Tensor = None  # [sequences] int32, where layers have state of a fixed size
+    slots: Tensor = None  # [tokens] int32
+    # [tokens] int32: a slot that gets the state after the token, which must end a page; or -1
+    snapshots: Tensor = None
 
 
 @dataclass(frozen=True)
@@ -41,6 +50,31 @@ class LatentMatrices:
     absorb: Matrix  # [heads * kv rank, nope]: a query to the latent's space
     value: Matrix  # [heads * value dims, kv rank]
     expand: Matrix  # [heads * (nope + value dims), kv rank] BF16: a latent to its keys and values
+
+
+@dataclass(frozen=True)
+class DeltaInputs:
+    queries: Tensor  # [tokens, key heads, dims]
+    keys: Tensor
+    values: Tensor  # [tokens, value heads, dims]
+    rates: Tensor  # [tokens, value heads]
+    decays: Tensor
+    decay_scales: Tensor  # [value heads], negative
+    decay_biases: Tensor
+    tiled: bool  # value head j reads key head j % key heads, and not j // (values to a key)
+
+
+@dataclass(frozen=True)
+class DeltaState:
+    """Each is [slots, value heads, values]. csrc/recurrent/delta_rule.h describes them."""
+
+    matrices: Tensor
+    folded: Tensor
+    log: Tensor
+
+    @staticmethod
+    def widths(dims: int) -> dict[str, int]:
+        return {"matrices": dims * dims, "folded": dims // 32, "log": RING_ROWS * (2 * dims + 16)}
 
 
 class Router(Protocol):
@@ -87,6 +121,8 @@ class Ops(Protocol):
 
     def gather(self, x: Tensor, rows: Tensor, out: Tensor) -> None: ...
 
+    def copy(self, x: Tensor, out: Tensor) -> None: ...
+
     def add(self, x: Tensor, scale: float, out: Tensor) -> None:
         """out += scale * x"""
 
@@ -120,7 +156,10 @@ class Ops(Protocol):
         """
 
     def store(self, x: Tensor, batch: Batch, cache: Tensor) -> None:
-        """Put each token's row in its place in `cache`: [pages, PAGE_TOKENS] rows of kv.py."""
+        """Put each token's row in its place in `cache`: [pages, rows] rows of kv.py.
+
+        Where a row stands for a group of tokens, it is that of the group's last.
+        """
 
     def copy_pages(self, cache: Tensor, pages: Tensor, out: Tensor) -> None:
         """out = cache[pages]. The two do not overlap."""
@@ -142,13 +181,16 @@ class Ops(Protocol):
         """`out` may be `x`."""
 
     def choose(
-        self, queries: Tensor, weights: Tensor, cache: Tensor, batch: Batch, chosen: Tensor
+        self, queries: Tensor, weights: Tensor | None, cache: Tensor, batch: Batch, chosen: Tensor
     ) -> None:
         """Fill `chosen`, [tokens, top] int32, with the best positions that each token can see.
 
         A position's key ends its cached row, and scores the sum over heads of
-        weight * max(query . key, 0). Of equal scores the earlier wins. On the CPU the positions
-        ascend, and -1 follows them if there are fewer than `top`.
+        weight * max(query . key, 0). Without `weights`, each is 1. Of equal scores the earlier
+        wins. On the CPU the positions ascend, and -1 follows them if there are fewer than `top`.
+
+        Where a key stands for a group of tokens, whole groups are chosen, and the positions of the
+        token's unfinished group follow. `top` then has room for all but one of a further group.
         """
 
     def attend_sparse(
@@ -162,3 +204,55 @@ class Ops(Protocol):
         out: Tensor,
     ) -> None:
         """`attend_latent` over the positions that `choose` gave, in this layer or an earlier."""
+
+    def attend_groups(
+        self,
+        queries: Tensor,
+        cache: Tensor,
+        batch: Batch,
+        chosen: Tensor,
+        group: int,
+        scale: float,
+        out: Tensor,
+    ) -> None:
+        """`attend_grouped` over the positions that `choose` gave, in groups of that many."""
+
+    def convolve(
+        self,
+        x: Tensor,
+        taps: Tensor,
+        dilation: int,
+        silu: bool,
+        history: Tensor,
+        batch: Batch,
+        out: Tensor,
+    ) -> None:
+        """A causal convolution of each channel. `taps` is [taps, channels], the oldest first.
+
+        `history` is [slots, RING_ROWS, channels]. A snapshot gets the rows that the taps reach.
+        """
+
+    def delta_rule(self, x: DeltaInputs, state: DeltaState, batch: Batch, out: Tensor) -> None:
+        """For each value head and token, with a matrix S of keys by values:
+
+        S *= exp(decay_scale * softplus(decay + decay_bias))
+        S += outer(key, sigmoid(rate) * (value - key @ S))
+        out = query @ S
+
+        A snapshot gets `matrices` and `folded`.
+        """
+
+    def gate(self, gates: Tensor, silu: bool, x: Tensor) -> None:
+        """x *= sigmoid(gates), or silu(gates). They may be one tensor."""
+
+    def gate_by_dot(self, hidden: Tensor, weight: Tensor, x: Tensor) -> None:
+        """Multiply each row of `x` by sigmoid(hidden . weight)."""
+
+    def gate_by_match(self, keys: Tensor, queries: Tensor, value: Tensor, out: Tensor) -> None:
+        """For each stream, out = value * sigmoid(the signed root of key . query / sqrt(dims))."""
+
+    def sum_streams(self, streams: Tensor, out: Tensor) -> None:
+        """From [tokens, streams, dims] to [tokens, dims]."""
+
+    def add_to_streams(self, x: Tensor, gates: Tensor, streams: Tensor) -> None:
+        """Each stream += 2 * sigmoid(its gate) * x"""

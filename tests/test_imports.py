@@ -38,7 +38,7 @@ ROWS = {
     "kernels": ["ceilings gpu", "cpu", "isa", "ops kv", "matrix", "_native"],
     "kernels/csrc": [
         "bindings targets",
-        "transport attention tokenwise loops isa",
+        "transport attention recurrent tokenwise loops isa",
         "weights",
         "core",
     ],

@@ -32,6 +32,10 @@ def load_model(
 
     `gpus` has a device, as torch names it, for each of the plan's cards.
     """
+    if plan.cards:
+        from moeray.workers.gpu import load as on_gpus  # the CPU path never imports torch
+
+        on_gpus.reserve(plan, gpus)  # before the experts, whose load can take many minutes
     if workers is None:
         layers = plan.host_layers(checkpoint.spec)
         shard = ExpertShard(checkpoint, threads, 0, 1, plan.quantize, progress, layers)
@@ -39,9 +43,7 @@ def load_model(
     weights = WeightLoader(checkpoint, CpuOps(threads), threads, plan.quantize, progress)
     model: LoadedModel
     if plan.cards:
-        from moeray.workers.gpu.load import load_on_gpus  # the CPU path never imports torch
-
-        model = load_on_gpus(weights, plan, workers, gpus)
+        model = on_gpus.load_on_gpus(weights, plan, workers, gpus)
         if not workers.remote:  # whose experts may be far from loaded
             model.warm_up()
     else:

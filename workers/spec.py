@@ -27,6 +27,7 @@ class Rope:
     adjacent_pairs: bool  # rotate (0, 1), (2, 3)...; otherwise (0, dims / 2), (1, dims / 2 + 1)...
     yarn: Yarn | None = None
     stretches: tuple[float, ...] = ()  # if any, each pair turns this many times more slowly
+    lag: int = 0  # it turns a token as if that stood this many positions earlier
 
 
 @dataclass(frozen=True)
@@ -65,13 +66,21 @@ class PagedArray:
     tokens_per_row: int = 1
 
 
+@dataclass(frozen=True)
+class SequenceArray:
+    """State of a fixed size, in float32. `Batch`, in kernels/ops.py, says how a step treats it."""
+
+    rows: int
+    dims: int
+    saved_rows: int  # the last ones, which are all that counts after a whole page
+
+
 class MixerSpec(ABC):
     """The part of a layer that looks at other tokens, such as attention.
 
     Each kind is a frozen dataclass in models/mixers/. No other code knows the kinds: it asks them.
     """
 
-    rope: Rope | None
     # Tensors that a file may hold as one, row after row.
     joined_tensors: ClassVar[Mapping[str, Sequence[str]]] = {}
     # Tensors that a file may hold although `tensors` does not ask for them.
@@ -97,9 +106,11 @@ class MixerSpec(ABC):
     def paged_arrays(self) -> dict[str, PagedArray]:
         return {}
 
-    def sequence_arrays(self) -> dict[str, tuple[int, ...]]:
-        """State of a fixed size, in float32. A sequence starts with zeros."""
+    def sequence_arrays(self) -> dict[str, SequenceArray]:
         return {}
+
+    def ropes(self) -> Sequence[Rope]:
+        return ()
 
     def unsupported(self) -> str | None:
         """What about it the kernels cannot run."""
@@ -155,6 +166,43 @@ NO_ROUTING = Routing(0, 0, "softmax", normalize=False)  # where every layer is d
 
 
 @dataclass(frozen=True)
+class Streams:
+    """Several residual streams. Sublayers read and write them through gates, in place of norms."""
+
+    count: int
+    rank: int  # of the projection that makes the gates for reading
+
+
+@dataclass(frozen=True)
+class NgramTable:
+    """Embeddings of the latest tokens' n-grams, which are added to the streams before one layer.
+
+    There are as many heads for each length of n-gram, from 2 on. Each has its own rows.
+    """
+
+    layer: int
+    multipliers: tuple[int, ...]  # of each id in the longest n-gram, the newest first
+    head_starts: tuple[int, ...]
+    head_rows: tuple[int, ...]
+    head_dims: int
+    taps: int  # of its convolution
+    end_token: int  # after which n-grams start again
+
+    @property
+    def longest(self) -> int:
+        """It is also the convolution's dilation."""
+        return len(self.multipliers)
+
+    @property
+    def dims(self) -> int:
+        return len(self.head_rows) * self.head_dims
+
+    @property
+    def reach(self) -> int:
+        return (self.taps - 1) * self.longest
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     architecture: str
     vocab_size: int
@@ -167,11 +215,17 @@ class ModelSpec:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
+    streams: Streams | None = None
+    table: NgramTable | None = None
     mtp: bool = False  # the last of `layers` only drafts: it is the multi-token prediction layer
 
     @property
     def layers(self) -> int:
         return len(self.mixers)
+
+    @property
+    def residual_dims(self) -> int:
+        return self.hidden * (self.streams.count if self.streams else 1)
 
     @property
     def main_layers(self) -> int:
@@ -187,7 +241,7 @@ class ModelSpec:
 
     @cached_property
     def has_sequence_state(self) -> bool:
-        return any(mixer.sequence_arrays() for mixer in self.mixers)
+        return bool(self.table) or any(mixer.sequence_arrays() for mixer in self.mixers)
 
     @cached_property
     def page_stacks(self) -> dict[str, PageStack]:

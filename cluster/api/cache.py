@@ -24,12 +24,13 @@ from moeray.cluster.api.order import Order
 from moeray.cluster.api.responses.request import ResponsesRequest
 from moeray.cluster.cache import blockfile, export
 from moeray.cluster.cache.catalog import Catalog, Json, NoSuchPrefix
-from moeray.cluster.cache.prefix import Prefix, checked_name
+from moeray.cluster.cache.prefix import NamedSnapshot, Prefix, checked_name
 from moeray.cluster.channels.stream import Unavailable
 from moeray.cluster.offload import offload
 from moeray.kernels.ops import PAGE_TOKENS
 from moeray.workers.engine.keys import root_key
 from moeray.workers.engine.messages import QueueFull
+from moeray.workers.engine.snapshot_places import FEWEST_TOKENS, prompt_place
 from moeray.workers.engine.store.blocks import CALL_BYTES
 from moeray.workers.errors import UserError
 
@@ -96,7 +97,7 @@ class _Handlers:
         found = self._catalog(Catalog.whole, checked_name(name))
         prefix: Prefix = await while_connected(request.receive, found)
         head = await offload(export.encode_head, prefix)
-        length = len(head) + len(prefix.tokens) // PAGE_TOKENS * prefix.block_bytes
+        length = len(head) + sum((await offload(prefix.sizes)).values())
         return Download(self._exported(prefix, head), length)
 
     async def upload(self, request: Request, name: str | None = None) -> Response:
@@ -109,6 +110,8 @@ class _Handlers:
                     "or numerics. Serve the same files with the same --quantize, --kv-dtype, "
                     "--deterministic and kind of device, or warm it again."
                 )
+            if prefix.snapshot != _snapshot_of(len(prefix.tokens), form):
+                raise export.DamagedExport("its record has the wrong snapshot")
             name = prefix.name if name is None else checked_name(name)
             prefix = prefix.model_copy(update={"name": name, "model": self._card.name})
             await self._catalog(Catalog.admit, prefix, False)
@@ -124,6 +127,7 @@ class _Handlers:
             root=root_key(salt).hex(),
             tokens=tokens,
             block_bytes=form.block_bytes,
+            snapshot=_snapshot_of(len(tokens), form),
         )
         await self._catalog(Catalog.admit, prefix, True)
         await self._endpoints.generator.run(Order(tokens, max_tokens=0, cache_salt=salt))
@@ -131,7 +135,7 @@ class _Handlers:
 
     async def _exported(self, prefix: Prefix, head: bytes) -> AsyncGenerator[bytes, None]:
         with self._transfer():
-            keys = await offload(prefix.block_keys)
+            keys = list(await offload(prefix.sizes))
             for places in _calls(prefix):
                 blocks = await self._ask("load", keys[places.start : places.stop])
                 if not places.start:
@@ -142,13 +146,15 @@ class _Handlers:
                     yield b"".join(blockfile.encode(block))
 
     async def _store(self, reader: export.Reader, prefix: Prefix, form: export.PageForm) -> None:
-        keys = await offload(prefix.block_keys)
-        parents = [None, *keys]
+        keys = list(await offload(prefix.sizes))
+        parents, forms = [None, *keys[:-1]], [form] * len(keys)
+        if prefix.snapshot and form.snapshot:
+            parents[-1], forms[-1] = keys[prefix.snapshot.pages - 1], form.snapshot
         for places in _calls(prefix):
             blocks = []
             for at in places:
-                data = await reader.take(form.block_bytes)
-                blocks.append(await offload(form.check, data, keys[at], parents[at]))
+                data = await reader.take(forms[at].block_bytes)
+                blocks.append(await offload(forms[at].check, data, keys[at], parents[at]))
             await self._ask("save", blocks)
         await reader.end()
 
@@ -170,7 +176,7 @@ class _Handlers:
 
     async def _add(self, prefix: Prefix, replace: bool, patience: float) -> Json:
         """Name a prefix once all of its blocks are stored."""
-        keys, most, grew_at = await offload(prefix.block_keys), 0, time.monotonic()
+        keys, most, grew_at = list(await offload(prefix.sizes)), 0, time.monotonic()
         while (stored := await self._catalog(Catalog.stored, keys)) < len(keys):
             if stored > most:
                 most, grew_at = stored, time.monotonic()
@@ -212,4 +218,15 @@ async def _answer(request: Request, work: Coroutine[Any, Any, Json]) -> Response
 def _calls(prefix: Prefix) -> list[range]:
     """The places of its blocks, in batches that suit one call."""
     places, size = range(len(prefix.tokens) // PAGE_TOKENS), CALL_BYTES // prefix.block_bytes or 1
-    return [places[start : start + size] for start in places[::size]]
+    calls = [places[start : start + size] for start in places[::size]]
+    return calls + [range(len(places), len(places) + 1)] * bool(prefix.snapshot)
+
+
+def _snapshot_of(tokens: int, form: export.PageForm) -> NamedSnapshot | None:
+    if not form.snapshot:
+        return None
+    if not (place := prompt_place(tokens)):
+        raise UserError(
+            f"The prompt has {tokens} tokens. On this model a named prefix needs {FEWEST_TOKENS}."
+        )
+    return NamedSnapshot(pages=place, block_bytes=form.snapshot.block_bytes)

@@ -37,6 +37,7 @@ WORKER_METRICS = (
     ("prompt_tokens", "prefix_cache_queries_total", "Prompt tokens looked for in the caches"),
     ("cached_tokens", "prefix_cache_hits_total", "Prompt tokens found in the pool or on disk"),
     ("restored_tokens", "external_prefix_cache_hits_total", "Tokens read from the cache service"),
+    ("unresumable_tokens", "prefix_cache_no_snapshot_tokens_total", "Had KV but no snapshot"),
     ("drafts", "spec_decode_num_drafts_total", "Drafts verified"),
     ("draft_tokens", "spec_decode_num_draft_tokens_total", "Tokens in those drafts"),
     ("accepted_tokens", "spec_decode_num_accepted_tokens_total", "Those that were right"),

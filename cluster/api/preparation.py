@@ -58,6 +58,7 @@ def prepare(model: ServedModel, order: Order, seed: int) -> Prepared:
         request,
         sampling=replace(sampling, logit_bias=tuple(bias.items())),
         guidance=model.chat.guidance(chat, prompt.opening),
+        first_thought=model.chat.first_thought(request.prompt),
     )
     new_reader = partial(model.chat.reader, chat, prompt.opening, order.stop, **options)
     return Prepared(order, request, new_reader)

@@ -33,6 +33,8 @@ ALIGNMENT = 64
 CHECKSUM_BYTES = 16
 PLAIN_TYPE = re.compile(r"\|[iu]1|<[iuf][248]")
 
+Shapes = dict[str, tuple[str, tuple[int, ...]]]  # each array's type and shape, by name
+
 
 class DamagedBlock(Exception):
     pass
@@ -43,10 +45,21 @@ def root_in(folder: Path) -> Path:
     return folder / f"blocks-{FORMAT}"
 
 
+def size_of(shapes: Shapes) -> int:
+    """Of the file for a block with such arrays."""
+    sizes = (np.dtype(dtype).itemsize * math.prod(shape) for dtype, shape in shapes.values())
+    arrays = sum(size + -size % ALIGNMENT for size in sizes)
+    return HEADER.size + len(_table(shapes)) + arrays + CHECKSUM_BYTES
+
+
+def _table(shapes: Shapes) -> bytes:
+    table = json.dumps([(name, *form) for name, form in shapes.items()]).encode()
+    return table + b" " * (-(HEADER.size + len(table)) % ALIGNMENT)
+
+
 def encode(block: Block) -> list[bytes | memoryview]:
     """The file's contents, in parts that share the arrays' memory."""
-    table = json.dumps([(name, a.dtype.str, a.shape) for name, a in block.arrays.items()]).encode()
-    table += b" " * (-(HEADER.size + len(table)) % ALIGNMENT)
+    table = _table({name: (a.dtype.str, a.shape) for name, a in block.arrays.items()})
     header = HEADER.pack(MAGIC, FORMAT, len(table), block.key, block.parent or NO_PARENT)
     parts: list[bytes | memoryview] = [header, table]
     for array in block.arrays.values():

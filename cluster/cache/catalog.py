@@ -47,7 +47,7 @@ class Catalog:
         """Refuse a prefix that cannot be added, before its blocks are made."""
         self._displaced(prefix, replace)
         pinned = [other for other in self._names.all().values() if other.pinned]
-        sizes = {key: p.block_bytes for p in (*pinned, prefix) for key in p.block_keys()}
+        sizes = {key: size for each in (*pinned, prefix) for key, size in each.sizes().items()}
         needed, allowed = ByteSize(sum(sizes.values())), ByteSize(self._store.stats().max_bytes)
         if needed > allowed and self._store.limit.known:
             raise UserError(
@@ -79,7 +79,7 @@ class Catalog:
             self._names.delete(name)
             named = {key for other in self._names.all().values() for key in other.block_keys()}
             freed = self._store.prune([key for key in prefix.block_keys() if key not in named])
-        return {"name": name, "freed_bytes": freed * prefix.block_bytes}
+        return {"name": name, "freed_bytes": freed}
 
     def _changing(self, name: str) -> AbstractContextManager[None]:
         self._find(name)  # without a name there may be no folder to lock
@@ -111,12 +111,16 @@ class Catalog:
         return self._describe(prefix)
 
     def _describe(self, prefix: Prefix) -> Json:
-        keys = prefix.block_keys()
+        sizes, pages = prefix.sizes(), len(prefix.tokens) // PAGE_TOKENS
+        keys = list(sizes)
+        stored = self._store.count(keys[:pages])
+        if prefix.snapshot and self._store.count(keys[pages:]) == 0:
+            stored = 0  # pages alone save no work
         return {
             "name": prefix.name,
             "model": prefix.model,
-            "tokens": len(keys) * PAGE_TOKENS,
-            "stored_tokens": self._store.count(keys) * PAGE_TOKENS,
-            "bytes": len(keys) * prefix.block_bytes,
+            "tokens": pages * PAGE_TOKENS,
+            "stored_tokens": stored * PAGE_TOKENS,
+            "bytes": sum(sizes.values()),
             "pinned": prefix.pinned,
         }

@@ -6,6 +6,7 @@
 16  XXH3-128 of the record, most significant byte first
 32  the record (prefix.py)
     a block file (blockfile.py) for each full page, in order, each of the record's `block_bytes`
+    the block file of its snapshot, if the record has one
 """
 
 import struct
@@ -21,7 +22,7 @@ from moeray.cluster.cache import blockfile
 from moeray.cluster.cache.prefix import Prefix
 from moeray.cluster.offload import offload
 from moeray.kernels.kv import read_values
-from moeray.workers.engine.store.blocks import Block
+from moeray.workers.engine.store.blocks import SNAPSHOT, Block
 from moeray.workers.errors import UserError
 
 MAGIC = b"MOERAYPX"
@@ -44,11 +45,16 @@ class PageForm:
     seed: str
     arrays: dict[str, tuple[str, tuple[int, ...]]]
     block_bytes: int
+    snapshot: "PageForm | None" = None  # the same of its snapshots, if it has sequence state
 
     @classmethod
-    def of(cls, seed: bytes, arrays: dict[str, NDArray[Any]]) -> "PageForm":
-        size = sum(map(len, blockfile.encode(Block(seed, None, arrays))))
-        return cls(seed.hex(), _shapes(arrays), size)
+    def of(
+        cls, seed: bytes, arrays: dict[str, NDArray[Any]], snapshot_bytes: int = 0
+    ) -> "PageForm":
+        size = blockfile.size_of(_shapes(arrays))
+        shapes: blockfile.Shapes = {SNAPSHOT: ("<f4", (snapshot_bytes // 4,))}
+        snapshot = cls(seed.hex(), shapes, blockfile.size_of(shapes)) if snapshot_bytes else None
+        return cls(seed.hex(), _shapes(arrays), size, snapshot)
 
     def check(self, data: bytes, key: bytes, parent: bytes | None) -> Block:
         """The block in `data`, if it is sound and belongs at this place in a chain."""
@@ -60,7 +66,7 @@ class PageForm:
             raise DamagedExport("a block does not belong to its tokens")
         if _shapes(block.arrays) != self.arrays:
             raise DamagedExport("a block does not have this model's shape")
-        values = (read_values(a) if name == "kv" else a for name, a in block.arrays.items())
+        values = (a if a.dtype.kind == "f" else read_values(a) for a in block.arrays.values())
         if not all(np.isfinite(each).all() for each in values):
             raise DamagedExport("a block holds NaN or infinite values")
         return block

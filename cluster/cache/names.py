@@ -67,7 +67,7 @@ class Names:
             if set(versions) != self._seen.keys():
                 seen = {v: self._seen[v] if v in self._seen else _read(v[0]) for v in versions}
                 pinned = (prefix for prefix in seen.values() if prefix and prefix.pinned)
-                self._pinned = frozenset(key for prefix in pinned for key in prefix.block_keys())
+                self._pinned = frozenset(key for prefix in pinned for key in prefix.sizes())
                 self._seen = seen
 
 

@@ -3,10 +3,10 @@
 from itertools import accumulate
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from moeray.kernels.ops import PAGE_TOKENS
-from moeray.workers.engine.keys import page_key, stored_key
+from moeray.workers.engine.keys import page_key, snapshot_key, stored_key
 from moeray.workers.errors import UserError
 
 NAME_CHARACTERS = 200
@@ -20,6 +20,13 @@ def checked_name(name: str) -> str:
     return name
 
 
+class NamedSnapshot(BaseModel):
+    model_config = ConfigDict(frozen=True, strict=True)
+
+    pages: int = Field(gt=0)  # that it follows
+    block_bytes: int = Field(gt=0)
+
+
 class Prefix(BaseModel):
     model_config = ConfigDict(frozen=True, strict=True)
 
@@ -31,6 +38,21 @@ class Prefix(BaseModel):
     tokens: list[Annotated[int, Field(ge=0, lt=2**32)]] = Field(min_length=PAGE_TOKENS)
     block_bytes: int = Field(gt=0)
     pinned: bool = False
+    snapshot: NamedSnapshot | None = Field(default=None, exclude_if=lambda given: given is None)
+
+    @model_validator(mode="after")
+    def _holds_its_snapshot(self) -> "Prefix":
+        if self.snapshot and self.snapshot.pages * PAGE_TOKENS > len(self.tokens):
+            raise ValueError("the snapshot lies beyond the tokens")
+        return self
+
+    def sizes(self) -> dict[bytes, int]:
+        """The key and the bytes of each of its blocks: the pages in order, then any snapshot."""
+        keys = self.block_keys()
+        sizes = dict.fromkeys(keys, self.block_bytes)
+        if self.snapshot:
+            sizes[snapshot_key(keys[self.snapshot.pages - 1])] = self.snapshot.block_bytes
+        return sizes
 
     def block_keys(self) -> list[bytes]:
         """One for each full page."""

@@ -13,6 +13,7 @@ import numpy as np
 
 from moeray.cluster.cache import blockfile
 from moeray.cluster.cache.blockfile import DamagedBlock
+from moeray.workers.engine.keys import snapshot_key
 from moeray.workers.engine.store.blocks import Block
 
 log = logging.getLogger(__name__)
@@ -33,6 +34,13 @@ class BlockReader:
         if stored := self._leading(keys):  # its ancestors outlive the last, so they need no mark
             self._touch(stored[-1], time.time_ns())
         return len(stored)
+
+    def last_snapshot(self, keys: Sequence[bytes]) -> int:
+        for place in range(len(keys), 0, -1):
+            if os.path.exists(self._path(key := snapshot_key(keys[place - 1]))):
+                self._touch(key, time.time_ns())
+                return place
+        return 0
 
     def load(self, keys: Sequence[bytes]) -> list[Block]:
         blocks = []

@@ -17,10 +17,12 @@ from moeray.cluster.cache.index import Entry, Index
 from moeray.cluster.cache.limit import Limit
 from moeray.cluster.cache.names import Names
 from moeray.cluster.cache.reader import BlockReader
+from moeray.workers.engine.keys import snapshot_key
 from moeray.workers.engine.store.blocks import Block
 from moeray.workers.machine.private_files import PARTIAL_SUFFIX, write_private
 
 SPARE_DISK_BYTES = 1 << 30  # the cache stops growing rather than take these
+SNAPSHOT_SHARE = 0.5  # of the size, at most
 RESCAN_SHARE = 0.1  # of the size: after writing this much, count what others have written
 SCAN_WAIT_SECONDS = 2  # a longer scan goes on in the background
 ABANDONED_SECONDS = 600  # a partial file this old has lost its writer
@@ -76,17 +78,22 @@ class DiskStore(BlockReader):
         return refused
 
     def prune(self, keys: Sequence[bytes]) -> int:
-        """Delete a chain from its end, up to a block that another continues. Returns how many."""
-        deleted = 0
+        """Delete a chain from its end, with its snapshots, up to a block that another continues.
+
+        Returns the bytes that they had.
+        """
+        freed = 0
         with self._lock:
-            for key in reversed(keys):
-                if not (self._indexed and self._index.is_leaf(key)):
+            for page in reversed(keys):
+                if not (self._indexed and self._index.is_leaf(page)):
                     break
-                with suppress(FileNotFoundError):
-                    os.unlink(self._path(key))
-                    deleted += 1
-                self._index.remove(key)
-        return deleted
+                for key in (snapshot_key(page), page):
+                    with suppress(FileNotFoundError):
+                        size = os.stat(self._path(key)).st_size
+                        os.unlink(self._path(key))
+                        freed += size
+                    self._index.remove(key)
+        return freed
 
     def stats(self) -> StoreStats:
         index = self._index
@@ -131,15 +138,23 @@ class DiskStore(BlockReader):
 
     def _trim(self, limit: int) -> None:
         index, sure = self._index, self._indexed and self.limit.known
+        while sure and index.snapshot_bytes > SNAPSHOT_SHARE * limit:
+            if not (key := index.least_useful_snapshot(time.time_ns())):
+                break
+            self._evict(key)
         while sure and index.bytes > limit and (key := index.oldest_leaf()):
-            with suppress(FileNotFoundError):
-                used = os.stat(self._path(key)).st_mtime_ns
-                if used > index.entries[key].used:
-                    index.put(key, replace(index.entries[key], used=used))
-                    continue
-                os.unlink(self._path(key))
-                self._evicted += 1
-            index.remove(key)
+            self._evict(key)
+
+    def _evict(self, key: bytes) -> None:
+        """Unless another process has used it since it was counted."""
+        index = self._index
+        with suppress(FileNotFoundError):
+            used = os.stat(self._path(key)).st_mtime_ns
+            if used > index.entries[key].used:
+                return index.put(key, replace(index.entries[key], used=used))
+            os.unlink(self._path(key))
+            self._evicted += 1
+        index.remove(key)
 
     def _start_scan(self) -> None:
         self._written = 0

@@ -34,10 +34,15 @@ def verify(
     from moeray.cluster.text import Tokenizer
     from moeray.cluster.verify import checks, losses, paths
     from moeray.kernels.cpu import ThreadPool
+    from moeray.workers.engine.snapshot_places import FEWEST_TOKENS
+
+    def depth_in(config: ServerConfig) -> int:
+        """A shorter prompt would leave no snapshot to go on from."""
+        return max(depth, FEWEST_TOKENS) if config.checkpoint.spec.has_sequence_state else depth
 
     def prepared(flags: set[str]) -> ServerConfig:
         config = prepare(Settings(**settings.model_dump(include=flags), expert_workers=0))
-        if (needed := paths.context_for(depth)) > config.card.context:
+        if (needed := paths.context_for(depth_in(config))) > config.card.context:
             raise UserError(
                 f"Depth {depth} needs a context of {needed} tokens, but the model and this "
                 f"machine's memory allow {config.card.context}. Lower --depth."
@@ -48,7 +53,7 @@ def verify(
     config = prepared(CPU_FLAGS | TRADE_FLAGS)
     text = "\n".join(topics.values())  # Python's own manual: real prose, and always at hand
     tokens = Tokenizer(config.card.vocabulary).encode(text)
-    script = paths.script_at(tokens, depth)
+    script = paths.script_at(tokens, depth_in(config))
     threads = ThreadPool(
         config.placement.of("attention")[0].cpus, settings.isa, settings.deterministic
     )

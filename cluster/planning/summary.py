@@ -10,6 +10,8 @@ from moeray.cluster.planning.config import ServerConfig
 from moeray.cluster.planning.described_hosts import Share
 from moeray.cluster.settings import Settings
 from moeray.kernels.ops import PAGE_TOKENS
+from moeray.workers.engine.slots import most_running
+from moeray.workers.models.slots import slot_bytes
 from moeray.workers.planning.plan import GB, CardPlan, Plan
 from moeray.workers.planning.rates import Rates, Speeds
 
@@ -40,9 +42,13 @@ def summarize(config: ServerConfig, numbered_cpus: bool = True) -> str:
                 lines += _on_gpu(plan, card, gpu, config.host_layers)
         else:
             lines[0] += f", and up to {pool}"
+        if spec.has_sequence_state:
+            lines.append(_slots(config))
         rows[member.name] = _NEXT_LINE.join(lines)
     for member in placement.of("expert"):
         rows[member.name] = f"{_where(member, numbered_cpus)}: {ram[member.name] / GB:.1f} GB"
+    if table := config.checkpoint.table:
+        rows["n-gram table"] = f"{sum(s.nbytes for s in table) / GB:.1f} GB, read from the disk"
     if draft := config.draft:
         where = "first GPU" if plan.cards else "cores"
         rows["draft model"] = (
@@ -103,6 +109,12 @@ def summarize_rates(config: ServerConfig, speeds: Speeds) -> str:
     return "\n".join(lines)
 
 
+def _slots(config: ServerConfig) -> str:
+    count = config.plan.capacity.slots
+    size = count * slot_bytes(config.checkpoint.spec) / GB
+    return f"{size:.1f} GB of that is recurrent state, for {most_running(count)} requests at once"
+
+
 def _changes(settings: Settings) -> list[str]:
     return [
         f"--{name.replace('_', '-')} {_printable(value)}: {effect}"
@@ -124,13 +136,14 @@ def _printable(value: object) -> str:
 
 
 def _on_gpu(plan: Plan, card: CardPlan, gpu: int, host_layers: Sequence[int]) -> list[str]:
-    capacity, remote = plan.capacity, [layer for layer in card.packed if layer in host_layers]
-    hot = card.places.get(remote[0], 0) if remote else 0
-    pinned, working = len(card.packed) - len(remote), card.buffer_bytes + card.scratch_bytes
+    capacity, in_ram = plan.capacity, [layer for layer in card.packed if layer in host_layers]
+    hot = card.places.get(in_ram[0], 0) if in_ram else 0
+    pinned, working = len(card.packed) - len(in_ram), card.buffer_bytes + card.scratch_bytes
     experts = f"routed experts: all of {pinned} layers, {hot} hot in each other"
     parts = {
         "weights, without the routed experts": card.weight_bytes,
         f"{capacity.kv_dtype} KV for {capacity.pages * PAGE_TOKENS:,} tokens": card.pool_bytes,
+        **({"recurrent state": card.slot_bytes} if card.slot_bytes else {}),
         **({experts: card.resident_expert_bytes} if card.packed else {}),
         f"buffers for steps of {capacity.step_tokens:,} tokens": working,
         **({"the draft model, with its KV and buffers": card.draft_bytes} if card.draft else {}),

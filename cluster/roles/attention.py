@@ -23,6 +23,7 @@ from moeray.workers.engine.store.fingerprint import start_key_seed
 from moeray.workers.experts.tcp.client import Table
 from moeray.workers.experts.workers import ExpertWorkers
 from moeray.workers.load import load_drafter, load_model
+from moeray.workers.models.slots import snapshot_bytes
 from moeray.workers.planning.plan import Plan
 from moeray.workers.speculation.ngram import NgramDrafter
 
@@ -93,7 +94,9 @@ class AttentionWorker(Worker):
         assert self._seed
         if not wait([self._seed], SEED_SECONDS).done:
             raise TimeoutError("the weights are still being hashed")
-        return PageForm.of(self._seed.result(), self._any_page)
+        return PageForm.of(
+            self._seed.result(), self._any_page, snapshot_bytes(self._checkpoint.spec)
+        )
 
     def status(self) -> Status:
         if self._engine and (failure := self._engine.stats().failure):

@@ -75,6 +75,11 @@ class ChatFormat:
         exits = list(self._calls.sure_starts) if chat.callable_tools else []
         return Guidance(grammar, opening, budget, start, end, exits)
 
+    def first_thought(self, tokens: Sequence[int]) -> int:
+        """Its position, or 0. Many templates drop thoughts once the user has written again."""
+        start = self._tokenizer.marker_ids.get(THINK)
+        return tokens.index(start) if start is not None and start in tokens else 0
+
     def banned(self, chat: Conversation) -> list[int]:
         """Tokens that need a `logit_bias` of minus infinity.
 

@@ -91,9 +91,8 @@ def verify(
                 addresses.append(server.address)
             own = ThreadPool(threads.cpus, threads.isa, threads.invariant)
             experts = MailboxExperts(addresses, 0, 0, own, shares_cores=True)
-            return paths.chunked(
-                load(own, ExpertWorkers(experts)), script
-            )  # whole steps outgrow a slot
+            model = load(own, ExpertWorkers(experts))
+            return paths.chunked(model, script)  # whole steps outgrow a mailbox
 
     def on(isa: str) -> Floats:
         if (other := ThreadPool(threads.cpus, isa)).isa != isa:

@@ -40,8 +40,7 @@ def predictions(model: Model, tokens: Sequence[int]) -> Floats:
     for start in range(0, len(tokens), step):
         piece = tokens[start : start + step]
         pages = range(pages_for(start + len(piece)))
-        logits = model.forward([Span(piece, start, pages, len(piece))])
-        model.commit([len(piece)])
+        logits = model.forward([Span(piece, start, pages, len(piece), text=tokens)])
         logits = logits - logits.max(1, keepdims=True)
         rows.append(logits - np.log(np.exp(logits).sum(1, keepdims=True)))
     return np.concatenate(rows)
@@ -52,8 +51,7 @@ def rate(model: Model, tokens: Sequence[int], step: int) -> float:
     rates = []
     for start in range(0, len(tokens), step):
         piece, began = tokens[start : start + step], time.perf_counter()
-        model.forward([Span(piece, start, range(pages_for(start + len(piece))))])
-        model.commit([len(piece)])
+        model.forward([Span(piece, start, range(pages_for(start + len(piece))), text=tokens)])
         rates.append(len(piece) / (time.perf_counter() - began))
     return statistics.median(rates)
 

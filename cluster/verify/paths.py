@@ -74,10 +74,11 @@ def plain(model: Model, script: Script) -> Floats:
     starts = [*range(0, prompt, model.capacity.step_tokens), *range(prompt, len(tokens))]
     rows = []
     for start, stop in pairwise(starts):
-        logits = model.forward([Span(tokens[start:stop], start, range(pages_for(stop)))])
+        logits = model.forward(
+            [Span(tokens[start:stop], start, range(pages_for(stop)), text=tokens)]
+        )
         if stop >= prompt:
             rows.append(logits[0].copy())
-        model.commit([stop - start])
     return np.stack(rows)
 
 
@@ -203,6 +204,8 @@ class Run:
         blank = {name: np.zeros_like(array) for name, array in model.read_page(0).items()}
         for page in range(model.capacity.pages):
             model.write_page(page, blank)
+        for slot in range(model.capacity.slots) if model.spec.has_sequence_state else ():
+            model.write_snapshot(slot, np.zeros_like(model.read_snapshot(slot)))
         seed: Future[bytes] = Future()
         seed.set_result(b"verify")
         self._model = Narrowed(model, replace(model.capacity, **limits))
@@ -245,11 +248,14 @@ class Narrowed:
     def forward(self, spans: Sequence[Span]) -> Floats:
         return self._model.forward(spans)
 
-    def commit(self, counts: Sequence[int]) -> None:
-        self._model.commit(counts)
-
     def read_page(self, page: int) -> Page:
         return self._model.read_page(page)
 
     def write_page(self, page: int, arrays: Page) -> None:
         self._model.write_page(page, arrays)
+
+    def read_snapshot(self, slot: int) -> Floats:
+        return self._model.read_snapshot(slot)
+
+    def write_snapshot(self, slot: int, values: Floats) -> None:
+        self._model.write_snapshot(slot, values)

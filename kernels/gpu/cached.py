@@ -50,14 +50,18 @@ def read(rows, seen, first, DIMS: tl.constexpr, TILE: tl.constexpr):
 @triton.jit
 def store(
     x, x_token, positions, owners, page_table, table_row, cache,
-    DIMS: tl.constexpr, ROW: tl.constexpr, PAGE: tl.constexpr, TILE: tl.constexpr,
+    DIMS: tl.constexpr, ROW: tl.constexpr, PAGE: tl.constexpr, ROWS: tl.constexpr,
+    TILE: tl.constexpr,
 ):  # fmt: skip
     """The grid is (tokens,). It rounds as the CPU does."""
     token = tl.program_id(0)
+    position = tl.load(positions + token)
+    if (position + 1) % (PAGE // ROWS):
+        return
     group, member = tl.arange(0, TILE // GROUP_VALUES)[:, None], tl.arange(0, GROUP_VALUES)[None, :]
     dim = group * GROUP_VALUES + member
     pages = page_table + tl.load(owners + token) * table_row
-    row = find(cache, pages, tl.load(positions + token), True, ROW, PAGE)
+    row = find(cache, pages, position // (PAGE // ROWS), True, ROW, ROWS)
     values = tl.load(x + token * x_token + dim, dim < DIMS, 0.0)
     if cache.dtype.element_ty == tl.bfloat16:
         tl.store(row + dim, narrow(values, tl.bfloat16), dim < DIMS)

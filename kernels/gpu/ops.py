@@ -18,6 +18,7 @@ from moeray.kernels.gpu.expanded import attend_expanded
 from moeray.kernels.gpu.graphs import Graphs, Step
 from moeray.kernels.gpu.limits import EXPAND_TOKENS, GRAPH_TOKENS
 from moeray.kernels.gpu.own_attention import Heads, OwnAttention
+from moeray.kernels.gpu.recurrent_ops import RecurrentOps
 from moeray.kernels.gpu.scratch import Scratch
 from moeray.kernels.gpu.stack import VECTOR_TOKENS, LatentStacks, Stack, multiply
 from moeray.kernels.matrix import Matrix
@@ -33,7 +34,7 @@ def sleeping_event(device: torch.device) -> Any:
     return torch.cuda.Event(blocking=True) if device.type == "cuda" else torch.cpu.Event()
 
 
-class CudaOps:
+class CudaOps(RecurrentOps):
     """The calling thread's current CUDA device must be `device`."""
 
     def __init__(
@@ -101,6 +102,9 @@ class CudaOps:
     def gather(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
         torch.index_select(x, 0, rows, out=out)
 
+    def copy(self, x: Tensor, out: Tensor) -> None:
+        out.copy_(x)
+
     def add(self, x: Tensor, scale: float, out: Tensor) -> None:
         out.add_(x, alpha=scale)
 
@@ -164,7 +168,7 @@ class CudaOps:
         cached.store[(tokens,)](
             x, x.stride(0), batch.positions, batch.owners,
             batch.page_table, batch.page_table.stride(0), cache,
-            dims, cache.stride(1), PAGE_TOKENS, cached.tile_of(dims),
+            dims, cache.stride(1), PAGE_TOKENS, cache.shape[1], cached.tile_of(dims),
         )  # fmt: skip
 
     def copy_pages(self, cache: Tensor, pages: Tensor, out: Tensor) -> None:
@@ -173,11 +177,22 @@ class CudaOps:
     def attend_grouped(
         self, queries: Tensor, cache: Tensor, batch: Batch, scale: float, out: Tensor
     ) -> None:
-        count, dims = queries.shape[1:]
-        rounded, attended = self.scratch.take(torch.bfloat16, queries.shape, queries.shape)
-        heads = Heads(count, cached.row_values(cache) // (2 * dims), dims, 0, float(scale))
-        self.attend(heads, rounded.copy_(queries), cache, batch, attended)
-        out.copy_(attended)
+        with self._rounded(queries, cache, scale, out) as (heads, inner, result):
+            self.attend(heads, inner, cache, batch, result)
+
+    def attend_groups(
+        self,
+        queries: Tensor,
+        cache: Tensor,
+        batch: Batch,
+        chosen: Tensor,
+        group: int,
+        scale: float,
+        out: Tensor,
+    ) -> None:
+        with self._rounded(queries, cache, scale, out) as (heads, inner, result):
+            attention = OwnAttention(heads, batch, self.attention.workspace)
+            attention.run(inner, cache, result, chosen, group)
 
     def attend_latent(
         self,
@@ -199,7 +214,7 @@ class CudaOps:
                 self.attend(heads, inner, cache, batch, result, lengths)
 
     def choose(
-        self, queries: Tensor, weights: Tensor, cache: Tensor, batch: Batch, chosen: Tensor
+        self, queries: Tensor, weights: Tensor | None, cache: Tensor, batch: Batch, chosen: Tensor
     ) -> None:
         indexer.choose(self.scratch, queries, weights, cache, batch, chosen)
 
@@ -231,6 +246,17 @@ class CudaOps:
             shape = heads, cache, batch, lengths or step.lengths
             step.attentions[heads] = self.attention.planned(*shape, step.replayed)
         step.attentions[heads].run(queries, cache, out)
+
+    @contextmanager
+    def _rounded(
+        self, queries: Tensor, cache: Tensor, scale: float, out: Tensor
+    ) -> Iterator[tuple[Heads, Tensor, Tensor]]:
+        """Grouped queries in bfloat16, and room for such a result, which ends in `out`."""
+        count, dims = queries.shape[1:]
+        inner, result = self.scratch.take(torch.bfloat16, queries.shape, queries.shape)
+        heads = Heads(count, cached.row_values(cache) // (2 * dims), dims, 0, float(scale))
+        yield heads, inner.copy_(queries), result
+        out.copy_(result)
 
     @contextmanager
     def _absorbed(

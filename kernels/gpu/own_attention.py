@@ -43,7 +43,7 @@ def _attend(
     partials, out, scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIMS: tl.constexpr, ROPE: tl.constexpr,
     ROW: tl.constexpr, PAGE: tl.constexpr, TILE_HEADS: tl.constexpr, TILE_KEYS: tl.constexpr,
-    TILE_DIMS: tl.constexpr, TILE_ROPE: tl.constexpr,
+    TILE_DIMS: tl.constexpr, TILE_ROPE: tl.constexpr, CHOSEN_GROUP: tl.constexpr,
 ):  # fmt: skip
     """The grid is (tokens, KV heads * head tiles, splits).
 
@@ -64,7 +64,7 @@ def _attend(
 
     length = tl.load(positions + token) + 1
     if chosen is not None:
-        length = tl.minimum(length, top)
+        length = tl.minimum(length, top - (CHOSEN_GROUP - 1) + length % CHOSEN_GROUP)
     share = tl.cdiv(length, splits * TILE_KEYS) * TILE_KEYS
     page_table += tl.load(owners + token) * table_row
     peak = tl.full((TILE_HEADS,), float("-inf"), tl.float32)
@@ -124,7 +124,12 @@ class OwnAttention:
         """The kernel reads the lengths on the device."""
 
     def run(
-        self, queries: Tensor, cache: Tensor, out: Tensor, chosen: Tensor | None = None
+        self,
+        queries: Tensor,
+        cache: Tensor,
+        out: Tensor,
+        chosen: Tensor | None = None,
+        group: int = 1,
     ) -> None:
         heads, batch, tokens = self._heads, self._batch, len(queries)
         tiles = heads.kv_count * triton.cdiv(heads.count // heads.kv_count, TILE_HEADS)
@@ -142,7 +147,7 @@ class OwnAttention:
             partials, out, heads.scale,
             heads.count, heads.kv_count, heads.value_dims, heads.rope_dims,
             cache.stride(1), PAGE_TOKENS, TILE_HEADS, 32 if tile_dims > 128 else 64,
-            tile_dims, cached.tile_of(heads.rope_dims),
+            tile_dims, cached.tile_of(heads.rope_dims), group,
             num_stages=2,
         )  # fmt: skip
         if partials is not None:

@@ -89,7 +89,7 @@ def test_a_gpus_worker_keeps_cores_to_itself_unless_they_are_few(tmp_path):
     assert members(topology, "attention", 4, gpu=True) == [([0, 1, 8, 9], None)]
 
 
-def test_seats_follow_a_replaced_pod_to_its_cpus(sysfs):
+def test_members_follow_a_replaced_pod_to_its_cpus(sysfs):
     placement = place(discover(sysfs, {0, 1, 4, 5}), threads=4)
     assert placement.on(discover(sysfs, range(16))) == placement
     moved = placement.on(discover(sysfs, {2, 3, 6, 7}))

@@ -26,7 +26,7 @@ from moeray.kernels.gpu.own_attention import Heads
 from moeray.kernels.gpu.stack import LatentStacks, Stack
 from moeray.kernels.kv import row_bytes
 from moeray.kernels.matrix import FORMATS
-from moeray.kernels.ops import Batch
+from moeray.kernels.ops import Batch, DeltaInputs, DeltaState
 from moeray.workers.spec import Routing
 
 WIDTH = 7168
@@ -75,6 +75,25 @@ def launch_attention(ops, batch, kv_dtype):
     ops.attend_sparse(queries, up, indexed, batch, chosen, 0.1, out)
 
 
+def launch_recurrent(ops):
+    """At Flash-Next's sizes."""
+    x, ids = ops.zeros((16, 10240)), ops.zeros((16, 2051), "int32")
+    batch, heads = Batch(ids[0], ids[0], ids, ids[0], ids[0]), x.view(16, -1, 128)
+    ops.convolve(x, x[:4], 3, True, x[None], batch, x)
+    inputs = DeltaInputs(heads[:, :16], heads, heads[:, :48], x, x, x, x, True)
+    ops.delta_rule(inputs, DeltaState(x, x, x), batch, x)
+    streams = x.view(16, 4, -1)
+    ops.gate(x, True, x)
+    ops.gate_by_dot(x, x, streams[:, 0])
+    ops.gate_by_match(streams, streams, x, streams)
+    ops.add_to_streams(x, x, streams)
+    index, cache = (ops.zeros((1, *shape), "bfloat16") for shape in ((16, 128), (64, 1024)))
+    ops.store(heads[:, 0], batch, index)
+    ops.choose(heads[:, :4], None, index, batch, ids)
+    queries = x.view(16, -1, 256)[:, :24]
+    ops.attend_groups(queries, cache, batch, ids, 4, 0.1, queries)
+
+
 def launch_everything(formats):
     ops = CudaOps(torch.device("cpu"), 64 << 20, graph_tokens=0, flashinfer=False)
     x, ids = ops.zeros((256, WIDTH)), ops.zeros((256, 8), "int32")
@@ -99,6 +118,7 @@ def launch_everything(formats):
         parts.combine(x, x, ids)
     for kv_dtype in ("bf16", "q8"):
         launch_attention(ops, batch, kv_dtype)
+    launch_recurrent(ops)
     peers = torch.zeros(2, dtype=torch.int64)
     exchange.post[(1,)](peers, ids, 1, 1, 1, ids, x, x, 8, WIDTH, 256, 512, 1024, num_warps=16)
     exchange.collect[1, 1](peers, 1, ids, 1, x, WIDTH, 4096, 512, num_warps=1)

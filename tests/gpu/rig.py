@@ -21,7 +21,7 @@ from moeray.workers.experts.workers import ExpertWorkers
 from moeray.workers.gpu.load import load_on_gpus
 from moeray.workers.models.step import Span
 from moeray.workers.planning.planner import make_plan
-from tests.support.families import FAMILIES, random_model
+from tests.support.families import FAMILIES, HYBRIDS, random_model
 from tests.support.text import save_tokenizer
 
 NEVER = 10**9
@@ -36,7 +36,7 @@ WHERE_SET = {
 
 def save_tiny(family, folder, **changes):
     """A model that is small enough for the interpreter: its folder, and the model itself."""
-    own = {name: size for name, size in WHERE_SET.items() if name in FAMILIES[family]}
+    own = {name: size for name, size in WHERE_SET.items() if name in (FAMILIES | HYBRIDS)[family]}
     model = random_model(family, **TINY | own | changes)
     copy.deepcopy(model).bfloat16().save_pretrained(folder)
     save_tokenizer(folder)
@@ -109,6 +109,7 @@ def load_as_served_on(device, monkeypatch, edit=lambda model: None):
         return model
 
     monkeypatch.setattr("moeray.workers.gpu.load.load_on_gpus", load_here)
+    monkeypatch.setattr("moeray.workers.gpu.load.reserve", lambda *_: None)
 
 
 def skip_warm_up(model):
@@ -119,8 +120,7 @@ def logits_in_chunks(model, tokens, chunks):
     """Those of every token."""
     pages, rows, start = list(range(-(-len(tokens) // PAGE_TOKENS)))[::-1], [], 0
     for count in chunks:
-        span = Span(tokens[start : start + count], start, pages, logits=count)
+        span = Span(tokens[start : start + count], start, pages, logits=count, text=tokens)
         rows.append(model.forward([span]).copy())
-        model.commit([count])
         start += count
     return np.concatenate(rows)

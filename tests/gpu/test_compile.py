@@ -17,6 +17,7 @@ KERNELS = {
     *("vector_product", "matrix_product", "embed", "rms_norm", "rotate", "store", "route"),
     *("divide", "combine", "_attend", "_merge", "post", "collect", "layer_norm"),
     *("_unpack", "_gather", "_attend_chunk", "_score", "_count", "_pick", "defer"),
+    *("convolve", "remember", "advance", "delta_rule", "gate", "gate_by_match", "add_to_streams"),
 }
 
 

@@ -151,7 +151,7 @@ def test_two_cards_share_the_expert_workers(device, tmp_path, few_programs, monk
     assert ({order.layer for order in hosts.orders}, hosts.experts.calls) == ({0, 1}, 0)
 
 
-def test_deferred_experts_join_late_from_shelf_ring_and_mailbox(device, tmp_path, few_programs):
+def test_deferred_experts_join_late_from_the_card_ring_and_mailbox(device, tmp_path, few_programs):
     folder, reference = save_tiny("v3", tmp_path, first_k_dense_replace=0)
     tokens, expected = oracle(deferring(reference, 1), 19)
     model, _ = load(folder, device, stream_from=17, hot_experts=2, deferred=1)

@@ -194,17 +194,55 @@ FAMILIES = {
         },
     },
 }
+_DELTA_NET = {
+    "num_hidden_layers": 4,
+    "full_attention_interval": 3,  # so that recurrent layers come before and after attention
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "intermediate_size": 256,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+}
+_NARROW_EXPERTS = {
+    "num_experts": 16,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 96,
+}
+HYBRIDS = {  # those with recurrent layers
+    "qwen3-next": _DELTA_NET | _NARROW_EXPERTS | {"model_type": "qwen3_next"},
+    "qwen3.5": _DELTA_NET | _NARROW_EXPERTS | {"model_type": "qwen3_5_moe_text"},
+    "qwen3.5-dense": _DELTA_NET | {"model_type": "qwen3_5_text", "tie_word_embeddings": True},
+    "flash-next": _DELTA_NET
+    | _NARROW_EXPERTS
+    | {
+        "model_type": "qwen4_exp_text",
+        "output_gate_type": "sigmoid",
+        "hc_lowrank": 64,
+        "ple_layer_ids": [2],
+        "heads_per_ngram": 2,
+        "ple_embed_dim": 4 * 160,
+        "ngram_vocab_size_base": 1000,
+        "split_ngram_parts": 16,  # so that their order by name is not their order by number
+        "indexer_n_heads": 4,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 128,
+        "indexer_budget": 96,
+        "indexer_compress_ratio": 4,
+    },
+}
 
 
 def random_model(family: str, **changes) -> transformers.PreTrainedModel:
     """A float32 model whose weights are exact in bfloat16, so every float file holds the same."""
     size = {"vocab_size": make_tokenizer().get_vocab_size()}
     config = transformers.AutoConfig.for_model(
-        **copy.deepcopy(_COMMON | size | FAMILIES[family] | changes)
+        **copy.deepcopy(_COMMON | size | (FAMILIES | HYBRIDS)[family] | changes)
     )
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
     model.requires_grad_(False)
-    attention = model.model.layers[0].self_attn
+    attention = next(layer.self_attn for layer in model.model.layers if hasattr(layer, "self_attn"))
     dims = getattr(attention, "qk_head_dim", None) or attention.head_dim
     query_gain = SCORE_SPREAD / (attention.scaling * dims**0.5)
     query_parts = "q_proj.weight", "q_proj.bias", "q_b_proj.weight"
@@ -213,8 +251,14 @@ def random_model(family: str, **changes) -> transformers.PreTrainedModel:
 
     generator = torch.Generator().manual_seed(0)
     for name, weight in sorted(model.state_dict().items()):
+        if not weight.is_floating_point():
+            continue
         noise = torch.randn(weight.shape, generator=generator)
-        if name.endswith("norm.weight"):
+        if name.endswith("A_log"):  # from heads that forget in ten tokens to some that never do
+            values = torch.linspace(-2, -9, len(noise))[noise.argsort()]
+        elif "ngram_embedding" in name:
+            values = noise
+        elif name.endswith("norm.weight") or ".norm_" in name:
             values = 1 + 0.2 * noise
         elif name.endswith("proj.bias"):
             values = 0.5 * noise
@@ -226,7 +270,7 @@ def random_model(family: str, **changes) -> transformers.PreTrainedModel:
             values = noise * weight.shape[-1] ** -0.5
         if name.endswith(query_parts):
             values *= query_gain
-        elif "o_proj" in name or "down_proj" in name:
+        elif any(part in name for part in ("o_proj", "out_proj", "down_proj")):
             values *= UPDATE_GAIN / getattr(config, "residual_multiplier", 1)
         elif name == "lm_head.weight":
             values *= LOGIT_SPREAD
@@ -235,5 +279,9 @@ def random_model(family: str, **changes) -> transformers.PreTrainedModel:
                 values *= LOGIT_SPREAD * config.hidden_size**-0.5
             # Mixed signs keep a tied head from always predicting its own input.
             values *= torch.randn(weight.shape, generator=generator).sign()
+        if family in HYBRIDS and "o_proj" in name:
+            values *= 2  # which its gates halve
+        if family in HYBRIDS and "norm" in name.split(".")[-2] and "linear_attn" not in name:
+            values -= 1
         weight.copy_(values.bfloat16())
     return model

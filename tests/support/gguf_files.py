@@ -74,7 +74,7 @@ def write_gguf(
         _add_routed_keys(writer, config)
     if architecture == Arch.GRANITE_MOE:
         _add_granite_keys(writer, config)
-    _add_tokenizer(writer)
+    add_tokenizer(writer)
 
     names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
     tensors = {}
@@ -224,7 +224,7 @@ def _add_granite_keys(writer, config):
     writer.add_logit_scale(config.logits_scaling)
 
 
-def _add_tokenizer(writer):
+def add_tokenizer(writer):
     bpe = json.loads(make_tokenizer().to_str())["model"]
     tokens = sorted(bpe["vocab"], key=bpe["vocab"].get)
     kinds = gguf.TokenType

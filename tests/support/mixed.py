@@ -8,7 +8,7 @@ import torch
 from moeray.workers.checkpoints.families.family import Design
 from moeray.workers.checkpoints.families.feed_forward import FeedForward
 from moeray.workers.checkpoints.open import open_checkpoint
-from moeray.workers.checkpoints.shapes import checked_tensors
+from moeray.workers.checkpoints.shapes import checked
 
 
 def stitched(folders, edit=lambda mixers, tensors: None):
@@ -22,8 +22,7 @@ def stitched(folders, edit=lambda mixers, tensors: None):
     edit(mixers, tensors)
     spec = replace(first.spec, mixers=tuple(mixers), dense_layers=len(mixers))
     widths = FeedForward(spec.routing, dense_width=tensors["blk.0.ffn_up"].rows)
-    tensors = checked_tensors(folders[0], Design(spec, False, widths), tensors)
-    return replace(first, spec=spec, tensors=tensors)
+    return checked(folders[0], first.files, Design(spec, False, widths), tensors).stamped()
 
 
 def stitched_logprobs(references, tokens):

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import torch
 
-from tests.support.families import random_model
+from tests.support.families import HYBRIDS, random_model
 from tests.support.gguf_files import encode_weights, write_gguf
+from tests.support.hybrid_files import write_hybrid_gguf
 from tests.support.text import save_tokenizer
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -57,6 +58,9 @@ class Models:
     ) -> Path:
         model = self.reference(family)
         self._root.mkdir(parents=True, exist_ok=True)
+        if family in HYBRIDS:
+            path = self._root / f"{family}-{layout}-{type}.gguf"
+            return write_hybrid_gguf(path, model, type, older=layout == "legacy")
         return write_gguf(
             self._root / f"{family}-{layout}-{type}.gguf",
             model.config,

@@ -41,6 +41,5 @@ def logits(model, tokens: Sequence[int], chunk: int = CONTEXT, first: int = 0) -
     for start in range(first, len(tokens), chunk):
         piece = tokens[start : start + chunk]
         used = pages[: -(-(start + len(piece)) // PAGE_TOKENS)]
-        rows.append(model.forward([Span(piece, start, used, len(piece))]).copy())
-        model.commit([len(piece)])
+        rows.append(model.forward([Span(piece, start, used, len(piece), text=tokens)]).copy())
     return np.concatenate(rows)

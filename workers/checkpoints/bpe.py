@@ -14,8 +14,9 @@ _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 
 
-def _by_words(digits: str) -> str:
-    return rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+def _by_words(digits: str, letters: str = r"\p{L}") -> str:
+    signs = rf" ?[^\s{letters}\p{{N}}]+[\r\n]*"
+    return rf"{_CONTRACTION}|{_LEAD}[{letters}]+|{digits}|{signs}|{_SPACES}"
 
 
 def _by_cases(less: str, after_signs: str) -> str:
@@ -77,6 +78,7 @@ SPLITS = {  # by `tokenizer.ggml.pre`
     "llama3": _LLAMA,
     "minimax-m2": Split((_by_cases("", r"[\r\n/]"),), composes=True, stops=("[e~[",)),
     "qwen2": _QWEN,
+    "qwen35": replace(_QWEN, patterns=(_by_words(r"\p{N}", r"\p{L}\p{M}"),)),
     "refact": _DIGITS_APART,
     # The converter's name for Llama 3's, where tokenizer.json adds no BOS.
     "smaug-bpe": replace(_LLAMA, adds_bos=False),

@@ -16,17 +16,19 @@ class Checkpoint:
 
     Tensors have GGUF's names without `.weight`, and shapes already checked against `spec`:
 
-        token_embd, output_norm, output (equal to token_embd when tied)
-        blk.L.  attn_norm, ffn_norm, and those that the layer's mixer declares
-          dense layer or shared experts:  ffn_gate, ffn_up, ffn_down
-          routed experts:     ffn_gate_inp, exp_probs_b (optional),
-                              ffn_gate_exps.E, ffn_up_exps.E, ffn_down_exps.E
-          nextn.              eh_proj, enorm, hnorm, shared_head_norm, if the spec has `mtp`
+        token_embd, output (equal to token_embd when tied)
+        blk.L.  dense layer or shared experts:  ffn_gate, ffn_up, ffn_down,
+                                                ffn_shared_gate (optional)
+                routed experts:  ffn_gate_inp, exp_probs_b (optional),
+                                 ffn_gate_exps.E, ffn_up_exps.E, ffn_down_exps.E
+
+    The mixers, the residual, the n-gram table and the MTP layer declare the others.
     """
 
     files: tuple[Path, ...]  # those that hold weights
     spec: ModelSpec
     tensors: Mapping[str, StoredTensor]
+    table: tuple[StoredTensor, ...] = ()  # the n-gram table's shards, which stay on disk
     stamps: tuple[Stamp, ...] = ()  # of each file, when its header was read
 
     @property

@@ -11,7 +11,7 @@ from moeray.workers.checkpoints.files import Fields
 from moeray.workers.checkpoints.gguf_header import read_header
 from moeray.workers.checkpoints.mtp import has_mtp_layer, with_mtp_layer
 from moeray.workers.checkpoints.names import usual_name
-from moeray.workers.checkpoints.shapes import checked_tensors, require_whole_files
+from moeray.workers.checkpoints.shapes import checked, require_whole_files
 from moeray.workers.checkpoints.stored import StoredTensor
 from moeray.workers.checkpoints.vocabulary import Vocabulary, gguf_vocabulary
 from moeray.workers.errors import UserError
@@ -69,10 +69,10 @@ def open_gguf(path: Path, mtp: bool = False) -> tuple[Checkpoint, Vocabulary]:
         if not has_mtp_layer(design, found) and (side := _side_file(path)):
             files, found = (*files, side), found | _layer_in(side, family, design.spec.layers)
         design = with_mtp_layer(metadata.path, design, found)
-    tensors = checked_tensors(metadata.path, design, found)
+    checkpoint = checked(metadata.path, files, design, found)
     if len(tokens) > design.spec.vocab_size:
         raise keys.invalid("vocab_size", f"at least the tokenizer's {len(tokens)} tokens")
-    return Checkpoint(files, design.spec, tensors), gguf_vocabulary(metadata)
+    return checkpoint, gguf_vocabulary(metadata)
 
 
 def _side_file(path: Path) -> Path | None:

@@ -24,14 +24,16 @@ _WITHIN_LAYER = {
 }
 _EXPERT_PARTS = {f"{part}_proj": part for part in _PARTS} | {"w1": "gate", "w3": "up", "w2": "down"}
 _IN_LAYER = re.compile(r"(?:model\.layers|model\.blocks|blk)\.(\d+)\.(.*)")
+_IN_MTP = re.compile(r"^(model\.)?mtp\.(layers\.0\.)?")
 _ONE_EXPERT = re.compile(rf".*\.experts\.(\d+)\.({'|'.join(_EXPERT_PARTS)})")
 
 
-def usual_name(name: str, own_names: Mapping[str, str]) -> str:
+def usual_name(name: str, own_names: Mapping[str, str], mtp_layer: int = 0) -> str:
     """A name that has no counterpart is kept, and refused later. `own_names` are a family's."""
-    name = name.removeprefix("language_model.").removesuffix(".weight")
+    name = name.replace("language_model.", "", 1).removesuffix(".weight")
+    name = _IN_MTP.sub(f"blk.{mtp_layer}.", name)
     if not (match := _IN_LAYER.fullmatch(name)):
-        return _OUTER.get(name, name)
+        return own_names.get(name) or _OUTER.get(name, name)
     layer, part = match.groups()
     if expert := _ONE_EXPERT.fullmatch(part):
         return f"blk.{layer}.ffn_{_EXPERT_PARTS[expert[2]]}_exps.{expert[1]}"

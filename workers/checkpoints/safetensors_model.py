@@ -12,17 +12,18 @@ from moeray.workers.checkpoints.files import Fields, damaged, mapped
 from moeray.workers.checkpoints.mtp import with_mtp_layer
 from moeray.workers.checkpoints.names import usual_name
 from moeray.workers.checkpoints.scaled import SCHEMES, join_scales, require_readable
-from moeray.workers.checkpoints.shapes import checked_tensors, require_whole_files
+from moeray.workers.checkpoints.shapes import checked, require_whole_files
 from moeray.workers.checkpoints.stored import StoredTensor
 from moeray.workers.checkpoints.vocabulary import Vocabulary, folder_vocabulary
 from moeray.workers.errors import UserError
 
 INDEX = "model.safetensors.index.json"
-_TYPES = ("BF16", "F16", "F32", "F8_E8M0", *SCHEMES)
-_WITH_VISION = ("kimi_k25",)  # of these, only the language model runs
+_TYPES = ("BF16", "F16", "F32", "F8_E8M0", "I64", *SCHEMES)
+# Of these, only the language model runs.
+_WITH_VISION = "kimi_k25", "qwen3_5", "qwen3_5_moe", "qwen4_exp"
 # The scales here are for activations and cached values, which the kernels round in their own way.
 _UNUSED = re.compile(
-    r"vision_tower\.|mm_projector\.|^__metadata__$"
+    r"vision_tower\.|visual\.|mm_projector\.|^__metadata__$"
     r"|\.(inv_freq|weight_shape|(input|activation|k|v)_scale)$"
 )
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
@@ -33,6 +34,8 @@ def read_config(folder: Path) -> tuple[Fields, Family]:
     outer = config
     if config.get("model_type", str) in _WITH_VISION:
         config = config.section("text_config")
+        if outer.get("tie_word_embeddings", bool, False):
+            config = Fields(config.path, config.values | {"tie_word_embeddings": True})
     family = family_of_config(config.get("model_type", str), config.path)
     for settings in (outer, config):
         if "quantization_config" in settings:
@@ -49,17 +52,18 @@ def weight_files(folder: Path) -> tuple[Path, ...]:
 
 def open_safetensors(folder: Path, mtp: bool = False) -> tuple[Checkpoint, Vocabulary]:
     config, family = read_config(folder)
-    design = family.design(config)
     files = weight_files(folder)
     saved = {name: tensor for file in files for name, tensor in _read_header(file).items()}
     require_whole_files(saved.values())
-    found = {usual_name(name, family.tensor_names): t for name, t in join_scales(saved).items()}
+    config, saved = family.convert(config, saved)
+    design = family.design(config)
+    found = {
+        usual_name(name, family.tensor_names, design.spec.layers): tensor
+        for name, tensor in join_scales(saved).items()
+    }
     if mtp:
         design = with_mtp_layer(folder, design, found)
-    tensors = checked_tensors(folder, design, found)
-    return Checkpoint(files, design.spec, tensors), folder_vocabulary(
-        config, design.spec.vocab_size
-    )
+    return checked(folder, files, design, found), folder_vocabulary(config, design.spec.vocab_size)
 
 
 def _read_header(path: Path) -> dict[str, StoredTensor]:

@@ -1,48 +1,62 @@
 """The tensors that a model must have, and the check that a file has those and no others."""
 
+import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from moeray.kernels.matrix import FORMATS
+from moeray.kernels.ops import REWIND_TOKENS
+from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.families.family import Design
 from moeray.workers.checkpoints.files import damaged, unsupported
 from moeray.workers.checkpoints.stored import StoredTensor
 from moeray.workers.errors import UserError
-from moeray.workers.spec import MixerSpec, ModelSpec, Weight
+from moeray.workers.models.mtp import mtp_tensors
+from moeray.workers.models.ngram_table import table_tensors
+from moeray.workers.models.residual import JOINED, residual_tensors
+from moeray.workers.models.weights import FLOAT_FORMATS
+from moeray.workers.spec import ModelSpec, Weight
 
+TABLE = "per_layer_token_embd"
 _MOST_EXPERTS = 2048
 _MATCH = "Restore the settings if they were edited, or use another conversion of this model."
 _LAYER = re.compile(r"blk\.(\d+)\.")
 
 
-def checked_tensors(
-    source: Path, design: Design, found: dict[str, StoredTensor]
-) -> dict[str, StoredTensor]:
-    """Turn a file's tensors, already under GGUF's names, into those that `Checkpoint` lists."""
+def checked(
+    source: Path, files: tuple[Path, ...], design: Design, found: dict[str, StoredTensor]
+) -> Checkpoint:
+    """`found` has a file's tensors, already under GGUF's names."""
     spec = design.spec
     _require_runnable(source, spec)
     left = _Unclaimed(source, {n: t for n, t in found.items() if not _is_unused(n, spec)})
-    tensors = _take_ends(left, design)
+    tensors, table = _take_ends(left, design), _take_table(left, spec)
     for index, mixer in enumerate(spec.mixers):
         layer = left.within(f"blk.{index}.")
-        wanted = {"attn_norm": Weight(1, spec.hidden), **mixer.tensors(spec.hidden, layer)}
-        _split_joined(layer, mixer, wanted)
+        wanted = mixer.tensors(spec.hidden, layer)
+        wanted |= residual_tensors(spec, "attn") | residual_tensors(spec, "ffn")
+        _split_joined(layer, {**mixer.joined_tensors, **JOINED}, wanted)
+        if spec.table and spec.table.layer == index:
+            wanted |= table_tensors(spec, spec.table)
         wanted |= _feed_forward(design, index)
         if "exp_probs_b" in layer and index in spec.expert_layers:
             wanted["exp_probs_b"] = Weight(1, spec.routing.experts)
         if index == spec.main_layers:
-            wanted |= _mtp(spec)
+            wanted |= mtp_tensors(spec, layer)
         own = {n.removesuffix("_shexp"): layer.take(n, weight) for n, weight in wanted.items()}
         if index in spec.expert_layers:
             own.update(_take_experts(layer, design))
-        for name in mixer.spare_tensors:
+        for name in (
+            *mixer.spare_tensors,
+            *(design.mtp_spares if index == spec.main_layers else ()),
+        ):
             layer.drop(name)
         tensors |= {layer.prefix + name: tensor for name, tensor in own.items()}
     for name, tensor in left.tensors.items():
         raise unsupported(tensor.path, f"the tensor {name}")
-    return tensors
+    return Checkpoint(files, spec, tensors, table)
 
 
 class _Unclaimed:
@@ -57,6 +71,9 @@ class _Unclaimed:
     def __contains__(self, name: object) -> bool:
         return f"{self.prefix}{name}" in self.tensors
 
+    def rows_of(self, name: str) -> int:
+        return self.tensors[self.prefix + name].rows if name in self else 0
+
     def put(self, name: str, tensor: StoredTensor) -> None:
         self.tensors[self.prefix + name] = tensor
 
@@ -64,16 +81,19 @@ class _Unclaimed:
         return self.tensors.pop(self.prefix + name, None)
 
     def take(self, name: str, weight: Weight) -> StoredTensor:
-        tensor, name, rows, columns = (
-            self.drop(name),
-            self.prefix + name,
-            weight.rows,
-            weight.columns,
-        )
+        tensor, name = self.drop(name), self.prefix + name
+        rows, columns = weight.rows, weight.columns
         if tensor is None:
             raise UserError(
                 f"{self._source} lacks the tensor {name}, which its settings call for. {_MATCH}"
             )
+        if (
+            rows == 1
+            and tensor.format in FLOAT_FORMATS
+            and not tensor.scales
+            and tensor.rows * tensor.columns == columns
+        ):
+            tensor = replace(tensor, rows=1, columns=columns)  # such as a convolution's taps
         if (tensor.rows, tensor.columns) != (rows, columns):
             raise UserError(
                 f"{tensor.path}: tensor {name} is {tensor.rows} x {tensor.columns}, but the "
@@ -90,21 +110,40 @@ def _take_ends(left: _Unclaimed, design: Design) -> dict[str, StoredTensor]:
     spec = design.spec
     if design.tied_head and "token_embd" not in left and (head := left.drop("output")):
         left.put("token_embd", head)
-    if any(mixer.rope and mixer.rope.stretches for mixer in spec.mixers):
+    if any(rope.stretches for mixer in spec.mixers for rope in mixer.ropes()):
         left.drop("rope_freqs")
     table = Weight(spec.vocab_size, spec.hidden, "q8")
     embedding = head = left.take("token_embd", table)
-    norm = left.take("output_norm", Weight(1, spec.hidden))
+    last = {n: left.take(n, weight) for n, weight in residual_tensors(spec, "output").items()}
     if "output" in left or not design.tied_head:
         # Fine-tunes often train a head and leave the flag. transformers then keeps the head too.
         own = left.take("output", table)
         if not (design.tied_head and own.repeats(embedding)):
             head = own
-    return {"token_embd": embedding, "output_norm": norm, "output": head}
+    return {"token_embd": embedding, **last, "output": head}
 
 
-def _split_joined(layer: _Unclaimed, mixer: MixerSpec, wanted: dict[str, Weight]) -> None:
-    for name, parts in mixer.joined_tensors.items():
+def _take_table(left: _Unclaimed, spec: ModelSpec) -> tuple[StoredTensor, ...]:
+    """It may be in shards, which are numbered."""
+    if not spec.table:
+        return ()
+    names = [
+        *itertools.takewhile(left.__contains__, (f"{TABLE}.{shard}" for shard in itertools.count()))
+    ] or [TABLE]
+    shards = tuple(
+        left.take(name, Weight(left.rows_of(name), spec.table.head_dims)) for name in names
+    )
+    if len({(shard.format, shard.scales and shard.scales.values) for shard in shards}) > 1:
+        raise unsupported(shards[0].path, "an n-gram table whose shards differ in type or scale")
+    if (scales := shards[0].scales) and scales.values.rows * scales.values.columns > 1:
+        raise unsupported(shards[0].path, "an n-gram table with more than one scale")
+    return shards
+
+
+def _split_joined(
+    layer: _Unclaimed, joined: Mapping[str, Sequence[str]], wanted: dict[str, Weight]
+) -> None:
+    for name, parts in joined.items():
         if name not in layer or parts[0] not in wanted:
             continue
         vector, start = wanted[parts[0]].rows == 1, 0
@@ -146,6 +185,8 @@ def _require_runnable(source: Path, spec: ModelSpec) -> None:
     for mixer in spec.mixers:
         if feature := mixer.unsupported():
             raise unsupported(source, feature)
+    if spec.table and spec.table.reach > REWIND_TOKENS:
+        raise unsupported(source, f"a convolution over {spec.table.reach + 1} tokens")
     if spec.routing.experts > _MOST_EXPERTS:
         raise unsupported(source, f"more than {_MOST_EXPERTS} experts in a layer")
 
@@ -158,19 +199,15 @@ def _is_unused(name: str, spec: ModelSpec) -> bool:
     return match is not None and int(match[1]) >= spec.layers
 
 
-def _mtp(spec: ModelSpec) -> dict[str, Weight]:
-    norms = {f"nextn.{n}": Weight(1, spec.hidden) for n in ("enorm", "hnorm", "shared_head_norm")}
-    return {"nextn.eh_proj": Weight(spec.hidden, 2 * spec.hidden, "q8"), **norms}
-
-
 def _feed_forward(design: Design, layer: int) -> dict[str, Weight]:
     """All but the routed experts."""
     spec, widths = design.spec, design.feed_forward
-    norm = {"ffn_norm": Weight(1, spec.hidden)}
     if layer < spec.dense_layers:
-        return norm | _mlp(spec, widths.dense_width, "")
+        return _mlp(spec, widths.dense_width, "")
     shared = _mlp(spec, widths.shared_width, "_shexp") if widths.shared_width else {}
-    return norm | {"ffn_gate_inp": Weight(spec.routing.experts, spec.hidden, "exact")} | shared
+    if widths.shared_gate:
+        shared["ffn_shared_gate"] = Weight(1, spec.hidden)
+    return {"ffn_gate_inp": Weight(spec.routing.experts, spec.hidden, "exact")} | shared
 
 
 def _mlp(spec: ModelSpec, width: int, suffix: str) -> dict[str, Weight]:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import gguf
 import numpy as np
@@ -59,6 +59,8 @@ class StoredTensor:
     scales: Scales | None = None
     first_row: int = 0  # within the whole matrix
     precision: Precision = "any"
+    # Of a vector: what GGUF's converter would have done to it.
+    conversion: Literal["plus one", "minus exp"] | None = None
 
     @property
     def row_bytes(self) -> int:
@@ -101,7 +103,19 @@ class StoredTensor:
             return values * self._spread(self.scales.values.floats(), 1)
         if self.format in EXPONENT_TYPES:
             return np.ldexp(np.float32(1), np.array(self._mapped(), np.int32) - 127)
-        return np.array(gguf.dequantize(self.raw(), gguf.GGMLQuantizationType[self.format]))
+        values = self.decode(self.raw())
+        if self.conversion:
+            return values + 1 if self.conversion == "plus one" else -np.exp(values)
+        return values
+
+    def decode(self, rows: NDArray[np.uint8]) -> NDArray[np.float32]:
+        """Any of its rows, from their bytes in the file. All must have one scale, or none."""
+        if self.scales:
+            return (
+                _BYTE_VALUES[self.scales.codes][rows].reshape(len(rows), -1)
+                * self.scales.values.floats()
+            )
+        return np.array(gguf.dequantize(rows, gguf.GGMLQuantizationType[self.format]))
 
     def repeats(self, other: "StoredTensor") -> bool:
         """Whether it is a copy of another of its shape. It reads up to the first difference."""

@@ -25,6 +25,11 @@ class Trades:
                 "This model has no routed experts. "
                 "Drop --experts-per-token, --expert-scale and --deferred-experts."
             )
+        if self.deferred_experts and checkpoint.spec.streams:
+            raise UserError(
+                "This model's experts join its residual streams through their own layer's gates. "
+                "Drop --deferred-experts."
+            )
         spec = replace(checkpoint.spec, routing=self._reroute(checkpoint.spec.routing))
         return replace(checkpoint, spec=spec)
 

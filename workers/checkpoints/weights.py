@@ -13,6 +13,7 @@ from moeray.kernels.ops import Ops, Tensor, Weights
 from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.quantize import Quantize, packed_format
 from moeray.workers.checkpoints.stored import StoredTensor
+from moeray.workers.checkpoints.table import DiskTable
 from moeray.workers.spec import ModelSpec
 
 Progress: TypeAlias = Callable[[int], None]  # told of each further count of checkpoint bytes
@@ -46,20 +47,29 @@ class WeightLoader:
         return self.prefix + name in self.checkpoint.tensors
 
     def vector(self, name: str) -> Tensor:
-        values = self._counted(name).floats().reshape(-1)
+        return self.constant(self._counted(name).floats().reshape(-1))
+
+    def constant(self, values: NDArray[np.float32]) -> Tensor:
         out = self.ops.zeros(values.shape)
-        self.ops.write(values, out)
+        self.ops.write(np.ascontiguousarray(values), out)
         return out
 
     def matrix(self, name: str) -> Weights:
         return self.ops.place(self.packed(name))
+
+    def table(self) -> DiskTable:
+        assert self.spec.table
+        return DiskTable(self.spec.table, self.checkpoint.table, self.threads)
 
     def formats(self, name: str) -> tuple[str, str]:
         tensor = self._stored(name)
         return tensor.format, packed_format(tensor, self.quantize)
 
     def floats(self, name: str) -> NDArray[np.float32]:
-        return self._stored(name).floats()
+        tensor = self._stored(name)
+        return (
+            self._counted(name) if tensor.rows == 1 else tensor
+        ).floats()  # `packed` counts others
 
     def packed(self, name: str, rows: NDArray[np.intp] | slice = EVERY_ROW) -> Matrix:
         tensor, (stored, to) = self._counted(name), self.formats(name)

@@ -2,6 +2,7 @@
 
 import itertools
 import secrets
+import sys
 from array import array
 from collections import Counter
 from collections.abc import Iterable
@@ -26,8 +27,10 @@ class Job:
         self.length = len(self.tokens)  # with those that a shift has dropped
         self.keys: list[bytes] = []  # one for each full page of `tokens`
         self.pages = array("i")
-        self.slot = 0  # while it runs
-        self.reuses_pages = True  # not if the model also has state that they do not hold
+        self.running = False
+        self.found = 0  # leading pages that hold their KV. Without a snapshot, some may not count.
+        self.seen = 0  # leading pages whose KV is known to exist, also in the store
+        self.most_reused = sys.maxsize  # pages
         self.computed = 0  # leading tokens whose KV is committed to `pages`
         self.cached_tokens = 0
         self.restoring = False  # waiting for the store
@@ -60,9 +63,8 @@ class Job:
     @property
     def reusable_pages(self) -> int:
         """A token whose logits are needed is always computed."""
-        if not self.reuses_pages:
-            return 0
-        return (self._reached if self.unscored else len(self.tokens) - 1) // PAGE_TOKENS
+        tokens = self._reached if self.unscored else len(self.tokens) - 1
+        return min(tokens // PAGE_TOKENS, self.most_reused)
 
     @property
     def at_limit(self) -> bool:

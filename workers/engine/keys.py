@@ -19,3 +19,8 @@ def page_key(before: bytes, tokens: Sequence[int]) -> bytes:
 
 def stored_key(seed: bytes, key: bytes) -> bytes:
     return hashlib.sha256(seed + key).digest()
+
+
+def snapshot_key(page: bytes) -> bytes:
+    """That of the snapshot which follows the page with this key."""
+    return hashlib.sha256(b"moeray snapshot\0" + page).digest()

@@ -55,6 +55,7 @@ class Request:
     reports_progress: bool = False  # send an event for each chunk of the prompt
     guidance: Guidance | None = None
     group: str = ""  # the choices of one HTTP request, which give way to other requests
+    first_thought: int = 0  # where in the prompt, if it has one; a later turn may drop it
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,6 +94,7 @@ class Stats:
     prompt_tokens: int = 0
     cached_tokens: int = 0  # of prompt_tokens, those found in the pool or the store
     restored_tokens: int = 0  # read from the store
+    unresumable_tokens: int = 0  # whose KV was found, but no snapshot after them
     generated_tokens: int = 0
     drafts: int = 0  # verified; at most one for each request and step
     draft_tokens: int = 0

@@ -1,4 +1,4 @@
-"""Who holds which page of the KV pool."""
+"""Who holds which page of the KV pool. Slots are counted in the same way."""
 
 from collections import OrderedDict
 
@@ -42,10 +42,22 @@ class PagePool:
         self._pages[key] = page
         self._keys[page] = key
 
-    def release(self, page: int) -> None:
+    def settle(self, page: int, key: bytes) -> int:
+        """Publish a held page, or trade it for one that has the key. Returns which is held."""
+        if (twin := self.find(key)) is None:
+            self.publish(page, key)
+            return page
+        self.share(twin)
+        self.release(page)
+        return twin
+
+    def release(self, page: int, spent: bool = False) -> None:
+        """A `spent` one is used again before any other."""
         self.holders[page] -= 1
         if self.holders[page]:
             return
+        if spent and page in self._keys:
+            del self._pages[self._keys.pop(page)]
         if page in self._keys:
             self._cached[page] = None
         else:

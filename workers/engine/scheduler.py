@@ -9,6 +9,8 @@ from moeray.kernels.ops import PAGE_TOKENS, pages_for
 from moeray.workers.engine.context_shift import ContextShift
 from moeray.workers.engine.job import Job, by_precedence
 from moeray.workers.engine.pages import PagePool
+from moeray.workers.engine.slots import SlotPool, most_running
+from moeray.workers.engine.snapshot_places import prompt_place
 from moeray.workers.models.step import Capacity
 
 STALL_SECONDS = 0.75  # how long a step may take while a stream waits for it
@@ -44,16 +46,24 @@ class Scheduler:
     that is all the other needs, so nobody starts later for having been passed.
     """
 
-    def __init__(self, capacity: Capacity) -> None:
+    def __init__(self, capacity: Capacity, has_slots: bool = False) -> None:
         self.pool = PagePool(capacity.pages)
         self.waiting: list[Job] = []
         self.running: list[Job] = []  # by precedence
         self.preemptions = 0
         self._step_tokens, self._step_logits = capacity.step_tokens, capacity.step_logits
         self.max_running = min(capacity.step_spans, capacity.step_logits, capacity.step_tokens)
-        self._free_slots = list(reversed(range(self.max_running)))
+        self.slots = SlotPool(capacity.slots) if has_slots else None
+        if has_slots:
+            self.max_running = min(self.max_running, most_running(capacity.slots))
+        self.unresumable_tokens = 0
         self._refused: set[Job] = set()  # not worth sizing again until pages change hands
         self._decode_seconds = 0.0
+
+    def add(self, job: Job) -> None:
+        if self.slots and job.request.max_tokens == 0:  # it is only after its prompt's snapshot
+            job.most_reused = prompt_place(len(job.request.prompt))
+        self.waiting.append(job)
 
     def admit(self) -> list[Job]:
         if self._refused.issuperset(self.waiting):
@@ -86,8 +96,8 @@ class Scheduler:
         under_way: set[bytes] = set()
         for job in sorted((job for job in ready if job.remaining > 1), key=lambda j: j.remaining):
             self._reuse(job)
-            if job.full_pages < job.reusable_pages and job.keys[job.full_pages] in under_way:
-                continue  # another job computes this page now, and this one will reuse it
+            if self._would_repeat(job, chunks, under_way):
+                continue
             count = min(job.remaining, tokens)
             if seconds is None and count < job.remaining and any(c.ends_prompt for c in chunks):
                 seconds = STALL_SECONDS  # that one's first token waits for this step
@@ -96,6 +106,11 @@ class Scheduler:
             if seconds is not None:
                 affordable = int(seconds / job.token_seconds) if job.token_seconds else 0
                 count = min(count, max(affordable, SMALLEST_CHUNK))
+            if self.slots:
+                count = self.slots.lend(job, job.computed + count, rewinds=False) - job.computed
+                if not count:
+                    continue
+            if seconds is not None:
                 seconds -= count * (job.token_seconds or 0)
             chunks.append(Chunk(job, job.computed, job.computed + count))
             spare_logits -= chunks[-1].logits - 1
@@ -122,21 +137,33 @@ class Scheduler:
         for chunk in prompts:
             chunk.job.token_seconds = seconds / tokens
 
-    def commit(self, job: Job, computed: int, *, reused: bool = False) -> range:
-        """Count KV that is now in the job's pages. Returns the places of those it filled."""
+    def commit(self, job: Job, computed: int) -> range:
+        """Count KV that a step put in the job's pages. Returns the places of those it filled."""
         filled = range(job.full_pages, computed // PAGE_TOKENS)
-        job.advance(computed, reused=reused)
-        for index in filled:
+        job.advance(computed, reused=False)
+        self.attach(job, filled.stop)
+        if self.slots:
+            self.slots.commit(job)
+        return filled
+
+    def attach(self, job: Job, pages: int) -> None:
+        """Share the job's pages up to that many, which hold their KV or have twins that do."""
+        for index in range(job.found, pages):
             key = job.keys[index : index + 1]
             self._refused -= {o for o in self._refused if o.keys[index : index + 1] == key}
-            twin = self.pool.find(job.keys[index])
-            if twin is None:
-                self.pool.publish(job.pages[index], job.keys[index])
-            else:
-                self.pool.share(twin)
-                self.pool.release(job.pages[index])
-                job.pages[index] = twin
-        return filled
+            job.pages[index] = self.pool.settle(job.pages[index], job.keys[index])
+            job.found += 1
+
+    def resumable(self, job: Job, pages: int) -> int:
+        """How many of that many pages the job could skip, if it had them."""
+        return self.slots.deepest(job, pages) if self.slots else pages
+
+    def resume(self, job: Job) -> None:
+        """Skip as many of the pages that were found as it can."""
+        if (place := self.resumable(job, job.found)) > job.full_pages:
+            if self.slots:
+                self.slots.resume(job, place)
+            job.advance(place * PAGE_TOKENS, reused=True)
 
     def remove(self, job: Job) -> None:
         """Its request has had a turn, so its choices that still wait go to the back."""
@@ -146,13 +173,12 @@ class Scheduler:
                 other.arrive_again()
 
     def _release(self, job: Job) -> None:
-        (self.running if job.pages else self.waiting).remove(job)
-        if job.pages:
-            self._free_slots.append(job.slot)
-        while job.pages:  # last first, so that the pool evicts a prefix from its end
-            self.pool.release(job.pages.pop())
-        job.computed = 0
-        job.restoring = False
+        (self.running if job.running else self.waiting).remove(job)
+        if job.running and self.slots:
+            self.slots.release(job)
+        self._give_back(job, 0)
+        job.computed = job.seen = 0
+        job.running = job.restoring = False
         self._refused.clear()
 
     def shift(self, job: Job, context_shift: ContextShift) -> list[tuple[int, int]]:
@@ -176,9 +202,20 @@ class Scheduler:
         job.pages.extend(to for _, to in reversed(moves))
         self._refused.clear()
         job.shift(context_shift)
-        job.computed = context_shift.kept * PAGE_TOKENS
+        job.computed, job.found = context_shift.kept * PAGE_TOKENS, context_shift.kept
         self.commit(job, computed)
         return moves
+
+    def _give_back(self, job: Job, kept: int) -> None:
+        while len(job.pages) > kept:  # last first, so that the pool evicts a prefix from its end
+            self.pool.release(job.pages.pop())
+        job.found = kept
+
+    def _would_repeat(self, job: Job, chunks: Sequence[Chunk], under_way: set[bytes]) -> bool:
+        """Whether the step already computes what the job needs next, and could then reuse."""
+        if self.slots:
+            return any(self.slots.awaits(job, chunk.job) for chunk in chunks)
+        return job.full_pages < job.reusable_pages and job.keys[job.full_pages] in under_way
 
     def _preempt(self, job: Job) -> None:
         self._release(job)
@@ -188,7 +225,7 @@ class Scheduler:
     def _pooled(self, job: Job) -> list[int]:
         """The pages in the pool that continue the job."""
         pages = []
-        for index in range(job.full_pages, job.reusable_pages):
+        for index in range(job.found, job.reusable_pages):
             if (page := self.pool.find(job.keys[index])) is None:
                 break
             pages.append(page)
@@ -199,26 +236,38 @@ class Scheduler:
             return False
         holders, released = self.pool.holders, Counter(p for other in leaving for p in other.pages)
         freed = sum(holders[page] == count for page, count in released.items())
-        shared = sum(holders[page] > released[page] for page in self._pooled(job))
+        pooled = self._pooled(job)
+        usable = pooled[: self.resumable(job, len(pooled))]
+        shared = sum(holders[page] > released[page] for page in usable)
         return pages_for(len(job.tokens)) - shared <= self.pool.free + freed
 
     def _reserve(self, job: Job) -> None:
         pooled, needed = self._pooled(job), pages_for(len(job.tokens))
         for page in pooled:
             self.pool.share(page)
-        job.slot = self._free_slots.pop()
         job.pages.extend(pooled + [self.pool.allocate() for _ in range(needed - len(pooled))])
-        job.advance(len(pooled) * PAGE_TOKENS, reused=True)
+        job.running, job.found = True, len(pooled)
+        if self.slots:
+            self.slots.admit(job)
+        self.resume(job)
 
     def _reuse(self, job: Job) -> None:
         """Skip pages that others have filled since the job was admitted."""
-        if pooled := self._pooled(job):
-            self.commit(job, (job.full_pages + len(pooled)) * PAGE_TOKENS, reused=True)
+        self.attach(job, self.resumable(job, job.found + len(self._pooled(job))))
+        self.resume(job)
+
+    def _go_without_snapshot(self, job: Job, slots: SlotPool) -> None:
+        """Pages beyond the last snapshot are computed again, and shared ones cannot be written."""
+        self.unresumable_tokens += slots.fork(job, max(job.seen, job.found)) * PAGE_TOKENS
+        if job.found > job.full_pages:
+            self._give_back(job, job.full_pages)
 
     def _grow(self) -> None:
         """Give a page to each job that has outgrown its own, at the cost of the last in line."""
         for job in self.running:  # only the list's end is ever removed
-            while job.pages and len(job.tokens) > len(job.pages) * PAGE_TOKENS:
+            if self.slots and not job.restoring:
+                self._go_without_snapshot(job, self.slots)
+            while job.running and len(job.tokens) > len(job.pages) * PAGE_TOKENS:
                 if self.pool.free:
                     job.pages.append(self.pool.allocate())
                 else:

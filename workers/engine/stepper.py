@@ -16,12 +16,13 @@ from moeray.workers.engine.messages import Event, Finish, Stats
 from moeray.workers.engine.outcomes import ending, events_of
 from moeray.workers.engine.sampling import Floats, Sampler
 from moeray.workers.engine.scheduler import STALL_SECONDS, Chunk, Scheduler
+from moeray.workers.engine.slots import SlotPool
 from moeray.workers.engine.store.blocks import BlockStore
 from moeray.workers.engine.store.restorer import Restorer
 from moeray.workers.engine.store.saver import Saver
 from moeray.workers.engine.store.seeded_store import SeededStore
 from moeray.workers.errors import ExpertsUnavailable
-from moeray.workers.models.state import erase_from, shift_back
+from moeray.workers.models.pages import erase_from, shift_back
 from moeray.workers.models.step import Model, Span
 
 RECOVERY_SECONDS = 300.0
@@ -41,7 +42,7 @@ class Stepper:
         recovery: float = RECOVERY_SECONDS,
         drafter: Drafter | None = None,
     ) -> None:
-        self.scheduler = Scheduler(model.capacity)
+        self.scheduler = Scheduler(model.capacity, model.spec.has_sequence_state)
         self.speculator = Speculator(drafter, self.scheduler) if drafter else None
         self._model = model
         self._reconnect, self._recovery = reconnect, recovery
@@ -56,7 +57,7 @@ class Stepper:
             if seed is None:
                 raise ValueError("A store needs a key seed.")
             seeded = SeededStore(store, seed)
-            self._saver = Saver(model, self.scheduler.pool, seeded)
+            self._saver = Saver(model, self.scheduler, seeded)
             self._restorer = Restorer(model, self.scheduler, self._saver, seeded)
 
     @property
@@ -65,8 +66,7 @@ class Stepper:
 
     def add(self, job: Job, sampler: Sampler) -> None:
         self._samplers[job] = sampler
-        job.reuses_pages = not self._model.spec.has_sequence_state
-        self.scheduler.waiting.append(job)
+        self.scheduler.add(job)
         self._totals.shifted_tokens += job.length - len(job.tokens)
 
     def cancel(self, job: Job) -> list[Event]:
@@ -75,6 +75,8 @@ class Stepper:
     def step(self) -> list[Event]:
         if self._lost_at is not None and (error := call_hook(self._reconnect)):
             return self._wait_for_experts(error)
+        if self.scheduler.slots:
+            self.scheduler.slots.recall_all()  # from a step that did not count
         for job in [job for job in self.scheduler.running if job.overflows]:
             self._shift(job)
         self._admit()
@@ -86,7 +88,7 @@ class Stepper:
             if self.speculator:
                 chunks = self.speculator.propose(chunks)
             started = time.perf_counter()
-            logits = self._model.forward([span_of(chunk) for chunk in chunks])
+            logits = self._model.forward([span_of(chunk, self.scheduler.slots) for chunk in chunks])
         except ExpertsUnavailable as error:
             log.warning("A step is void: %s", error)
             self._totals.voided_steps += 1
@@ -101,10 +103,14 @@ class Stepper:
         return self._conclude(chunks, logits)
 
     def save(self) -> None:
+        self._hand_over_snapshots()
         if self._saver:
             self._saver.pump()
 
     def close(self, deadline: float) -> None:
+        for job in list(self.scheduler.running):  # their latest snapshots are worth saving too
+            self._remove(job)
+        self._hand_over_snapshots()
         if self._saver and self._restorer:
             self._restorer.close()
             self._saver.close(deadline)
@@ -117,6 +123,7 @@ class Stepper:
             running=len(scheduler.running),
             used_pages=scheduler.pool.size - scheduler.pool.free,
             preemptions=scheduler.preemptions,
+            unresumable_tokens=scheduler.unresumable_tokens,
         )
         if self.speculator:
             stats.step_seconds += self.speculator.seconds
@@ -125,6 +132,12 @@ class Stepper:
             stats.restored_tokens = self._restorer.tokens
             stats.store_errors = self._saver.errors + self._restorer.errors
         return stats
+
+    def _hand_over_snapshots(self) -> None:
+        if slots := self.scheduler.slots:
+            snapshots, slots.unsaved = slots.unsaved, []
+            if self._saver:
+                self._saver.add_snapshots(snapshots)
 
     def _shift(self, job: Job) -> None:
         assert job.context_shift
@@ -159,8 +172,6 @@ class Stepper:
             else:
                 failures.append(chunk)
             row += chunk.end - chunk.start
-        counts = {each.job: each.stop - each.start for each in kept}
-        self._model.commit([counts.get(chunk.job, 0) for chunk in chunks])
         if self.speculator:
             self.speculator.learn(chunks, kept, self._last_seconds)
         events = [event for chunk in failures for event in self._discard(chunk)]
@@ -225,11 +236,18 @@ class Stepper:
         return [self._end(chunk.job, "error", f"The model failed: {error!r}") for chunk in chunks]
 
 
-def span_of(chunk: Chunk) -> Span:
+def span_of(chunk: Chunk, slots: SlotPool | None) -> Span:
     job = chunk.job
     tokens = job.tokens[chunk.start : chunk.stop]
     tokens.extend(chunk.draft)
-    return Span(tokens, chunk.start, job.pages[: pages_for(chunk.end)], chunk.logits, job.slot)
+    span = Span(tokens, chunk.start, job.pages[: pages_for(chunk.end)], chunk.logits)
+    if not slots:
+        return span
+    if job not in slots.loans:  # a stream's length is known only once it has its draft
+        slots.lend(job, chunk.end, rewinds=True)
+    loan = slots.loans[job]
+    snapshots = [(place * PAGE_TOKENS, slot) for place, slot in loan.snapshots.items()]
+    return replace(span, slot=loan.slot, source=loan.source, snapshots=snapshots, text=job.tokens)
 
 
 def call_hook(hook: Callable[[], object] | None) -> ExpertsUnavailable | None:

@@ -55,26 +55,26 @@ class HybridExperts:
                 self.hot.counts[layer],
                 elsewhere,
             )
-        if remote := self._remote(resident, len(ids)):
-            remote.submit(layer, hidden, elsewhere if resident else ids, weights)
+        if workers := self._workers_for(resident, len(ids)):
+            workers.submit(layer, hidden, elsewhere if resident else ids, weights)
 
     def wait(self, out: Tensor) -> None:
         layer, hidden, ids, weights = self._open
         resident = self.residents.get(layer)
-        remote = self._remote(resident, len(ids))
-        if remote and not resident:
-            return remote.wait(out)
+        workers = self._workers_for(resident, len(ids))
+        if workers and not resident:
+            return workers.wait(out)
         parts = Parts(self._ops.scratch, hidden, ids, self._experts, self._packed[layer].width)
         if resident:
             parts.compute(resident.stacks, resident.members, resident.places)
-        if remote:
-            remote.wait(out)
+        if workers:
+            workers.wait(out)
             return parts.combine(weights, out, self._elsewhere)
         if not (resident and resident.complete):
             self._stream(layer, resident, parts)
         parts.combine(weights, out)
 
-    def _remote(self, resident: ResidentExperts | None, tokens: int) -> Experts | None:
+    def _workers_for(self, resident: ResidentExperts | None, tokens: int) -> Experts | None:
         if resident and resident.complete:
             return None
         if tokens <= GRAPH_TOKENS:

@@ -30,9 +30,7 @@ def load_on_gpus(
 ) -> GpuModel:
     """Without `stream_from`, it is measured."""
     spec, step_tokens = source.spec, plan.capacity.step_tokens
-    cards = list(zip(plan.cards, map(torch.device, devices), strict=True))
-    for card, device in cards:
-        _reserve(card.tensor_bytes, device)
+    cards = zip(plan.cards, map(torch.device, devices), strict=True)
 
     def load(card: CardPlan, device: torch.device) -> GpuDecoder:
         select(device)
@@ -70,13 +68,14 @@ def load_on_gpus(
     return GpuModel([load(*card) for card in cards], workers.counters)
 
 
-def _reserve(nbytes: int, device: torch.device) -> None:
-    """torch keeps the block and cuts later tensors from it, so they leave no gaps."""
-    select(device)
-    try:
-        torch.empty(nbytes, dtype=torch.uint8, device=device)
-    except torch.OutOfMemoryError as error:
-        raise UserError(
-            f"{device} no longer has the {nbytes / 1e9:.1f} GB that were planned. Stop what else "
-            "uses it, or lower --gpu-memory."
-        ) from error
+def reserve(plan: Plan, devices: Sequence[str]) -> None:
+    """torch keeps each block and cuts later tensors from it, so they leave no gaps."""
+    for card, device in zip(plan.cards, map(torch.device, devices), strict=True):
+        select(device)
+        try:
+            torch.empty(card.tensor_bytes, dtype=torch.uint8, device=device)
+        except torch.OutOfMemoryError as error:
+            raise UserError(
+                f"{device} no longer has the {card.tensor_bytes / 1e9:.1f} GB that were planned. "
+                "Stop what else uses it, or lower --gpu-memory."
+            ) from error

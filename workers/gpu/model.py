@@ -27,16 +27,14 @@ class GpuDecoder(Decoder):
     def forward(
         self, spans: Sequence[Span], residual: NDArray[np.float32] | None = None
     ) -> NDArray[np.float32]:
-        tokens = sum(len(span.tokens) for span in spans)
-        small = tokens <= GRAPH_TOKENS and not self.spec.has_sequence_state
-        if small and all(span.logits == len(span.tokens) for span in spans):
-            spans = [single for span in spans for single in _singly(span)]
-        with self.stepping(tokens):
+        with self.stepping(sum(len(span.tokens) for span in spans)):
             return super().forward(spans, residual)
 
-    def commit(self, counts: Sequence[int]) -> None:
-        select(self.ops.device)
-        super().commit(counts)
+    def as_run(self, spans: Sequence[Span]) -> Sequence[Span]:
+        small = sum(len(span.tokens) for span in spans) <= GRAPH_TOKENS
+        if small and all(span.logits == len(span.tokens) for span in spans):
+            return [single for span in spans for single in _singly(span)]
+        return spans
 
     @contextmanager
     def stepping(self, tokens: int) -> Iterator[None]:
@@ -85,7 +83,9 @@ class GpuModel(SplitModel):
 def _singly(span: Span) -> Iterator[Span]:
     """A layer stores all its rows before it attends, so a draft can replay a decode graph."""
     for position, token in enumerate(span.tokens, span.start):
-        yield Span([token], position, span.pages[: position // PAGE_TOKENS + 1])
+        pages = span.pages[: position // PAGE_TOKENS + 1]
+        snapshots = [each for each in span.snapshots if each[0] == position + 1]
+        yield Span([token], position, pages, slot=span.slot, snapshots=snapshots)
 
 
 def select(device: torch.device) -> None:

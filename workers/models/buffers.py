@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 
 import numpy as np
@@ -24,6 +24,12 @@ class Buffers:
     residual: Tensor
     hidden: Tensor  # the normed residual
     update: Tensor  # what is added to the residual next
+    normed: Tensor  # the residual's streams, each normed; also the rows that need logits
+    read_rank: Tensor
+    read_gates: Tensor
+    write_gates: Tensor
+    ngrams: Tensor  # their embeddings
+    ngram_update: Tensor
     joined: Tensor  # the MTP layer's input
     expert_logits: Tensor
     expert_ids: Tensor
@@ -34,20 +40,28 @@ class Buffers:
     logits: Tensor  # [logits, vocabulary]
     cos_sin: Mapping[Rope, Tensor]
     for_mixers: Mapping[tuple[str, str], Tensor]  # by name and type, as wide as any layer needs
+    _views: dict[MixerSpec, dict[str, Tensor]] = field(default_factory=dict)
 
     def of(self, mixer: MixerSpec) -> MixerBuffers:
-        tokens, own = len(self.tokens), {}
-        for name, buffer in mixer.buffers().items():
-            memory = self.for_mixers[name, buffer.dtype].reshape(-1)
-            own[name] = memory[: tokens * buffer.width].reshape(tokens, buffer.width)
-        cos_sin = self.cos_sin[mixer.rope] if mixer.rope else None
-        return MixerBuffers(self.batch, self.hidden, cos_sin, own, self.update)
+        if (own := self._views.get(mixer)) is None:
+            tokens, own = len(self.tokens), self._views.setdefault(mixer, {})
+            for name, buffer in mixer.buffers().items():
+                memory = self.for_mixers[name, buffer.dtype].reshape(-1)
+                own[name] = memory[: tokens * buffer.width].reshape(tokens, buffer.width)
+        return MixerBuffers(self.batch, self.hidden, self.cos_sin, own, self.update)
 
 
 def _decoder_buffers(spec: ModelSpec) -> dict[str, Buffer]:
-    defers = bool(spec.routing.deferred)
+    defers, wide = bool(spec.routing.deferred), spec.residual_dims
+    streams, table = spec.streams, spec.table
     return {
-        **dict.fromkeys(("residual", "hidden", "update"), Buffer(spec.hidden)),
+        **dict.fromkeys(("residual", "normed"), Buffer(wide)),
+        **dict.fromkeys(("hidden", "update"), Buffer(spec.hidden)),
+        "read_rank": Buffer(streams.rank if streams else 0),
+        "read_gates": Buffer(wide if streams else 0),
+        "write_gates": Buffer(streams.count if streams else 0),
+        "ngrams": Buffer(table.dims if table else 0),
+        "ngram_update": Buffer(wide if table else 0),
         "joined": Buffer(2 * spec.hidden * spec.mtp),
         "expert_logits": Buffer(spec.routing.experts),
         "expert_ids": Buffer(spec.routing.active, "int32"),
@@ -66,15 +80,15 @@ def _mixer_widths(spec: ModelSpec) -> dict[tuple[str, str], int]:
 
 
 def _ropes(spec: ModelSpec) -> set[Rope]:
-    return {mixer.rope for mixer in spec.mixers if mixer.rope}
+    return {rope for mixer in spec.mixers for rope in mixer.ropes()}
 
 
 def workspace_bytes(spec: ModelSpec, capacity: Capacity) -> int:
     widths = [buffer.width for buffer in _decoder_buffers(spec).values()]
     widths += [*_mixer_widths(spec).values(), *(rope.dims for rope in _ropes(spec))]
     return 4 * (
-        capacity.step_tokens * (3 + sum(widths))
-        + capacity.step_spans * (2 + capacity.sequence_pages)
+        capacity.step_tokens * (5 + sum(widths))
+        + capacity.step_spans * capacity.sequence_pages
         + capacity.step_logits * (1 + spec.vocab_size)
     )
 
@@ -106,7 +120,7 @@ class Workspace:
             (rope, RotaryEmbedding(rope), ops.zeros((tokens, rope.dims))) for rope in _ropes(spec)
         ]
         self._has_slots = spec.has_sequence_state
-        self._slots, self._counts = ops.zeros((2, capacity.step_spans), "int32")
+        self._slots, self._snapshots = (ops.zeros((tokens,), "int32") for _ in range(2))
         self._page_table = ops.zeros((capacity.step_spans, capacity.sequence_pages), "int32")
         self._logit_rows = ops.zeros((capacity.step_logits,), "int32")
         self._logits = ops.zeros((capacity.step_logits, spec.vocab_size))
@@ -145,17 +159,12 @@ class Workspace:
         for _, embedding, cos_sin in self._ropes:
             write(embedding.cos_sin(positions), cos_sin[: ends[-1]])
         if self._has_slots:
-            write(np.array([span.slot for span in spans], np.int32), self._slots[: len(spans)])
+            self._load_slots(spans, ends)
         write(np.array(own_rows, np.int32), self._logit_rows[: len(rows)])
         return [
             self._view(slice(*tokens), slice(*logits))
             for tokens, logits in zip(pairwise(cuts), pairwise(logit_cuts), strict=True)
         ]
-
-    def load_counts(self, counts: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """The slots of the last step's spans, and these numbers beside them."""
-        self._ops.write(np.array(counts, np.int32), self._counts[: len(counts)])
-        return self._slots[: len(counts)], self._counts[: len(counts)]
 
     def residual(self, tokens: int) -> Tensor:
         """That of all the parts."""
@@ -164,14 +173,30 @@ class Workspace:
     def hidden(self, tokens: int) -> Tensor:
         return self._per_token["hidden"][:tokens]
 
+    def ngrams(self, tokens: int) -> Tensor:
+        return self._per_token["ngrams"][:tokens]
+
     def logits(self, rows: int) -> Tensor:
         """Those of all the parts."""
         return self._logits[:rows]
 
+    def _load_slots(self, spans: Sequence[Span], ends: Sequence[int]) -> None:
+        slots, snapshots = np.full((2, ends[-1]), -1, np.int32)
+        for span, end in zip(spans, ends, strict=True):
+            slots[end - len(span.tokens) : end] = span.slot
+            for tokens, slot in span.snapshots:
+                snapshots[end - 1 - (span.stop - tokens)] = slot
+        self._ops.write(slots, self._slots[: ends[-1]])
+        self._ops.write(snapshots, self._snapshots[: ends[-1]])
+
     def _view(self, tokens: slice, logits: slice) -> Buffers:
         return Buffers(
             batch=Batch(
-                self._positions[tokens], self._owners[tokens], self._page_table, self._slots
+                self._positions[tokens],
+                self._owners[tokens],
+                self._page_table,
+                self._slots[tokens],
+                self._snapshots[tokens],
             ),
             tokens=self._tokens[tokens],
             logit_rows=self._logit_rows[logits],

@@ -12,8 +12,11 @@ from moeray.workers.models.buffers import Buffers, Workspace
 from moeray.workers.models.experts import Experts
 from moeray.workers.models.layer import Layer
 from moeray.workers.models.mtp import STORED_HIDDEN, MtpLayer, Shared
+from moeray.workers.models.ngram_table import NgramLayer
+from moeray.workers.models.pages import Pages
 from moeray.workers.models.pipelined import OneStep
-from moeray.workers.models.state import State
+from moeray.workers.models.residual import each_stream, load_residual
+from moeray.workers.models.slots import Slots
 from moeray.workers.models.step import Capacity, Page, Span
 from moeray.workers.models.weights import WeightSource
 
@@ -40,28 +43,38 @@ class Decoder:
         self.capacity = capacity
         self.ops: Ops = weights.ops
         self.experts, self.counters = experts, counters
-        overlap &= not spec.has_sequence_state  # the second half would need an uncommitted slot
         self.overlap_from = OVERLAP_TOKENS if overlap else capacity.step_tokens + 1
         self.held = held = held or range(spec.layers)
         self._begins, self._ends = held.start == 0, held.stop == spec.layers
         drafts = spec.mtp and self._ends
         self._embedding = weights.matrix("token_embd") if self._begins or drafts else None
-        self._norm, self._head = None, None
         if self._ends:
             tied = self._embedding if weights.tied_head else None
-            self._norm, self._head = weights.vector("output_norm"), tied or weights.matrix("output")
-        self._state = state = State(self.ops, spec, capacity, held)
-        self._layers = [Layer(weights, i, state.arrays[i]) for i in held if i < spec.main_layers]
+            self._last, self._head = (
+                load_residual(weights, "output"),
+                tied or weights.matrix("output"),
+            )
+        self._pages = Pages(self.ops, spec, capacity, held)
+        self._slots = Slots(self.ops, spec, capacity.slots, held)
+        state = {i: self._pages.arrays[i] | self._slots.arrays[i] for i in held}
+        self._layers = {i: Layer(weights, i, state[i]) for i in held if i < spec.main_layers}
+        self._ngrams: dict[int, NgramLayer] = {}  # by the layer that follows
+        if (table := spec.table) and table.layer in held:
+            self._ngrams[table.layer] = NgramLayer(weights, table, state[table.layer])
         self._workspace = Workspace(self.ops, spec, capacity)
         self.mtp: MtpLayer | None = None
         if drafts:
-            ends = self._embedding, self._norm, self._head
+            ends = self._embedding, self._last, self._head
             shared = Shared(*ends, self._workspace, experts, self.stepping)
-            self.mtp = MtpLayer(weights, capacity, state.arrays[spec.main_layers], shared)
+            self.mtp = MtpLayer(weights, capacity, state[spec.main_layers], shared)
 
     def stepping(self, tokens: int) -> AbstractContextManager[None]:
         """Surrounds all work that calls the experts, until its results have been read."""
         return nullcontext()
+
+    def as_run(self, spans: Sequence[Span]) -> Sequence[Span]:
+        """The same tokens, in the spans that suit the device."""
+        return spans
 
     def forward(
         self, spans: Sequence[Span], residual: NDArray[np.float32] | None = None
@@ -69,8 +82,11 @@ class Decoder:
         """A later part takes the `residual`, which an earlier one returns in place of logits."""
         tokens = sum(len(span.tokens) for span in spans)
         for span in spans:
-            if span.start == 0:
-                self._state.clear_slot(span.slot)
+            if span.source is not None:
+                self._slots.copy(span.source, span.slot)
+        for ngrams in self._ngrams.values():
+            self.ops.write(ngrams.look_up(spans), self._workspace.ngrams(tokens))
+        spans = self.as_run(spans)
         parts = self._workspace.load(spans, 2 if tokens >= self.overlap_from else 1)
         if residual is not None:
             self.ops.write(residual, self._workspace.residual(tokens))
@@ -94,37 +110,33 @@ class Decoder:
     def run_layers(self, b: Buffers, experts: Experts) -> Iterator[None]:
         """The forward pass. It pauses wherever the routed experts are at work."""
         ops, spec = self.ops, self.spec
-        if self._begins:
-            ops.embed(self._embedding, b.tokens, spec.embedding_scale, b.residual)
-        for layer in self._layers:
+        for stream in each_stream(spec, b.residual) if self._begins else ():
+            ops.embed(self._embedding, b.tokens, spec.embedding_scale, stream)
+        for index, layer in self._layers.items():
+            if index in self._ngrams:
+                self._ngrams[index].add(ops, b)
             layer.extend_cache(ops, b)
             layer.mix(ops, b)
             yield from layer.feed_forward(ops, b, experts)
 
-        if self._ends and len(b.logits):
-            last = b.hidden[: len(b.logits)]
-            ops.gather(b.residual, b.logit_rows, last)
-            ops.rms_norm(last, self._norm, spec.norm_eps, last)
-            ops.project(last, (self._head, b.logits))
-
-    def commit(self, counts: Sequence[int]) -> None:
-        if not self.spec.has_sequence_state:
-            return
-        slots, kept = self._workspace.load_counts(counts)
-
-        def work() -> None:
-            for layer in self._layers:
-                layer.mixer.commit(self.ops, slots, kept)
-
-        self.ops.run(("commit", len(counts)), (), work)
+        if self._ends and (rows := len(b.logits)):
+            ops.gather(b.residual, b.logit_rows, b.normed[:rows])
+            self._last.read(ops, b, b.normed[:rows], b.hidden[:rows])
+            ops.project(b.hidden[:rows], (self._head, b.logits))
 
     def read_page(self, page: int) -> Page:
-        arrays = self._state.read_page(page)
+        arrays = self._pages.read(page)
         if self.mtp:
             arrays[STORED_HIDDEN] = self.mtp.last_hidden[None, None, page].copy()
         return arrays
 
     def write_page(self, page: int, arrays: Page) -> None:
-        self._state.write_page(page, arrays)
+        self._pages.write(page, arrays)
         if self.mtp:
             self.mtp.last_hidden[page] = arrays[STORED_HIDDEN][0, 0]
+
+    def read_snapshot(self, slot: int) -> NDArray[np.float32]:
+        return self._slots.read(slot)
+
+    def write_snapshot(self, slot: int, values: NDArray[np.float32]) -> None:
+        self._slots.write(slot, values)

@@ -6,6 +6,7 @@ from moeray.kernels.ops import Ops, Tensor
 from moeray.workers.models.buffers import Buffers
 from moeray.workers.models.experts import Experts
 from moeray.workers.models.mixers import MIXERS
+from moeray.workers.models.residual import load_residual
 from moeray.workers.models.weights import WeightSource
 
 
@@ -13,12 +14,14 @@ class Layer:
     def __init__(self, weights: WeightSource, index: int, state: Mapping[str, Tensor]) -> None:
         self._spec = spec = weights.spec
         self._index, weights = index, weights.layer(index)
-        self._mixer_norm = weights.vector("attn_norm")
+        self._mixer_residual = load_residual(weights, "attn")
         self.mixer = MIXERS[type(spec.mixers[index])](spec.mixers[index], weights, state)
-        self._mlp_norm = weights.vector("ffn_norm")
+        self._mlp_residual = load_residual(weights, "ffn")
         self._mlp = None  # dense, or shared experts
         if "ffn_down" in weights:
             self._mlp = tuple(weights.matrix(f"ffn_{part}") for part in ("gate", "up", "down"))
+        gated = "ffn_shared_gate" in weights
+        self._shared_gate = weights.vector("ffn_shared_gate") if gated else None
         self._router = weights.matrix("ffn_gate_inp") if "ffn_gate_inp" in weights else None
         self._router_bias = (
             weights.vector("exp_probs_b")
@@ -28,27 +31,27 @@ class Layer:
 
     def extend_cache(self, ops: Ops, b: Buffers, queries: bool = True) -> None:
         """Without `queries`, the step cannot go on to `mix`."""
-        ops.rms_norm(b.residual, self._mixer_norm, self._spec.norm_eps, b.hidden)
+        self._mixer_residual.read(ops, b, b.residual, b.hidden)
         own = b.of(self.mixer.spec)
         self.mixer.project(ops, own, queries)
         self.mixer.store(ops, own)
 
     def mix(self, ops: Ops, b: Buffers) -> None:
         self.mixer.mix(ops, b.of(self.mixer.spec))
-        ops.add(b.update, self._spec.residual_scale, b.residual)
+        self._mixer_residual.write(ops, b)
 
     def feed_forward(self, ops: Ops, b: Buffers, experts: Experts) -> Iterator[None]:
         """It pauses wherever the routed experts are at work."""
         spec, index = self._spec, self._index
 
         def join() -> None:
-            ops.add(b.update, spec.residual_scale, b.residual)
+            self._mlp_residual.write(ops, b)
 
         if spec.defers(index - 1):
             yield
             experts.wait(b.update)
         hidden = b.late_hidden if spec.defers(index) else b.hidden
-        ops.rms_norm(b.residual, self._mlp_norm, spec.norm_eps, hidden)
+        self._mlp_residual.read(ops, b, b.residual, hidden)
         if spec.defers(index - 1):
             join()
         if self._router is not None:
@@ -61,6 +64,8 @@ class Layer:
         if self._mlp is not None:
             gate, up, down = self._mlp
             ops.mlp(hidden, gate, up, down, b.update)
+            if self._shared_gate is not None:
+                ops.gate_by_dot(hidden, self._shared_gate, b.update)
             join()
         if self._router is not None:
             yield

@@ -5,7 +5,7 @@ The next page's first row needs the hidden state that ends this one, which each 
 keeps. A sequence's first token has no state before it, and its row is never attended to.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
@@ -16,13 +16,21 @@ from moeray.kernels.ops import PAGE_TOKENS, Batch, Tensor, Weights, pages_for
 from moeray.workers.models.buffers import Buffers, Workspace, page_table
 from moeray.workers.models.experts import Experts
 from moeray.workers.models.layer import Layer
-from moeray.workers.models.state import paged_bytes
+from moeray.workers.models.pages import paged_bytes
+from moeray.workers.models.residual import (
+    Normed,
+    Residual,
+    each_stream,
+    load_residual,
+    residual_tensors,
+)
 from moeray.workers.models.step import Capacity, Span
 from moeray.workers.models.weights import WeightSource
-from moeray.workers.spec import ModelSpec
+from moeray.workers.spec import ModelSpec, Weight
 
 Floats = NDArray[np.float32]
 STORED_HIDDEN = "state"  # the name that stored blocks have for `last_hidden`
+HALVES = "nextn.e_proj", "nextn.h_proj"  # which some files have in place of `eh_proj`
 
 
 @dataclass(frozen=True)
@@ -30,7 +38,7 @@ class Shared:
     """What the layer uses of the decoder that it ends."""
 
     embedding: Weights
-    norm: Tensor
+    last: Residual  # how its head reads the residual
     head: Weights
     workspace: Workspace
     experts: Experts
@@ -48,19 +56,19 @@ class MtpLayer:
         self._pages, self._spares_from, self._shared = pages, capacity.pages, shared
         self._layer = Layer(weights, spec.main_layers, pages)
         own = weights.layer(spec.main_layers)
-        self._join = own.matrix("nextn.eh_proj")
-        self._token_norm, self._hidden_norm, self._head_norm = (
-            own.vector(f"nextn.{name}") for name in ("enorm", "hnorm", "shared_head_norm")
-        )
+        self._joins = [own.matrix(name) for name in ("nextn.eh_proj", *HALVES) if name in own]
+        self._token_norm = own.vector("nextn.enorm")
+        self._hidden_norms = own.constant(own.floats("nextn.hnorm").reshape(-1, spec.hidden))
+        self._last = load_residual(own, "nextn")
         self._first_pages, self._zeros, self._lasts = ops.zeros((3, capacity.step_spans), "int32")
         self._page_table = ops.zeros((capacity.step_spans, capacity.sequence_pages), "int32")
-        # On the host: the model's normed hidden state at the last position that each page holds.
-        self.last_hidden = np.zeros((capacity.pages, spec.hidden), np.float32)
+        # On the host: the model's hidden state at the last position that each page holds.
+        self.last_hidden = np.zeros((capacity.pages, spec.residual_dims), np.float32)
 
     def hidden_before(self, position: int, pages: Sequence[int]) -> Floats:
         """`position` is the first that `pages` do not hold."""
         if position == 0:
-            return np.zeros(self._spec.hidden, np.float32)
+            return np.zeros(self._spec.residual_dims, np.float32)
         return self.last_hidden[pages[(position - 1) // PAGE_TOKENS]]
 
     def follow(self, spans: Sequence[Span], rows: Sequence[int]) -> None:
@@ -70,15 +78,16 @@ class MtpLayer:
         """
         ops, workspace = self._ops, self._shared.workspace
         tokens = max(row + len(span.tokens) for span, row in zip(spans, rows, strict=True))
-        normed = workspace.hidden(tokens)
-        ops.rms_norm(workspace.residual(tokens), self._shared.norm, self._spec.norm_eps, normed)
-        hidden, before = ops.read(normed), []
+        final = workspace.residual(tokens)
+        if isinstance(last := self._shared.last, Normed):  # streams are passed on as they are
+            last.normalize(ops, final, final := workspace.hidden(tokens))
+        hidden, before = ops.read(final), []
         for span, row in zip(spans, rows, strict=True):
-            states = hidden[row : row + len(span.tokens)]
-            before += [self.hidden_before(span.start, span.pages)[None].copy(), states[:-1]]
+            own = hidden[row : row + len(span.tokens)]
+            before += [self.hidden_before(span.start, span.pages)[None].copy(), own[:-1]]
             for place in range(span.start // PAGE_TOKENS, pages_for(span.stop)):
                 end = min((place + 1) * PAGE_TOKENS, span.stop)
-                self.last_hidden[span.pages[place]] = states[end - 1 - span.start]
+                self.last_hidden[span.pages[place]] = own[end - 1 - span.start]
 
         [b] = workspace.load([replace(span, logits=0) for span in spans])
         ops.write(np.concatenate(before), b.residual)
@@ -89,8 +98,8 @@ class MtpLayer:
 
         ops.run(("follow", len(b.tokens)), [(len(s.tokens), s.stop) for s in spans], work)
 
-    def guess(self, spans: Sequence[Span], states: Floats) -> tuple[Floats, Floats]:
-        """Takes one token of each sequence, never its first, and the state before it.
+    def guess(self, spans: Sequence[Span], hidden: Floats) -> tuple[Floats, Floats]:
+        """Takes one token of each sequence, never its first, and the hidden state before it.
 
         Returns the logits of the token after it, valid until the next step, and the state that
         goes with that token in a further guess.
@@ -98,7 +107,7 @@ class MtpLayer:
         ops, shared, count = self._ops, self._shared, len(spans)
         with shared.stepping(count):
             [b] = shared.workspace.load(spans)
-            ops.write(states, b.residual)
+            ops.write(hidden, b.residual)
             seen = self._without_first_rows(spans, b.batch)
 
             def work() -> None:
@@ -112,20 +121,27 @@ class MtpLayer:
                 self._layer.mix(ops, replace(b, batch=seen))
                 for _ in self._layer.feed_forward(ops, b, shared.experts):
                     pass
-                ops.rms_norm(b.residual, self._head_norm, self._spec.norm_eps, b.hidden)
+                self._last.read(ops, b, b.residual, b.hidden)
                 ops.project(b.hidden, (shared.head, b.logits))
 
             ops.run(("guess", count), [(1, span.start) for span in spans], work)
-            return ops.read(b.logits), ops.read(b.hidden).copy()
+            after = b.residual if self._spec.streams else b.hidden
+            return ops.read(b.logits), ops.read(after).copy()
 
     def _enter(self, b: Buffers) -> None:
         """From `tokens`, and the states before them in `residual`, to the layer's input."""
         ops, spec = self._ops, self._spec
         # DeepSeek-V3's report writes the state first, but the published matrices take it second.
         ops.embed(self._shared.embedding, b.tokens, spec.embedding_scale, b.update)
-        ops.rms_norm(b.update, self._token_norm, spec.norm_eps, b.joined[:, : spec.hidden])
-        ops.rms_norm(b.residual, self._hidden_norm, spec.norm_eps, b.joined[:, spec.hidden :])
-        ops.project(b.joined, (self._join, b.residual))
+        token, hidden = b.joined[:, : spec.hidden], b.joined[:, spec.hidden :]
+        ops.rms_norm(b.update, self._token_norm, spec.norm_eps, token)
+        if halved := len(self._joins) > 1:
+            ops.project(token, (self._joins[0], b.update))
+        for stream, norm in zip(each_stream(spec, b.residual), self._hidden_norms, strict=True):
+            ops.rms_norm(stream, norm, spec.norm_eps, hidden)
+            ops.project(hidden if halved else b.joined, (self._joins[-1], stream))
+            if halved:
+                ops.add(b.update, 1, stream)
 
     def _without_first_rows(self, spans: Sequence[Span], batch: Batch) -> Batch:
         """No kernel can skip a row, but the order of rows is nothing to a single query.
@@ -139,6 +155,15 @@ class MtpLayer:
         ops.write(pages, self._page_table[:count, : pages.shape[1]])
         ops.write(np.array([span.start - 1 for span in spans], np.int32), self._lasts[:count])
         return Batch(self._lasts[:count], batch.owners, self._page_table)
+
+
+def mtp_tensors(spec: ModelSpec, found: Container[str]) -> dict[str, Weight]:
+    """Besides those of any layer."""
+    joins = {"nextn.eh_proj": Weight(spec.hidden, 2 * spec.hidden, "q8")}
+    if HALVES[0] in found:
+        joins = dict.fromkeys(HALVES, Weight(spec.hidden, spec.hidden, "q8"))
+    norms = {"nextn.enorm": Weight(1, spec.hidden), "nextn.hnorm": Weight(1, spec.residual_dims)}
+    return joins | norms | residual_tensors(spec, "nextn")
 
 
 def mtp_bytes(spec: ModelSpec, capacity: Capacity) -> int:

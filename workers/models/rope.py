@@ -17,7 +17,7 @@ def rope_facts(rope: Rope) -> Facts:
             beta_slow=(yarn.beta_slow, 1.0),
             amplitude=(yarn.amplitude, 1.0),
         )
-    return facts | unless_default(stretches=(rope.stretches, ()))
+    return facts | unless_default(stretches=(rope.stretches, ()), lag=(rope.lag, 0))
 
 
 def frequencies(rope: Rope) -> NDArray[np.float32]:
@@ -39,12 +39,13 @@ def frequencies(rope: Rope) -> NDArray[np.float32]:
 class RotaryEmbedding:
     def __init__(self, rope: Rope) -> None:
         self._frequencies = frequencies(rope)
+        self._lag = rope.lag
         self._amplitude = np.float32(rope.yarn.amplitude if rope.yarn else 1)
 
     def cos_sin(self, positions: NDArray[np.int32]) -> NDArray[np.float32]:
         """[tokens, dims]: each pair's cosine, then each pair's sine."""
         # Models are trained with float32 angles, whose rounding is visible at long range.
-        angles = positions.astype(np.float32)[:, None] * self._frequencies
+        angles = (positions - self._lag).astype(np.float32)[:, None] * self._frequencies
         return np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * self._amplitude
 
 

@@ -29,10 +29,6 @@ class SplitModel:
             result = part.forward(spans, result)
         return result
 
-    def commit(self, counts: Sequence[int]) -> None:
-        for part in self.parts:
-            part.commit(counts)
-
     def read_page(self, page: int) -> Page:
         pieces = [part.read_page(page) for part in self.parts]
         names = dict.fromkeys(name for piece in pieces for name in piece)
@@ -41,3 +37,10 @@ class SplitModel:
     def write_page(self, page: int, arrays: Page) -> None:
         for part in self.parts:
             part.write_page(page, arrays)
+
+    def read_snapshot(self, slot: int) -> NDArray[np.float32]:
+        return np.concatenate([part.read_snapshot(slot) for part in self.parts])
+
+    def write_snapshot(self, slot: int, values: NDArray[np.float32]) -> None:
+        for part in self.parts:
+            part.write_snapshot(slot, values)

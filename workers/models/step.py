@@ -24,9 +24,12 @@ class Span:
     start: int  # the position of tokens[0]; `pages` already hold every earlier one
     pages: Sequence[int]  # covers positions 0 to start + len(tokens)
     logits: int = 1  # how many of the last tokens need logits
-    slot: int = (
-        0  # of the sequence, below `step_spans`. It holds what was committed before `start`.
-    )
+    # For a model with sequence state. The span advances `slot`, as `Batch` describes.
+    slot: int = 0
+    source: int | None = None  # a slot that is copied to that one first, and stays as it is
+    snapshots: Sequence[tuple[int, int]] = ()  # (tokens, slot): it gets the state after those
+    # For a model with an n-gram table: the sequence's tokens, at least those before `start`.
+    text: Sequence[int] = ()
 
     @property
     def stop(self) -> int:
@@ -43,6 +46,7 @@ class Capacity:
     step_spans: int = 64
     step_logits: int = 64
     kv_dtype: KvDtype = "bf16"
+    slots: int = 12  # if the model has sequence state
 
     @property
     def sequence_pages(self) -> int:
@@ -58,13 +62,16 @@ class Model(Protocol):
     def forward(self, spans: Sequence[Span]) -> NDArray[np.float32]:
         """Write the spans' KV and return their logits, [rows, vocabulary], in span order.
 
-        The result is valid until the next call. Only the spans' own positions are written, and no
-        slot advances, so a step that raises ExpertsUnavailable is undone by not counting it.
+        The result is valid until the next call. Only the spans' own positions are written, so a
+        step that raises ExpertsUnavailable is undone by not counting it. That also holds for a
+        slot, if its span has a `source` or at most REWIND_TOKENS.
         """
-
-    def commit(self, counts: Sequence[int]) -> None:
-        """Right after `forward`: advance each span's slot by that many of its first tokens."""
 
     def read_page(self, page: int) -> Page: ...
 
     def write_page(self, page: int, arrays: Page) -> None: ...
+
+    def read_snapshot(self, slot: int) -> NDArray[np.float32]:
+        """A copy of what a slot holds after a whole page: every saved row, in the layers' order."""
+
+    def write_snapshot(self, slot: int, values: NDArray[np.float32]) -> None: ...

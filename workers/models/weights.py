@@ -12,6 +12,15 @@ from moeray.workers.spec import ModelSpec
 FLOAT_FORMATS = "F32", "F16", "BF16"
 
 
+class Table(Protocol):
+    """A matrix that stays on disk."""
+
+    def read(self, rows: NDArray[np.int64]) -> NDArray[np.float32]: ...
+
+    def request(self, rows: NDArray[np.int64]) -> None:
+        """They will be read soon."""
+
+
 class WeightSource(Protocol):
     """Tensors go by GGUF's names, and their shapes have been checked against `spec`."""
 
@@ -33,6 +42,12 @@ class WeightSource(Protocol):
     def vector(self, name: str) -> Tensor: ...
 
     def matrix(self, name: str) -> Weights: ...
+
+    def constant(self, values: NDArray[np.float32]) -> Tensor:
+        """Numbers that the model has derived, on the device."""
+
+    def table(self) -> Table:
+        """The n-gram table."""
 
     # For a mixer that rearranges a matrix on the host, and places the result itself:
 

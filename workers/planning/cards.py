@@ -12,7 +12,8 @@ from moeray.workers.checkpoints.quantize import Quantize, weight_sizes
 from moeray.workers.experts.packed import PackedExpert
 from moeray.workers.models.buffers import workspace_bytes
 from moeray.workers.models.mtp import mtp_bytes
-from moeray.workers.models.state import paged_bytes, slot_bytes
+from moeray.workers.models.pages import paged_bytes
+from moeray.workers.models.slots import slot_bytes
 from moeray.workers.models.step import Capacity
 from moeray.workers.planning.choice import Choice
 from moeray.workers.planning.plan import DRAFT_STEP_TOKENS, RING_HEADER_BYTES, CardPlan
@@ -43,14 +44,14 @@ class CardSizes:
         empty = self._empty(choice, max((packed[layer].nbytes for layer in on_host), default=0))
         draft = self._draft.as_draft(choice) if self._draft and choice.drafts else None
         pools = [choice.pages * paged_bytes([mixer], choice.kv_dtype) for mixer in spec.mixers]
-        slots = [Capacity.step_spans * slot_bytes([mixer]) for mixer in spec.mixers]
+        slots = [choice.slots * slot_bytes(spec, [layer]) for layer in range(spec.layers)]
 
         def end_bytes(run: range) -> int:
             """The embedding and the head. If they are tied, the head is the embedding."""
             first, last = run.start == 0, run.stop == spec.layers
             embeds = first or (last and (spec.mtp or not weights["output"]))
             embedding = weights["token_embd"] * embeds
-            return embedding + (weights["output"] + weights["output_norm"]) * last
+            return embedding + (weights["output"] + weights["last"]) * last
 
         experts = Counter({layer: places[layer] * packed[layer].nbytes for layer in packed})
         each = (weights[at] + pools[at] + slots[at] + experts[at] for at in range(spec.layers))
@@ -68,7 +69,7 @@ class CardSizes:
                 gpu_bytes=size,
                 weight_bytes=end_bytes(run) + sum(weights[layer] for layer in run),
                 pool_bytes=sum(pools[layer] for layer in run),
-                buffer_bytes=empty.buffer_bytes + sum(slots[layer] for layer in run),
+                slot_bytes=sum(slots[layer] for layer in run),
                 packed={layer: packed[layer] for layer in run if layer in packed},
                 places={layer: places[layer] for layer in run if places.get(layer)},
                 draft=draft if run.start == 0 else None,
@@ -93,6 +94,7 @@ class CardSizes:
             gpu_bytes=0,
             weight_bytes=0,
             pool_bytes=0,
+            slot_bytes=0,
             buffer_bytes=workspace_bytes(spec, capacity) + mtp_bytes(spec, capacity),
             scratch_bytes=self._scratch_bytes(choice.step),
             attention_bytes=ATTENTION_BYTES + schedules * WRAPPER_BYTES,
@@ -102,11 +104,12 @@ class CardSizes:
         )
 
     def _weights_by_layer(self, quantize: Quantize) -> Counter[int | str]:
-        """Tensors outside the layers go by name."""
+        """Tensors outside the layers go by name, but for those that the head reads through."""
         sizes: Counter[int | str] = Counter()
         for name, size in weight_sizes(self._checkpoint, quantize).items():
             layer, _ = split_name(name)
-            sizes[name if layer is None else layer] += size
+            outer = name if name in ("token_embd", "output") else "last"
+            sizes[outer if layer is None else layer] += size
         return sizes
 
     def _packed_by_layer(self, quantize: Quantize) -> dict[int, PackedExpert]:

@@ -17,6 +17,7 @@ class Choice:
     hot: int  # experts of each other layer
     attention_workers: int
     drafts: bool  # with the draft model
+    slots: int
 
     @property
     def pages(self) -> int:

@@ -7,7 +7,7 @@ from moeray.kernels.kv import KvDtype, row_bytes
 from moeray.kernels.matrix import packed_bytes
 from moeray.workers.checkpoints.checkpoint import Checkpoint, is_routed
 from moeray.workers.checkpoints.quantize import Quantize, packed_format
-from moeray.workers.models.state import slot_bytes
+from moeray.workers.models.slots import snapshot_bytes
 
 
 @dataclass
@@ -54,4 +54,4 @@ class Demands:
     def state_bytes(self, depth: int) -> int:
         """That one token reads."""
         values = sum(mixer.values_read(depth) for mixer in self._mixers)
-        return row_bytes(values, self._kv_dtype) + slot_bytes(self._mixers)
+        return row_bytes(values, self._kv_dtype) + snapshot_bytes(self._checkpoint.spec)

@@ -24,6 +24,7 @@ class CardPlan:
     gpu_bytes: int  # what may be used
     weight_bytes: int
     pool_bytes: int
+    slot_bytes: int
     buffer_bytes: int
     scratch_bytes: int
     attention_bytes: int  # its workspace and schedules
@@ -38,7 +39,12 @@ class CardPlan:
 
     @property
     def tensor_bytes(self) -> int:
-        working = self.buffer_bytes + self.scratch_bytes + RING_SLOTS * self.ring_slot_bytes
+        working = (
+            self.slot_bytes
+            + self.buffer_bytes
+            + self.scratch_bytes
+            + RING_SLOTS * self.ring_slot_bytes
+        )
         return (
             self.weight_bytes
             + self.pool_bytes
@@ -74,7 +80,7 @@ class Plan:
     gpu_layers: int = 0  # the last ones, whose experts only a GPU holds
     attention_workers: int = 1
     # In the host's memory, as the planner has counted them:
-    attention_bytes: int = 0  # one worker's weights and buffers
+    attention_bytes: int = 0  # one worker's weights, buffers and slots
     kv_bytes: int = 0  # one worker's pool, whose pages take memory only once they are used
     expert_bytes: tuple[int, ...] = ()  # by expert worker; by attention worker if there are none
 

@@ -14,12 +14,14 @@ from moeray.workers.planning.cards import cuts
 from moeray.workers.planning.choice import Choice
 from moeray.workers.planning.plan import CardPlan, Plan
 from moeray.workers.planning.refusals import refusal
-from moeray.workers.planning.sizes import Sizes
+from moeray.workers.planning.sizes import Sizes, largest
 
 MIN_CONTEXT = 2048  # the default is never cut to less
 MIN_POOL_TOKENS = 65_536  # where there is room, so that a short context still batches well
 CPU_STEPS = (Capacity.step_tokens,)
 GPU_STEPS = (512, 1024, 2048, 4096, 8192)  # streaming costs the same for any of them
+FEWEST_SLOTS, MOST_SLOTS = 4, 66  # for 1 running request, and for 32
+SLOT_SHARE = 4  # further slots take at most one part in this many of what is spare
 USUAL_STEP = 2048  # a default context leaves room for it
 
 
@@ -38,7 +40,7 @@ def make_plan(
     attention_workers: int = 1,
     available: int | None = None,
 ) -> Plan:
-    """Memory goes to the context first, then to longer steps, then to more KV and hot experts.
+    """Memory goes to slots and the context, then to longer steps, then to more KV and hot experts.
 
     `gpu_bytes` is what each of one worker's cards offers. `hot_experts` is per layer. Without
     `max_context`, the context is the model's limit, or as much of it as fits.
@@ -71,10 +73,13 @@ def make_plan(
         hot_experts or 0,
         attention_workers,
         bool(draft),
+        FEWEST_SLOTS,
     )
     if not sizes.fits(choice):
         raise refusal(sizes, choice, max_context, kv_tokens)
 
+    if spec.has_sequence_state:
+        choice = replace(choice, slots=_slots(sizes, choice))
     if not (max_context or kv_tokens):
         usual = replace(choice, step=min(USUAL_STEP, steps[-1]))
         choice = replace(choice, tokens=max(tokens, sizes.longest_context(usual, spec.max_context)))
@@ -89,6 +94,13 @@ def make_plan(
     if hot_experts is None:
         cards = tuple(_filled(card, plan.host_layers(spec), spec.routing.experts) for card in cards)
     return replace(plan, capacity=replace(plan.capacity, context=context), cards=cards)
+
+
+def _slots(sizes: Sizes, choice: Choice) -> int:
+    def affordable(more: int) -> bool:
+        return sizes.fits(replace(choice, slots=choice.slots + SLOT_SHARE * more))
+
+    return choice.slots + (largest(range(0, MOST_SLOTS - choice.slots + 1, 2), affordable) or 0)
 
 
 def _pool_pages(sizes: Sizes, choice: Choice, context: int) -> int:

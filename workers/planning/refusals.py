@@ -15,18 +15,17 @@ def refusal(
 ) -> UserError:
     plan = sizes.plan(choice)
     kv = f"the KV cache of {choice.tokens} tokens"
+    shortfalls = [_on_host(plan, kv, sizes.available)] * (plan.total_bytes > sizes.available)
+    otherwise = "Free some memory, raise the container's limit, or choose a smaller file."
     if any(card.spare_bytes < 0 for card in plan.cards):
-        shortfall = _on_card(plan, kv)
+        shortfalls.insert(0, _on_card(plan, kv))
         otherwise = (
             "Free the GPU, add one, lower several settings, choose a smaller file or use "
             "--device cpu."
         )
-    else:
-        shortfall = _on_host(plan, kv, sizes.available)
-        otherwise = "Free some memory, raise the container's limit, or choose a smaller file."
     remedies = [*_shorter(sizes, choice, max_context, kv_tokens), *_others(sizes, choice, plan)]
     advice = f"It fits with {' or '.join(remedies)}." if remedies else otherwise
-    return UserError(f"{shortfall} {advice}")
+    return UserError(" ".join([*shortfalls, advice]))
 
 
 def _on_card(plan: Plan, kv: str) -> str:

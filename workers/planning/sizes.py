@@ -11,7 +11,8 @@ from moeray.workers.checkpoints.quantize import Quantize, weight_sizes
 from moeray.workers.experts.shard import shard_bytes
 from moeray.workers.models.buffers import workspace_bytes
 from moeray.workers.models.mtp import mtp_bytes
-from moeray.workers.models.state import mtp_hidden_bytes, page_bytes, slot_bytes
+from moeray.workers.models.pages import mtp_hidden_bytes, page_bytes
+from moeray.workers.models.slots import slot_bytes
 from moeray.workers.models.step import Capacity
 from moeray.workers.planning.cards import CardSizes
 from moeray.workers.planning.choice import Choice
@@ -42,7 +43,13 @@ class Sizes:
     def plan(self, choice: Choice) -> Plan:
         """With buffers for the model's longest context."""
         spec, cards = self.spec, self._cards.cards(choice)
-        capacity = Capacity(choice.pages, spec.max_context, choice.step, kv_dtype=choice.kv_dtype)
+        capacity = Capacity(
+            choice.pages,
+            spec.max_context,
+            choice.step,
+            kv_dtype=choice.kv_dtype,
+            slots=choice.slots,
+        )
         plan = Plan(capacity, choice.quantize, cards, choice.gpu_layers, choice.attention_workers)
         own, page = self._beside_cards(plan) if cards else self._on_cpu(plan, choice.drafts)
         layers = [self._shards(choice.quantize, layer) for layer in plan.host_layers(spec)]
@@ -89,7 +96,7 @@ class Sizes:
         spec, rings = self.spec, sum(RING_SLOTS * card.ring_slot_bytes for card in plan.cards)
         # A relayed piece three times over, or a step on its way to the next card or to MTP.
         copies = 3 if spec.mtp else 2 * (len(plan.cards) > 1)
-        passing = 4 * spec.hidden * max(3 * RELAY_TOKENS, copies * plan.capacity.step_tokens)
+        passing = 4 * spec.residual_dims * max(3 * RELAY_TOKENS, copies * plan.capacity.step_tokens)
         return TORCH_BYTES + rings + passing, mtp_hidden_bytes(spec)
 
     def _on_cpu(self, plan: Plan, drafts: bool) -> tuple[int, int]:
@@ -99,7 +106,7 @@ class Sizes:
         own = self._weights(plan.quantize, drafts)
         for spec, capacity in models:
             own += workspace_bytes(spec, capacity) + mtp_bytes(spec, capacity)
-            own += capacity.step_spans * slot_bytes(spec.mixers)
+            own += capacity.slots * slot_bytes(spec)
         return own, sum(page_bytes(spec, capacity.kv_dtype) for spec, capacity in models)
 
     def _cpu_weights(self, quantize: Quantize, drafts: bool) -> int:

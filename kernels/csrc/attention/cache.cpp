@@ -1,6 +1,8 @@
 #include "attention/cache.h"
 
 #include <algorithm>
+#include <bit>
+#include <numeric>
 
 #include "core/numbers.h"
 
@@ -25,7 +27,7 @@ ByteGroup narrow(const float* values) {
 }  // namespace
 
 void Cache::write(size_t page, int row, const float* values) const {
-  const size_t at = (page * kPageTokens + row) * dims;
+  const size_t at = (page * rows + row) * dims;
   if (data) return void(std::transform(values, values + dims, data + at, to_bf16));
   for (int i = 0; i < dims; i += kValues) groups[(at + i) / kValues] = narrow(values + i);
 }
@@ -33,6 +35,13 @@ void Cache::write(size_t page, int row, const float* values) const {
 Keys Cache::read(const Kernels& kernels, const int32_t* sequence, int place, int length,
                  int next_place, Columns c) const {
   const int first = place * kPageTokens, count = std::min(kPageTokens, length - first);
+  if (rows != kPageTokens) {
+    int32_t positions[kPageTokens];
+    std::iota(positions, positions + count, first);
+    Keys keys = gather(kernels, sequence, {positions, size_t(count)}, 0, c);
+    keys.first_position = first;
+    return keys;
+  }
   const size_t page_values = size_t(kPageTokens) * dims, page = sequence[place] * page_values;
   const bool more_follow = next_place * kPageTokens < length;
   const size_t next = more_follow ? sequence[next_place] * page_values : page;
@@ -67,25 +76,29 @@ Keys Cache::gather(const Kernels& kernels, const int32_t* sequence,
                    std::span<const int32_t> positions, int place, Columns c) const {
   const int first = place * kPageTokens, last = positions.size() - 1;
   const int count = std::min(kPageTokens, last + 1 - first);
+  const int shift = std::countr_zero(unsigned(rows));
   const auto start_of = [&](int index) {
     const size_t position = positions[std::min(index, last)];
-    const size_t page = sequence[position / kPageTokens];
-    return (page * kPageTokens + position % kPageTokens) * dims + c.keys_at;
+    return ((size_t(sequence[position >> shift]) << shift) + (position & (rows - 1))) * dims;
   };
+  const bool apart = c.values_at != c.keys_at;
+  const int stride = c.key_dims + apart * c.value_dims;
   thread_local Scratch scratch;
-  uint16_t* out = scratch.take<uint16_t>(kPageTokens * c.key_dims);
+  uint16_t* out = scratch.take<uint16_t>(kPageTokens * stride);
   for (int row = 0; row < count; ++row) {
     const size_t at = start_of(first + row), upcoming = start_of(first + row + kRowsAhead);
-    uint16_t* to = out + row * c.key_dims;
-    if (data) {
-      for (int i = 0; i < c.key_dims; i += 32) __builtin_prefetch(data + upcoming + i, 0, 2);
-      std::copy_n(data + at, c.key_dims, to);
-    } else {
-      kernels.widen_groups(groups + at / kValues, c.key_dims / kValues, groups + upcoming / kValues,
-                           to);
-    }
+    const auto take = [&](int column, int values, uint16_t* to) {
+      if (!data) {
+        return kernels.widen_groups(groups + (at + column) / kValues, values / kValues,
+                                    groups + (upcoming + column) / kValues, to);
+      }
+      for (int i = 0; i < values; i += 32) __builtin_prefetch(data + upcoming + column + i, 0, 2);
+      std::copy_n(data + at + column, values, to);
+    };
+    take(c.keys_at, c.key_dims, out + row * stride);
+    if (apart) take(c.values_at, c.value_dims, out + row * stride + c.key_dims);
   }
-  return {out, out, c.key_dims, first, count, {}};
+  return {out, out + apart * c.key_dims, stride, first, count, {}};
 }
 
 }  // namespace moeray

@@ -13,12 +13,16 @@ struct Columns {
   int values_at, value_dims;
 };
 
-// [pages][kPageTokens][dims] values, of one kind.
+// [pages][rows][dims] values, of one kind. Where a row stands for several tokens, the positions
+// and places below count rows, and runs of kPageTokens rows.
 struct Cache {
   uint16_t* data;  // bfloat16, or null
   int pages;
   int dims;
   ByteGroup* groups = nullptr;
+  int rows = kPageTokens;
+
+  int tokens_per_row() const { return kPageTokens / rows; }
 
   void write(size_t page, int row, const float* values) const;
 
@@ -27,7 +31,7 @@ struct Cache {
   Keys read(const Kernels& kernels, const int32_t* sequence, int place, int length, int next_place,
             Columns columns) const;
 
-  // The same, for a sequence of just these positions. Values must be the keys' first part.
+  // The same, for a sequence of just these positions.
   Keys gather(const Kernels& kernels, const int32_t* sequence, std::span<const int32_t> positions,
               int place, Columns columns) const;
 };

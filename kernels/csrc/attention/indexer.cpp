@@ -45,7 +45,7 @@ std::span<const int32_t> candidates(std::span<const int32_t> ranks, int wanted) 
 // One token's choice. Those of its positions that score about as high as the last chosen one are
 // in doubt, until their exact scores decide.
 struct Choice {
-  int token, length;
+  int token, position, length;
   const int32_t* pages;
   int32_t* ranks;  // rough by position, and then exact by doubtful one
   std::span<int32_t> sure, doubtful;
@@ -88,13 +88,15 @@ class Indexer {
         weights_(weights),
         cache_(cache),
         chosen_(chosen),
-        margin_(chosen.dims / 8 + 8),
+        group_(cache.tokens_per_row()),
+        top_(chosen.dims / group_),
+        margin_(top_ / 8 + 8),
         columns_{cache.dims - queries.dims, queries.dims, cache.dims - queries.dims, 0} {}
 
   // For tokens that have more positions than they may choose, and at most `stride`.
   void run(std::span<const Piece> pieces, size_t stride) const {
-    const int top = chosen_.dims, sure = std::max(top - margin_, 0);
-    const size_t most = top + margin_;
+    const int sure = std::max(top_ - margin_, 0);
+    const size_t most = top_ + margin_;
     size_t tokens = 0;
     for (const Piece& piece : pieces) tokens += piece.tokens;
     thread_local Scratch scores, lists;
@@ -103,21 +105,33 @@ class Indexer {
     std::vector<Choice> choices;
     for (const Piece& piece : pieces) {
       for (int t = 0; t < piece.tokens; ++t, ranks += stride, listed += most) {
-        const int length = piece.first_position + t + 1;
+        const int length = (piece.first_position + t + 1) / group_;
         const std::span both(listed, std::min<size_t>(most, length));
-        choices.push_back({piece.first_token + t, length, piece.pages, ranks, both.first(sure),
-                           both.subspan(sure)});
+        choices.push_back({piece.first_token + t, piece.first_position + t, length, piece.pages,
+                           ranks, both.first(sure), both.subspan(sure)});
       }
     }
     score_roughly(pieces, choices, stride);
     cpu_.threads.run(tokens, [&](int i) { choices[i].shortlist(); });
     const int pages = ceil_div(most - sure, kPageTokens);
     cpu_.threads.run(tokens * pages, [&](int i) { score_exactly(choices[i / pages], i % pages); });
-    cpu_.threads.run(tokens,
-                     [&](int i) { choices[i].decide({chosen_[choices[i].token], size_t(top)}); });
+    cpu_.threads.run(tokens, [&](int i) {
+      int32_t* chosen = chosen_[choices[i].token];
+      choices[i].decide({chosen, size_t(top_)});
+      if (group_ > 1) spread(chosen, choices[i].position);
+    });
   }
 
  private:
+  // From the chosen groups to their positions, and then those of the unfinished one.
+  void spread(int32_t* chosen, int position) const {
+    const int rest = (position + 1) % group_;
+    for (int i = 0; i < group_ - 1; ++i)
+      chosen[top_ * group_ + i] = i < rest ? position + 1 - rest + i : -1;
+    for (int i = top_ * group_ - 1; i >= 0; --i)
+      chosen[i] = chosen[i / group_] * group_ + i % group_;
+  }
+
   IndexQuery query(int token) const {
     return {queries_.heads, queries_.dims, queries_.at(token, 0), queries_.head_stride,
             weights_[token]};
@@ -134,15 +148,15 @@ class Indexer {
     });
     std::vector<int> first_tasks{0}, first_choices{0};
     for (const Piece& piece : pieces) {
-      first_tasks.push_back(first_tasks.back() + ceil_div(piece.length(), kPageTokens));
+      first_tasks.push_back(first_tasks.back() + ceil_div(piece.length() / group_, kPageTokens));
       first_choices.push_back(first_choices.back() + piece.tokens);
     }
     cpu_.threads.run(first_tasks.back(), [&](int task) {
       const int index = std::ranges::upper_bound(first_tasks, task) - first_tasks.begin() - 1;
       const Piece& piece = pieces[index];
       const int place = task - first_tasks[index], first = first_choices[index];
-      const Keys page =
-          cache_.read(cpu_.kernels, piece.pages, place, piece.length(), place + 1, columns_);
+      const Keys page = cache_.read(cpu_.kernels, piece.pages, place, piece.length() / group_,
+                                    place + 1, columns_);
       scoring_.rough({piece.tokens, queries_.heads, queries_.dims, rounded + first * bytes}, page,
                      choices[first].ranks + page.first_position, stride);
     });
@@ -160,7 +174,8 @@ class Indexer {
   Rows<float> weights_;
   Cache cache_;
   Rows<int32_t> chosen_;
-  int margin_;  // how many places 8 bits may move a position without changing the choice
+  int group_, top_;  // tokens to a key, and keys to choose
+  int margin_;       // how many places 8 bits may move a position without changing the choice
   Columns columns_;
 };
 
@@ -188,7 +203,9 @@ void choose(Cpu& cpu, Heads queries, Rows<float> weights, const Cache& cache, co
   require(size_t(queries.tokens) == batch.positions.size() && weights.count == queries.tokens &&
               weights.dims == queries.heads && chosen.count == queries.tokens && chosen.dims > 0,
           "weights must be [tokens, index heads], and chosen [tokens, top]");
-  const int top = chosen.dims;
+  const int top = chosen.dims, group = cache.tokens_per_row();
+  require(top >= group && (top + 1) % group == 0,
+          "chosen must hold whole groups, and all but one token of another");
   std::vector<Piece> beyond;
   int stride = kPageTokens;
   for (const Piece& piece : batch.pieces(cache)) {
@@ -199,7 +216,7 @@ void choose(Cpu& cpu, Heads queries, Rows<float> weights, const Cache& cache, co
       std::fill(end, all + top, -1);
     });
     beyond.push_back(rest);
-    stride = std::max(stride, ceil_div(piece.length(), kPageTokens) * kPageTokens);
+    stride = std::max(stride, ceil_div(piece.length() / group, kPageTokens) * kPageTokens);
   }
   const Indexer indexer(cpu, queries, weights, cache, chosen);
   in_rounds(beyond, std::clamp(kRoundScores / stride, 1, kRoundTokens),

@@ -178,12 +178,14 @@ void store(Cpu& cpu, Rows<float> x, const Batch& batch, const Cache& cache) {
   cpu.threads.run_light(x.count, x.dims, [&](int t) {
     const int position = batch.positions[t];
     const int page = batch.page_table[batch.owners[t]][position / kPageTokens];
-    cache.write(page, position % kPageTokens, x[t]);
+    const int group = cache.tokens_per_row();
+    if ((position + 1) % group == 0) cache.write(page, position % kPageTokens / group, x[t]);
   });
 }
 
 void attend_pages(Cpu& cpu, Heads queries, const Cache& cache, KeyHeads key_heads,
                   std::span<const Piece> pieces, float scale, Heads out) {
+  require(cache.rows == kPageTokens, "attention needs a row for each token");
   const int share = queries.heads / key_heads.count;
   std::vector<Tile> tiles;
   for (const Piece& piece : pieces) {
@@ -202,8 +204,9 @@ void attend_pages(Cpu& cpu, Heads queries, const Cache& cache, KeyHeads key_head
   }
 }
 
-void attend_grouped(Cpu& cpu, Heads queries, const Cache& cache, const Batch& batch, float scale,
-                    Heads out) {
+namespace {
+
+KeyHeads grouped_heads(Heads queries, const Cache& cache, const Batch& batch, Heads out) {
   require(queries.dims > 0 && queries.dims % 32 == 0, "a head's size must be a multiple of 32");
   const int key_heads = cache.dims / (2 * queries.dims);
   require(
@@ -212,7 +215,34 @@ void attend_grouped(Cpu& cpu, Heads queries, const Cache& cache, const Batch& ba
   require(size_t(queries.tokens) == batch.positions.size() && out.tokens == queries.tokens &&
               out.heads == queries.heads && out.dims == queries.dims,
           "queries and out must both be [tokens, heads, dims]");
-  attend_pages(cpu, queries, cache, {key_heads, cache.dims / 2}, batch.pieces(cache), scale, out);
+  return {key_heads, cache.dims / 2};
+}
+
+}  // namespace
+
+void attend_grouped(Cpu& cpu, Heads queries, const Cache& cache, const Batch& batch, float scale,
+                    Heads out) {
+  const KeyHeads key_heads = grouped_heads(queries, cache, batch, out);
+  attend_pages(cpu, queries, cache, key_heads, batch.pieces(cache), scale, out);
+}
+
+void attend_groups(Cpu& cpu, Heads queries, const Cache& cache, const Batch& batch,
+                   Rows<int32_t> chosen, int group, float scale, Heads out) {
+  const KeyHeads key_heads = grouped_heads(queries, cache, batch, out);
+  require(chosen.count == queries.tokens && group > 0 && chosen.dims >= group,
+          "chosen must be [tokens, top], with room for a group");
+  std::vector<Piece> pieces;
+  for (const Piece& piece : batch.pieces(cache)) {
+    const Piece rest = piece.from_position(chosen.dims);
+    pieces.push_back(piece.part(0, piece.tokens - rest.tokens));
+    for (int t = rest.first_token; t < rest.first_token + rest.tokens; ++t) {
+      const int count = chosen.dims - (group - 1) + (batch.positions[t] + 1) % group;
+      const auto [least, most] = std::ranges::minmax(std::span(chosen[t], count));
+      require(least >= 0 && most <= batch.positions[t], "a token has chosen what it cannot see");
+      pieces.push_back({t, 1, count - 1, piece.pages, chosen[t]});
+    }
+  }
+  attend_pages(cpu, queries, cache, key_heads, pieces, scale, out);
 }
 
 }  // namespace moeray

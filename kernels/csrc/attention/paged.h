@@ -67,4 +67,7 @@ void attend_pages(Cpu& cpu, Heads queries, const Cache& cache, KeyHeads key_head
 void attend_grouped(Cpu& cpu, Heads queries, const Cache& cache, const Batch& batch, float scale,
                     Heads out);
 
+void attend_groups(Cpu& cpu, Heads queries, const Cache& cache, const Batch& batch,
+                   Rows<int32_t> chosen, int group, float scale, Heads out);
+
 }  // namespace moeray

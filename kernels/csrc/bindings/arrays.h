@@ -55,8 +55,8 @@ inline Held<Heads> heads_of(nb::object array) {
 template <class T>
 auto pages_of(nb::handle array) {
   const auto a = checked<T, 3>(array);
-  require(a.shape(1) == kPageTokens && size_t(a.stride(1)) == a.shape(2) &&
-              (a.shape(0) == 1 || a.stride(0) == kPageTokens * a.stride(1)),
+  require(a.shape(1) > 1 && kPageTokens % a.shape(1) == 0 && size_t(a.stride(1)) == a.shape(2) &&
+              (a.shape(0) == 1 || size_t(a.stride(0)) == a.shape(1) * a.shape(2)),
           "a cache must be contiguous pages of 64 tokens");
   return a;
 }
@@ -65,12 +65,13 @@ auto pages_of(nb::handle array) {
 inline Held<Cache> cache_of(nb::object array) {
   if (!nb::isinstance<nb::ndarray<uint8_t>>(array)) {
     const auto a = pages_of<uint16_t>(array);
-    return {{a.data(), int(a.shape(0)), int(a.shape(2))}, array};
+    return {{a.data(), int(a.shape(0)), int(a.shape(2)), nullptr, int(a.shape(1))}, array};
   }
   const auto a = pages_of<uint8_t>(array);
   require(a.shape(2) % sizeof(ByteGroup) == 0, "a row of an 8-bit cache must be whole groups");
   const int dims = a.shape(2) / sizeof(ByteGroup) * ByteGroup::kValues;
-  return {{nullptr, int(a.shape(0)), dims, reinterpret_cast<ByteGroup*>(a.data())}, array};
+  return {{nullptr, int(a.shape(0)), dims, reinterpret_cast<ByteGroup*>(a.data()), int(a.shape(1))},
+          array};
 }
 
 // From a kernels.ops.Batch.

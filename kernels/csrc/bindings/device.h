@@ -49,6 +49,7 @@ struct Device : Cpu {
 void bind_matrices(nb::module_& m);
 void bind_operations(nb::module_& m);
 void bind_sparse(nb::module_& m);
+void bind_recurrent(nb::module_& m);
 void bind_experts(nb::module_& m);
 
 }  // namespace moeray

@@ -4,6 +4,7 @@
 
 #include "bindings/device.h"
 #include "weights/pack.h"
+#include "weights/table.h"
 
 namespace moeray {
 namespace {
@@ -100,6 +101,17 @@ Held<Matrix> matrix_of(nb::object object) {
 }
 
 void bind_matrices(nb::module_& m) {
+  const auto file_rows = [](nb::object files, nb::object offsets, int bytes) {
+    return Held<FileRows>{{list_of<int32_t>(files).view, list_of<int64_t>(offsets).view, bytes},
+                          nb::make_tuple(files, offsets)};
+  };
+  m.def("request_rows", [=](Device& d, nb::object files, nb::object offsets, int bytes) {
+    d.perform(request_rows, file_rows(files, offsets, bytes));
+  });
+  m.def("read_rows", [=](Device& d, nb::object files, nb::object offsets, nb::object out) {
+    const auto rows = rows_of<uint8_t>(out);
+    d.perform(read_rows, file_rows(files, offsets, rows.view.dims), rows);
+  });
   nb::dict formats;
   for (const Format& format : kFormats) formats[format.name] = describe(format);
   m.attr("FORMATS") = formats;

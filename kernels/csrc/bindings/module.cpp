@@ -54,7 +54,7 @@ double multiply_registers(Device& device, int tasks) {
 }  // namespace
 
 NB_MODULE(_native, m) {
-  nb::set_leak_warnings(false);  // workers hold their pools until the process ends
+  nb::set_leak_warnings(false);  // workers hold their threads until the process ends
   m.def("usable_isas", usable_isas);
   nb::class_<Recorded>(m, "Program");
   nb::class_<Device>(m, "Device")
@@ -68,6 +68,7 @@ NB_MODULE(_native, m) {
   bind_matrices(m);
   bind_operations(m);
   bind_sparse(m);
+  bind_recurrent(m);
   bind_experts(m);
 }
 

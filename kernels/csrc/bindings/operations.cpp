@@ -40,6 +40,9 @@ void bind_operations(nb::module_& m) {
   m.def("gather", [](Device& d, Object x, Object rows, Object out) {
     d.perform(gather, rows_of<const float>(x), list_of<int32_t>(rows), rows_of(out));
   });
+  m.def("copy", [](Device& d, Object x, Object out) {
+    d.perform(copy, rows_of<const float>(x), rows_of(out));
+  });
   m.def("add", [](Device& d, Object x, float scale, Object out) {
     d.perform(add, rows_of<const float>(x), scale, rows_of(out));
   });

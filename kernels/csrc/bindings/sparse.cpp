@@ -16,6 +16,11 @@ void bind_sparse(nb::module_& m) {
           d.perform(choose, heads_of(queries), rows_of<const float>(weights), cache_of(cache),
                     batch_of(batch), rows_of<int32_t>(chosen));
         });
+  m.def("attend_groups", [](Device& d, Object queries, Object cache, Object batch, Object chosen,
+                            int group, float scale, Object out) {
+    d.perform(attend_groups, heads_of(queries), cache_of(cache), batch_of(batch),
+              rows_of<const int32_t>(chosen), group, scale, heads_of(out));
+  });
   m.def("attend_sparse", [](Device& d, Object queries, Object up, Object cache, Object batch,
                             Object chosen, float scale, Object out) {
     d.perform(attend_sparse, heads_of(queries), up_projections_of(up), cache_of(cache),

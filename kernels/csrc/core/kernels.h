@@ -10,6 +10,7 @@ namespace moeray {
 
 constexpr int kGroupTokens = 96;  // the most that one pass over a panel serves
 constexpr int kPageTokens = 64;
+constexpr int kRewindTokens = 16;  // a run of up to this many may be taken back, whole or in part
 constexpr int kNarrowRows = 8;
 constexpr int kMostIndexDims = 256;
 
@@ -97,12 +98,44 @@ struct Scoring {
   void (*exact)(const IndexQuery& q, const Keys& keys, int32_t* ranks);
 };
 
+// A value head's matrix at the start of a chunk of kRewindTokens, and that chunk's log.
+struct DeltaChunk {
+  int dims;
+  const float* matrix;
+  float* log;
+
+  [[gnu::always_inline]] int stride() const {
+    return 2 * dims + 16;
+  }  // which keeps rows on cache lines
+  [[gnu::always_inline]] float* key(int token) const { return log + token * stride(); }
+  [[gnu::always_inline]] float* update(int token) const { return key(token) + dims; }
+  [[gnu::always_inline]] float& decay(int token) const { return key(token)[2 * dims]; }
+};
+
+struct DeltaToken {
+  const float *query, *key, *value;
+  float rate, decay;
+  float* out;
+};
+
+struct Recurrent {
+  // Logs `count` tokens after the chunk's first `first`, and gives their outputs.
+  void (*delta_read)(const DeltaChunk& chunk, int first, int count, const DeltaToken* tokens);
+  // The matrix after a whole chunk. `out` may be the chunk's own.
+  void (*delta_fold)(const DeltaChunk& chunk, float* out);
+  void (*convolve)(const float* const* inputs, const float* const* taps, int count, int dims,
+                   bool silu, float* out);
+  // x *= sigmoid(gates), or silu(gates)
+  void (*gate)(const float* gates, int dims, bool silu, float* x);
+};
+
 struct Kernels {
   Product products[kFormatCount];
   Product expansion;  // of a BF16 matrix and cached latents, whose result is rounded to bfloat16
   Attention attention;
   Attention narrow_attention;  // for up to kNarrowRows
   Scoring scoring;
+  Recurrent recurrent;
   // To bfloat16. It prefetches as many groups at `upcoming`.
   void (*widen_groups)(const ByteGroup* groups, int count, const ByteGroup* upcoming,
                        uint16_t* out);

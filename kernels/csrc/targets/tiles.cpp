@@ -25,6 +25,7 @@ namespace {
 #include "loops/pages.h"
 #include "loops/row_attention.h"
 #include "loops/scoring.h"
+#include "loops/recurrent.h"
 #include "loops/bands.h"
 #include "loops/ceilings.h"
 #include "loops/pairs.h"
@@ -93,6 +94,7 @@ constexpr Kernels table(std::integer_sequence<int, Format...>) {
 #endif
       .narrow_attention = kRowAttention,
       .scoring = kScoring,
+      .recurrent = kRecurrent,
       .widen_groups = widen_groups,
       .gate = gate_rows,
       .accumulate = accumulate_rows,

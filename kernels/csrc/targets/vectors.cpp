@@ -26,6 +26,7 @@ namespace {
 #include "loops/pages.h"
 #include "loops/row_attention.h"
 #include "loops/scoring.h"
+#include "loops/recurrent.h"
 #ifdef __AVX2__
 #include "loops/bands.h"
 #include "loops/shorts.h"
@@ -58,6 +59,7 @@ constexpr Kernels table(std::integer_sequence<int, Format...>) {
 #endif
       .narrow_attention = kRowAttention,
       .scoring = kScoring,
+      .recurrent = kRecurrent,
       .widen_groups = widen_groups,
       .gate = gate_rows,
       .accumulate = accumulate_rows,

@@ -16,16 +16,6 @@ void require_same_shape(Rows<float> x, Rows<float> out) {
   require(x.count == out.count && x.dims == out.dims, "out must have the input's shape");
 }
 
-float sum_of_squares(const float* x, int count) {
-  float sums[16] = {};  // independent, so that they fit in vectors
-  int i = 0;
-  for (; i + 16 <= count; i += 16) {
-    for (int lane = 0; lane < 16; ++lane) sums[lane] += x[i + lane] * x[i + lane];
-  }
-  for (; i < count; ++i) sums[0] += x[i] * x[i];
-  return std::accumulate(sums, sums + 16, 0.f);
-}
-
 void score(const float* logits, int count, bool sigmoid, float* scores) {
   if (sigmoid) {
     for (int i = 0; i < count; ++i) scores[i] = 1 / (1 + std::exp(-logits[i]));
@@ -61,6 +51,16 @@ void strike_losing_groups(float* ranks, int experts, const Router& router) {
 
 }  // namespace
 
+float dot(const float* x, const float* y, int count) {
+  float sums[16] = {};  // independent, so that they fit in vectors
+  int i = 0;
+  for (; i + 16 <= count; i += 16) {
+    for (int lane = 0; lane < 16; ++lane) sums[lane] += x[i + lane] * y[i + lane];
+  }
+  for (; i < count; ++i) sums[0] += x[i] * y[i];
+  return std::accumulate(sums, sums + 16, 0.f);
+}
+
 void embed(Cpu& cpu, const Matrix& table, std::span<const int32_t> tokens, float scale,
            Rows<float> out) {
   require(size_t(out.count) == tokens.size() && out.dims == table.columns,
@@ -76,6 +76,11 @@ void gather(Cpu& cpu, Rows<float> x, std::span<const int32_t> rows, Rows<float> 
   require(size_t(out.count) == rows.size() && out.dims == x.dims, "out must be [rows, dims]");
   for (int row : rows) require(row >= 0 && row < x.count, "a row is out of range");
   cpu.threads.run_light(out.count, x.dims, [&](int i) { std::copy_n(x[rows[i]], x.dims, out[i]); });
+}
+
+void copy(Cpu& cpu, Rows<float> x, Rows<float> out) {
+  require_same_shape(x, out);
+  cpu.threads.run_light(x.count, x.dims, [&](int t) { std::copy_n(x[t], x.dims, out[t]); });
 }
 
 void add(Cpu& cpu, Rows<float> x, float scale, Rows<float> out) {
@@ -100,7 +105,7 @@ void rms_norm(Cpu& cpu, Rows<float> x, std::span<const float> weight, float eps,
   cpu.threads.run_light(x.count, x.dims, [&](int t) {
     for (int at = 0; at < x.dims; at += run) {
       const float* values = x[t] + at;
-      const float inverse = 1 / std::sqrt(sum_of_squares(values, run) / run + eps);
+      const float inverse = 1 / std::sqrt(dot(values, values, run) / run + eps);
       std::transform(values, values + run, weight.data(), out[t] + at,
                      [inverse](float value, float w) { return value * inverse * w; });
     }

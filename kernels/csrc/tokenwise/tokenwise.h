@@ -14,9 +14,12 @@ struct Router {
   int groups, kept_groups, group_best;
 };
 
+float dot(const float* x, const float* y, int count);
+
 void embed(Cpu& cpu, const Matrix& table, std::span<const int32_t> tokens, float scale,
            Rows<float> out);
 void gather(Cpu& cpu, Rows<float> x, std::span<const int32_t> rows, Rows<float> out);
+void copy(Cpu& cpu, Rows<float> x, Rows<float> out);
 void add(Cpu& cpu, Rows<float> x, float scale, Rows<float> out);
 void add_bias(Cpu& cpu, std::span<const float> bias, Rows<float> out);
 void rms_norm(Cpu& cpu, Rows<float> x, std::span<const float> weight, float eps, Rows<float> out);

@@ -75,9 +75,6 @@ class FakeModel:
         self.after_step(spans, logits)
         return logits
 
-    def commit(self, counts):
-        assert all(kept <= count for kept, (_, count) in zip(counts, self.steps[-1], strict=True))
-
     def _rows(self, span):
         return self.cache[list(span.pages)].reshape(-1, 2)[: span.start + len(span.tokens)]
 
@@ -148,7 +145,7 @@ class Driver:
         for job in scheduler.running:
             full = job.full_pages
             assert [pool.find(key) for key in job.keys[:full]] == list(job.pages[:full])
-            assert all(held[page] == 1 for page in job.pages[full:])
+            assert all(held[page] == 1 for page in job.pages[job.found :])
 
     def tokens(self, id):
         return [event.token for event in self.events[id] if event.token is not None]

@@ -133,7 +133,8 @@ def test_a_cost_measured_before_a_cache_hit_is_not_trusted_after_it():
     scheduler.waiting += [Job(request_of("", prompt_of(n, n)), 20_000) for n in (1, 9000)]
     _, prompt = scheduler.admit()
     scheduler.measure(scheduler.plan(), 0.01)
-    scheduler.commit(prompt, 6400, reused=True)
+    scheduler.attach(prompt, 100)
+    scheduler.resume(prompt)
     assert scheduler.plan()[1].stop == 6400 + SMALLEST_CHUNK
 
 
@@ -253,7 +254,7 @@ def test_a_short_prompt_passes_one_that_waits_for_pages_and_never_delays_it():
     assert steps_until_the_long_one_starts(True) == steps_until_the_long_one_starts(False) > 10
 
 
-def test_one_requests_many_choices_give_up_a_seat_to_another_request():
+def test_one_requests_many_choices_give_way_to_another_request():
     driver = Driver(FakeModel(pages=256))
     most = Scheduler(driver.model.capacity).max_running
     choices = [request_of(str(n), prompt_of(3), 50, group="hog") for n in range(2 * most)]

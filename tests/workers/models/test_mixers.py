@@ -9,6 +9,7 @@ import torch
 
 from moeray.cluster.verify import paths
 from moeray.kernels.cpu import CpuOps, ThreadPool
+from moeray.kernels.ops import RING_ROWS
 from moeray.workers.checkpoints.weights import WeightLoader
 from moeray.workers.engine.context_shift import ContextShift
 from moeray.workers.engine.store.facts import model_facts
@@ -16,11 +17,11 @@ from moeray.workers.errors import ExpertsUnavailable, UserError
 from moeray.workers.models.decoder import Decoder
 from moeray.workers.models.mixers import MIXERS
 from moeray.workers.models.mixers.mixer import Mixer
+from moeray.workers.models.pages import page_bytes, shift_back
 from moeray.workers.models.split import SplitModel
-from moeray.workers.models.state import page_bytes, shift_back
 from moeray.workers.models.step import Capacity, Span
-from moeray.workers.planning.planner import make_plan
-from moeray.workers.spec import Buffer, MixerSpec, Weight
+from moeray.workers.planning.planner import MOST_SLOTS, make_plan
+from moeray.workers.spec import Buffer, MixerSpec, SequenceArray, Weight
 from tests.support.families import random_model
 from tests.support.mixed import stitched, stitched_logprobs
 from tests.support.oracle import assert_right, random_tokens
@@ -28,15 +29,13 @@ from tests.support.running import load, logits, make_threads
 from tests.support.text import save_tokenizer
 
 TOKENS = random_tokens(200, 256)
-SCRIPT = paths.script_at(TOKENS, 100)
+SCRIPT = paths.script_at(TOKENS, 256)
 WIDTH, DECAY, GAIN = 256, 0.95, 0.5
 
 
 @dataclass(frozen=True)
 class AverageSpec(MixerSpec):
     """A moving average of the inputs: the simplest recurrent layer."""
-
-    rope: None = None
 
     def tensors(self, hidden, found):
         return {"attn_output": Weight(hidden, hidden)}
@@ -45,7 +44,7 @@ class AverageSpec(MixerSpec):
         return {"attended": Buffer(WIDTH)}
 
     def sequence_arrays(self):
-        return {"average": (WIDTH,)}
+        return {"averages": SequenceArray(RING_ROWS, WIDTH, saved_rows=1)}
 
     def facts(self, mixers):
         return {"average": DECAY}
@@ -55,7 +54,7 @@ class AverageSpec(MixerSpec):
 
 
 class Average(Mixer):
-    """Its kernels are NumPy, called back from the recorded step."""
+    """Its kernel is NumPy, called back from the recorded step."""
 
     def __init__(self, spec, weights, state):
         super().__init__(spec, state)
@@ -63,24 +62,19 @@ class Average(Mixer):
 
     def project(self, ops, b, queries=True):
         def kernel():
-            self._history = {}
-            for x, owner, out in zip(b.hidden, b.batch.owners, b.own["attended"], strict=True):
-                slot = b.batch.slots[owner]
-                history = self._history.setdefault(slot, [self.state["average"][slot].copy()])
-                history.append(DECAY * history[-1] + GAIN * x)
-                out[:] = history[-1]
+            averages, batch = self.state["averages"], b.batch
+            for t, (slot, at) in enumerate(zip(batch.slots, batch.positions, strict=True)):
+                before = averages[slot, (at - 1) % RING_ROWS] if at else 0
+                b.own["attended"][t] = averages[slot, at % RING_ROWS] = (
+                    DECAY * before + GAIN * b.hidden[t]
+                )
+                if batch.snapshots[t] >= 0:
+                    averages[batch.snapshots[t], -1] = b.own["attended"][t]
 
         ops.threads.call(kernel)
 
     def mix(self, ops, b):
         ops.project(b.own["attended"], (self._output, b.out))
-
-    def commit(self, ops, slots, counts):
-        def kernel():
-            for slot, count in zip(slots, counts, strict=True):
-                self.state["average"][slot] = self._history[slot][count]
-
-        ops.threads.call(kernel)
 
 
 @pytest.fixture(autouse=True)
@@ -130,21 +124,13 @@ def test_each_layer_has_its_own_heads_rope_and_state(recurrent, chunk):
         assert_right(expected, logits(model, TOKENS, chunk))
 
 
-def test_the_limits_catch_a_step_that_is_not_committed(recurrent):
-    checkpoint, expected = recurrent
-    model = load(checkpoint, make_threads())
-    model.commit = lambda counts: None
-    with pytest.raises(AssertionError, match="percentile"):
-        assert_right(expected, logits(model, TOKENS, 5))
-
-
-@pytest.mark.parametrize("path", [paths.chunked, paths.batched, paths.preempted, paths.drafted])
+@pytest.mark.parametrize("path", paths.ENGINE_PATHS)
 def test_the_engine_keeps_each_sequence_its_own_state(recurrent, path):
     model = exact(recurrent[0], paths.capacity_for(SCRIPT))
     assert np.array_equal(paths.plain(model, SCRIPT), path(model, SCRIPT))
 
 
-def test_a_void_step_leaves_no_trace_and_pages_alone_are_no_hit(recurrent):
+def test_a_void_step_leaves_no_trace(recurrent):
     model = exact(recurrent[0], paths.capacity_for(SCRIPT))
     expected, forward, steps = paths.plain(model, SCRIPT), model.forward, iter(range(10**6))
 
@@ -200,7 +186,7 @@ def test_the_layers_may_be_on_several_devices(recurrent):
 def test_the_plan_counts_what_the_layers_declare(recurrent, gpu_bytes):
     class Larger(AverageSpec):
         def sequence_arrays(self):
-            return {"average": (WIDTH + 1000,)}
+            return {"averages": SequenceArray(RING_ROWS, WIDTH + 1024, 1)}
 
     def used(last):
         spec = replace(checkpoint.spec, mixers=(*checkpoint.spec.mixers[:-1], last))
@@ -212,7 +198,7 @@ def test_the_plan_counts_what_the_layers_declare(recurrent, gpu_bytes):
         return plan.total_bytes + sum(card.used_bytes for card in plan.cards)
 
     checkpoint = recurrent[0]
-    assert used(Larger()) - used(AverageSpec()) == 4 * 1000 * Capacity.step_spans
+    assert used(Larger()) - used(AverageSpec()) == 4 * RING_ROWS * 1024 * MOST_SLOTS
 
 
 def test_the_order_of_the_kinds_is_in_the_cache_key(recurrent):

@@ -12,7 +12,7 @@ from transformers.modeling_layers import MtpModel
 from moeray.kernels.cpu import ThreadPool
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.load import load_model
-from moeray.workers.models.state import page_bytes
+from moeray.workers.models.pages import page_bytes
 from moeray.workers.models.step import Capacity, Span
 from moeray.workers.planning.plan import Plan
 from tests.support import running

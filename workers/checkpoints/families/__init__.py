@@ -4,15 +4,32 @@ from pathlib import Path
 
 from moeray.workers.checkpoints.families.deepseek import DEEPSEEK
 from moeray.workers.checkpoints.families.family import Family
+from moeray.workers.checkpoints.families.flash_next import FLASH_NEXT
 from moeray.workers.checkpoints.families.glm import GLM
 from moeray.workers.checkpoints.families.granite import GRANITE
 from moeray.workers.checkpoints.families.llama import LLAMA
 from moeray.workers.checkpoints.families.minimax import MINIMAX
 from moeray.workers.checkpoints.families.qwen import QWEN2, QWEN3, QWEN3_MOE
+from moeray.workers.checkpoints.families.qwen_next import QWEN3_5, QWEN3_5_MOE, QWEN3_NEXT
 from moeray.workers.checkpoints.families.sparse import DEEPSEEK_V32, GLM_5
 from moeray.workers.errors import UserError
 
-FAMILIES = (DEEPSEEK, DEEPSEEK_V32, GLM, GLM_5, GRANITE, LLAMA, MINIMAX, QWEN2, QWEN3, QWEN3_MOE)
+FAMILIES = (
+    DEEPSEEK,
+    DEEPSEEK_V32,
+    GLM,
+    GLM_5,
+    GRANITE,
+    LLAMA,
+    MINIMAX,
+    QWEN2,
+    QWEN3,
+    QWEN3_MOE,
+    QWEN3_NEXT,
+    QWEN3_5,
+    QWEN3_5_MOE,
+    FLASH_NEXT,
+)
 
 
 def family_of_config(model_type: str, source: Path) -> Family:

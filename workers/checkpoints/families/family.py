@@ -21,6 +21,12 @@ class Design:
     spec: ModelSpec
     tied_head: bool
     feed_forward: FeedForward
+    mtp_mixer: MixerSpec | None = None  # if it is not like the first layer's
+    mtp_spares: Sequence[str] = ()  # tensors of the MTP layer that it does without
+
+
+def as_saved(config: Fields, saved: Tensors) -> tuple[Fields, dict[str, StoredTensor]]:
+    return config, dict(saved)
 
 
 @dataclass(frozen=True)
@@ -31,8 +37,10 @@ class Family:
     gguf_architecture: str
     design: Callable[[Fields], Design]
     config_from_gguf: Callable[[Fields, Tensors], dict[str, Any]]
-    # Within a layer, in either format: its own names for tensors that `Checkpoint` lists.
+    # In either format: its own names for tensors that `Checkpoint` lists, without their layer.
     tensor_names: Mapping[str, str] = field(default_factory=dict)
+    # For safetensors, under their saved names: what else GGUF's converter does.
+    convert: Callable[[Fields, Tensors], tuple[Fields, dict[str, StoredTensor]]] = as_saved
 
 
 def assemble(

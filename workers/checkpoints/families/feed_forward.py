@@ -14,6 +14,7 @@ class FeedForward:
     shared_width: int = 0
     dense_layers: int = 0
     dense_width: int = 0
+    shared_gate: bool = False  # a sigmoid of the input scales the shared experts
 
 
 def dense(config: Fields) -> FeedForward:

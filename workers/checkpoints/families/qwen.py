@@ -1,5 +1,6 @@
 """Qwen2 and 2.5, Qwen3 and Qwen3-MoE."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +20,7 @@ from moeray.workers.checkpoints.families.feed_forward import (
 from moeray.workers.checkpoints.families.grouped import grouped, grouped_from_gguf
 from moeray.workers.checkpoints.files import Fields
 from moeray.workers.models.mixers.grouped import GroupedSpec
+from moeray.workers.spec import MixerSpec, Rope
 
 
 def qwen2(config: Fields) -> Design:
@@ -39,12 +41,18 @@ def qwen3_moe(config: Fields) -> Design:
 
 
 def _assemble(config: Fields, attention: GroupedSpec, feed_forward: FeedForward) -> Design:
+    return assemble_qwen(config, every_layer(config, attention), attention.rope, feed_forward)
+
+
+def assemble_qwen(
+    config: Fields, mixers: Sequence[MixerSpec], rope: Rope, feed_forward: FeedForward, **more: Any
+) -> Design:
     config = config.with_defaults(use_sliding_window=False)
     config.require("use_sliding_window", False)
     config.require("dual_chunk_attention_config")
-    design = assemble(config, every_layer(config, attention), feed_forward)
+    design = assemble(config, mixers, feed_forward, **more)
     # Users add YaRN to these files for a longer context, and leave the old limit in them.
-    yarn = attention.rope.yarn
+    yarn = rope.yarn
     stretched = min(yarn.factor * yarn.original_context, 2**31) if yarn else 0
     spec = replace(design.spec, max_context=max(design.spec.max_context, int(stretched)))
     return replace(design, spec=spec)

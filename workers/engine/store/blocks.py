@@ -1,4 +1,4 @@
-"""Full pages of KV, as they are kept outside the pool."""
+"""Full pages of KV, and the snapshots that follow some of them, as they are kept in a store."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -6,16 +6,17 @@ from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
-from moeray.workers.models.state import page_bytes
+from moeray.workers.models.pages import page_bytes
 from moeray.workers.models.step import Model
 
 CALL_BYTES = 16 << 20
+SNAPSHOT = "snapshot"  # the one array of a snapshot's block
 
 
 @dataclass(frozen=True, slots=True)
 class Block:
     key: bytes  # 32 bytes
-    parent: bytes | None  # the key of the page before it
+    parent: bytes | None  # the key of the page before it, or before the snapshot
     arrays: dict[str, NDArray[Any]]
 
 
@@ -24,6 +25,9 @@ class BlockStore(Protocol):
 
     def match(self, keys: Iterable[bytes]) -> int:
         """How many leading keys of a chain are stored. This counts as using them."""
+
+    def last_snapshot(self, keys: Sequence[bytes]) -> int:
+        """How many of these pages lie before the last snapshot among them. This is a use of it."""
 
     def load(self, keys: Sequence[bytes]) -> list[Block]:
         """The blocks in order, up to the first that is missing or damaged."""

@@ -4,7 +4,7 @@ These names and values are stored on users' disks, whatever the code calls them.
 and `rope_facts` are part of the format. A new setting is left out while it has its old value.
 """
 
-from moeray.workers.spec import Facts, ModelSpec, Routing, unless_default
+from moeray.workers.spec import Facts, ModelSpec, NgramTable, Routing, unless_default
 
 
 def model_facts(spec: ModelSpec) -> Facts:
@@ -25,7 +25,21 @@ def model_facts(spec: ModelSpec) -> Facts:
         residual_scale=(spec.residual_scale, 1.0),
         logit_scale=(spec.logit_scale, 1.0),
         mtp=(spec.mtp, False),
+        streams=(spec.streams and [spec.streams.count, spec.streams.rank], None),
+        table=(spec.table and _table_facts(spec.table), None),
     )
+
+
+def _table_facts(table: NgramTable) -> Facts:
+    return {
+        "layer": table.layer,
+        "multipliers": table.multipliers,
+        "head_starts": table.head_starts,
+        "head_rows": table.head_rows,
+        "head_dims": table.head_dims,
+        "taps": table.taps,
+        "end_token": table.end_token,
+    }
 
 
 def _routing_facts(routing: Routing) -> Facts:

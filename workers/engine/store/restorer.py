@@ -1,19 +1,20 @@
-"""Fills a job's pages from the store, while other jobs run."""
+"""Fills a job's pages, and its slot, from the store, while other jobs run."""
 
 import logging
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, TypeAlias
 
-from moeray.kernels.ops import PAGE_TOKENS
 from moeray.workers.engine.job import Job
 from moeray.workers.engine.scheduler import Scheduler
+from moeray.workers.engine.slots import SlotPool
 from moeray.workers.engine.store.background import Background
-from moeray.workers.engine.store.blocks import Block, blocks_per_call
+from moeray.workers.engine.store.blocks import SNAPSHOT, Block, blocks_per_call
 from moeray.workers.engine.store.saver import Saver
 from moeray.workers.engine.store.seeded_store import SeededStore
 from moeray.workers.models.step import Model
@@ -22,6 +23,8 @@ from moeray.workers.models.step import Model
 PATIENCE_SECONDS = 2.0
 PATIENCE_SECONDS_PER_TOKEN = 2e-4
 LOADS_AT_ONCE = 3  # so that the disk works while other blocks are checked, sent and copied
+
+Load: TypeAlias = Future[list[Block]]
 
 log = logging.getLogger(__name__)
 
@@ -50,15 +53,20 @@ class Restorer:
     def busy(self) -> bool:
         return bool(self._reads)
 
-    def start(self, job: Job, first: int = 0) -> None:
-        """Pause a job until the store has given what it has, from the page at `first` on."""
+    def start(self, job: Job, first: int = 0, most: int = sys.maxsize) -> None:
+        """Pause a job until the store has given what it has, of its pages `first` to `most`."""
         self._drop(job)
         stuck = self._overdue is not None and not self._overdue.done()
-        if stuck or first >= job.reusable_pages or not self._store.seed.done():
+        if stuck or first >= (most := min(most, job.reusable_pages)) or not self._store.seed.done():
             return
-        keys = job.keys[first : job.reusable_pages]
-        match = self._threads.submit(lambda: self._store.match(keys))
-        self._await(job, match, lambda stored: self._matched(job, first + stored))
+        keys, needs_snapshot = job.keys[first:most], self._scheduler.slots is not None
+
+        def match() -> tuple[int, int]:
+            count = self._store.match(keys)
+            usable = self._store.last_snapshot(keys[:count]) if needs_snapshot else count
+            return first + count, first + usable
+
+        self._await(job, self._threads.submit(match), lambda found: self._matched(job, *found))
 
     def pump(self, seconds: float) -> None:
         """Take in what has arrived, and what arrives within `seconds`."""
@@ -97,29 +105,61 @@ class Restorer:
             self.errors += 1
             log.warning("The cache folder gave no answer, so a chunk is computed: %r", error)
 
-    def _matched(self, job: Job, stored: int) -> None:
-        # The store may have lost pages that the pool still has, and it keeps no orphans.
-        self._saver.add(job, range(stored, job.full_pages))
-        starts = range(job.full_pages, stored, self._per_call)
-        loads = (self._load(job.keys[at : min(at + self._per_call, stored)]) for at in starts)
-        self._take(job, deque(islice(loads, LOADS_AT_ONCE)), loads)
+    def _matched(self, job: Job, stored: int, usable: int) -> None:
+        """The store has that many of the job's pages, and could take it to the end of `usable`."""
+        # It may have lost what the pool still has, and it keeps no orphans.
+        self._saver.add(job, range(stored, job.found))
+        if (slots := self._scheduler.slots) and (own := slots.latest(job)) and own.place > usable:
+            self._saver.add_snapshots([own])
+        job.seen = max(job.seen, stored)
+        goal = max(usable, self._scheduler.resumable(job, stored))
+        starts = range(job.found, goal, self._per_call)
+        loads = (self._load(job.keys[at : min(at + self._per_call, goal)]) for at in starts)
+        self._take(job, goal, deque(islice(loads, LOADS_AT_ONCE)), loads)
 
-    def _load(self, keys: list[bytes]) -> Future[list[Block]]:
+    def _load(self, keys: list[bytes]) -> Load:
         return self._threads.submit(lambda: self._store.load(keys))
 
-    def _take(
-        self, job: Job, started: deque[Future[list[Block]]], later: Iterator[Future[list[Block]]]
-    ) -> None:
+    def _take(self, job: Job, goal: int, started: deque[Load], later: Iterator[Load]) -> None:
         """Copy in the loads in order, until one comes up short."""
 
         def loaded(blocks: list[Block]) -> None:
-            if len(blocks) == self._per_call:
+            if whole := len(blocks) == self._per_call:
                 started.extend(islice(later, 1))
-                self._take(job, started, later)
-            for block in blocks:
-                self._model.write_page(job.pages[job.full_pages], block.arrays)
-                self._scheduler.commit(job, (job.full_pages + 1) * PAGE_TOKENS, reused=True)
-                self.tokens += PAGE_TOKENS
+            try:
+                for block in blocks:
+                    self._model.write_page(job.pages[job.found], block.arrays)
+                    self._scheduler.attach(job, job.found + 1)
+            finally:
+                self._resume(job)
+            self._take(job, goal, started if whole else deque(), later)
 
         if started:
             self._await(job, started.popleft(), loaded)
+        elif slots := self._scheduler.slots:
+            self._take_snapshot(job, goal, slots)
+
+    def _take_snapshot(self, job: Job, goal: int, slots: SlotPool) -> None:
+        """Where it or a page before it proves to be damaged, an earlier one may still serve."""
+
+        def loaded(blocks: list[Block]) -> None:
+            if not blocks:
+                return self.start(job, job.full_pages, goal - 1)
+            slot = slots.pool.allocate()
+            try:
+                self._model.write_snapshot(slot, blocks[0].arrays[SNAPSHOT])
+                slot = slots.pool.settle(slot, key)
+            finally:
+                slots.pool.release(slot)
+            self._resume(job)
+
+        if job.found < goal:
+            self.start(job, job.full_pages, job.found)
+        elif job.full_pages < goal:
+            key = job.keys[goal - 1]
+            self._await(job, self._threads.submit(lambda: self._store.load_snapshot(key)), loaded)
+
+    def _resume(self, job: Job) -> None:
+        before = job.computed
+        self._scheduler.resume(job)
+        self.tokens += job.computed - before

@@ -4,15 +4,19 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from moeray.kernels.ops import Tensor
+from moeray.workers.models.mixers.delta_net import DeltaNet, DeltaNetSpec
 from moeray.workers.models.mixers.grouped import GroupedAttention, GroupedSpec
 from moeray.workers.models.mixers.latent import LatentAttention, LatentSpec
 from moeray.workers.models.mixers.mixer import Mixer
+from moeray.workers.models.mixers.pooled import PooledAttention, PooledSpec
 from moeray.workers.models.mixers.sparse import SparseAttention, SparseSpec
 from moeray.workers.models.weights import WeightSource
 from moeray.workers.spec import MixerSpec
 
 MIXERS: dict[type[MixerSpec], Callable[[Any, WeightSource, Mapping[str, Tensor]], Mixer[Any]]] = {
+    DeltaNetSpec: DeltaNet,
     GroupedSpec: GroupedAttention,
     LatentSpec: LatentAttention,
+    PooledSpec: PooledAttention,
     SparseSpec: SparseAttention,
 }

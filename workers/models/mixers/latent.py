@@ -80,6 +80,9 @@ class LatentSpec(MixerSpec):
             "attended": Buffer(self.heads * self.value_dims),
         }
 
+    def ropes(self) -> Sequence[Rope]:
+        return (self.rope,)
+
     def paged_arrays(self) -> dict[str, PagedArray]:
         key = RotatedKeys(self.kv_rank, self.latent_dims, self.rope.dims, self.rope)
         return {"kv": PagedArray(self.latent_dims, (key,))}
@@ -144,18 +147,19 @@ class LatentAttention(Mixer[Spec]):
 
     def project(self, ops: Ops, b: MixerBuffers, queries: bool = True) -> None:
         spec, adjacent = self.spec, self.spec.rope.adjacent_pairs
+        cos_sin = b.cos_sin[spec.rope]
         row, query_latent, query = (b.own[name] for name in ("kv", "query_latent", "queries"))
         first = (self._query_down, query_latent) if spec.query_rank else (self._query, query)
         ops.project(b.hidden, *[first] * queries, (self._down, row[:, : spec.latent_dims]))
         latent = row[:, : spec.kv_rank]
         ops.rms_norm(latent, self._norm, spec.norm_eps, latent)
-        ops.rotate(row[:, None, spec.kv_rank : spec.latent_dims], b.cos_sin, adjacent)
+        ops.rotate(row[:, None, spec.kv_rank : spec.latent_dims], cos_sin, adjacent)
         if not queries:
             return
         if spec.query_rank:
             ops.rms_norm(query_latent, self._query_norm, spec.norm_eps, query_latent)
             ops.project(query_latent, (self._query, query))
-        ops.rotate(by_head(query, spec.heads)[:, :, spec.nope_dims :], b.cos_sin, adjacent)
+        ops.rotate(by_head(query, spec.heads)[:, :, spec.nope_dims :], cos_sin, adjacent)
 
     def mix(self, ops: Ops, b: MixerBuffers) -> None:
         queries, out = (by_head(b.own[name], self.spec.heads) for name in ("queries", "attended"))

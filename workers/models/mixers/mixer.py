@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from moeray.kernels.ops import Batch, Ops, Tensor
-from moeray.workers.spec import MixerSpec
+from moeray.workers.spec import MixerSpec, Rope
 
 Spec = TypeVar("Spec", bound=MixerSpec)
 HEAD_STEP = 32  # the kernels take heads, and parts of them, in multiples of this
@@ -18,7 +18,7 @@ class MixerBuffers:
 
     batch: Batch
     hidden: Tensor  # the input
-    cos_sin: Tensor  # of its rope, if it has one
+    cos_sin: Mapping[Rope, Tensor]
     own: Mapping[str, Tensor]  # those that it declared
     out: Tensor
 
@@ -30,7 +30,7 @@ class Mixer(ABC, Generic[Spec]):
     """
 
     def __init__(self, spec: Spec, state: Mapping[str, Tensor]) -> None:
-        """`state` has its paged arrays, [pages, rows, dims], and the others, [slots, ...]."""
+        """`state` has the arrays that it declared, each [pages or slots, rows, dims]."""
         self.spec, self.state = spec, state
 
     @abstractmethod
@@ -44,10 +44,7 @@ class Mixer(ABC, Generic[Spec]):
 
     @abstractmethod
     def mix(self, ops: Ops, b: MixerBuffers) -> None:
-        """Fill `out`. The step may yet be void, so a sequence's slot must stay valid."""
-
-    def commit(self, ops: Ops, slots: Tensor, counts: Tensor) -> None:
-        """Advance each of `slots` by the first `counts` of the tokens that it had in the step."""
+        """Fill `out`."""
 
 
 def by_head(x: Tensor, heads: int) -> Tensor:

@@ -14,6 +14,7 @@ from moeray.workers.spec import (
     Facts,
     MixerSpec,
     PagedArray,
+    Rope,
     RotatedKeys,
     Weight,
     unless_default,
@@ -80,9 +81,7 @@ class SparseSpec(LatentSpec):
         return facts
 
     def unsupported(self) -> str | None:
-        if self.indexer.dims % HEAD_STEP or self.indexer.dims > MOST_INDEX_DIMS:
-            return f"index heads of {self.indexer.dims} values"
-        return super().unsupported()
+        return unsupported_index(self.indexer.dims) or super().unsupported()
 
     def operations(self, depth: int, expanded: bool = False) -> int:
         indexer = self.indexer
@@ -106,9 +105,13 @@ class SparseSpec(LatentSpec):
         return self.shared
 
 
+def unsupported_index(dims: int) -> str | None:
+    return f"index heads of {dims} values" if dims % HEAD_STEP or dims > MOST_INDEX_DIMS else None
+
+
 class Indexer:
-    def __init__(self, spec: IndexerSpec, rope_dims: int, weights: WeightSource) -> None:
-        self._spec, self._rope_dims = spec, rope_dims
+    def __init__(self, spec: IndexerSpec, rope: Rope, weights: WeightSource) -> None:
+        self._spec, self._rope = spec, rope
         self._query, self._key, self._weights = (
             weights.matrix(f"indexer.{part}") for part in ("attn_q_b", "attn_k", "proj")
         )
@@ -119,12 +122,14 @@ class Indexer:
         key = b.own["kv"][:, -spec.dims :]
         ops.project(b.hidden, (self._key, key), (self._weights, b.own["index_weights"]))
         ops.layer_norm(key, *self._norm, spec.norm_eps, key)
-        ops.rotate(key[:, None, : self._rope_dims], b.cos_sin, spec.adjacent_pairs)
+        ops.rotate(key[:, None, : self._rope.dims], b.cos_sin[self._rope], spec.adjacent_pairs)
 
     def choose(self, ops: Ops, b: MixerBuffers, cache: Tensor) -> None:
         queries = by_head(b.own["index_queries"], self._spec.heads)
         ops.project(b.own["query_latent"], (self._query, b.own["index_queries"]))
-        ops.rotate(queries[:, :, : self._rope_dims], b.cos_sin, self._spec.adjacent_pairs)
+        ops.rotate(
+            queries[:, :, : self._rope.dims], b.cos_sin[self._rope], self._spec.adjacent_pairs
+        )
         ops.choose(queries, b.own["index_weights"], cache, b.batch, b.own["chosen"])
 
 
@@ -133,7 +138,7 @@ class SparseAttention(LatentAttention[SparseSpec]):
         self, spec: SparseSpec, weights: WeightSource, state: Mapping[str, Tensor]
     ) -> None:
         super().__init__(spec, weights, state)
-        self._indexer = None if spec.shared else Indexer(spec.indexer, spec.rope.dims, weights)
+        self._indexer = None if spec.shared else Indexer(spec.indexer, spec.rope, weights)
 
     def project(self, ops: Ops, b: MixerBuffers, queries: bool = True) -> None:
         super().project(ops, b, queries)

@@ -1,6 +1,5 @@
-"""What a model keeps between steps: pages, which grow with the tokens, and slots, which do not."""
+"""State that grows with the tokens, in pages."""
 
-import math
 from bisect import bisect_left
 from collections.abc import Iterable
 
@@ -12,7 +11,7 @@ from moeray.workers.models.step import Capacity, Page
 from moeray.workers.spec import MixerSpec, ModelSpec
 
 
-class State:
+class Pages:
     """That of the layers in `held`, on their device.
 
     After its pages, an MTP layer has a spare one for each span of a step.
@@ -22,7 +21,6 @@ class State:
         self._ops = ops
         self.arrays: dict[int, dict[str, Tensor]] = {layer: {} for layer in held}
         self._stacks: dict[str, tuple[Tensor, slice]] = {}  # with their place in the model's
-        self._slotted: list[Tensor] = []
         for name, stack in spec.page_stacks.items():
             own = slice(bisect_left(stack.layers, held.start), bisect_left(stack.layers, held.stop))
             if not (layers := stack.layers[own]):
@@ -41,24 +39,16 @@ class State:
             for layer, rows in zip(layers, by_layer, strict=True):
                 drafts = layer == spec.main_layers
                 self.arrays[layer][stack.name] = pages[count - capacity.pages :] if drafts else rows
-        for layer in held:
-            for name, dims in spec.mixers[layer].sequence_arrays().items():
-                self.arrays[layer][name] = slots = ops.zeros((capacity.step_spans, *dims))
-                self._slotted.append(slots)
 
-    def read_page(self, page: int) -> Page:
+    def read(self, page: int) -> Page:
         """Only its own layers' part."""
         read = self._ops.read
         return {name: read(stack[:, page]).copy() for name, (stack, _) in self._stacks.items()}
 
-    def write_page(self, page: int, arrays: Page) -> None:
+    def write(self, page: int, arrays: Page) -> None:
         """From the whole model's."""
         for name, (stack, own) in self._stacks.items():
             self._ops.write(arrays[name][own], stack[:, page])
-
-    def clear_slot(self, slot: int) -> None:
-        for slots in self._slotted:
-            slots[slot] = 0
 
 
 def paged_bytes(mixers: Iterable[MixerSpec], kv_dtype: KvDtype) -> int:
@@ -69,15 +59,11 @@ def paged_bytes(mixers: Iterable[MixerSpec], kv_dtype: KvDtype) -> int:
 
 def mtp_hidden_bytes(spec: ModelSpec) -> int:
     """What an `MtpLayer` keeps on the host for each page."""
-    return 4 * spec.hidden * spec.mtp
+    return 4 * spec.residual_dims * spec.mtp
 
 
 def page_bytes(spec: ModelSpec, kv_dtype: KvDtype = "bf16") -> int:
     return paged_bytes(spec.mixers, kv_dtype) + mtp_hidden_bytes(spec)
-
-
-def slot_bytes(mixers: Iterable[MixerSpec]) -> int:
-    return sum(4 * math.prod(dims) for mixer in mixers for dims in mixer.sequence_arrays().values())
 
 
 def erase_from(spec: ModelSpec, page: Page, token: int) -> None:
