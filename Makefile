@@ -37,7 +37,7 @@ test-llama-cpp: .venv/installed-dev .venv/llama.cpp
 
 test-long: .venv/installed-dev
 	$(BIN)/pytest -m slow
-	$(BIN)/pytest tests/workers/engine/test_long_context.py --long-context 131072 --timeout 0
+	$(BIN)/pytest tests/workers/engine/test_long_*.py --long-context 131072 --timeout 0
 
 test-builds: .venv/installed-dev
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest tests/kernels/builds.py --timeout 1800

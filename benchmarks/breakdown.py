@@ -33,10 +33,12 @@ from moeray.workers.planning.plan import Plan
 PARTS = {
     "Experts": (),
     "Projections": ("project", "mlp"),
-    "Attention": ("attend_grouped", "attend_latent", "choose", "attend_sparse"),
+    "Attention": ("attend_grouped", "attend_latent", "choose", "attend_sparse", "attend_groups"),
+    "Recurrence": ("convolve", "delta_rule"),
     "Norms, rope, routing": (
         *("embed", "gather", "add", "add_bias", "rms_norm", "layer_norm"),
-        *("route", "rotate", "store"),
+        *("route", "rotate", "store", "gate", "gate_by_dot", "gate_by_match"),
+        *("sum_streams", "add_to_streams"),
     ),
 }
 
@@ -79,6 +81,8 @@ def main() -> None:
     args = parser.parse_args()
 
     checkpoint, _ = open_checkpoint(args.model)
+    if checkpoint.spec.has_sequence_state:
+        args.depth = 0  # the only position at which a slot can start again and again
     cpus = sorted(os.sched_getaffinity(0))
     threads, length = ThreadPool(cpus), args.depth + max(args.tokens)
     read, multiply = ceilings(threads)
@@ -101,7 +105,8 @@ def main() -> None:
         times, end = defaultdict(list), time.monotonic() + args.seconds
         while time.monotonic() < end:
             for name, decoder in variants.items():
-                span = Span(random.integers(300, 4000, tokens).tolist(), args.depth, pages)
+                text = random.integers(300, 4000, args.depth + tokens).tolist()
+                span = Span(text[args.depth :], args.depth, pages, text=text)
                 began = time.perf_counter()
                 decoder.forward([span])
                 times[name].append(1e3 * (time.perf_counter() - began) / tokens)

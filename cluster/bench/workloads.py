@@ -12,6 +12,7 @@ from moeray.kernels.ops import PAGE_TOKENS
 from moeray.workers.errors import UserError
 
 TOKEN_IDS = range(300, 4000)  # ordinary tokens in any real vocabulary
+REPEATED_TOKENS = 8  # by a server that keeps its recurrent state a little before a prompt's end
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ class Depth:
             cached = list(threads.map(ask, prompts))
             seconds = time.perf_counter() - started
         for count in cached:
-            if count not in (depth, depth + 1):  # one more token may match by chance
+            if not depth - REPEATED_TOKENS <= count <= depth + 1:  # one may match by chance
                 raise UserError(
                     f"The server had {count} prompt tokens cached, where {workload.name} needs "
                     f"{depth}. Turn its prefix cache on, with room for the whole prompt."

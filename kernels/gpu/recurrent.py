@@ -77,7 +77,8 @@ def remember(
 
 @triton.jit(do_not_specialize=["tokens"])
 def advance(
-    x, x_token, history, history_slot, positions, slots, tokens, DIMS: tl.constexpr, TILE: tl.constexpr,
+    x, x_token, history, history_slot, positions, slots, tokens,
+    DIMS: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     """Last, on the same grid: each slot's newest inputs join its history."""
     token, channel = tl.program_id(0), tl.program_id(1) * TILE + tl.arange(0, TILE)
@@ -114,7 +115,7 @@ def delta_rule(
 
         state = tl.load(matrices + own, inside[:, None] & (start > 0), 0.0)
         for position in range(tl.load(folded + own, start > 0, 0.0).to(tl.int32), start):
-            entry = log + position % RING * (2 * DIMS + 16)
+            entry = log + position % RING.value * (2 * DIMS + 16)
             change = (
                 tl.load(entry + row, inside, 0.0)[:, None] * tl.load(entry + DIMS + column)[None, :]
             )

@@ -25,7 +25,7 @@ LIMIT = 0.04  # the expert workers round activations to 8 bits
 @pytest.fixture
 def rig(device, tiny, few_programs):
     def slot_for_one(card):
-        return replace(card, slot_bytes=RING_HEADER_BYTES + card.packed[LAYER].nbytes)
+        return replace(card, ring_slot_bytes=RING_HEADER_BYTES + card.packed[LAYER].nbytes)
 
     def make(**settings):
         model, hosts = load(tiny[0], device, stream_from=THRESHOLD, edit=slot_for_one, **settings)

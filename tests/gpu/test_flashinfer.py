@@ -103,7 +103,7 @@ def module(monkeypatch):
 
 def planned(heads, cache, batch, lengths, replayed):
     maker = AttentionMaker(CPU, flashinfer=True)
-    maker.kernels = "flashinfer"  # so that a refusal is raised
+    maker._settled[heads] = "flashinfer"  # so that a refusal is raised
     return maker.planned(heads, cache, batch, lengths, replayed)
 
 

@@ -1,5 +1,7 @@
 """Checks of the operations on slots and gates, for the `Ops` of any device."""
 
+from itertools import pairwise
+
 import numpy as np
 
 from moeray.kernels.ops import PAGE_TOKENS, REWIND_TOKENS, RING_ROWS, Batch, DeltaInputs, DeltaState
@@ -56,13 +58,11 @@ class DeltaRule:
         self._decay = -np.geomspace(1e-3, 40, heads, dtype=np.float32), normal(0, heads)
         ends = np.cumsum([0, *(heads * n for n in DeltaState.widths(dims).values())]).tolist()
         memory = poisoned(ops, ends[-1])
-        parts = (
-            memory[:, a:b].reshape(SLOTS, heads, -1) for a, b in zip(ends, ends[1:], strict=False)
-        )
+        parts = (memory[:, a:b].reshape(SLOTS, heads, -1) for a, b in pairwise(ends))
         self._state = DeltaState(*parts)
 
     def _parts(self, x):
-        parts = [x[:, a:b] for a, b in zip(self._cuts, self._cuts[1:], strict=False)]
+        parts = [x[:, a:b] for a, b in pairwise(self._cuts)]
         return [part.reshape(len(x), -1, self._dims) for part in parts[:3]] + parts[3:]
 
     def run(self, x, batch):

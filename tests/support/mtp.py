@@ -121,6 +121,6 @@ def guess_each(model, tokens, pages, first: int = 1) -> np.ndarray:
     """Our logits for the rows of `MtpReference.logprobs`, after a prompt of `first` tokens."""
     done, rows = 0, []
     for position in range(first, len(tokens)):
-        compute(model, Span(tokens[done:position], done, pages))
+        compute(model, Span(tokens[done:position], done, pages, text=tokens))
         rows.append(guess(model, tokens[position], done := position, pages))
     return np.stack(rows)

@@ -110,6 +110,7 @@ def quantize_folder(folder: Path, scheme: str, model):
 
 
 def _in_memory(state, name: str) -> torch.Tensor:
+    name = name.replace("language_model.", "")
     if not (match := _EXPERT.fullmatch(name.replace("block_sparse_moe", "mlp"))):
         return state[name]
     experts, index, part = match.groups()

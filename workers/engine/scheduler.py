@@ -52,7 +52,8 @@ class Scheduler:
         self.running: list[Job] = []  # by precedence
         self.preemptions = 0
         self._step_tokens, self._step_logits = capacity.step_tokens, capacity.step_logits
-        self.max_running = min(capacity.step_spans, capacity.step_logits, capacity.step_tokens)
+        self.max_spans = min(capacity.step_spans, capacity.step_logits, capacity.step_tokens)
+        self.max_running = self.max_spans
         self.slots = SlotPool(capacity.slots) if has_slots else None
         if has_slots:
             self.max_running = min(self.max_running, most_running(capacity.slots))

@@ -10,6 +10,7 @@ from moeray.cluster.cache.store import DiskStore
 from moeray.cluster.channels.link_server import LinkServer
 from moeray.cluster.cli import app
 from moeray.workers.engine.engine import Engine
+from moeray.workers.models.slots import snapshot_bytes
 from tests.cluster.scripted import ScriptedServer, eventually
 from tests.workers.engine.fakes import seed_of
 
@@ -20,7 +21,10 @@ class CachingServer(ScriptedServer):
     def __init__(self, model, folder, size=1 << 30, seed=SEED):
         super().__init__()
         self.stuck, self.waiting = set(), 0  # methods that never answer; their open calls
-        self.store, self.form = DiskStore(folder, size), PageForm.of(seed, model.read_page(0))
+        self.store, self.form = (
+            DiskStore(folder, size),
+            PageForm.of(seed, model.read_page(0), snapshot_bytes(model.spec)),
+        )
         self._worker = LinkServer("127.0.0.1", "attention-0")
         self.engine = Engine(model, self._worker.emit, store=self.store, seed=seed_of(seed))
         self._worker.start(self.engine)

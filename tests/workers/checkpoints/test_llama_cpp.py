@@ -29,6 +29,7 @@ SEPARATOR = "\n__ggml_vocab_test__\n"
         ("llama-bpe", "llama-bpe"),
         ("llama-bpe", "glm4"),  # GLM cuts and merges as Llama 3 does
         ("qwen2", "qwen2"),
+        ("qwen35", "qwen35"),
         ("refact", "refact"),
         ("starcoder", "smollm"),
     ],

@@ -52,7 +52,7 @@ class Speculator:
         self.drafter, self.costs = drafter, Costs()
         self.seconds = 0.0  # spent in the drafter
         self._scheduler = scheduler
-        self._most_tokens = min(MOST_TOKENS, scheduler.max_running)
+        self._most_tokens = min(MOST_TOKENS, scheduler.max_spans)
         self._engine_odds = AcceptanceRates()
         self._odds: dict[Job, AcceptanceRates] = {}
         self._drafts: list[Draft] = []  # of the step in progress
