@@ -155,6 +155,8 @@ class DiskStore(BlockReader):
             os.unlink(self._path(key))
             self._evicted += 1
         index.remove(key)
+        if (snapshot := snapshot_key(key)) in index.entries:
+            self._evict(snapshot)
 
     def _start_scan(self) -> None:
         self._written = 0

@@ -80,9 +80,10 @@ def test_a_named_prefix_carries_its_snapshot_to_another_server(serve, tmp_path):
     with serve("second") as server:
         assert server.http.put("/cache/import", content=exported).json() == named
         assert sum(path.stat().st_size for path in files(tmp_path / "second")) == named["bytes"]
-        assert server.ask(prompt) == answer and answer[1] == 256
-        assert server.http.delete("/cache?name=doc").json()["freed_bytes"] >= named["bytes"]
+        assert server.http.delete("/cache?name=doc").json()["freed_bytes"] == named["bytes"]
         assert files(tmp_path / "second") == []
+        server.http.put("/cache/import", content=exported)
+        assert server.ask(prompt) == answer and answer[1] == 256
 
 
 def test_a_pin_keeps_the_snapshot_and_a_name_without_it_is_not_whole(serve, tmp_path):
