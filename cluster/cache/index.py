@@ -3,10 +3,11 @@
 import heapq
 from collections import Counter
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from moeray.workers.engine.keys import snapshot_key
 
-LAST_WORTH = 16  # times that of another snapshot, if none follows it: a conversation goes on there
+LIKELY_WORTH = 16  # times that of another, for a likely snapshot or the last of its branch
 
 
 @dataclass(slots=True)
@@ -14,6 +15,12 @@ class Entry:
     parent: bytes | None
     size: int
     used: int  # nanoseconds since the epoch
+    likely: bool = False  # as `Block` has it
+
+
+class Gap(NamedTuple):
+    pages: int
+    before: bytes | None  # the snapshot at which it begins
 
 
 class Index:
@@ -26,6 +33,7 @@ class Index:
         self.entries: dict[bytes, Entry] = {}
         self.bytes = self.snapshot_bytes = 0
         self._snapshots: dict[bytes, bytes] = {}  # by the page that each follows
+        self._gaps: dict[bytes, Gap] = {}  # by snapshot, as they were at the last thinning
         self._pinned: frozenset[bytes] = frozenset()
         self._children: Counter[bytes | None] = Counter()
         self._heap: list[tuple[int, bytes]] = []  # every leaf that is not pinned, among stale items
@@ -84,27 +92,38 @@ class Index:
 
         None if there is only one.
         """
-        gaps, followed = {}, set()
-        for page, key in self._snapshots.items():
-            gaps[key], before = self._gap(page)
-            followed.add(before)
+        gaps = self._measure_gaps()
+        followed = {gap.before for gap in gaps.values()}
 
         def worth(key: bytes) -> float:
-            age = max(now - self.entries[key].used, 0) + 10**9
-            return gaps[key] * (1 if key in followed else LAST_WORTH) / age
+            entry = self.entries[key]
+            weight = LIKELY_WORTH if entry.likely or key not in followed else 1
+            return weight * gaps[key].pages / (max(now - entry.used, 0) + 10**9)
 
         loose = gaps.keys() - self._pinned
         return min(loose, key=worth) if len(loose) > 1 else None
 
-    def _gap(self, page: bytes | None) -> tuple[int, bytes | None]:
-        """The pages since the snapshot before this page's, and that snapshot."""
+    def _measure_gaps(self) -> dict[bytes, Gap]:
+        """Only those that may have changed, since together they span nearly every page."""
+        pages, old = {key: page for page, key in self._snapshots.items()}, self._gaps
+        new = {key: self._gap(pages[key]) for key in pages.keys() - old.keys()}
+        changed = {gap.before for gap in new.values()} | (old.keys() - pages.keys())
+        self._gaps = new | {
+            key: self._gap(pages[key]) if gap.before in changed else gap
+            for key, gap in old.items()
+            if key in pages
+        }
+        return self._gaps
+
+    def _gap(self, page: bytes | None) -> Gap:
+        """From the snapshot before this page's."""
         for pages in range(len(self.entries)):
             if page is None or page not in self.entries:
-                return pages * (page is None), None
+                return Gap(pages * (page is None), None)
             if pages and page in self._snapshots:
-                return pages, self._snapshots[page]
+                return Gap(pages, self._snapshots[page])
             page = self.entries[page].parent
-        return 0, None  # a cycle
+        return Gap(0, None)  # a cycle
 
     def _is_loose(self, key: bytes) -> bool:
         page = self.entries[key].parent

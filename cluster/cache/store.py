@@ -119,7 +119,7 @@ class DiskStore(BlockReader):
         limit = min(self.limit.bytes, self._index.bytes + self._room_to_grow())
         if limit < size <= self.limit.bytes:
             raise OSError(errno.ENOSPC, "The disk is nearly full", str(self._root))
-        self._index.put(block.key, Entry(block.parent, size, now))
+        self._index.put(block.key, Entry(block.parent, size, now, block.likely))
         try:
             self._trim(limit)
             if block.key not in self._index.entries:

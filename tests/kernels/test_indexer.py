@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 
 from moeray.kernels.matrix import pack
-from moeray.kernels.ops import LatentMatrices
-from tests.kernels.test_attention import STEPS, Step
+from moeray.kernels.ops import PAGE_TOKENS, LatentMatrices
+from tests.kernels.cases import bf16, error
+from tests.kernels.test_attention import STEPS, Step, limit
 
 
 def choose(ops, s, queries, weights, top, size=None):
@@ -54,6 +55,34 @@ def test_real_shapes_at_depth_in_any_step(ops, rng):
     expected = best(*case)
     for size in (1, None):
         np.testing.assert_array_equal(choose(ops, *case, size), expected)
+
+
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize(("group", "top"), [(4, 12), (16, 3)])
+def test_whole_groups_are_chosen_and_attended_with_the_unfinished_one(ops, step, group, top, rng):
+    s = Step(ops, STEPS[step], 2 * 2 * 64, rng)
+    keys = [bf16(rng.standard_normal((len(rows), 32))).astype(np.float32) for rows in s.rows]
+    index = np.full((len(s.cache), PAGE_TOKENS // group, 32), 0xFFFF, np.uint16)
+    ops.store(np.concatenate(keys), s.whole, index)
+    index_queries, _ = random_queries(s, 9, 32, rng)
+    chosen = np.full((s.tokens, (top + 1) * group - 1), -7, np.int32)
+    ops.choose(index_queries, None, index, s.batch, chosen)
+    for t, (owner, position) in enumerate(zip(s.batch.owners, s.batch.positions, strict=True)):
+        whole = keys[owner][group - 1 : position + 1 : group]
+        scores = np.maximum(whole @ index_queries[t].T, 0).sum(axis=1)
+        groups = {*np.argsort(-scores, kind="stable")[:top], len(whole)}
+        expected = [at for at in range(position + 1) if at // group in groups]
+        assert chosen[t].tolist() == expected + [-1] * (len(chosen[t]) - len(expected))
+
+    queries = rng.standard_normal((s.tokens, 6, 64), np.float32)
+    ops.attend_groups(
+        queries, s.cache, s.batch, chosen, group, 0.125, out := np.zeros_like(queries)
+    )
+
+    def keys_and_values(rows):
+        return np.split(rows.reshape(-1, 4, 64).repeat(3, axis=1), 2, axis=1)
+
+    assert error(out, s.reference(queries, keys_and_values, 0.125, chosen)) < limit(ops)
 
 
 @pytest.mark.parametrize("period", [1, 4])

@@ -31,7 +31,7 @@ class LlamaCpp:
         self.checkout = checkout.absolute()
 
     def convert(self, folder: Path, out: Path, *flags: str) -> Path:
-        flags += "--outtype", "bf16", "--outfile", out
+        flags = "--outtype", "bf16", "--outfile", out, *flags
         self._run(sys.executable, "-c", _CONVERT, folder, *flags)
         return out
 

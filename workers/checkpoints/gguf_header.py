@@ -32,6 +32,7 @@ _SCALARS: dict[int, str] = {
     Kind.BOOL: "?",
 }
 _TYPE_NAMES = {kind.value: kind.name for kind in gguf.GGMLQuantizationType}
+_FP8_TABLE = "per_layer_token_embd.weight", 43  # its rows are looked up, so it needs no kernel
 _FIRST_IK_TYPE = 133
 # Far above any real header's, and low enough that a false one cannot exhaust memory.
 _MAX_HEADER_BYTES = 64 << 20
@@ -113,6 +114,8 @@ def _parse(path: Path, cursor: _Cursor) -> tuple[Fields, dict[str, StoredTensor]
 
 
 def _format(path: Path, tensor: str, type_id: int) -> str:
+    if (tensor, type_id) == _FP8_TABLE:
+        return "F8_E4M3"
     name = _TYPE_NAMES.get(type_id, f"number {type_id}")
     if name in FORMATS:
         return name

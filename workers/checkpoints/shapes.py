@@ -99,7 +99,8 @@ class _Unclaimed:
                 f"{tensor.path}: tensor {name} is {tensor.rows} x {tensor.columns}, but the "
                 f"model's settings make it {rows} x {columns}. {_MATCH}"
             )
-        if rows > 1 and columns % (block := FORMATS[tensor.format].block):
+        block = FORMATS[tensor.format].block if tensor.format in FORMATS else 1
+        if rows > 1 and columns % block:
             raise unsupported(
                 tensor.path, f"a width of {columns} in {name}, no multiple of {block}"
             )
@@ -130,14 +131,17 @@ def _take_table(left: _Unclaimed, spec: ModelSpec) -> tuple[StoredTensor, ...]:
     names = [
         *itertools.takewhile(left.__contains__, (f"{TABLE}.{shard}" for shard in itertools.count()))
     ] or [TABLE]
-    shards = tuple(
-        left.take(name, Weight(left.rows_of(name), spec.table.head_dims)) for name in names
-    )
+    shards = [left.take(name, Weight(left.rows_of(name), spec.table.head_dims)) for name in names]
     if len({(shard.format, shard.scales and shard.scales.values) for shard in shards}) > 1:
         raise unsupported(shards[0].path, "an n-gram table whose shards differ in type or scale")
-    if (scales := shards[0].scales) and scales.values.rows * scales.values.columns > 1:
+    format, factor = shards[0].format, left.drop(f"{TABLE}.scale")
+    if scales := shards[0].scales:
+        if scales.codes != "FP8":
+            raise unsupported(shards[0].path, f"an n-gram table in {scales.codes}")
+        format, factor = "F8_E4M3", scales.values
+    if factor and factor.rows * factor.columns > 1:
         raise unsupported(shards[0].path, "an n-gram table with more than one scale")
-    return shards
+    return tuple(replace(shard, format=format, scales=None, factor=factor) for shard in shards)
 
 
 def _split_joined(

@@ -57,6 +57,7 @@ class StoredTensor:
     rows: int
     columns: int
     scales: Scales | None = None
+    factor: "StoredTensor | None" = None  # of an n-gram table: one scale for all of it
     first_row: int = 0  # within the whole matrix
     precision: Precision = "any"
     # Of a vector: what GGUF's converter would have done to it.
@@ -109,13 +110,12 @@ class StoredTensor:
         return values
 
     def decode(self, rows: NDArray[np.uint8]) -> NDArray[np.float32]:
-        """Any of its rows, from their bytes in the file. All must have one scale, or none."""
-        if self.scales:
-            return (
-                _BYTE_VALUES[self.scales.codes][rows].reshape(len(rows), -1)
-                * self.scales.values.floats()
-            )
-        return np.array(gguf.dequantize(rows, gguf.GGMLQuantizationType[self.format]))
+        """Any of its rows, from their bytes in the file, if it has no `scales`."""
+        if self.format == "F8_E4M3":
+            values = _BYTE_VALUES["FP8"][rows].reshape(len(rows), -1)
+        else:
+            values = np.array(gguf.dequantize(rows, gguf.GGMLQuantizationType[self.format]))
+        return values * self.factor.floats() if self.factor else values
 
     def repeats(self, other: "StoredTensor") -> bool:
         """Whether it is a copy of another of its shape. It reads up to the first difference."""

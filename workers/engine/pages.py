@@ -62,3 +62,8 @@ class PagePool:
             self._cached[page] = None
         else:
             self._blank.append(page)
+
+    def demote(self, page: int) -> None:
+        """If it is cached, it gives way before the others."""
+        if page in self._cached:
+            self._cached.move_to_end(page, last=False)

@@ -20,6 +20,7 @@ class Snapshot(NamedTuple):
     place: int
     slot: int
     key: bytes
+    likely: bool = False  # as `Block` has it
 
 
 @dataclass(slots=True)
@@ -69,7 +70,7 @@ class SlotPool:
         self.pool.release(held.slot)
         if latest := held.latest:
             if latest.place >= held.kept + WORTHWHILE_PAGES:
-                self.unsaved.append(latest)
+                self.unsaved.append(latest._replace(likely=True))
             self.pool.release(latest.slot)
 
     def deepest(self, job: Job, pages: int) -> int:
@@ -123,6 +124,8 @@ class SlotPool:
         elif copies:
             loan.slot, loan.source = self.pool.allocate(), held.slot
         last = stop // PAGE_TOKENS
+        if rewinds and last > job.full_pages and not (self.pool.free or copies):
+            self._follow(held, None)  # a prompt has borrowed the spare slots
         for place in held.places.within(held.kept, job.full_pages, last):
             if not self.pool.free:
                 return stop if rewinds else max(loan.lasting) * PAGE_TOKENS
@@ -144,7 +147,8 @@ class SlotPool:
                 self.pool.release(slot)
                 continue
             key = job.keys[place - 1]
-            self._follow(held, snapshot := Snapshot(place, self.pool.settle(slot, key), key))
+            snapshot = Snapshot(place, self.pool.settle(slot, key), key, place in held.places.forks)
+            self._follow(held, snapshot)
             if place in loan.lasting:
                 held.kept = place
                 self.unsaved.append(snapshot)
@@ -159,8 +163,10 @@ class SlotPool:
             for slot in {loan.slot, *loan.snapshots.values()} - {self._held[job].slot}:
                 self.pool.release(slot)
 
-    def _follow(self, held: Holding, snapshot: Snapshot) -> None:
-        """One that only marked how far the job had come is the first to give way."""
+    def _follow(self, held: Holding, snapshot: Snapshot | None) -> None:
+        """One that only marked how far the job had come gives way first, then one in a reply."""
         if old := held.latest:
             self.pool.release(old.slot, spent=old.place != held.kept)
+            if old.place > held.places.prompt_end:
+                self.pool.demote(old.slot)
         held.latest = snapshot

@@ -13,6 +13,7 @@ from moeray.workers.engine.messages import Request
 
 WORTHWHILE_PAGES = 3  # fewer are computed again sooner than a snapshot is saved and read
 INTERVAL_PAGES = 32
+REPLY_PAGES = 4  # a reply may come back changed anywhere, if only in how it is tokenized
 OPENING_TOKENS = 16  # a template's opening of the reply, which the next prompt may spell otherwise
 FEWEST_TOKENS = WORTHWHILE_PAGES * PAGE_TOKENS + OPENING_TOKENS
 
@@ -35,7 +36,8 @@ class SnapshotPlaces:
         self._message_ends: list[int] = np.unique(ends // PAGE_TOKENS).tolist()
         # After the system prompt, and before thoughts that the template will drop.
         likely = *self._message_ends[:1], request.first_thought // PAGE_TOKENS
-        self.forks = {prompt_place(len(request.prompt))}
+        self.prompt_end = prompt_place(len(request.prompt))
+        self.forks = {self.prompt_end}
         self.forks |= {place for place in likely if place >= WORTHWHILE_PAGES}
 
     def within(self, kept: int, after: int, last: int) -> Iterator[int]:
@@ -48,7 +50,9 @@ class SnapshotPlaces:
             yield kept
 
     def _interval(self, kept: int) -> int:
-        """It ends early where a message does, since edits begin there."""
+        """In a prompt it ends early where a message does, since edits begin there."""
+        if kept >= self.prompt_end:
+            return kept + REPLY_PAGES
         longest = kept + INTERVAL_PAGES
         at = bisect_left(self._message_ends, longest + 1) - 1
         ended = self._message_ends[at] if at >= 0 else 0

@@ -101,6 +101,7 @@ ALTERNATING = (
 OWN = {"built-in": None, "forgetful": template_in("qwen3", True), "alternating": ALTERNATING}
 
 
+@pytest.mark.llama_cpp
 @pytest.mark.parametrize("name", [*OWN, *TEMPLATES])
 def test_any_history_opens_a_reply_and_loses_no_text(request, name):
     chat_format = ChatFormat(TOKENIZER, OWN[name] if name in OWN else published(request, name))

@@ -78,6 +78,7 @@ def test_with_the_built_in_template():
     run_loops(None, *TEMPLATES["deepseek-ai-DeepSeek-V3.2"])
 
 
+@pytest.mark.llama_cpp
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_with_a_published_template(request, name):
     run_loops(published(request, name), *TEMPLATES[name], replies_too=name != R1)

@@ -134,6 +134,12 @@ def test_safetensors_download_once_with_progress(hub, models):
         assert hub.resolve(REPO) == str(folder) and lost.exists()
 
 
+def test_a_model_with_settings_among_its_tensors_is_planned_and_downloaded(hub, models):
+    hub.publish(models.folder("flash-next"))
+    assert "n-gram table" in hub.resolve(REPO, PLAN)
+    assert open_checkpoint(hub.resolve(REPO))[0].spec.table
+
+
 def test_an_unknown_architecture_is_refused_before_its_weights_download(hub, models):
     hub.publish(models.folder("v2"))
     hub.files["config.json"] = b'{"model_type": "mamba"}'

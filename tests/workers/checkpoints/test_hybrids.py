@@ -32,8 +32,10 @@ def run(path, mtp=False):
     return load(open_checkpoint(path, mtp)[0], make_threads())
 
 
-@pytest.mark.parametrize("family", ["qwen3-next", "qwen3.5", "flash-next"])
-def test_fp8(tmp_path, monkeypatch, family):
+@pytest.fixture(params=["qwen3-next", "qwen3.5", "flash-next"])
+def fp8(request, tmp_path, monkeypatch):
+    """A model with the values that it has in `tmp_path`."""
+    family = request.param
     model = random_model(family, moe_intermediate_size=128, shared_expert_intermediate_size=128)
     copy.deepcopy(model).bfloat16().save_pretrained(tmp_path)
     save_tokenizer(tmp_path)
@@ -52,8 +54,23 @@ def test_fp8(tmp_path, monkeypatch, family):
 
     if family == "flash-next":
         edit_tensors(tmp_path, quantize_table)
+    return model
+
+
+def test_fp8(fp8, tmp_path):
     assert "FP8" in {tensor.format for tensor in open_checkpoint(tmp_path)[0].tensors.values()}
-    assert_right(logprobs(model, TOKENS), logits(run(tmp_path), TOKENS, 75))
+    assert_right(logprobs(fp8, TOKENS), logits(run(tmp_path), TOKENS, 75))
+
+
+@pytest.mark.parametrize("requantized", [False, True])
+def test_fp8_through_llama_cpps_defaults(llama_cpp, fp8, tmp_path, requantized):
+    """The converter keeps a table's codes. `llama-quantize` widens them, and keeps their scale."""
+    edit_json(tmp_path / "tokenizer_config.json", pad_token=EOS, unk_token=EOS)
+    path = llama_cpp.convert(tmp_path, tmp_path / "model.gguf", "--outtype", "auto", "--no-mtp")
+    if requantized:
+        path = llama_cpp.quantize(path, tmp_path / "wide.gguf", "F32")
+    assert all(shard.factor for shard in open_checkpoint(path)[0].table)
+    assert_right(logprobs(fp8, TOKENS), logits(run(path), TOKENS, 75))
 
 
 @pytest.mark.parametrize("family", HYBRIDS)

@@ -129,6 +129,44 @@ def test_a_follow_up_turn_repeats_at_most_256_tokens(server, rewrites):
         history += text(rng.choice([1, 20, 700]), 100 + turn)
 
 
+@pytest.mark.parametrize("kept", [255, 500, 717])
+def test_a_reply_may_come_back_changed_anywhere(server, kept):
+    reply, _ = server().ask(prompt := text(500, 0), 720)
+    assert server().ask([*prompt, *reply[:kept], END], 1)[1] <= 1 + 256
+
+
+def test_a_long_reply_does_not_push_its_prompts_snapshot_out_of_memory():
+    server, prompt = Server(slots=6), text(500, 0)
+    server.ask(prompt, 1500)
+    assert server.ask([*prompt, END], 1)[1] <= PAGE_TOKENS
+
+
+def test_streams_keep_their_snapshots_while_prompts_have_the_spare_slots(tmp_path):
+    server = Server(tmp_path, pages=2000, step_tokens=512, slots=18)
+    streams = [server.add(request_of(f"s{n}", text(300 + n % 2, n), 260)) for n in range(7)]
+    prompt = None
+    while any(job.length < 560 for job in streams):
+        if not (prompt and prompt.running):
+            seed = 10 + len(server.model.steps)
+            prompt = server.add(request_of(f"p{seed}", text(6000, seed), 1))
+        server.step()
+        server.flush()
+        check_slots(server)
+    for job in streams:
+        assert Server(tmp_path).ask([*job.tokens, END], 1)[1] <= 3 * PAGE_TOKENS
+
+
+def test_a_full_cache_keeps_what_the_next_user_turn_needs(tmp_path):
+    """A run of tool calls ends in a long reply. The template then drops every thought."""
+    server, history = Server(tmp_path, 2 * 14 * 8200), text(1500, 0)
+    for call in range(30):
+        reply, _ = server.ask(history, 100, first_thought=1400)
+        history = [*history, *reply, *text(100, call)]
+    server.ask(history, 1500, first_thought=1400)
+    kept = snapshots_in(tmp_path)
+    assert len(kept) <= 14 and {1400 // 64 * 64, (len(history) - 16) // 64 * 64} <= kept.keys()
+
+
 def test_an_edit_anywhere_repeats_at_most_2048(tmp_path):
     prompt = text(9000, 0)
     Server(tmp_path).ask(prompt)

@@ -11,6 +11,7 @@ from moeray.workers.checkpoints.families.family import Design, Family, Tensors, 
 from moeray.workers.checkpoints.families.qwen import assemble_qwen
 from moeray.workers.checkpoints.files import Fields, unsupported
 from moeray.workers.checkpoints.stored import StoredTensor
+from moeray.workers.errors import UserError
 from moeray.workers.models.mixers.pooled import PooledIndexerSpec, PooledSpec
 from moeray.workers.spec import NgramTable, Streams
 
@@ -55,6 +56,8 @@ def _table(config: Fields) -> NgramTable | None:
         return None
     if len(layers) > 1 or layers[0] not in range(1, layer_count(config) + 1):
         raise config.invalid("ple_layer_ids", "one of the layers, counting from 1")
+    if not any(name in config for name in _CONSTANTS):  # before a hub model's tensors are here
+        return None
     multipliers, starts, rows = (tuple(config.get(name, list)) for name in _CONSTANTS)
     numbers = all(type(n) is int and 0 <= n < 2**63 for n in (*multipliers, *starts, *rows))
     lengths = len(multipliers) - 1
@@ -83,6 +86,12 @@ def convert(config: Fields, saved: Tensors) -> tuple[Fields, dict[str, StoredTen
             constants[part] = tensor.raw().view(np.int64).ravel().tolist()
         else:
             raise unsupported(tensor.path, f"the tensor {match[0]}")
+    missing = [name for name in _CONSTANTS if name not in constants]
+    if missing and config.get("ple_layer_ids", list, []):
+        raise UserError(
+            f"{config.path.parent} lacks the n-gram table's tensor {missing[0]}. "
+            "Download the model again."
+        )
     tensors |= {f"{name}.weight_scale": scale for name in shards if scale}
     return Fields(config.path, config.values | constants), tensors
 

@@ -18,6 +18,7 @@ class Block:
     key: bytes  # 32 bytes
     parent: bytes | None  # the key of the page before it, or before the snapshot
     arrays: dict[str, NDArray[Any]]
+    likely: bool = False  # a snapshot where a later prompt is expected to part. Files do not say.
 
 
 class BlockStore(Protocol):

@@ -3,6 +3,8 @@
 import hashlib
 import json
 import logging
+import os
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +16,7 @@ from moeray.kernels.ops import PAGE_TOKENS
 from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.quantize import Quantize
 from moeray.workers.checkpoints.stamp import Stamp
+from moeray.workers.checkpoints.stored import StoredTensor
 from moeray.workers.engine.store.background import Background
 from moeray.workers.engine.store.facts import model_facts
 from moeray.workers.machine.private_files import write_private
@@ -50,8 +53,9 @@ def start_key_seed(checkpoint: Checkpoint, cache_dir: Path, numerics: Numerics) 
     """Compute the seed in the background. Started before the load, it shares the load's reads."""
 
     def key_seed() -> bytes:
+        memos = cache_dir / "fingerprints"
         facts = {
-            "weights": [file_digest(path, cache_dir / "fingerprints") for path in checkpoint.files],
+            "weights": [file_digest(path, memos, checkpoint.table) for path in checkpoint.files],
             "spec": model_facts(checkpoint.spec),
             "numerics": NUMERICS_VERSION,
             "page_tokens": PAGE_TOKENS,
@@ -65,7 +69,7 @@ def start_key_seed(checkpoint: Checkpoint, cache_dir: Path, numerics: Numerics) 
     return seed
 
 
-def file_digest(path: Path, memos: Path) -> str:
+def file_digest(path: Path, memos: Path, table: Sequence[StoredTensor] = ()) -> str:
     """A hash of every byte, since a fine-tune may differ in few. Remembered until a write."""
     with path.open("rb") as file:
         identity = (str(path.resolve()), *Stamp.of(file.fileno()))
@@ -80,6 +84,10 @@ def file_digest(path: Path, memos: Path) -> str:
         piece = memoryview(bytearray(16 << 20))
         while count := file.readinto(piece):
             digest.update(piece[:count])
+            start = file.tell() - count
+            if any(s.path == path and 0 <= start - s.offset <= s.nbytes - count for s in table):
+                # The load never reads these, and they would crowd out its huge pages.
+                os.posix_fadvise(file.fileno(), start, count, os.POSIX_FADV_DONTNEED)
     try:
         write_private(memo, [digest.digest()])
     except OSError as error:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, TypeAlias
 
+from moeray.kernels.ops import PAGE_TOKENS
 from moeray.workers.engine.job import Job
 from moeray.workers.engine.scheduler import Scheduler
 from moeray.workers.engine.slots import SlotPool
@@ -60,9 +61,12 @@ class Restorer:
         if stuck or first >= (most := min(most, job.reusable_pages)) or not self._store.seed.done():
             return
         keys, needs_snapshot = job.keys[first:most], self._scheduler.slots is not None
+        thought = job.request.first_thought // PAGE_TOKENS if needs_snapshot and not first else 0
 
         def match() -> tuple[int, int]:
             count = self._store.match(keys)
+            if thought:  # a run of tool calls does not need that snapshot until its end
+                self._store.last_snapshot(keys[: min(thought, count)])
             usable = self._store.last_snapshot(keys[:count]) if needs_snapshot else count
             return first + count, first + usable
 

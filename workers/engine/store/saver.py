@@ -32,6 +32,7 @@ class Unsaved:
     key: bytes
     parent: bytes | None
     snapshot: bool = False
+    likely: bool = False
 
     @property
     def place(self) -> tuple[int, bool]:
@@ -65,8 +66,8 @@ class Saver:
 
     def add_snapshots(self, snapshots: Iterable[Snapshot]) -> None:
         """After the pages that they follow."""
-        for _, slot, key in snapshots:
-            self._queue(Unsaved(slot, snapshot_key(key), key, snapshot=True))
+        for _, slot, key, likely in snapshots:
+            self._queue(Unsaved(slot, snapshot_key(key), key, snapshot=True, likely=likely))
 
     def pump(self) -> None:
         while self._calls and self._calls[0][0].done():
@@ -123,7 +124,7 @@ class Saver:
                 return {SNAPSHOT: self._model.read_snapshot(unsaved.index)}
             return self._model.read_page(unsaved.index)
 
-        blocks = [Block(unsaved.key, unsaved.parent, arrays(unsaved)) for unsaved in batch]
+        blocks = [Block(u.key, u.parent, arrays(u), u.likely) for u in batch]
         self._calls.append((self._thread.submit(partial(self._store.save, blocks)), batch))
         self._in_flight[batch[0].snapshot] += len(batch)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 
 from moeray.workers.engine.keys import snapshot_key, stored_key
 from moeray.workers.engine.store.blocks import SNAPSHOT, Block, BlockStore
@@ -35,7 +36,7 @@ class SeededStore:
     def _bound(self, block: Block) -> Block:
         parent = block.parent and self._bind(block.parent)
         key = snapshot_key(parent) if parent and SNAPSHOT in block.arrays else self._bind(block.key)
-        return Block(key, parent, block.arrays)
+        return replace(block, key=key, parent=parent)
 
     def _bind(self, key: bytes) -> bytes:
         return stored_key(self.seed.result(), key)

@@ -10,16 +10,16 @@ from moeray.cluster.planning.numerics import numerics_of
 from moeray.cluster.settings import DeploySettings
 from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.open import open_checkpoint
-from moeray.workers.engine.keys import page_key, root_key, stored_key
+from moeray.workers.engine.keys import page_key, root_key, snapshot_key, stored_key
 from moeray.workers.engine.store import fingerprint
 from moeray.workers.engine.store.facts import model_facts
 from moeray.workers.models.step import Capacity
-from tests.support.families import FAMILIES
+from tests.support.families import FAMILIES, HYBRIDS
 from tests.support.mtp import MtpReference
 from tests.support.running import load, make_threads
 from tests.workers.engine.fakes import SPEC
 
-# What the first release gave for each test model: its seed, and the arrays of its blocks.
+# For each test model: its seed and the arrays of its blocks, in the first release that ran it.
 STORED = json.loads(Path(__file__).with_name("format-1.json").read_text())
 
 
@@ -40,6 +40,7 @@ def seed_for(path, spec=SPEC, expert_workers_here=0, **flags):
 def test_keys_are_those_of_blocks_already_on_users_disks():
     key = page_key(page_key(root_key("salt"), range(64)), range(64, 128))
     assert stored_key(bytes(32), key).hex()[:32] == "02e5813eef309f16c07147af0d6f12de"
+    assert snapshot_key(key).hex()[:32] == "f30db55d410751586aacb0cf1b26253e"
 
 
 @pytest.mark.parametrize("name", STORED)
@@ -50,13 +51,14 @@ def test_each_family_has_the_seed_and_the_arrays_of_stored_blocks(models, weight
     else:
         path = models.gguf(family) if form else models.folder(family)
     checkpoint, _ = open_checkpoint(path, form == "mtp")
-    page = load(checkpoint, make_threads(), Capacity(1, 64)).read_page(0)
+    model = load(checkpoint, make_threads(), Capacity(1, 64))
+    page = model.read_page(0) | ({"snapshot": model.read_snapshot(0)} if family in HYBRIDS else {})
     arrays = {key: f"{a.dtype} {'x'.join(map(str, a.shape))}" for key, a in page.items()}
     assert [seed_for(weights, checkpoint.spec).hex()[:32], arrays] == STORED[name]
 
 
 def test_every_family_has_a_stored_seed():
-    assert STORED.keys() >= {*FAMILIES, *(f"{family} gguf" for family in FAMILIES)}
+    assert STORED.keys() >= {name + form for name in FAMILIES | HYBRIDS for form in ("", " gguf")}
 
 
 @pytest.mark.parametrize(
@@ -93,7 +95,7 @@ def altered(value):
         yield not value if isinstance(value, bool) else value + type(value)(1)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES | HYBRIDS)
 def test_no_setting_of_a_model_is_missing_from_its_facts(models, family):
     spec = open_checkpoint(models.folder(family))[0].spec
     others = list(altered(spec))
