@@ -1,5 +1,6 @@
 """The engine on a model with fixed state, which refuses any slot that is not its sequence's."""
 
+import os
 import random
 import time
 import zlib
@@ -187,6 +188,13 @@ def test_thoughts_that_a_template_drops_part_at_a_snapshot(server):
     prompt = text(3000, 0)
     server().ask(prompt, first_thought=1500)
     assert server().ask([*prompt[:1500], *text(10, 1)])[1] <= PAGE_TOKENS + 10
+
+
+def test_that_snapshot_counts_as_used_while_the_thoughts_stay(tmp_path):
+    Server(tmp_path).ask(prompt := text(3000, 0), first_thought=1500)
+    os.utime(path := snapshots_in(tmp_path)[1472], (1, 1))
+    Server(tmp_path).ask([*prompt, *text(10, 1)], first_thought=1500)
+    assert path.stat().st_mtime > 1
 
 
 def test_where_two_prompts_parted_a_third_goes_on(server):
