@@ -20,12 +20,14 @@ from moeray.cluster.bench.workloads import TOKEN_IDS
 from tests.e2e.server import COMMAND
 
 REPLY_TOKENS = 64
+OPENING = [5, 6]  # stands for `<think>` and a line break
 HEADING = "| Server | First half | Restart | Next turn | The rest | In all | Tokens computed |"
 
 
-def converse(command: list[str], tokens: int, turns: int) -> str:
+def converse(command: list[str], tokens: int, turns: int, opening: list[int]) -> str:
     history = random.Random(0).choices(TOKEN_IDS, k=tokens)
-    prompts = [history[: (tokens - REPLY_TOKENS) * turn // turns] for turn in range(1, turns + 1)]
+    ends = ((tokens - REPLY_TOKENS) * turn // turns for turn in range(1, turns + 1))
+    prompts = [history[:end] + opening for end in ends]
     first, (next_turn, *rest) = prompts[: turns // 2], prompts[turns // 2 :]
     marks, computed = [], 0
     for stretches in ([first], [[next_turn], rest]):
@@ -47,12 +49,15 @@ def main() -> None:
     parser.add_argument("--peer", type=shlex.split, help="time this command in place of moeray")
     parser.add_argument("--tokens", type=int, default=16_384, help="at the end")
     parser.add_argument("--turns", type=int, default=20)
+    parser.add_argument(
+        "--thoughts", action="store_true", help="each prompt opens a thought, which the next lacks"
+    )
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         # Random weights soon repeat themselves, which speculation would turn into a false gain.
         ours = [*COMMAND, "serve", args.model, "--cache-dir", folder, "--speculate", "off"]
         command = [*args.peer, "-m", args.model] if args.peer else ours
-        row = converse(command, args.tokens, args.turns)
+        row = converse(command, args.tokens, args.turns, OPENING * args.thoughts)
     print(f"{HEADING}\n{'|---' * 7}|\n| {args.peer[0] if args.peer else 'moeray'} | {row} |")
 
 

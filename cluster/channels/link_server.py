@@ -44,14 +44,20 @@ class LinkServer:
     def __init__(
         self, host: str, name: str = "attention", coalesce: float = COALESCE_SECONDS
     ) -> None:
-        gate = Gate(host, self._admit).address
+        self._gate, self._guided = Gate(host, self._admit), Background("guided", GUIDED_AT_ONCE)
+        gate = self._gate.address
         self.address = LinkAddress(gate.host, gate.port, gate.secret, name)
         self._coalesce = coalesce
         self._outboxes: dict[str, _Outbox] = {}
         self._sent_at = 0.0
 
     def start(self, engine: Submits) -> None:
-        self._engine, self._guided = engine, Background("guided", GUIDED_AT_ONCE)
+        self._engine = engine
+
+    def close(self) -> None:
+        """Take no further connection, and no further grammar."""
+        self._gate.close()
+        self._guided.close()
 
     def emit(self, events: list[Event]) -> None:
         """On the engine's thread. Each send wakes the router and a client, on the same cores."""

@@ -128,6 +128,7 @@ class ScriptedServer:
     def __exit__(self, *_):
         self._server.should_exit = True
         self._thread.join(10)
+        self._worker.close()
 
     def reset(self):
         self.engine.reset()

@@ -25,6 +25,7 @@ class CachingServer(ScriptedServer):
             DiskStore(folder, size),
             PageForm.of(seed, model.read_page(0), snapshot_bytes(model.spec)),
         )
+        self._worker.close()
         self._worker = LinkServer("127.0.0.1", "attention-0")
         self.engine = Engine(model, self._worker.emit, store=self.store, seed=seed_of(seed))
         self._worker.start(self.engine)

@@ -26,6 +26,19 @@ from tests.workers.engine.fakes import FakeModel, expected, prompt_of, request_o
 REQUEST = request_of("a", prompt_of(300), 40, sampling=Sampling(seed=3, presence_penalty=1))
 
 
+STARTED = []
+
+
+@pytest.fixture(autouse=True)
+def _close_what_was_started():
+    """Thousands of leftover threads would slow every later test."""
+    yield
+    while STARTED:
+        link, engine = STARTED.pop()
+        engine.close(0)
+        link.close()
+
+
 class Workers:
     def __init__(self, count, recovery=30):
         self.statuses, self.engines = [Status()] * count, []
@@ -56,6 +69,7 @@ class Workers:
         self.model, model.after_step = model, fail
         self.engines.append(engine := Engine(model, link.emit, **options))
         link.start(engine)
+        STARTED.append((link, engine))
         self.statuses[index] = Status("ready", address=link.address)
         return self
 
