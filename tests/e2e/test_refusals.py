@@ -26,7 +26,7 @@ def refusal(model, *flags):
         (["--max-context", 5000], "at most 4096"),
         (["--chat-template", "absent.jinja"], "absent.jinja"),
         (["--expert-workers", 0, "--transport", "object-ref"], "needs expert workers"),
-        (["--max-context", 512, "--kv-tokens", 256], "from 512 to"),
+        (["--max-context", 512, "--kv-tokens", 256], "must hold a context of 512"),
         (["--context-shift", 4000], "too little to drop"),
         (["--context-shift", 0, "--deterministic"], "rules out"),
         (["--device", "cuda", "--deterministic"], "only on the CPU"),
