@@ -15,6 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from moeray.cluster import application
 from moeray.cluster.api import metrics
 from moeray.cluster.api.endpoints import SESSION_HEADERS
+from moeray.cluster.cache.prefix import Prefix
 from moeray.cluster.cli import app
 from moeray.cluster.settings import NODE_LABEL, Settings
 from moeray.cluster.status import Status
@@ -131,10 +132,11 @@ def stored(server, folder):
 
     export = server.http.get("/cache/export", params={"name": "a"}).content
     block, record = next(folder.glob("blocks*/*/*")), next(folder.glob("names*/*"))
+    optional = [name for name, field in Prefix.model_fields.items() if field.exclude_if]
     return {
         "In the folder": sorted(p.name for p in folder.iterdir() if p.suffix != ".lock"),
         "Files": [format_of(block.read_bytes()), format_of(export)],
-        "A name's record": fields_in(json.loads(record.read_text())),
+        "A name's record": fields_in(json.loads(record.read_text()) | dict.fromkeys(optional)),
     }
 
 
