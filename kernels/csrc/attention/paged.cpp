@@ -6,7 +6,9 @@
 namespace moeray {
 namespace {
 
-constexpr int kTileRows = 64;
+constexpr int kTileRows = 64, kMostTileRows = 256;
+constexpr int kTileStateBytes = 256 << 10;  // half of the smallest L2 cache
+constexpr int kDeepPositions = 2048;
 constexpr int kWantedTasks = 256;  // a constant, so that sums do not depend on the thread count
 // In invariant mode a page's split depends on its place alone, however many tiles there are.
 constexpr int kFixedSplits = 16, kFixedStripePages = 8;
@@ -89,9 +91,9 @@ class PagedAttention {
   void attend(const Tile& tile, int split) const {
     const bool narrow = tile.rows <= kNarrowRows && !cpu_.invariant;
     const Attention& kernel = narrow ? cpu_.kernels.narrow_attention : cpu_.kernels.attention;
-    const float* queries[kTileRows];
-    float* outs[kTileRows];
-    int32_t positions[kTileRows];
+    const float* queries[kMostTileRows];
+    float* outs[kMostTileRows];
+    int32_t positions[kMostTileRows];
     for (int row = 0; row < tile.rows; ++row) {
       queries[row] = row_of(queries_, tile, row);
       outs[row] = tile.splits > 1 ? partial(tile, split, row) : row_of(out_, tile, row);
@@ -148,6 +150,14 @@ class PagedAttention {
   float* partials_;
 };
 
+// Each tile converts every page for itself. Deep in a prompt, few tiles still give many splits.
+int tile_rows(const Cpu& cpu, const Piece& piece, int key_dims, int value_dims) {
+  if (cpu.invariant || piece.first_position < kDeepPositions || piece.tokens < kPageTokens)
+    return kTileRows;
+  const int fitting = kTileStateBytes / (2 * key_dims + 4 * value_dims) / 32 * 32;
+  return std::clamp(fitting, kTileRows, kMostTileRows);
+}
+
 }  // namespace
 
 std::vector<Piece> Batch::pieces(const Cache& cache) const {
@@ -189,9 +199,10 @@ void attend_pages(Cpu& cpu, Heads queries, const Cache& cache, KeyHeads key_head
   const int share = queries.heads / key_heads.count;
   std::vector<Tile> tiles;
   for (const Piece& piece : pieces) {
+    const int most = tile_rows(cpu, piece, queries.dims, out.dims);
     for (int head = 0; head < key_heads.count; ++head) {
-      for (int row = 0; row < piece.tokens * share; row += kTileRows) {
-        const int rows = std::min(kTileRows, piece.tokens * share - row);
+      for (int row = 0; row < piece.tokens * share; row += most) {
+        const int rows = std::min(most, piece.tokens * share - row);
         tiles.push_back(
             {&piece, head, row, rows, piece.first_position + ceil_div(row + rows, share)});
       }

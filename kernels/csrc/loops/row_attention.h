@@ -32,13 +32,29 @@ inline void start_rows(const Queries& q, const float* const* queries, float scal
 
 using PageScores = float[kPageTokens];
 
+// Prefetches the upcoming page's keys and values a row at a time, evenly over `pulls` calls.
+struct RowLookahead {
+  const Upcoming& next;
+  int pulls, credit = 0, fetched = 0;
+
+  MOERAY_INLINE void pull() {
+    const int parts = next.values_at ? 2 : 1;
+    for (credit += parts * kPageTokens; credit >= pulls; credit -= pulls, ++fetched)
+      prefetch_row(next, fetched / parts, fetched % parts * next.values_at);
+  }
+};
+
+// The pairs of each row's output that registers hold.
+constexpr int mixed_pairs(int rows) { return rows == 1 ? 4 : (kLanes / 2 + rows - 1) / rows; }
+constexpr int kMixedKeys = 16;  // between pulls
+
 // Scores some keys past `count` too.
 template <int Rows>
 MOERAY_INLINE void score_keys(const Queries& q, Row* const* rows, const Keys& page, int count,
-                              PageScores* scores, Upcoming next) {
+                              PageScores* scores, RowLookahead& ahead) {
   constexpr int keys = kLanes / Rows;
   for (int key = 0; key < count; key += keys) {
-    for (int k = 0; k < keys; ++k) prefetch_row(next, key + k);
+    ahead.pull();
     F sums[kLanes] = {};
     for (int i = 0; i < q.key_dims / (2 * kLanes); ++i) {
       const uint16_t* at = page.keys + key * page.stride + 2 * kLanes * i;
@@ -80,7 +96,8 @@ MOERAY_INLINE float soften_row(const Queries& q, int r, const Keys& page, PageSc
 // Adds to `Count` pairs of each row's output, from pair `at` on.
 template <int Rows, int Count>
 MOERAY_INLINE void mix_values(const Queries& q, Row* const* rows, const Keys& page, int count,
-                              int at, const PageScores* weights, const float* keep, Upcoming next) {
+                              int at, const PageScores* weights, const float* keep,
+                              RowLookahead& ahead) {
   Pairs sums[Rows][Count];
   for_each_sum<Rows, Count>([&](int r, int i) {
     const Pairs& earlier = rows[r]->output(q)[at + i];
@@ -88,7 +105,7 @@ MOERAY_INLINE void mix_values(const Queries& q, Row* const* rows, const Keys& pa
   });
   const uint16_t* values = page.values + 2 * kLanes * at;
   for (int key = 0; key < count; ++key, values += page.stride) {
-    if (next.values_at) prefetch_row(next, key, next.values_at);
+    if (key % kMixedKeys == 0) ahead.pull();
     for_each_sum<Rows, Count>([&](int r, int i) {
       const auto [first, second] = load_pairs(values + 2 * kLanes * i);
       const F weight = splat(weights[r][key]);
@@ -101,32 +118,38 @@ MOERAY_INLINE void mix_values(const Queries& q, Row* const* rows, const Keys& pa
 
 // As many rows from `first` on as make whole groups of Rows, and then the rest in smaller ones.
 template <int Rows>
-MOERAY_INLINE void attend_in_groups(const Queries& q, const Keys& page, int first) {
+MOERAY_INLINE void attend_in_groups(const Queries& q, const Keys& page, int first,
+                                    RowLookahead& ahead) {
   for (; first + Rows <= q.rows; first += Rows) {
     const int count = smaller(page.count, q.positions[first + Rows - 1] + 1 - page.first_position);
     if (count <= 0) continue;
-    const Upcoming next = first ? Upcoming{} : page.upcoming;
     Row* rows[Rows];
     alignas(F) PageScores scores[Rows];
     float keep[Rows];
     for (int r = 0; r < Rows; ++r) rows[r] = &Row::at(q, first + r);
-    score_keys<Rows>(q, rows, page, count, scores, next);
+    score_keys<Rows>(q, rows, page, count, scores, ahead);
     for (int r = 0; r < Rows; ++r) keep[r] = soften_row(q, first + r, page, scores[r]);
 
-    constexpr int most = Rows == 1 ? 4 : (kLanes / 2 + Rows - 1) / Rows;  // that registers hold
+    constexpr int most = mixed_pairs(Rows);
     const int pairs = q.value_dims / (2 * kLanes);
     for (int at = 0; at < pairs; at += most) {
       with_constant<most>(pairs - at, [&]<int Count>() {
-        mix_values<Rows, Count>(q, rows, page, count, at, scores, keep, at ? Upcoming{} : next);
+        mix_values<Rows, Count>(q, rows, page, count, at, scores, keep, ahead);
       });
     }
   }
-  if constexpr (Rows > 1) attend_in_groups<Rows / 2>(q, page, first);
+  if constexpr (Rows > 1) attend_in_groups<Rows / 2>(q, page, first, ahead);
 }
 
 [[gnu::flatten]] inline void attend_rows(const Queries& q, const Keys& page) {
   if (page.first_position == 0) prefetch_heads(q, page);
-  attend_in_groups<4>(q, page, 0);
+  RowLookahead ahead{page.upcoming, 0};
+  for (int rows = 4, left = q.rows; rows; left %= rows, rows /= 2) {
+    const int passes = (q.value_dims / (2 * kLanes) - 1) / mixed_pairs(rows) + 1;
+    ahead.pulls +=
+        left / rows * kPageTokens * (rows * kMixedKeys + passes * kLanes) / (kLanes * kMixedKeys);
+  }
+  attend_in_groups<4>(q, page, 0, ahead);
 }
 
 inline void finish_rows(const Queries& q, float* const* outs, float* log_sums) {

@@ -52,6 +52,8 @@ struct ShortRows {
   ptrdiff_t run_stride;
 };
 
+constexpr int kShortUnroll = kLanes == 8 ? 8 : 2;  // with 16 registers, an inner loop spills
+
 // Not inlined, or gcc spills the sums.
 template <int Vectors, int RowStride, int Run>
 [[gnu::noinline]] void short_tile(ShortRows<RowStride, Run> a, const I (*b)[Vectors], int depth,
@@ -61,7 +63,7 @@ template <int Vectors, int RowStride, int Run>
   I sums[rows][Vectors] = {};
   const auto* end = b + depth;
   do {
-#pragma GCC unroll 2
+#pragma GCC unroll kShortUnroll
     for (int k = 0; k < Run; ++k, ++b) {
       ahead.pull_in_order();
       I factors[Vectors];
