@@ -27,13 +27,13 @@ bool pin(pthread_t thread, int cpu) {
 }  // namespace
 
 ThreadPool::ThreadPool(std::vector<int> cpus) : cpus_(std::move(cpus)), shares_(cpus_.size()) {
-  require(!cpus_.empty(), "a threads needs at least one CPU");
+  require(!cpus_.empty(), "a thread pool needs at least one CPU");
   for (int cpu : cpus_) require(cpu >= 0 && cpu < CPU_SETSIZE, "a CPU number is out of range");
   try {
     const Pin first(*this);
     for (size_t i = 1; i < cpus_.size(); ++i) {
       workers_.emplace_back(&ThreadPool::work, this, i);
-      require(pin(workers_.back().native_handle(), cpus_[i]), "a threads's CPU cannot be used");
+      require(pin(workers_.back().native_handle(), cpus_[i]), "a thread pool's CPU cannot be used");
     }
   } catch (...) {
     stop();
@@ -51,7 +51,7 @@ void ThreadPool::stop() {
 
 void ThreadPool::Pin::resume(const ThreadPool& threads) {
   sched_getaffinity(0, sizeof before_, &before_);
-  require(pin(pthread_self(), threads.cpus_[0]), "a threads's CPU cannot be used");
+  require(pin(pthread_self(), threads.cpus_[0]), "a thread pool's CPU cannot be used");
 }
 
 void ThreadPool::Pin::leave() { sched_setaffinity(0, sizeof before_, &before_); }
