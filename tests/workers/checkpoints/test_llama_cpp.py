@@ -1,7 +1,9 @@
 """Our readers and our test files against llama.cpp's. These run with `--llama-cpp=CHECKOUT`."""
 
+import json
 import re
 import unicodedata
+from dataclasses import replace
 from itertools import product
 
 import pytest
@@ -38,7 +40,10 @@ def test_its_vocabulary_test_files(llama_cpp, name, split):
     path = llama_cpp.checkout / "models" / f"ggml-vocab-{name}.gguf"
     metadata, _ = read_header(path)
     metadata.values["tokenizer.ggml.pre"] = split
-    tokenizer = Tokenizer(gguf_vocabulary(metadata))
+    vocabulary = gguf_vocabulary(metadata)
+    # llama.cpp leaves out the published tokenizers' form C.
+    raw = json.dumps(json.loads(vocabulary.tokenizer_json) | {"normalizer": None})
+    tokenizer = Tokenizer(replace(vocabulary, tokenizer_json=raw))
     texts = path.with_suffix(".gguf.inp").read_bytes().decode().split(SEPARATOR)[:-1]
     expected = [list(map(int, line.split())) for line in path.with_suffix(".gguf.out").open()]
     assert len(texts) > 40

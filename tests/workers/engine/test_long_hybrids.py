@@ -4,6 +4,7 @@ import copy
 
 import numpy as np
 import pytest
+import torch
 
 from moeray.cluster.verify.paths import Run, Script
 from moeray.kernels.ops import PAGE_TOKENS, pages_for
@@ -21,6 +22,17 @@ SMALL = {
     **{"linear_num_key_heads": 1, "linear_num_value_heads": 3},
 }
 CHANGES = {"qwen3.5": {}, "flash-next": {"ple_layer_ids": [1], "indexer_budget": 2048}}
+
+
+@pytest.fixture(autouse=True)
+def _attend_only_for_the_reply(monkeypatch):
+    """Attention is the last layer, so the oracle needs only the keys and values of the prompt."""
+    real = torch.nn.functional.scaled_dot_product_attention
+
+    def attend(queries, *others, **options):
+        return real(queries, *others, **options) if queries.shape[2] == REPLY else 0 * queries
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attend)
 
 
 @pytest.mark.parametrize("family", CHANGES)
