@@ -108,12 +108,12 @@ def delta_rule(
         row, column = tl.arange(0, TILE), panel * PANEL + tl.arange(0, PANEL)
         inside = row < DIMS
         matrices += (head * DIMS + panel * PANEL) * DIMS
-        matrices += row[:, None] * PANEL + tl.arange(0, PANEL)[None, :]
+        cells = matrices + row[:, None] * PANEL + tl.arange(0, PANEL)[None, :]
         folded += head * (DIMS // PANEL) + panel
         own, start = tl.load(slots + first).to(tl.int64) * slot_values, tl.load(positions + first)
         log += own + head * RING * (2 * DIMS + 16)
 
-        state = tl.load(matrices + own, inside[:, None] & (start > 0), 0.0)
+        state = tl.load(cells + own, inside[:, None] & (start > 0), 0.0)
         for position in range(tl.load(folded + own, start > 0, 0.0).to(tl.int32), start):
             entry = log + position % RING.value * (2 * DIMS + 16)
             change = (
@@ -122,7 +122,7 @@ def delta_rule(
             state = state * tl.load(entry + 2 * DIMS) + change
         tl.debug_barrier()  # every thread must have read `folded`
         if count <= REWIND:
-            tl.store(matrices + own, state, inside[:, None])
+            tl.store(cells + own, state, inside[:, None])
             tl.store(folded + own, start.to(tl.float32))
 
         scale, bias = tl.load(decay_scales + head), tl.load(decay_biases + head)
@@ -150,8 +150,8 @@ def delta_rule(
                 tl.store(entry + 2 * DIMS, decay)
             snapshot = tl.load(snapshots + token).to(tl.int64)
             if snapshot >= 0:
-                tl.store(matrices + snapshot * slot_values, state, inside[:, None])
+                tl.store(cells + snapshot * slot_values, state, inside[:, None])
                 tl.store(folded + snapshot * slot_values, (start + done + 1).to(tl.float32))
         if count > REWIND:
-            tl.store(matrices + own, state, inside[:, None])
+            tl.store(cells + own, state, inside[:, None])
             tl.store(folded + own, (start + count).to(tl.float32))
