@@ -51,7 +51,7 @@ def model_with_needles():
 
 def last_logprobs(model, tokens, count):
     """In chunks, since the scores of all the tokens at once would not fit in memory."""
-    cache = transformers.DynamicCache(config=model.config)
+    cache = transformers.DynamicCache()
     with torch.inference_mode():
         for chunk in torch.tensor([tokens[:-count]]).split(ORACLE_CHUNK, dim=1):
             model(chunk, cache=cache, logits_to_keep=1)

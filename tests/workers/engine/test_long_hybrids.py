@@ -1,10 +1,12 @@
 """Small models with recurrent layers against transformers, far into their context."""
 
 import copy
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+import transformers
 
 from moeray.cluster.verify.paths import Run, Script
 from moeray.kernels.ops import PAGE_TOKENS, pages_for
@@ -14,7 +16,7 @@ from tests.support.families import random_model
 from tests.support.oracle import assert_right, random_tokens
 from tests.support.running import load, make_threads
 from tests.support.text import save_tokenizer
-from tests.workers.engine.test_long_context import REPLY, last_logprobs
+from tests.workers.engine.test_long_context import ORACLE_CHUNK, REPLY
 
 SMALL = {
     **{"num_hidden_layers": 2, "full_attention_interval": 2, "max_position_embeddings": 262_144},
@@ -22,17 +24,29 @@ SMALL = {
     **{"linear_num_key_heads": 1, "linear_num_value_heads": 3},
 }
 CHANGES = {"qwen3.5": {}, "flash-next": {"ple_layer_ids": [1], "indexer_budget": 2048}}
+LAST_STORE = {"qwen3.5": "update", "flash-next": "update_compressed_states"}
 
 
-@pytest.fixture(autouse=True)
-def _attend_only_for_the_reply(monkeypatch):
-    """Attention is the last layer, so the oracle needs only the keys and values of the prompt."""
-    real = torch.nn.functional.scaled_dot_product_attention
+class Stored(Exception):
+    pass
 
-    def attend(queries, *others, **options):
-        return real(queries, *others, **options) if queries.shape[2] == REPLY else 0 * queries
 
-    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attend)
+def last_logprobs(model, tokens, last_store):
+    """Attention is the last layer, so a chunk of the prompt ends once its keys are cached."""
+    cache = transformers.DynamicCache(config=model.config)
+    store = getattr(cache, last_store)
+
+    def store_and_stop(*args, **options):
+        store(*args, **options)
+        raise Stored
+
+    with torch.inference_mode():
+        with mock.patch.object(cache, last_store, store_and_stop):
+            for chunk in torch.tensor([tokens[:-REPLY]]).split(ORACLE_CHUNK, dim=1):
+                with pytest.raises(Stored):
+                    model(chunk, cache=cache)
+        logits = model(torch.tensor([tokens[-REPLY:]]), cache=cache).logits[0]
+    return logits.log_softmax(-1).numpy()
 
 
 @pytest.mark.parametrize("family", CHANGES)
@@ -43,7 +57,7 @@ def test_cold_and_after_a_restart(request, tmp_path, family):
     save_tokenizer(tmp_path)
     script = Script.of(tokens := random_tokens(length, 256), length - REPLY, length)
     model = load(open_checkpoint(tmp_path)[0], make_threads(), Capacity(pages_for(length), length))
-    expected, found = last_logprobs(reference, tokens[:-1], REPLY), []
+    expected, found = last_logprobs(reference, tokens[:-1], LAST_STORE[family]), []
     for _ in range(2):
         with Run(model, tmp_path / "cache") as run:
             found.append(run.answer(script))
