@@ -50,6 +50,13 @@ _GLM = Split(
     _LLAMA.patterns, whole_words=True, stops=("<|endoftext|>", "<|user|>", "<|observation|>")
 )
 _QWEN = Split((_by_words(r"\p{N}"),), composes=True, stops=("<|endoftext|>",))
+_DEEPSEEK = Split((
+    r"\p{N}{1,3}",
+    r"[\u4e00-\u9fa5\u3040-\u30ff]+",
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"
+    r"| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES,
+))  # fmt: skip
+_O200K = (_by_cases("", r"[\r\n/]"),)
 _DIGITS_APART = Split((r"\p{N}", _GPT2))
 SPLITS = {  # by `tokenizer.ggml.pre`
     "deepseek-llm": Split((
@@ -63,20 +70,17 @@ SPLITS = {  # by `tokenizer.ggml.pre`
         r"\p{N}",
     )),
     "deepseek-r1-qwen": _QWEN,
-    "deepseek-v3": Split((
-        r"\p{N}{1,3}",
-        r"[\u4e00-\u9fa5\u3040-\u30ff]+",
-        r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"
-        r"| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES,
-    )),
+    "deepseek-v3": _DEEPSEEK,
     "glm4": _GLM,
     "glm5": _GLM,
     "gpt-2": Split((_GPT2,)),
+    "gpt-4o": Split(_O200K, whole_words=True, stops=("<|endoftext|>",)),
+    "joyai-llm": _DEEPSEEK,
     "kimi-k2": Split((r"\p{Han}+|" + _by_cases(r"&&[^\p{Han}]", r"[\r\n]"),), whole_words=True),
     "llama-bpe": _LLAMA,
     "llama-v3": _LLAMA,
     "llama3": _LLAMA,
-    "minimax-m2": Split((_by_cases("", r"[\r\n/]"),), composes=True, stops=("[e~[",)),
+    "minimax-m2": Split(_O200K, composes=True, stops=("[e~[",)),
     "qwen2": _QWEN,
     "qwen35": replace(_QWEN, patterns=(_by_words(r"\p{N}", r"\p{L}\p{M}"),)),
     "refact": _DIGITS_APART,

@@ -1,4 +1,6 @@
-"""Where a checkpoint keeps its chat template."""
+"""Where a checkpoint keeps its chat template, and what stands in for one that it lacks."""
+
+import re
 
 from moeray.workers.checkpoints.files import Fields, read_text
 
@@ -6,6 +8,12 @@ TEMPLATE_FILES = {
     "default": "chat_template.jinja",
     "tool_use": "additional_chat_templates/tool_use.jinja",
 }
+# The router has a template for these, by model type or GGUF architecture.
+_FORMATS = {
+    **dict.fromkeys(("deepseek_v4", "deepseek4"), "deepseek-v4"),
+    **dict.fromkeys(("deepseek_v41", "deepseek41"), "deepseek-v4.1"),
+}
+_REVISED = re.compile(r"(?<![0-9a-f])0731(?![0-9a-f])")  # and not part of a commit's hash
 
 
 def folder_template(settings: Fields) -> str | None:
@@ -24,6 +32,24 @@ def folder_template(settings: Fields) -> str | None:
 def gguf_template(metadata: Fields) -> str | None:
     key = "tokenizer.chat_template"
     return _joined(metadata.get(key, str, ""), metadata.get(f"{key}.tool_use", str, ""))
+
+
+def folder_format(config: Fields) -> str | None:
+    """A hub's cache has the model's name two folders further up."""
+    folder = config.path.parent
+    name = folder.parent.parent.name if folder.parent.name == "snapshots" else folder.name
+    return _format(config.get("model_type", str, "").removesuffix("_text"), name)
+
+
+def gguf_format(metadata: Fields) -> str | None:
+    general = metadata.under("general")
+    return _format(general.get("architecture", str, ""), general.get("name", str, ""))
+
+
+def _format(kind: str, name: str) -> str | None:
+    """V4's release of 0731 words its efforts differently, and none of its settings says so."""
+    found = _FORMATS.get(kind)
+    return f"{found}-0731" if found == "deepseek-v4" and _REVISED.search(name) else found
 
 
 def _joined(default: str, tool_use: str) -> str | None:

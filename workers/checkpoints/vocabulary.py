@@ -1,6 +1,6 @@
 """What a checkpoint says about text: its tokenizer, chat template and generation defaults."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any
@@ -13,11 +13,17 @@ from moeray.workers.checkpoints.files import Fields
 from moeray.workers.checkpoints.fill_in import OLDER_KEYS, SPELLINGS, fill_in_fields
 from moeray.workers.checkpoints.folder_tokenizer import named_tokens, read_tokenizer
 from moeray.workers.checkpoints.generation import folder_sampling, gguf_sampling, not_applied
-from moeray.workers.checkpoints.templates import folder_template, gguf_template
+from moeray.workers.checkpoints.templates import (
+    folder_format,
+    folder_template,
+    gguf_format,
+    gguf_template,
+)
 from moeray.workers.errors import UserError
 
-# These end a turn wherever they exist. Kimi's GGUFs name only the end of a document.
-_TURN_ENDS = ("<|im_end|>",)
+# Each group ends a turn wherever all of it exists. Many files name only the end of a document.
+_HARMONY_ENDS = ("<|return|>", "<|call|>")
+_TURN_ENDS = (("<|im_end|>",), ("<|user|>", "<|observation|>"), _HARMONY_ENDS)
 # The special tokens that templates may name, and their names in GGUF.
 _NAMED = {"bos_token": "bos", "eos_token": "eos", "pad_token": "padding", "unk_token": "unknown"}
 
@@ -36,6 +42,7 @@ class Vocabulary:
     fill_in_extra: tuple[int | None, int | None] = (None, None)
     fill_in_stops: frozenset[int] = frozenset()  # which end a middle, besides `stop_ids`
     not_applied: tuple[str, ...] = ()  # the checkpoint's settings for generation that moeray lacks
+    chat_format: str | None = None  # names a built-in template, for want of `chat_template`
 
 
 def gguf_vocabulary(metadata: Fields) -> Vocabulary:
@@ -65,17 +72,17 @@ def gguf_vocabulary(metadata: Fields) -> Vocabulary:
     }
     sampling = metadata.under("general.sampling")
     add_bos = keys.get("add_bos_token", bool, SPLITS[split].adds_bos) and "bos" in roles
+    stops = [roles[role] for role in ("eos", "eot", "eom") if role in roles]
+    stops += [ids[marker] for marker in SPLITS[split].stops if marker in added]
     return Vocabulary(
         build_tokenizer(ids, merges, added, split),
         chat_template=gguf_template(metadata),
         named_tokens={name: tokens[roles[role]] for name, role in _NAMED.items() if role in roles},
         prefix_ids=(roles["bos"],) if add_bos else (),
-        stop_ids=frozenset(
-            [roles[role] for role in ("eos", "eot", "eom") if role in roles]
-            + [ids[marker] for marker in _TURN_ENDS + SPLITS[split].stops if marker in added]
-        ),
+        stop_ids=_stop_ids(stops, lambda marker: ids[marker] if marker in added else None),
         sampling=gguf_sampling(sampling),
         not_applied=not_applied(sampling) + not_applied(keys),
+        chat_format=gguf_format(metadata),
         **fill_in_fields(ids.get, roles),
     )
 
@@ -102,8 +109,8 @@ def folder_vocabulary(config: Fields, vocab_size: int) -> Vocabulary:
         found = (tokenizer.token_to_id(token) for token in tokens if token)
         return [index for index in found if index is not None]
 
-    stop_ids = ids_of(named.get("eos_token"), *_TURN_ENDS)
-    stop_ids += _listed_ids(generation if "eos_token_id" in generation else config, "eos_token_id")
+    stops = ids_of(named.get("eos_token"))
+    stops += _listed_ids(generation if "eos_token_id" in generation else config, "eos_token_id")
     prefix_ids = _own_prefix(tokenizer)
     if not prefix_ids and settings.get("add_bos_token", bool, False):
         prefix_ids = ids_of(named.get("bos_token")) or _listed_ids(config, "bos_token_id")
@@ -112,11 +119,22 @@ def folder_vocabulary(config: Fields, vocab_size: int) -> Vocabulary:
         chat_template=folder_template(settings),
         named_tokens=named,
         prefix_ids=tuple(index for index in prefix_ids if 0 <= index < vocab_size),
-        stop_ids=frozenset(index for index in stop_ids if 0 <= index < vocab_size),
+        stop_ids=_stop_ids((i for i in stops if 0 <= i < vocab_size), tokenizer.token_to_id),
         sampling=folder_sampling(generation),
         not_applied=not_applied(generation),
+        chat_format=folder_format(config),
         **fill_in_fields(tokenizer.token_to_id, {}),
     )
+
+
+def _stop_ids(listed: Iterable[int], id_of: Callable[[str], int | None]) -> frozenset[int]:
+    stops: set[int | None] = set(listed)
+    for group in _TURN_ENDS:
+        if None not in (ids := set(map(id_of, group))):
+            stops |= ids
+    if None not in map(id_of, _HARMONY_ENDS):  # there it ends a thought too, though files list it
+        stops.discard(id_of("<|end|>"))
+    return frozenset(index for index in stops if index is not None)
 
 
 def _own_prefix(tokenizer: Tokenizer) -> list[int]:

@@ -122,6 +122,8 @@ def test_kimi_from_gguf(kimi, tmp_path):
     [
         ("deepseek-llm", ["We", "'", "ve", " ", "1", "2", "3", "4", "个", "okGo", "!", "\n", "\n"]),
         ("deepseek-v3", ["We", "'ve", " ", "123", "4", "个", "okGo", "!\n\n"]),
+        ("gpt-4o", ["We've", " ", "123", "4", "个ok", "Go", "Ωμέγα", "!\n/"]),
+        ("joyai-llm", ["We", "'ve", " ", "123", "4", "个", "okGo", "!\n\n"]),
         ("kimi-k2", ["We've", " ", "123", "4", "个", "ok", "Go", "!\n\n"]),
         ("llama-bpe", ["We", "'ve", " ", "123", "4", "个okGo", "!\n\n"]),
         ("minimax-m2", ["We've", " ", "123", "4", "个ok", "Go", "Ωμέγα", "!\n/"]),
@@ -148,6 +150,7 @@ def test_qwen_from_gguf_composes_and_cuts_as_transformers_does(tmp_path):
     ("split", "stops", "prefix"),
     [
         ("glm4", ["<|endoftext|>", "<|user|>", "<|observation|>"], ()),
+        ("gpt-4o", ["<|endoftext|>", "<|return|>", "<|call|>"], ()),
         ("llama-bpe", ["<|end_of_text|>", "<|eom_id|>", "<|eot_id|>"], (0,)),
         ("minimax-m2", ["[e~["], ()),
         ("qwen2", ["<|endoftext|>", "<|im_end|>"], ()),
@@ -159,6 +162,47 @@ def test_what_a_gguf_need_not_say(tmp_path, split, stops, prefix):
     keys = {"tokens": tokens, "token_type": [3] * len(tokens), "merges": [], "bos_token_id": 0}
     found = from_gguf_keys(tmp_path, pre=split, **keys)
     assert (sorted(tokens[i] for i in found.stop_ids), found.prefix_ids) == (sorted(stops), prefix)
+
+
+@pytest.mark.parametrize(
+    ("markers", "stops"),
+    [
+        (["<|end|>", "<|return|>", "<|call|>"], {1, 2}),
+        (["<|end|>", "<|user|>", "<|observation|>"], {0, 1, 2}),
+        (["<|end|>", "<|user|>", "<|call|>"], {0}),
+    ],
+    ids=["gpt-oss", "glm", "neither"],
+)
+def test_what_ends_a_turn_whatever_the_files_list(tmp_path, markers, stops):
+    ids = {marker: index for index, marker in enumerate(markers)}
+    description = build_tokenizer(ids, [], dict.fromkeys(ids, True), "gpt-2")
+    (tmp_path / "tokenizer.json").write_text(description)
+    config = Fields(tmp_path / "config.json", {"eos_token_id": 0})
+    keys = {"tokens": markers, "token_type": [3, 4, 3], "merges": [], "eot_token_id": 0}
+    assert folder_vocabulary(config, 3).stop_ids == stops
+    assert from_gguf_keys(tmp_path, pre="gpt-2", **keys).stop_ids == stops
+
+
+@pytest.mark.parametrize(
+    ("model_type", "architecture", "name", "wanted"),
+    [
+        ("deepseek_v4", "deepseek4", "DeepSeek-V4-Flash", "deepseek-v4"),
+        ("deepseek_v4", "deepseek4", "DeepSeek-V4-Flash-0731", "deepseek-v4-0731"),
+        ("deepseek_v4", "deepseek4", "V4-Flash-0731/snapshots/9e16", "deepseek-v4-0731"),
+        ("deepseek_v4", "deepseek4", "V4-Flash/snapshots/9e0731c3", "deepseek-v4"),
+        ("deepseek_v41", "deepseek41", "0731", "deepseek-v4.1"),
+        ("deepseek_v41_text", "deepseek41", "model", "deepseek-v4.1"),
+        ("deepseek_v32", "deepseek32", "0731", None),
+    ],
+)
+def test_which_built_in_template_fits(tmp_path, model_type, architecture, name, wanted):
+    (folder := tmp_path / name).mkdir(parents=True)
+    make_tokenizer().save(str(folder / "tokenizer.json"))
+    config = Fields(folder / "config.json", {"model_type": model_type})
+    assert folder_vocabulary(config, 1000).chat_format == wanted
+    keys = {"general.architecture": architecture, "general.name": name}
+    keys |= {"tokenizer.ggml.pre": "joyai-llm"} | byte_pair_keys([])
+    assert gguf_vocabulary(Fields(tmp_path, keys)).chat_format == wanted
 
 
 def test_generation_defaults_of_a_folder(folder):
