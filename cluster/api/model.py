@@ -94,10 +94,8 @@ class ServedModel:
         longest = None if any_length else self.card.longest
         try:
             if isinstance(prompt, Conversation):
-                listed = [tool for tool in prompt.tools if not isinstance(tool, DeferredTool)]
-                return self.chat.prompt(
-                    replace(self.card.defaults.fill(prompt), tools=listed), longest
-                )
+                deferred = {tool.name for tool in prompt.tools if isinstance(tool, DeferredTool)}
+                return self.chat.prompt(self.card.defaults.fill(prompt), longest, deferred)
             if isinstance(prompt, FillIn):
                 return ChatPrompt(prompt.tokens(self.tokenizer, longest), "answering")
             if isinstance(prompt, str):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from moeray.cluster.text.dialects import THINK, THOUGHT, dialect_of
+from moeray.cluster.text.efforts import known_efforts
 from moeray.cluster.text.parts import Json, Tool
 from moeray.cluster.text.template import Arguments, ChatTemplate
 from moeray.workers.errors import UserError
@@ -23,7 +24,8 @@ _FURTHER = {"role": "user", "content": "@e"}
 class Abilities:
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template
-        shows, native = self._shows, bool(dialect_of(template.source))
+        dialect = dialect_of(template.source)
+        shows, native = self._shows, bool(dialect)
         tools = [Tool("@c", None, None).for_template()]
         self.lists_tools = native and shows([_QUESTION], "c", tools=tools)
         self.writes_calls = native and shows([_QUESTION, _CALLING, _RESULT], "abcd")
@@ -44,6 +46,14 @@ class Abilities:
         # Whether text after results may be a turn of its own, when told to keep thoughts or not.
         told = {True: KEEP_THOUGHTS, False: {name: not on for name, on in KEEP_THOUGHTS.items()}}
         self.keeps_thoughts = {on: self._keeps_thoughts(told[on]) for on in told}
+
+        self.switches_thinking = self._asked(True) != self._asked(False)
+        self.efforts = (dialect and dialect.efforts) or known_efforts(
+            template.source, lambda level: self._asked(True, reasoning_effort=level)
+        )
+
+    def _asked(self, thinks: bool, **variables: Any) -> str:
+        return self._prompt([_QUESTION], thinking=thinks, enable_thinking=thinks, **variables)
 
     def _keeps_thoughts(self, switches: dict[str, bool]) -> bool:
         reply = (_CALLING if self.writes_calls else _ANSWER) | {"reasoning_content": "@t"}

@@ -14,7 +14,7 @@ def write_calls(dialect: Dialect, calls: Sequence[Call], first_index: int = 0) -
         checkpoint()
         if dialect.parameter is None:
             return call.arguments
-        return "".join(
+        written = "".join(
             Template(dialect.parameter).substitute(
                 key=key,
                 string=dumps(isinstance(value, str)),
@@ -22,6 +22,7 @@ def write_calls(dialect: Dialect, calls: Sequence[Call], first_index: int = 0) -
             )
             for key, value in arguments_of(call).items()
         )
+        return written or dialect.no_parameters
 
     before, between, after = frame(dialect)
     bodies = [

@@ -1,20 +1,22 @@
 """A conversation to a prompt, with all that its reply has to be steered and read by."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from moeray.cluster.offload import checkpoint
-from moeray.cluster.text.abilities import KEEP_THOUGHTS
-from moeray.cluster.text.call_reader import CallReader
+from moeray.cluster.text.abilities import KEEP_THOUGHTS, Abilities
 from moeray.cluster.text.conversation import Conversation, Turn, merged
-from moeray.cluster.text.dialects import THINK, THOUGHT, frame
-from moeray.cluster.text.grammar import grammar_for
+from moeray.cluster.text.dialects import HARMONY, THOUGHT, dialect_of
+from moeray.cluster.text.efforts import nearest_effort
+from moeray.cluster.text.harmony.channels import Channels
+from moeray.cluster.text.harmony.history import HarmonyHistory
 from moeray.cluster.text.history import History
 from moeray.cluster.text.limits import check_schemas
-from moeray.cluster.text.parser import ReplyParser
 from moeray.cluster.text.parts import Call, Json, Tool
 from moeray.cluster.text.reader import Reader
+from moeray.cluster.text.reply_form import ReplyForm
+from moeray.cluster.text.tags import Tags
 from moeray.cluster.text.template import ChatTemplate
 from moeray.cluster.text.tokenizer import FarTooLong, Tokenizer
 from moeray.cluster.text.turn_order import arranged
@@ -36,57 +38,41 @@ class ChatFormat:
         self._tokenizer = tokenizer
         self._turns = TurnEncoder(tokenizer)
         self._template = ChatTemplate(tokenizer, template)
-        self._knows_thoughts = THINK in self._template.source or THOUGHT in self._template.source
-        self._history = History(self._template, tokenizer)
-        self.dialect = dialect = self._history.dialect
-        self._calls = CallReader(dialect, tokenizer)
-        self._call_starts = self._markers_in(frame(dialect)[0])
-        self._other_starts = self._markers_in(dialect.other_start or "")
+        self._history, self._form = _history_and_form(self._template, tokenizer)
+        self.dialect = self._history.dialect
 
-    def prompt(self, chat: Conversation, longest: int | None = None) -> ChatPrompt:
-        """Raises FarTooLong for one that is well past `longest` tokens."""
+    def prompt(
+        self, chat: Conversation, longest: int | None = None, unlisted: Collection[str] = ()
+    ) -> ChatPrompt:
+        """Raises FarTooLong for one that is well past `longest` tokens.
+
+        The `unlisted` tools can be called, but only the turns describe them.
+        """
+        # With `tool_choice: none` the tools stay if they can, which keeps the prompt cached.
+        shown = chat.tools if self._form.can_forbid_calls else chat.callable_tools
+        tools = [tool for tool in shown if tool.name not in unlisted]
         turns, begun = _apart_from_reply(chat)
-        check_schemas((tool.parameters for tool in chat.tools), enforced=False)
-        variables = _variables(chat)
+        check_schemas((tool.parameters for tool in tools), enforced=False)
+        variables = _variables(chat, self._history.can)
         keeps = all(variables[name] == on for name, on in KEEP_THOUGHTS.items())
         opens = bool(variables.get("add_generation_prompt", True))
         turns = arranged(turns, self._history.can, keeps, opens)
         if longest and len(turns) > _MANY_TURNS and self._fewest_tokens(turns) > longest:
             raise FarTooLong  # some templates go through the whole history for each result
-        # Where no token can be banned, unwanted tools have to be hidden.
-        text = self._rendered(
-            turns, chat.tools if self._call_starts else chat.callable_tools, variables
-        )
-        opening, quote = self._opening(text.rstrip()), self._tokenizer.quote
-        if begun:
-            text += (quote(begun.thought or "") + THOUGHT) * (opening == "thinking")
-            text, opening = text + quote(begun.content), "answering"
+        text, opening = self._form.opened(self._rendered(turns, tools, variables), chat, begun)
         tokens = self._turns.encode(text, chat.cache_salt, longest)
         return ChatPrompt(self._tokenizer.with_bos(tokens), opening)
 
     def guidance(self, chat: Conversation, opening: Opening) -> Guidance | None:
-        grammar = grammar_for(chat, self.dialect, self._tokenizer, self._knows_thoughts)
-        # A template with no switch for thinking is obeyed by ending the thought at once.
-        budget = 0 if chat.thinks is False else chat.thinking_budget
-        if grammar is None and (budget is None or opening == "answering"):
-            return None
-        start = self._tokenizer.marker_ids.get(THINK)
-        end = self._tokenizer.encode(THOUGHT, add_bos=False)
-        exits = list(self._calls.sure_starts) if chat.callable_tools else []
-        return Guidance(grammar, opening, budget, start, end, exits)
+        return self._form.guidance(chat, opening)
 
     def first_thought(self, tokens: Sequence[int]) -> int:
         """Its position, or 0. Many templates drop thoughts once the user has written again."""
-        start = self._tokenizer.marker_ids.get(THINK)
-        return tokens.index(start) if start is not None and start in tokens else 0
+        return self._form.first_thought(tokens)
 
     def banned(self, chat: Conversation) -> list[int]:
-        """Tokens that need a `logit_bias` of minus infinity.
-
-        With `tool_choice: none` the tools stay in the prompt, which keeps it cached.
-        """
-        unwanted = chat.tools and not chat.callable_tools
-        return [*self._call_starts, *self._other_starts] if unwanted else []
+        """Tokens that need a `logit_bias` of minus infinity."""
+        return self._form.banned(chat)
 
     def reader(
         self,
@@ -98,11 +84,7 @@ class ChatFormat:
         keep_stop: bool = False,
         min_tokens: int = 0,
     ) -> Reader:
-        calls = self._calls if chat.callable_tools else None
-        trims = self._knows_thoughts and not chat.continued
-        guided = bool(chat.choice.names) or any(tool.strict for tool in chat.tools)
-        parser = ReplyParser(opening == "thinking", calls, chat.tools, trims, keep_control, guided)
-        stand_ins = calls.stand_ins if calls else None
+        parser, stand_ins = self._form.parser(chat, opening, keep_control)
         return Reader(
             self._tokenizer,
             stop,
@@ -143,13 +125,12 @@ class ChatFormat:
         base = size(1) + 2  # a text may share a token with the template at each end
         return size(1, 1) - base, size(2) - base
 
-    def _opening(self, prompt: str) -> Opening:
-        if prompt.endswith(THINK):
-            return "thinking"
-        return "free" if self._knows_thoughts and not prompt.endswith(THOUGHT) else "answering"
 
-    def _markers_in(self, text: str) -> list[int]:
-        return [piece for piece in self._tokenizer.split(text) if isinstance(piece, int)]
+def _history_and_form(template: ChatTemplate, tokenizer: Tokenizer) -> tuple[History, ReplyForm]:
+    if dialect_of(template.source) is HARMONY:
+        return HarmonyHistory(template, tokenizer), Channels(HARMONY, tokenizer)
+    history = History(template, tokenizer)
+    return history, Tags(history.dialect, tokenizer, template.source)
 
 
 def _apart_from_reply(chat: Conversation) -> tuple[Sequence[Turn], Turn | None]:
@@ -164,10 +145,12 @@ def _apart_from_reply(chat: Conversation) -> tuple[Sequence[Turn], Turn | None]:
     return turns[:end], merged(turns[end:])[0]
 
 
-def _variables(chat: Conversation) -> Json:
+def _variables(chat: Conversation, can: Abilities) -> Json:
     variables: Json = dict(KEEP_THOUGHTS)
     if chat.thinks is not None:
         variables |= {"thinking": chat.thinks, "enable_thinking": chat.thinks}
     if chat.effort and chat.thinks:
-        variables["reasoning_effort"] = chat.effort
+        variables["reasoning_effort"] = nearest_effort(chat.effort, can.efforts)
+    elif chat.thinks is False and not can.switches_thinking and "low" in can.efforts:
+        variables["reasoning_effort"] = "low"  # or it would do its thinking in the answer
     return {**variables, **chat.variables}

@@ -72,5 +72,14 @@ class Conversation:
         return self.thinking
 
     @property
+    def longest_thought(self) -> int | None:
+        """A template with no switch for thinking is obeyed by ending the thought at once."""
+        return 0 if self.thinks is False else self.thinking_budget
+
+    @property
+    def forbids_calls(self) -> bool:
+        return bool(self.tools) and self.choice.mode == "none"
+
+    @property
     def callable_tools(self) -> Sequence[Tool]:
         return () if self.choice.mode == "none" else self.tools

@@ -1,6 +1,6 @@
 """DeepSeek V3.2's chat format. Its makers publish a Python program for it, and no template."""
 
-SIGNS = ("｜DSML｜", "<｜User｜>", "<｜Assistant｜>")  # a vocabulary that holds them all is V3.2's
+SIGNS = ("｜DSML｜", "<｜User｜>", "<｜Assistant｜>")  # in the vocabularies of V3.2 and later
 
 # The wording is that which the model was trained on.
 _TOOLS = """\

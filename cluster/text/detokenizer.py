@@ -25,9 +25,10 @@ class Detokenizer:
 
     def push(self, token: int) -> str:
         """The characters that are now whole."""
+        if token in self._stand_ins:  # a spent budget may end a thought within a character
+            return self.finish() + self._stand_ins[token]
         if token in self._tokenizer.control_ids:
-            spelling = self._tokenizer.decode([token]) if self._keep_control else ""
-            return self._stand_ins.get(token, spelling)
+            return self._tokenizer.decode([token]) if self._keep_control else ""
         return self._decoder.decode(self._tokenizer.token_bytes(token))
 
     def finish(self) -> str:

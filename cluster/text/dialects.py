@@ -24,8 +24,25 @@ class Dialect:
     other_start: str | None = None
     other_end: str | None = None
     other_bodies: tuple[str, ...] = ()  # slips, which count only with an offered tool's name
+    no_parameters: str = ""  # what a call without any has in their place
     pythonic: bool = False  # the template writes values as Python does: True, False, None
     reminder: str = ""  # what the template leaves out when the client brings a system message
+    efforts: tuple[str, ...] = ()  # the levels that the model knows, if its template prints any
+
+
+def _dsml(name: str, sign: str, section: str, gap: str = "", no_parameters: str = "") -> Dialect:
+    tag = f"｜DSML｜{gap}"
+    return Dialect(
+        name,
+        signs=("DSML", sign),
+        section=(f"<{tag}{section}>\n", f"\n</{tag}{section}>"),
+        start=f"<{tag}invoke",
+        body=' name="$name">\n$arguments',
+        parameter=f'<{tag}parameter name="$key" string="$string">$value</{tag}parameter>\n',
+        no_parameters=no_parameters,
+        end=f"</{tag}invoke>",
+        between="\n",
+    )
 
 
 _ENVELOPE = '{"name": "$name", "arguments": $arguments}'
@@ -73,17 +90,22 @@ _GRANITE = Dialect(
     reminder="To use a tool, respond with <|tool_call|> followed by a JSON list of tools used.",
 )
 
+# A call is a message of its own, which `harmony/` reads and steers.
+HARMONY = Dialect(
+    "harmony",
+    signs=("<|channel|>", "<|message|>", "<|call|>"),
+    start="<|channel|>commentary to=functions.",
+    body="$name <|constrain|>json<|message|>$arguments",
+    end="<|call|>",
+    between="<|start|>assistant",
+    efforts=("low", "medium", "high"),
+)
+
 DIALECTS = (  # the first that fits is taken
-    Dialect(
-        "deepseek-v3.2",
-        signs=("DSML", "function_calls"),
-        section=("<｜DSML｜function_calls>\n", "\n</｜DSML｜function_calls>"),
-        start="<｜DSML｜invoke",
-        body=' name="$name">\n$arguments',
-        parameter='<｜DSML｜parameter name="$key" string="$string">$value</｜DSML｜parameter>\n',
-        end="</｜DSML｜invoke>",
-        between="\n",
-    ),
+    HARMONY,
+    _dsml("deepseek-v3.2", "function_calls", "function_calls"),
+    _dsml("deepseek-v4.1", " calls>", "calls", gap=" ", no_parameters="\n"),
+    _dsml("deepseek-v4", "tool_calls", "tool_calls", no_parameters="\n"),
     replace(
         _DEEPSEEK,
         name="deepseek-v3",

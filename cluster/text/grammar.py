@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -29,7 +29,7 @@ from moeray.workers.errors import UserError
 # one that is kept from what it wants to say pads without end.
 _SPACING = {"whitespace_pattern": r"\n[ \t]{0,64}| "}
 _LENIENT = {"lenient": True, "coerce_one_of": True}
-_ANY_TEXT = "/(?s:.*)/"
+ANY_TEXT = "/(?s:.*)/"
 _ANY_KEY = r'/[^\n<>"]+/'
 # What a dialect that writes each parameter by itself, and strings bare, can be held to.
 _IDLE = {"title", "description", "default", "examples", "deprecated", "$schema", "$comment"}
@@ -41,10 +41,30 @@ _OF_STRINGS = _IDLE | {"type", "enum", "const", "anyOf", "$ref"}
 _OF_ONE_STRING = {"pattern", "minLength", "maxLength", "format"}
 
 
-def grammar_for(
-    chat: Conversation, dialect: Dialect, tokenizer: Tokenizer, gap: bool
-) -> str | None:
-    """With `gap`, line breaks may come first, as they do after a thought."""
+@dataclass(frozen=True)
+class Demands:
+    """What a request asks of its reply."""
+
+    tools: Sequence[Tool]  # those that it may call
+    required: bool  # it has to
+    constraint: Constraint | None  # on an answer
+    narrowed: bool  # to some of the tools in the prompt
+
+    @property
+    def text_is_free(self) -> bool:
+        return not self.required and self.constraint is None
+
+    @property
+    def need_grammar(self) -> bool:
+        return not self.text_is_free or self.narrowed or any(map(self.holds, self.tools))
+
+    def holds(self, tool: Tool) -> bool:
+        """A schema fixes the order of keys, so a tool that did not ask for it is left alone."""
+        return self.required or tool.strict
+
+
+def demands_of(chat: Conversation) -> Demands:
+    """Raises UserError for those that cannot be met."""
     choice, tools = chat.choice, chat.callable_tools
     required = choice.mode == "required"
     if required and not tools:
@@ -53,19 +73,12 @@ def grammar_for(
         raise UserError(f"tool_choice names {min(unknown)[:200]!r}, which is not among the tools.")
     tools = [tool for tool in tools if not choice.names or tool.name in choice.names]
     constraint = None if required else chat.constraint
-    is_free = not required and constraint is None
-    if is_free and not choice.names and not any(tool.strict for tool in tools):
-        return None
-    if chat.continued and not is_free:
+    demands = Demands(tools, required, constraint, bool(choice.names))
+    if chat.continued and not demands.text_is_free:
         raise UserError("A continued message cannot be held to a schema or to a tool call.")
-    rules = _Rules(dialect, tokenizer, holds_all=required)
-    held = [tool.parameters for tool in tools if rules.holds(tool)]
+    held = [tool.parameters for tool in tools if demands.holds(tool)]
     check_schemas([*held, constraint and constraint.kind == "json" and constraint.value], True)
-    replies = [rules.add(_expression(constraint))] if constraint else []
-    if tools:
-        replies.append(rules.calls(tools, choice.parallel, after_text=is_free))
-    lead = r"/\n{1,2}/? " if gap and not is_free else ""
-    return "\n".join([f"start: {lead}({' | '.join(replies)})", *rules.lines])
+    return demands
 
 
 def text_guidance(constraint: Constraint) -> Guidance:
@@ -82,7 +95,7 @@ def _expression(constraint: Constraint) -> str:
         case "regex":
             return _regex(value)
         case "choice":
-            return " | ".join(map(_text, value))
+            return " | ".join(map(lark_text, value))
         case "grammar":
             try:
                 return f"%lark {{\n{any_to_lark(value)}\n}}"
@@ -99,43 +112,52 @@ def _json(schema: Mapping[str, Any], strict: bool) -> str:
     return f"%json {json.dumps({**schema, 'x-guidance': options})}"
 
 
-class _Rules:
+class Rules:
     """Each method returns an expression, and adds the rules that it needs."""
 
-    def __init__(self, dialect: Dialect, tokenizer: Tokenizer, holds_all: bool) -> None:
-        self.lines: list[str] = []
+    def __init__(self, dialect: Dialect, tokenizer: Tokenizer, demands: Demands) -> None:
+        self._lines: list[str] = []
         self._dialect = dialect
         self._tokenizer = tokenizer
-        self._holds_all = holds_all
+        self._demands = demands
         self._size = 0
 
-    def holds(self, tool: Tool) -> bool:
-        """A schema fixes the order of keys, so a tool that did not ask for it is left alone."""
-        return self._holds_all or tool.strict
+    def grammar(self, start: str) -> str:
+        """The whole of it, for this expression."""
+        self._spend(start)
+        return "\n".join([f"start: {start}", *self._lines])
+
+    def answer(self) -> str:
+        constraint = self._demands.constraint
+        return self.add(_expression(constraint)) if constraint else ANY_TEXT
 
     def json(self, schema: Mapping[str, Any], strict: bool) -> str:
         return self.add(_json(schema, strict))
 
-    def calls(self, tools: Sequence[Tool], parallel: bool, after_text: bool) -> str:
-        """With `after_text`, any text may come before and after, and the calls may be left out."""
-        dialect = self._dialect
+    def calls(self, parallel: bool) -> str:
+        """Where text is free, any may come before and after, and the calls may be left out."""
+        dialect, tools, after_text = self._dialect, self._demands.tools, self._demands.text_is_free
         before, between, after = frame(dialect)
         starts = [before]
         if dialect.other_start:
             starts.append(before.replace(dialect.start, dialect.other_start))
-        start = " | ".join(map(self._text_until if after_text else self._literal, starts))
+        start = " | ".join(map(self._text_until if after_text else self.literal, starts))
         body = self.add(" | ".join(map(self._body, tools)))
-        more = f"({self._literal(between)} {body})*" if parallel else ""
-        calls = f"({start}) {body} {more} {self._literal(after)}"
-        return f"({calls})* {_ANY_TEXT}" if after_text else calls
+        more = f"({self.literal(between)} {body})*" if parallel else ""
+        calls = f"({start}) {body} {more} {self.literal(after)}"
+        return f"({calls})* {ANY_TEXT}" if after_text else calls
+
+    def arguments(self, tool: Tool) -> str:
+        if not self._demands.holds(tool):
+            return self._any_arguments
+        tool = replace(tool, parameters=enforceable(tool.parameters or {}, tool.strict))
+        return self._tagged(tool) if self._dialect.parameter else self._object(tool)
 
     def _body(self, tool: Tool) -> str:
-        if self.holds(tool):
-            tool = replace(tool, parameters=enforceable(tool.parameters or {}, tool.strict))
-            arguments = self._tagged(tool) if self._dialect.parameter else self._object(tool)
-        else:
-            arguments = self._any_arguments
-        fields = {"name": _text(tool.name), "index": "/[0-9]{1,6}/", "arguments": arguments}
+        arguments = self.arguments(tool)
+        if blank := self._dialect.no_parameters:
+            arguments += f" {lark_text(blank)}?"
+        fields = {"name": lark_text(tool.name), "index": "/[0-9]{1,6}/", "arguments": arguments}
         return self._filled(self._dialect.body, fields)
 
     @cached_property
@@ -171,7 +193,7 @@ class _Rules:
             is_open = root and "properties" not in root if others is None else others is not False
             return self._any_arguments if is_open else ""
         for key, schema in described.items():
-            parameter = self._parameter(_text(key), schema, tool)
+            parameter = self._parameter(lark_text(key), schema, tool)
             steps.append(f"({parameter}){'' if key in required else '?'}")
         return " ".join(steps)
 
@@ -181,16 +203,16 @@ class _Rules:
         opening, _, closing = (self._dialect.parameter or "").partition("$value")
 
         def form(value: str, is_string: bool) -> str:
-            fields = {"key": key, "string": _text(json.dumps(is_string))}
+            fields = {"key": key, "string": lark_text(json.dumps(is_string))}
             return f"{self._filled(opening, fields)} {value}"
 
-        kinds, end = schemas.types(schema, root) or {"string"}, self._literal(closing)
+        kinds, end = schemas.types(schema, root) or {"string"}, self.literal(closing)
         if "string" not in kinds:
             return form(f"{self.json(_apart(schema, root), tool.strict)} {end}", False)
-        text = self._strict_text(schemas.branches(schema, root), tool) if tool.strict else _ANY_TEXT
+        text = self._strict_text(schemas.branches(schema, root), tool) if tool.strict else ANY_TEXT
         if tool.strict:
             self._require_none(tool, [f"string or {kind}" for kind in kinds - {"string", "null"}])
-        words = " | ".join(map(_text, schemas.words(schema, root)))
+        words = " | ".join(map(lark_text, schemas.words(schema, root)))
         forms = [form(f"({words}) {end}" if words else self._text_until(closing, text), True)]
         if others := sorted(kinds - {"string"}):
             forms.append(form(f"{self.json({'type': others}, strict=False)} {end}", False))
@@ -202,7 +224,7 @@ class _Rules:
         self._require_none(tool, keywords - _OF_STRINGS - _OF_ONE_STRING)
         self._require_none(tool, {n["format"] for n in nodes if "format" in n} - FORMATS.keys())
         patterns = next(filter(None, map(string_patterns, nodes)), None)
-        return f"({' & '.join(map(_regex, patterns))})" if patterns else _ANY_TEXT
+        return f"({' & '.join(map(_regex, patterns))})" if patterns else ANY_TEXT
 
     def _require_none(self, tool: Tool, unenforced: Collection[str]) -> None:
         if unenforced:
@@ -211,33 +233,36 @@ class _Rules:
                 f"{self._dialect.name} call format cannot enforce. Remove that, or `strict`."
             )
 
-    def _text_until(self, closing: str, text: str = _ANY_TEXT) -> str:
+    def _text_until(self, closing: str, text: str = ANY_TEXT) -> str:
         """Free text would swallow what follows it, so the two are one lexeme, up to a marker."""
         first, *rest = self._tokenizer.split(closing)
-        name = f"TEXT_{len(self.lines)}"
-        self.lines.append(f"{name}: {text} {'' if isinstance(first, int) else _text(first)}")
+        name = f"TEXT_{len(self._lines)}"
+        self._lines.append(f"{name}: {text} {'' if isinstance(first, int) else lark_text(first)}")
         if isinstance(first, int):
-            return f"{name} {self._literal(closing)}"
+            return f"{name} {self.literal(closing)}"
         if rest:
-            return f"{name} {self._literal(closing.removeprefix(first))}"
+            return f"{name} {self.literal(closing.removeprefix(first))}"
         return self.add(name, "[lazy]")
 
     def _filled(self, form: str, fields: Mapping[str, str]) -> str:
         pieces = enumerate(FIELD.split(form))
-        return " ".join(fields[piece] if at % 2 else self._literal(piece) for at, piece in pieces)
+        return " ".join(fields[piece] if at % 2 else self.literal(piece) for at, piece in pieces)
 
-    def _literal(self, text: str) -> str:
+    def literal(self, text: str) -> str:
         pieces = self._tokenizer.split(text)
-        return " ".join(f"<[{p}]>" if isinstance(p, int) else _text(p) for p in pieces)
+        return " ".join(f"<[{p}]>" if isinstance(p, int) else lark_text(p) for p in pieces)
 
     def add(self, expression: str, attributes: str = "") -> str:
+        self._spend(expression)
+        name = f"rule_{len(self._lines)}"
+        self._lines.append(f"{name}{attributes}: {expression}")
+        return name
+
+    def _spend(self, expression: str) -> None:
         checkpoint()
         self._size += len(expression)
         if self._size > MAX_GRAMMAR_CHARACTERS:
             raise too_large(f"{MAX_GRAMMAR_CHARACTERS:,} characters")
-        name = f"rule_{len(self.lines)}"
-        self.lines.append(f"{name}{attributes}: {expression}")
-        return name
 
 
 def _apart(schema: Mapping[str, Any], root: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -249,6 +274,6 @@ def _apart(schema: Mapping[str, Any], root: Mapping[str, Any]) -> Mapping[str, A
     return json.loads(whole.replace(reference, f"{reference}/$defs/tool"))
 
 
-def _text(text: str) -> str:
+def lark_text(text: str) -> str:
     """Lark takes no raw DEL in a string, nor a character in two escaped halves."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")

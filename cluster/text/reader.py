@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from moeray.cluster.text.detokenizer import Detokenizer
 from moeray.cluster.text.markers import Markers
-from moeray.cluster.text.parser import ReplyParser
 from moeray.cluster.text.parts import Answer, Call, Part
+from moeray.cluster.text.reply_form import Parser
 from moeray.cluster.text.stops import Stops
 from moeray.cluster.text.tokenizer import Tokenizer
 
@@ -22,7 +22,7 @@ class Reader:
         self,
         tokenizer: Tokenizer,
         stop: Sequence[str] = (),
-        parser: ReplyParser | None = None,
+        parser: Parser | None = None,
         stand_ins: Mapping[int, str] | None = None,
         parallel: bool = True,
         *,

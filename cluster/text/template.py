@@ -13,7 +13,7 @@ from jinja2.runtime import LoopContext
 from jinja2.sandbox import SandboxedEnvironment
 
 from moeray.cluster.offload import checkpoint
-from moeray.cluster.text import deepseek_template
+from moeray.cluster.text import deepseek_template, deepseek_v4_template
 from moeray.cluster.text.dialects import THINK, THOUGHT
 from moeray.cluster.text.tokenizer import Tokenizer
 from moeray.workers.checkpoints.vocabulary import Vocabulary
@@ -47,9 +47,11 @@ class Arguments(dict[str, Any]):
 
 
 def template_of(vocabulary: Vocabulary) -> str | None:
-    """The checkpoint's own, or else ours if the vocabulary shows its format."""
+    """The checkpoint's own, or else ours if its format is known."""
     if vocabulary.chat_template:
         return vocabulary.chat_template
+    if vocabulary.chat_format:
+        return deepseek_v4_template.TEMPLATES[vocabulary.chat_format]
     added = {token["content"] for token in json.loads(vocabulary.tokenizer_json)["added_tokens"]}
     return deepseek_template.TEMPLATE if added.issuperset(deepseek_template.SIGNS) else None
 

@@ -16,7 +16,7 @@ from moeray.cluster.text import (
     Tool,
     Turn,
 )
-from moeray.cluster.text.dialects import DIALECTS
+from moeray.cluster.text.dialects import DIALECTS, HARMONY
 from moeray.workers.checkpoints.bpe import BYTE_CHARACTERS
 from moeray.workers.checkpoints.vocabulary import Vocabulary
 from moeray.workers.engine.guided_samplers import samplers_for
@@ -32,7 +32,8 @@ MARKERS = """
 <|tool_calls_section_begin|> <|tool_calls_section_end|> <|tool_call_begin|> <|tool_call_end|>
 <|tool_call_argument_begin|> <|im_start|> <|im_end|> <|im_middle|> <|im_user|> <|im_system|>
 <|im_assistant|> <|user|> <|assistant|> <|system|> <|observation|> <|tool_call|> <|start_of_role|>
-<|end_of_role|> <|end_of_text|> <minimax:tool_call> </minimax:tool_call>
+<|end_of_role|> <|end_of_text|> <minimax:tool_call> </minimax:tool_call> <｜System｜>
+<|start|> <|channel|> <|constrain|> <|message|> <|end|> <|call|> <|return|>
 """.split()  # noqa: SIM905
 
 PLACE = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}
@@ -48,6 +49,7 @@ _INVOKES = (
     '<｜DSML｜parameter name="days" string="false">2</｜DSML｜parameter>\n'
     '</｜DSML｜invoke>\n<｜DSML｜invoke name="now">\n</｜DSML｜invoke>'
 )
+_SPACED = _INVOKES.replace('"now">', '"now">\n')
 REPLIES = {  # of CALLS
     "deepseek-v3": (
         "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>weather\n"
@@ -59,6 +61,8 @@ REPLIES = {  # of CALLS
         "<｜tool▁call▁begin｜>now<｜tool▁sep｜>{}<｜tool▁call▁end｜><｜tool▁calls▁end｜>"
     ),
     "deepseek-v3.2": f"<｜DSML｜function_calls>\n{_INVOKES}\n</｜DSML｜function_calls>",
+    "deepseek-v4": f"<｜DSML｜tool_calls>\n{_SPACED}\n</｜DSML｜tool_calls>",
+    "deepseek-v4.1": f"<｜DSML｜ calls>\n{_SPACED.replace('DSML｜', 'DSML｜ ')}\n</｜DSML｜ calls>",
     "kimi-k2": (
         "<|tool_calls_section_begin|><|tool_call_begin|>functions.weather:0"
         f"<|tool_call_argument_begin|>{ROME}<|tool_call_end|><|tool_call_begin|>functions.now:1"
@@ -90,13 +94,15 @@ REPLIES = {  # of CALLS
     "granite-3.1": f"<tool_call>{_LIST}",
     "granite-3.3": f"<|tool_call|>{_LIST}",
 }
-NAMES = [dialect.name for dialect in DIALECTS]
+NAMES = [dialect.name for dialect in DIALECTS if dialect is not HARMONY]  # those with tags
 
 # Those of llama.cpp's collection. The dialect, and what the model writes before its calls.
 TEMPLATES = {
     "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B": ("deepseek-v3", "So."),
     "deepseek-ai-DeepSeek-V3.1": ("deepseek-v3.1", "So."),
     "deepseek-ai-DeepSeek-V3.2": ("deepseek-v3.2", "hm</think>So.\n\n"),
+    "deepseek-ai-DeepSeek-V4": ("deepseek-v4", "hm</think>So.\n\n"),
+    "deepseek-ai-DeepSeek-V4-Flash-0731": ("deepseek-v4", "hm</think>So.\n\n"),
     "Kimi-K2-Instruct": ("kimi-k2", "So."),
     "Kimi-K2-Thinking": ("kimi-k2", "<think>hm</think>So."),
     "GLM-4.6": ("glm-4.5", "\n<think>hm</think>\nSo.\n"),
@@ -147,6 +153,11 @@ def template_in(name: str, forgets: bool = False) -> str:
 @cache
 def format_of(name: str) -> ChatFormat:
     return ChatFormat(TOKENIZER, template_in(name))
+
+
+@cache
+def built_in(name: str) -> ChatFormat:
+    return ChatFormat(Tokenizer(replace(TOKENIZER.vocabulary, chat_format=name)))
 
 
 def published(request, name: str) -> str:

@@ -1,8 +1,10 @@
 from dataclasses import replace
+from typing import get_args
 
 import pytest
 import transformers
 
+from moeray.cluster.settings import Effort
 from moeray.cluster.text import Answer, Call, ChatFormat, Conversation, Tokenizer, ToolChoice, Turn
 from moeray.workers.errors import UserError
 from tests.cluster.text.dialects import (
@@ -106,6 +108,28 @@ def test_a_late_system_turn_follows_the_earlier_ones_where_the_template_would_no
 def test_what_the_template_is_told_about_thinking(settings, shown):
     template = "{{ enable_thinking }}/{{ reasoning_effort }}/{{ clear_thinking }}"
     assert text_of(ChatFormat(TOKENIZER, template), Conversation([], **settings)) == shown
+
+
+# As GLM-5.3 does: it always thinks, and takes any level that it does not know for the highest.
+FALLS_BACK = "{{ reasoning_effort if reasoning_effort in ['low', 'high'] else 'max' }}<think>"
+REFUSES = (
+    "{% set level = reasoning_effort or 'xhigh' %}{{ thinking and level }}"
+    "{{ raise_exception('no') if level not in ('low', 'medium', 'xhigh') }}"
+)
+
+
+@pytest.mark.parametrize(
+    ("template", "shown"),
+    [
+        (FALLS_BACK, "low low low high high high max"),
+        (REFUSES, "False low low medium xhigh xhigh xhigh"),
+        ("{{ thinking and reasoning_effort }}", "False minimal low medium high xhigh max"),
+    ],
+)
+def test_an_effort_that_the_template_lacks_becomes_the_nearest(template, shown):
+    chat_format = ChatFormat(TOKENIZER, template)
+    texts = [text_of(chat_format, Conversation([], effort=level)) for level in get_args(Effort)]
+    assert " ".join(texts).replace("<think>", "") == shown
 
 
 @every_dialect

@@ -9,7 +9,14 @@ from dataclasses import replace
 import pytest
 
 from moeray.cluster import offload
-from moeray.cluster.text import Call, ChatFormat, ChatTemplate, Conversation, Turn
+from moeray.cluster.text import (
+    Call,
+    ChatFormat,
+    ChatTemplate,
+    Conversation,
+    Turn,
+    deepseek_v4_template,
+)
 from moeray.cluster.text.pairing import NO_RESULT, STRAY_RESULT, paired
 from moeray.cluster.text.tokenizer import FarTooLong
 from tests.cluster.text.dialects import TEMPLATES, TOKENIZER, TOOLS, published, template_in
@@ -99,10 +106,11 @@ ALTERNATING = (
     "{{ raise_exception('Roles must alternate.') }}{% endif %}<|turn|>{{ m.content }}{% endfor %}>"
 )
 OWN = {"built-in": None, "forgetful": template_in("qwen3", True), "alternating": ALTERNATING}
+OWN |= deepseek_v4_template.TEMPLATES
 
 
 @pytest.mark.llama_cpp
-@pytest.mark.parametrize("name", [*OWN, *TEMPLATES])
+@pytest.mark.parametrize("name", [*OWN, *TEMPLATES, "openai-gpt-oss-120b"])
 def test_any_history_opens_a_reply_and_loses_no_text(request, name):
     chat_format = ChatFormat(TOKENIZER, OWN[name] if name in OWN else published(request, name))
 
@@ -117,6 +125,8 @@ def test_any_history_opens_a_reply_and_loses_no_text(request, name):
     for _ in range(100):
         text = text_of(turns := mangled(rng))
         assert re.search(rf"{opener}\Z", text), turns
+        if chat_format.dialect.name == "harmony":  # it drops a preamble once an answer follows
+            turns = [turn for turn in turns if turn.role != "assistant"]
         assert all(turn.content in text for turn in turns), turns
 
 

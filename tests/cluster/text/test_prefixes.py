@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from moeray.cluster.text import Call
+from moeray.cluster.text import Call, deepseek_v4_template
 from moeray.cluster.text.call_writer import write_calls
 from moeray.cluster.text.dialects import DIALECTS
 from tests.cluster.api.clients import CLIENTS, Chat, Messages, Responses
@@ -76,6 +76,11 @@ def test_in_each_dialect_a_request_extends_the_last_one_and_its_reply(name):
 
 def test_with_the_built_in_template():
     run_loops(None, *TEMPLATES["deepseek-ai-DeepSeek-V3.2"])
+
+
+@pytest.mark.parametrize("name", ["deepseek-v4", "deepseek-v4.1"])
+def test_with_a_later_built_in_template(name):
+    run_loops(deepseek_v4_template.TEMPLATES[name], name, "hm</think>So.\n\n")
 
 
 @pytest.mark.llama_cpp
