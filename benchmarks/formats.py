@@ -12,6 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from moeray.kernels import _native
+from moeray.kernels.activation import SWIGLU
 from moeray.kernels.ceilings import ceilings
 from moeray.kernels.cpu import ThreadPool
 from moeray.kernels.isa import ISAS, sample_matrix
@@ -66,7 +67,7 @@ def main() -> None:
             sample_matrix(format, *shape, random) for shape in ((INNER, WIDTH), (WIDTH, INNER))
         )
         layer = [(copied(up), copied(up), copied(down)) for _ in range(experts)]
-        shard = _native.Shard(WIDTH, {0: layer})
+        shard = _native.Shard(WIDTH, {0: layer}, SWIGLU)
         for threads in each_isa:
             cells = []
             for tokens in args.tokens:

@@ -16,6 +16,7 @@ from kt_kernel import __cpu_variant__, __version__, kt_kernel_ext
 
 from benchmarks.make_model import random_tensor
 from moeray.kernels import _native
+from moeray.kernels.activation import SWIGLU
 from moeray.kernels.cpu import ThreadPool
 from moeray.kernels.matrix import pack
 
@@ -35,7 +36,7 @@ def ours(threads: ThreadPool, gate: np.ndarray, up: np.ndarray, down: np.ndarray
         )
         for g, u, d in zip(gate, up, down, strict=True)
     ]
-    shard = _native.Shard(WIDTH, {0: experts})
+    shard = _native.Shard(WIDTH, {0: experts}, SWIGLU)
 
     def run(hidden: np.ndarray, ids: np.ndarray, weights: np.ndarray) -> np.ndarray:
         out = np.empty(hidden.shape, np.float32)

@@ -5,8 +5,19 @@ from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
 
+from moeray.kernels.activation import Activation
 from moeray.kernels.matrix import Matrix
-from moeray.kernels.ops import Batch, DeltaInputs, DeltaState, LatentMatrices, Router
+from moeray.kernels.ops import (
+    Batch,
+    Blocks,
+    CompressedRows,
+    DeltaInputs,
+    DeltaState,
+    LatentMatrices,
+    Router,
+    SlidingWindow,
+    StreamWeighing,
+)
 
 Array: TypeAlias = NDArray[Any]
 
@@ -38,7 +49,28 @@ def add(d: Device, x: Array, scale: float, out: Array, /) -> None: ...
 def add_bias(d: Device, bias: Array, out: Array, /) -> None: ...
 def rms_norm(d: Device, x: Array, weight: Array, eps: float, out: Array, /) -> None: ...
 def project(d: Device, x: Array, /, *pairs: tuple[Matrix, Array]) -> None: ...
-def mlp(d: Device, x: Array, gate: Matrix, up: Matrix, down: Matrix, out: Array, /) -> None: ...
+def mlp(
+    d: Device,
+    x: Array,
+    gate: Matrix,
+    up: Matrix,
+    down: Matrix,
+    activation: Activation,
+    out: Array,
+    /,
+) -> None: ...
+def project_groups(d: Device, x: Array, matrix: Matrix, out: Array, /) -> None: ...
+def route_by_token(
+    d: Device,
+    logits: Array,
+    table: Array,
+    tokens: Array,
+    router: Router,
+    ids: Array,
+    weights: Array,
+    /,
+) -> None: ...
+def add_rows(d: Device, table: Array, ids: Array, weights: Array, out: Array, /) -> None: ...
 def route(
     d: Device, logits: Array, bias: Array, router: Router, ids: Array, weights: Array, /
 ) -> None: ...
@@ -46,7 +78,25 @@ def defer(d: Device, weights: Array, count: int, ids: Array, late: Array, /) -> 
 def rotate(d: Device, x: Array, cos_sin: Array, adjacent_pairs: bool, /) -> None: ...
 def store(d: Device, x: Array, batch: Batch, cache: Array, /) -> None: ...
 def attend_grouped(
-    d: Device, queries: Array, cache: Array, batch: Batch, scale: float, out: Array, /
+    d: Device,
+    queries: Array,
+    cache: Array,
+    batch: Batch,
+    scale: float,
+    out: Array,
+    /,
+    sinks: Array | None = None,
+) -> None: ...
+def attend_window(
+    d: Device,
+    queries: Array,
+    window: SlidingWindow,
+    batch: Batch,
+    sinks: Array,
+    scale: float,
+    out: Array,
+    /,
+    compressed: CompressedRows | None = None,
 ) -> None: ...
 def attend_latent(
     d: Device, q: Array, up: LatentMatrices, cache: Array, batch: Batch, scale: float, out: Array, /
@@ -57,6 +107,19 @@ def layer_norm(
 def choose(
     d: Device, queries: Array, weights: Array, cache: Array, batch: Batch, chosen: Array, /
 ) -> None: ...
+def choose_rows(
+    d: Device,
+    queries: Array,
+    weights: Array,
+    cache: Array,
+    batch: Batch,
+    chosen: Array,
+    /,
+    among: Blocks | None = None,
+) -> None: ...
+def choose_blocks(
+    d: Device, queries: Array, weights: Array, cache: Array, batch: Batch, blocks: Blocks, /
+) -> None: ...
 def attend_sparse(
     d: Device,
     q: Array,
@@ -64,6 +127,7 @@ def attend_sparse(
     cache: Array,
     batch: Batch,
     chosen: Array,
+    group: int,
     scale: float,
     out: Array,
     /,
@@ -90,6 +154,10 @@ def convolve(
     out: Array,
     /,
 ) -> None: ...
+def remember(d: Device, x: Array, reach: int, ring: Array, batch: Batch, /) -> None: ...
+def compress(
+    d: Device, x: Array, biases: Array, history: Array, batch: Batch, out: Array, /
+) -> None: ...
 def delta_rule(
     d: Device, x: DeltaInputs, state: DeltaState, batch: Batch, out: Array, /
 ) -> None: ...
@@ -98,10 +166,14 @@ def gate(d: Device, gates: Array, silu: bool, x: Array, /) -> None: ...
 def gate_by_dot(d: Device, hidden: Array, weight: Array, x: Array, /) -> None: ...
 def gate_by_match(d: Device, keys: Array, queries: Array, value: Array, out: Array, /) -> None: ...
 def sum_streams(d: Device, streams: Array, out: Array, /) -> None: ...
+def weigh_streams(
+    d: Device, streams: Array, products: Array, how: StreamWeighing, out: Array, /
+) -> None: ...
+def read_streams(d: Device, streams: Array, reads: Array, mixes: Array, out: Array, /) -> None: ...
 def add_to_streams(d: Device, x: Array, gates: Array, streams: Array, /) -> None: ...
 
 class Shard:
-    def __init__(self, width: int, layers: dict[int, Any], /) -> None: ...
+    def __init__(self, width: int, layers: dict[int, Any], activation: Activation, /) -> None: ...
     def hold(self, layers: dict[int, Any], /) -> None: ...
     def counters(self) -> tuple[int, int, float, int]: ...  # calls, pairs, seconds and bytes
     def compute(

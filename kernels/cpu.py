@@ -61,6 +61,16 @@ class CpuOps:
         self.gate_by_match = functools.partial(_native.gate_by_match, threads)
         self.sum_streams = functools.partial(_native.sum_streams, threads)
         self.add_to_streams = functools.partial(_native.add_to_streams, threads)
+        self.project_groups = functools.partial(_native.project_groups, threads)
+        self.route_by_token = functools.partial(_native.route_by_token, threads)
+        self.add_rows = functools.partial(_native.add_rows, threads)
+        self.attend_window = functools.partial(_native.attend_window, threads)
+        self.choose_rows = functools.partial(_native.choose_rows, threads)
+        self.choose_blocks = functools.partial(_native.choose_blocks, threads)
+        self.remember = functools.partial(_native.remember, threads)
+        self.compress = functools.partial(_native.compress, threads)
+        self.weigh_streams = functools.partial(_native.weigh_streams, threads)
+        self.read_streams = functools.partial(_native.read_streams, threads)
 
     def zeros(self, shape: tuple[int, ...], dtype: str = "float32") -> Tensor:
         kind = np.dtype(np.uint16 if dtype == "bfloat16" else dtype)
@@ -72,7 +82,7 @@ class CpuOps:
     def read(self, tensor: Tensor) -> NDArray[Any]:
         return tensor
 
-    def place(self, matrix: Matrix) -> Matrix:
+    def place(self, matrix: Matrix, groups: int = 1) -> Matrix:
         return matrix
 
     def place_latent(self, matrices: LatentMatrices) -> LatentMatrices:

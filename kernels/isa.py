@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moeray.kernels import _native
+from moeray.kernels.activation import Activation
 from moeray.kernels.matrix import FORMATS, Matrix, pack
 from moeray.kernels.ops import (
     PAGE_TOKENS,
@@ -70,7 +71,9 @@ def sample_results(isa: str) -> dict[str, NDArray[np.float32]]:
         return pack("F32", values.view(np.uint8), columns, to=to)
 
     results["experts"] = out = np.zeros_like(x)
-    _native.mlp(device, x, floats(64, 512), floats(64, 512), floats(512, 64), out)
+    _native.mlp(
+        device, x, floats(64, 512), floats(64, 512), floats(512, 64), Activation(1, 2, 1), out
+    )
 
     def batch(rows: slice) -> Batch:
         positions = np.arange(TOKENS, dtype=np.int32)[rows]
@@ -90,7 +93,7 @@ def sample_results(isa: str) -> dict[str, NDArray[np.float32]]:
     recent = np.add.outer(np.arange(TOKENS), np.arange(-89, 1)).astype(np.int32)
     for rows in PIECES:  # the first masks, and the others gather
         _native.attend_sparse(
-            device, queries[rows], up, cache, batch(rows), recent[rows], 0.125, out[rows]
+            device, queries[rows], up, cache, batch(rows), recent[rows], 1, 0.125, out[rows]
         )
 
     results["convolution"] = mixed = np.zeros_like(x)

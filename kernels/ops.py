@@ -11,6 +11,7 @@ from typing import Any, Protocol, TypeAlias
 
 from numpy.typing import NDArray
 
+from moeray.kernels.activation import Activation
 from moeray.kernels.matrix import Matrix
 
 PAGE_TOKENS = 64
@@ -58,10 +59,11 @@ class DeltaInputs:
     keys: Tensor
     values: Tensor  # [tokens, value heads, dims]
     rates: Tensor  # [tokens, value heads]
-    decays: Tensor
+    decays: Tensor  # the same, or by channel [tokens, value heads * dims]
     decay_scales: Tensor  # [value heads], negative
-    decay_biases: Tensor
+    decay_biases: Tensor  # one for each of a token's decays
     tiled: bool  # value head j reads key head j % key heads, and not j // (values to a key)
+    decay_floor: float = 0.0  # if not 0, each channel of a key has a decay of its own
 
 
 @dataclass(frozen=True)
@@ -73,8 +75,43 @@ class DeltaState:
     log: Tensor
 
     @staticmethod
-    def widths(dims: int) -> dict[str, int]:
-        return {"matrices": dims * dims, "folded": dims // 32, "log": RING_ROWS * (2 * dims + 16)}
+    def widths(dims: int, by_channel: bool = False) -> dict[str, int]:
+        log = RING_ROWS * ((2 + by_channel) * dims + 16)
+        return {"matrices": dims * dims, "folded": dims // 32, "log": log}
+
+
+@dataclass(frozen=True)
+class SlidingWindow:
+    """A row is every key head and then every value head, or one head that is both."""
+
+    rows: Tensor  # [tokens, dims], of this step
+    ring: Tensor  # as `remember` fills it
+    size: int  # tokens, with the one that attends
+    first: int = 0  # no later token sees those before this position
+
+
+@dataclass(frozen=True)
+class CompressedRows:
+    """Like a window's rows, one for each finished group of tokens."""
+
+    cache: Tensor  # a group that spans pages has its row in the last
+    group: int
+    chosen: Tensor = None  # from `choose_rows`; without it, a token sees them all
+
+
+@dataclass(frozen=True)
+class Blocks:
+    chosen: Tensor  # [tokens, blocks] int32
+    size: int  # rows
+
+
+@dataclass(frozen=True)
+class StreamWeighing:
+    scales: Tensor  # one for each weight
+    biases: Tensor
+    rounds: int  # Sinkhorn's
+    eps: float
+    norm_eps: float
 
 
 class Router(Protocol):
@@ -104,7 +141,8 @@ class Ops(Protocol):
     def read(self, tensor: Tensor) -> NDArray[Any]:
         """Wait for the device, and return the values. They may share the tensor's memory."""
 
-    def place(self, matrix: Matrix) -> Weights: ...
+    def place(self, matrix: Matrix, groups: int = 1) -> Weights:
+        """Several `groups` are for `project_groups`."""
 
     def place_latent(self, matrices: LatentMatrices) -> Weights: ...
 
@@ -135,13 +173,38 @@ class Ops(Protocol):
     def project(self, x: Tensor, *products: tuple[Weights, Tensor]) -> None:
         """out = x @ matrix.T for each (matrix, out)."""
 
-    def mlp(self, x: Tensor, gate: Weights, up: Weights, down: Weights, out: Tensor) -> None:
-        """out = down(silu(gate(x)) * up(x))"""
+    def project_groups(self, x: Tensor, matrix: Weights, out: Tensor) -> None:
+        """Both are [tokens, groups, dims]. Each group has its own run of the matrix's rows."""
+
+    def mlp(
+        self,
+        x: Tensor,
+        gate: Weights,
+        up: Weights,
+        down: Weights,
+        activation: Activation,
+        out: Tensor,
+    ) -> None:
+        """out = down(activation(gate(x), up(x)))"""
 
     def route(
         self, logits: Tensor, bias: Tensor, router: Router, ids: Tensor, weights: Tensor
     ) -> None:
         """Fill `ids` and `weights`, [tokens, active], best first. `bias` only sways the choice."""
+
+    def route_by_token(
+        self,
+        logits: Tensor,
+        table: Tensor,
+        tokens: Tensor,
+        router: Router,
+        ids: Tensor,
+        weights: Tensor,
+    ) -> None:
+        """The same, with the ids in each token's row of `table`, [vocabulary, active] float32."""
+
+    def add_rows(self, table: Tensor, ids: Tensor, weights: Tensor, out: Tensor) -> None:
+        """Add each token's weighted sum of table[ids]. A negative id is skipped."""
 
     def defer(self, weights: Tensor, count: int, ids: Tensor, late: Tensor) -> None:
         """Move each token's `count` lightest experts from `ids` to the same places in `late`.
@@ -165,16 +228,37 @@ class Ops(Protocol):
         """out = cache[pages]. The two do not overlap."""
 
     def attend_grouped(
-        self, queries: Tensor, cache: Tensor, batch: Batch, scale: float, out: Tensor
+        self,
+        queries: Tensor,
+        cache: Tensor,
+        batch: Batch,
+        scale: float,
+        out: Tensor,
+        sinks: Tensor = None,
     ) -> None:
-        """Causal attention. A cached row is every key head, then every value head."""
+        """Causal attention. A cached row is every key head, then every value head.
+
+        A head's sink is the score of a further key, whose value is zero.
+        """
+
+    def attend_window(
+        self,
+        queries: Tensor,
+        window: SlidingWindow,
+        batch: Batch,
+        sinks: Tensor,
+        scale: float,
+        out: Tensor,
+        compressed: CompressedRows | None = None,
+    ) -> None:
+        """One softmax over both, with the window's rows in bfloat16. `out` may be `queries`."""
 
     def attend_latent(
         self, queries: Tensor, up: Weights, cache: Tensor, batch: Batch, scale: float, out: Tensor
     ) -> None:
         """Causal MLA, from [tokens, heads, nope + rope] to [tokens, heads, value dims].
 
-        A cached row starts with the latent and the rope key.
+        A cached row starts with the latent and the rope key, which may have no values.
         """
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float, out: Tensor) -> None:
@@ -193,6 +277,22 @@ class Ops(Protocol):
         token's unfinished group follow. `top` then has room for all but one of a further group.
         """
 
+    def choose_rows(
+        self,
+        queries: Tensor,
+        weights: Tensor,
+        cache: Tensor,
+        batch: Batch,
+        chosen: Tensor,
+        among: Blocks | None = None,
+    ) -> None:
+        """As `choose`, but it gives the numbers of finished groups. They may be kept to blocks."""
+
+    def choose_blocks(
+        self, queries: Tensor, weights: Tensor, cache: Tensor, batch: Batch, blocks: Blocks
+    ) -> None:
+        """As `choose_rows`. A block scores as its best row, and the newest is always chosen."""
+
     def attend_sparse(
         self,
         queries: Tensor,
@@ -200,6 +300,7 @@ class Ops(Protocol):
         cache: Tensor,
         batch: Batch,
         chosen: Tensor,
+        group: int,
         scale: float,
         out: Tensor,
     ) -> None:
@@ -232,12 +333,33 @@ class Ops(Protocol):
         `history` is [slots, RING_ROWS, channels]. A snapshot gets the rows that the taps reach.
         """
 
+    def remember(self, x: Tensor, reach: int, ring: Tensor, batch: Batch) -> None:
+        """Keep what later tokens read of `x`, up to `reach` back, in row position % rows.
+
+        `ring` is [slots, rows, dims], with REWIND_TOKENS more rows than `reach`, and at least
+        RING_ROWS. A snapshot gets the rows within reach, and in a longer ring zeros for the others.
+        """
+
+    def compress(
+        self, x: Tensor, biases: Tensor, history: Tensor, batch: Batch, out: Tensor
+    ) -> None:
+        """The last token of each group gets its tokens' mean, and the others get zeros.
+
+        A row of `x` is values, then their gates. In each channel, the mean is weighted by the
+        softmax of gate + bias. `biases` is [group, values]. With twice as many values as `out`, a
+        group's tokens give their second half, and those of the group before their first.
+        `history` is a ring, which it fills as `remember` does.
+        """
+
     def delta_rule(self, x: DeltaInputs, state: DeltaState, batch: Batch, out: Tensor) -> None:
         """For each value head and token, with a matrix S of keys by values:
 
         S *= exp(decay_scale * softplus(decay + decay_bias))
         S += outer(key, sigmoid(rate) * (value - key @ S))
         out = query @ S
+
+        By channel, each row of S is instead multiplied by
+        exp(decay_floor * sigmoid(-decay_scale * (decay + decay_bias))).
 
         A snapshot gets `matrices` and `folded`.
         """
@@ -253,6 +375,20 @@ class Ops(Protocol):
 
     def sum_streams(self, streams: Tensor, out: Tensor) -> None:
         """From [tokens, streams, dims] to [tokens, dims]."""
+
+    def weigh_streams(
+        self, streams: Tensor, products: Tensor, how: StreamWeighing, out: Tensor
+    ) -> None:
+        """From `products`, [tokens, parts, at least as many as out], to weights for n streams.
+
+        logits = the parts' sum / the RMS of all the streams * scales + biases
+        The first n become sigmoid + eps, for reading. If more follow, n stay as they are, for
+        writing. The last n * n become a mix: the softmax of each row + eps, and then, for each
+        round, rows (but for the first round) and columns divided by their sums + eps.
+        """
+
+    def read_streams(self, streams: Tensor, reads: Tensor, mixes: Tensor, out: Tensor) -> None:
+        """out = the streams' weighted sum. Then streams = mix.T @ streams, if there is a mix."""
 
     def add_to_streams(self, x: Tensor, gates: Tensor, streams: Tensor) -> None:
         """Each stream += 2 * sigmoid(its gate) * x"""

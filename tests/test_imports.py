@@ -38,7 +38,8 @@ ROWS = {
     "kernels": ["ceilings gpu", "cpu", "isa", "ops kv", "matrix", "_native"],
     "kernels/csrc": [
         "bindings targets",
-        "transport attention recurrent tokenwise loops isa",
+        "attention",
+        "transport recurrent tokenwise loops isa",
         "weights",
         "core",
     ],

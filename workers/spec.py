@@ -1,13 +1,17 @@
 """What a model is, layer by layer, as data."""
 
+import math
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, Literal, TypeAlias
 
+from moeray.kernels.activation import SWIGLU, Activation
+
 Precision: TypeAlias = Literal["any", "q8", "exact"]  # the coarsest that --quantize may choose
+Scoring: TypeAlias = Literal["softmax", "sigmoid", "sqrtsoftplus"]
 Facts: TypeAlias = dict[str, Any]  # JSON that goes into cache keys, and so is a stored format
 
 
@@ -18,6 +22,7 @@ class Yarn:
     beta_fast: float = 32.0
     beta_slow: float = 1.0
     amplitude: float = 1.0  # multiplies cos and sin
+    truncate: bool = True  # the ramp between plain and stretched pairs ends at whole pairs
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,7 @@ class Rope:
     yarn: Yarn | None = None
     stretches: tuple[float, ...] = ()  # if any, each pair turns this many times more slowly
     lag: int = 0  # it turns a token as if that stood this many positions earlier
+    backwards: bool = False  # it undoes that turn
 
 
 @dataclass(frozen=True)
@@ -85,7 +91,6 @@ class MixerSpec(ABC):
     joined_tensors: ClassVar[Mapping[str, Sequence[str]]] = {}
     # Tensors that a file may hold although `tensors` does not ask for them.
     spare_tensors: ClassVar[Sequence[str]] = ()
-    planned_on_gpu: ClassVar[bool] = False  # whether FlashInfer keeps a schedule for it
 
     @abstractmethod
     def tensors(self, hidden: int, found: Container[str]) -> dict[str, Weight]:
@@ -132,12 +137,20 @@ class MixerSpec(ABC):
         """Of weights that it derives for the CPU's kernels."""
         return 0
 
+    def planned_on_gpu(self) -> bool:
+        """Whether FlashInfer keeps a schedule for it."""
+        return False
+
     def gpu_scratch_bytes(self, step_tokens: int, context: int) -> int:
         return 0
 
     def reads_earlier_layer(self) -> bool:
         """Whether it takes a buffer as the layer before left it, and so needs the same device."""
         return False
+
+    def source_layer(self) -> int | None:
+        """An earlier layer whose paged arrays it reads, on the same device."""
+        return None
 
 
 @dataclass(frozen=True)
@@ -153,13 +166,14 @@ class PageStack:
 class Routing:
     experts: int
     active: int
-    scoring: Literal["softmax", "sigmoid"]
+    scoring: Scoring
     normalize: bool  # make the chosen weights sum to one, before `scale`
     scale: float = 1.0
     groups: int = 1
     kept_groups: int = 1
     group_best: int = 1  # a group scores the sum of this many of its best experts
     deferred: int = 0  # of the active ones, this many lightest join the next layer's output
+    token_layers: int = 0  # the leading layers, whose experts a table gives for each token id
 
 
 NO_ROUTING = Routing(0, 0, "softmax", normalize=False)  # where every layer is dense
@@ -174,6 +188,31 @@ class Streams:
 
 
 @dataclass(frozen=True)
+class HyperConnections:
+    """Several residual streams, which each sublayer reads through a norm, mixes and adds to."""
+
+    count: int
+    rounds: int  # Sinkhorn's, which make the mix
+    eps: float
+    # How the head reads them. With "lagging", all read by the weights of the sublayer before.
+    head: Literal["learned", "mean", "lagging"]
+    in_mtp: bool = True  # or the MTP layer has an ordinary residual
+
+    @property
+    def lags(self) -> bool:
+        return self.head == "lagging"
+
+    @property
+    def weights(self) -> int:
+        """Of a sublayer, for each token: to read, to write and to mix."""
+        return self.count * (2 + self.count)
+
+    def parts(self, hidden: int) -> int:
+        """Into which the projection that makes those weights is cut."""
+        return self.count * hidden // math.gcd(hidden, 1024)
+
+
+@dataclass(frozen=True)
 class NgramTable:
     """Embeddings of the latest tokens' n-grams, which are added to the streams before one layer.
 
@@ -185,8 +224,10 @@ class NgramTable:
     head_starts: tuple[int, ...]
     head_rows: tuple[int, ...]
     head_dims: int
-    taps: int  # of its convolution
-    end_token: int  # after which n-grams start again
+    taps: int  # of its convolution; 0 if it has none
+    end_token: int  # it stands for the tokens before the first
+    restarts: bool = True  # n-grams start again after `end_token`
+    token_map: bytes = field(default=b"", repr=False)  # int32: the id that each is hashed as
 
     @property
     def longest(self) -> int:
@@ -199,7 +240,7 @@ class NgramTable:
 
     @property
     def reach(self) -> int:
-        return (self.taps - 1) * self.longest
+        return max(self.taps - 1, 0) * self.longest
 
 
 @dataclass(frozen=True)
@@ -215,8 +256,9 @@ class ModelSpec:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
-    streams: Streams | None = None
-    table: NgramTable | None = None
+    activation: Activation = SWIGLU
+    streams: Streams | HyperConnections | None = None
+    tables: tuple[NgramTable, ...] = ()  # before different layers
     mtp: bool = False  # the last of `layers` only drafts: it is the multi-token prediction layer
 
     @property
@@ -224,8 +266,28 @@ class ModelSpec:
         return len(self.mixers)
 
     @property
-    def residual_dims(self) -> int:
+    def stream_dims(self) -> int:
+        """Of all the streams."""
         return self.hidden * (self.streams.count if self.streams else 1)
+
+    @property
+    def residual_dims(self) -> int:
+        """Weights that lag follow the streams, on a cache line of their own."""
+        lags = isinstance(self.streams, HyperConnections) and self.streams.lags
+        return self.stream_dims + 16 * lags
+
+    @property
+    def mtp_streams(self) -> Streams | HyperConnections | None:
+        plain = isinstance(self.streams, HyperConnections) and not self.streams.in_mtp
+        return None if plain else self.streams
+
+    @property
+    def mtp_dims(self) -> int:
+        """Of the hidden state that the MTP layer takes."""
+        return self.residual_dims if self.mtp_streams else self.hidden
+
+    def table_before(self, layer: int) -> NgramTable | None:
+        return next((table for table in self.tables if table.layer == layer), None)
 
     @property
     def main_layers(self) -> int:
@@ -241,7 +303,9 @@ class ModelSpec:
 
     @cached_property
     def has_sequence_state(self) -> bool:
-        return bool(self.table) or any(mixer.sequence_arrays() for mixer in self.mixers)
+        return any(table.taps for table in self.tables) or any(
+            mixer.sequence_arrays() for mixer in self.mixers
+        )
 
     @cached_property
     def page_stacks(self) -> dict[str, PageStack]:

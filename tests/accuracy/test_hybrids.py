@@ -68,7 +68,7 @@ def changed_indexer(**changes):
 
 
 def changed_table(**changes):
-    return lambda spec: replace(spec, table=replace(spec.table, **changes))
+    return lambda spec: replace(spec, tables=(replace(spec.tables[0], **changes),))
 
 
 MISTAKES = {

@@ -140,7 +140,7 @@ def latent_case(ops, step, heads, rng, dtype="bf16", top=None, size=None):
     for row, position in zip(chosen, s.batch.positions, strict=True):
         row[: position + 1] = np.sort(rng.permutation(position + 1)[:top])
     for rows, batch in s.parts(size or s.tokens):
-        ops.attend_sparse(queries[rows], matrices, s.cache, batch, chosen[rows], 0.25, out[rows])
+        ops.attend_sparse(queries[rows], matrices, s.cache, batch, chosen[rows], 1, 0.25, out[rows])
     return out, s.reference(queries, expand, 0.25, chosen)
 
 

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from moeray.kernels import _native
+from moeray.kernels.activation import SWIGLU
 from moeray.kernels.cpu import ThreadPool
 from moeray.kernels.matrix import FORMATS
 from tests.kernels.cases import CPUS, error, weights
@@ -32,7 +33,7 @@ def reference(values, x, ids, shares):
 
 def compute(threads, packed, x, ids, shares, layer=3):
     out = np.full_like(x, np.nan)
-    _native.Shard(WIDTH, {3: packed}).compute(threads, layer, x, ids, shares, out)
+    _native.Shard(WIDTH, {3: packed}, SWIGLU).compute(threads, layer, x, ids, shares, out)
     return out
 
 
@@ -65,7 +66,7 @@ def test_the_activation_is_exact_for_small_and_huge_gates(ops, size, rng):
     (packed,), (values,) = make_experts([["F32"] * 3], rng, inner=64)
     x = size * rng.standard_normal((5, WIDTH), np.float32)
     out = np.empty_like(x)
-    ops.mlp(x, *packed, out)
+    ops.mlp(x, *packed, SWIGLU, out)
     assert error(out, feed_forward(x, *values)) < 1e-5
 
 

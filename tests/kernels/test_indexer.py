@@ -119,4 +119,4 @@ def test_shapes_and_choices_are_checked(ops, rng):
     for unseen in (-1, 71):
         with pytest.raises(ValueError, match="cannot see"):
             chosen, out = np.int32([[3, unseen]]), np.zeros((1, 1, 32), np.float32)
-            ops.attend_sparse(queries, up, s.cache, s.batch, chosen, 1.0, out)
+            ops.attend_sparse(queries, up, s.cache, s.batch, chosen, 1, 1.0, out)

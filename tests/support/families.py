@@ -232,25 +232,114 @@ HYBRIDS = {  # those with recurrent layers
         "indexer_compress_ratio": 4,
     },
 }
+_CLAMPED = {"swiglu_limit": 1.5}  # low enough to bite
+_MIXING = _CLAMPED | {
+    "num_hidden_layers": 4,
+    "q_lora_rank": 128,
+    "moe_intermediate_size": 128,
+    "n_routed_experts": 16,
+    "num_experts_per_tok": 4,
+    "index_n_heads": 16,
+}
+STATEFUL = {  # the others with state in slots. tests/support/v41.py has one that transformers lacks.
+    "gpt-oss": _CLAMPED
+    | {
+        "model_type": "gpt_oss",
+        "num_hidden_layers": 4,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 2,
+        "intermediate_size": 96,
+        "num_local_experts": 16,
+        "rope_parameters": _yarn(150_000.0, None, truncate=False),
+    },
+    "v4": _MIXING
+    | {
+        "model_type": "deepseek_v4",
+        "compress_ratios": [0, 4, 128, 4],
+        "num_hash_layers": 1,
+        "o_groups": 2,
+        "o_lora_rank": 128,
+        "index_topk": 32,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "factor": 32.0,
+            "original_max_position_embeddings": YARN_CONTEXT,
+        },
+    },
+    "glm-5.3": _MIXING
+    | {
+        "model_type": "glm5_next_text",
+        "layer_types": ["linear_attention", "indexed_attention"] * 2,
+        "mlp_layer_types": ["dense", *["sparse"] * 3],
+        "num_key_value_heads": 4,
+        "linear_num_heads": 4,
+        "intermediate_size": 256,
+        "index_kpool": 4,
+        "index_topk": 96,
+        "pad_token_id": None,
+    },
+}
+_TOWER = {"depth": 1, "num_heads": 1, "hidden_size": 32, "intermediate_size": 32}
+
+
+def text_config(model):
+    return model.config.get_text_config()
+
+
+def decoder_of(model):
+    return getattr(model.model, "language_model", model.model)
+
+
+def _empty_model(settings) -> transformers.PreTrainedModel:
+    if settings["model_type"] != "glm5_next_text":
+        config = transformers.AutoConfig.for_model(**settings)
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    tower = _TOWER | {"out_hidden_size": 32, "projection_intermediate_size": 32}
+    config = transformers.Glm5NextConfig(text_config=settings, vision_config=tower)
+    return transformers.Glm5NextForConditionalGeneration(config)
+
+
+def _stateful_values(family: str, name: str, noise, usual):
+    """So that a head's sink takes about half, streams differ, and channels forget at all rates."""
+    if name.endswith("sinks"):
+        return 8 + 2 * noise
+    if name.endswith(("hc.base", "hc_base", "position_bias", "compress_ape")):
+        return 1.5 * noise
+    if name.endswith(("hc.scale", "hc_scale")):
+        return 1 + 0.3 * noise
+    if name.endswith("A_log"):
+        return 0.2 * noise
+    if name.endswith("dt_bias"):
+        return 2 * noise - 7
+    if name.endswith("proj_bias"):
+        return 0.5 * noise
+    if family == "gpt-oss" and ".experts." in name:  # which are transposed
+        return noise * noise.shape[1] ** -0.5
+    if family == "v4" and name.endswith("kv_norm.weight"):  # since queries have no such weights
+        return usual * SCORE_SPREAD
+    return usual * UPDATE_GAIN if "o_b_proj" in name else usual
 
 
 def random_model(family: str, **changes) -> transformers.PreTrainedModel:
     """A float32 model whose weights are exact in bfloat16, so every float file holds the same."""
     size = {"vocab_size": make_tokenizer().get_vocab_size()}
-    config = transformers.AutoConfig.for_model(
-        **copy.deepcopy(_COMMON | size | (FAMILIES | HYBRIDS)[family] | changes)
-    )
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
-    model.requires_grad_(False)
-    attention = next(layer.self_attn for layer in model.model.layers if hasattr(layer, "self_attn"))
+    settings = _COMMON | size | (FAMILIES | HYBRIDS | STATEFUL)[family] | changes
+    model = _empty_model(copy.deepcopy(settings)).eval().requires_grad_(False)
+    config = text_config(model)
+    attention = next(each for each in decoder_of(model).modules() if hasattr(each, "scaling"))
     dims = getattr(attention, "qk_head_dim", None) or attention.head_dim
     query_gain = SCORE_SPREAD / (attention.scaling * dims**0.5)
     query_parts = "q_proj.weight", "q_proj.bias", "q_b_proj.weight"
     if hasattr(attention, "q_norm"):
         query_parts = ("q_norm.weight",)
+    if family == "glm-5.3":  # whose recurrent layers have a `q_proj`
+        query_parts = ("q_b_proj.weight",)
 
     generator = torch.Generator().manual_seed(0)
     for name, weight in sorted(model.state_dict().items()):
+        if name.endswith("tid2eid"):
+            ranks = torch.rand(len(weight), config.n_routed_experts, generator=generator)
+            weight.copy_(ranks.argsort()[:, : weight.shape[1]])
         if not weight.is_floating_point():
             continue
         noise = torch.randn(weight.shape, generator=generator)
@@ -268,6 +357,8 @@ def random_model(family: str, **changes) -> transformers.PreTrainedModel:
             values = noise / getattr(config, "embedding_multiplier", 1)
         else:
             values = noise * weight.shape[-1] ** -0.5
+        if family in STATEFUL:
+            values = _stateful_values(family, name, noise, values)
         if name.endswith(query_parts):
             values *= query_gain
         elif any(part in name for part in ("o_proj", "out_proj", "down_proj")):

@@ -19,8 +19,10 @@ class Checkpoint:
         token_embd, output (equal to token_embd when tied)
         blk.L.  dense layer or shared experts:  ffn_gate, ffn_up, ffn_down,
                                                 ffn_shared_gate (optional)
-                routed experts:  ffn_gate_inp, exp_probs_b (optional),
+                routed experts:  ffn_gate_inp, exp_probs_b (optional), ffn_gate_tid2eid (optional),
                                  ffn_gate_exps.E, ffn_up_exps.E, ffn_down_exps.E
+                their biases (optional):  ffn_gate_inp.bias, and for all the experts
+                                          ffn_gate_biases, ffn_up_biases, ffn_down_biases
 
     The mixers, the residual, the n-gram table and the MTP layer declare the others.
     """
@@ -28,7 +30,7 @@ class Checkpoint:
     files: tuple[Path, ...]  # those that hold weights
     spec: ModelSpec
     tensors: Mapping[str, StoredTensor]
-    table: tuple[StoredTensor, ...] = ()  # the n-gram table's shards, which stay on disk
+    table: tuple[StoredTensor, ...] = ()  # the shards of all n-gram tables, which stay on disk
     stamps: tuple[Stamp, ...] = ()  # of each file, when its header was read
 
     @property

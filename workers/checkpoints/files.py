@@ -117,6 +117,11 @@ class Fields:
         absent = {self._prefix + key: value for key, value in defaults.items() if key not in self}
         return Fields(self.path, self.values | absent, self._prefix)
 
+    def without(self, *keys: str) -> "Fields":
+        """For settings that others would refuse, once they have been read."""
+        absent = dict.fromkeys(self._prefix + key for key in keys)
+        return Fields(self.path, self.values | absent, self._prefix)
+
     def __contains__(self, key: str) -> bool:
         return self.values.get(self._prefix + key) is not None
 

@@ -15,7 +15,7 @@ from gguf import GGUFValueType as Kind
 
 from moeray.kernels.matrix import FORMATS
 from moeray.workers.checkpoints.files import Fields, damaged, mapped, unsupported
-from moeray.workers.checkpoints.stored import StoredTensor
+from moeray.workers.checkpoints.stored import TOKEN_ROUTES, StoredTensor
 from moeray.workers.errors import UserError
 
 _SCALARS: dict[int, str] = {
@@ -117,7 +117,7 @@ def _format(path: Path, tensor: str, type_id: int) -> str:
     if (tensor, type_id) == _FP8_TABLE:
         return "F8_E4M3"
     name = _TYPE_NAMES.get(type_id, f"number {type_id}")
-    if name in FORMATS:
+    if name in FORMATS or (name == "I32" and tensor.endswith(f"{TOKEN_ROUTES}.weight")):
         return name
     cause = "only ik_llama.cpp reads" if type_id >= _FIRST_IK_TYPE else "moeray cannot run"
     usable = ", ".join(name for name in FORMATS if name in _TYPE_NAMES.values())

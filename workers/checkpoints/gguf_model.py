@@ -93,9 +93,10 @@ def _layer_in(side: Path, family: Family, layer: int) -> dict[str, StoredTensor]
     require_whole_files(saved.values())
     found = {usual_name(name, family.tensor_names): tensor for name, tensor in saved.items()}
     own = {name: tensor for name, tensor in found.items() if name.startswith(f"blk.{layer}.")}
-    if not own or header.get("general.architecture", str) != family.gguf_architecture:
+    if not own or header.get("general.architecture", str) not in family.gguf_architectures:
         raise UserError(
-            f"{side} is not the multi-token prediction layer of a {family.gguf_architecture} "
-            f"model with {layer} layers. Put this model's own beside it."
+            f"{side} is not the multi-token prediction layer of a {family.gguf_architectures[0]}"
+            f" model with {layer} layers. Put this model's own beside it."
         )
-    return own
+    outer = family.mtp_file_names.items()
+    return own | {f"blk.{layer}.{within}": found[name] for name, within in outer if name in found}

@@ -23,8 +23,8 @@ _WITHIN_LAYER = {
     **{f"shared_head.{part}": f"nextn.shared_head_{part}" for part in ("norm", "head")},
 }
 _EXPERT_PARTS = {f"{part}_proj": part for part in _PARTS} | {"w1": "gate", "w3": "up", "w2": "down"}
-_IN_LAYER = re.compile(r"(?:model\.layers|model\.blocks|blk)\.(\d+)\.(.*)")
-_IN_MTP = re.compile(r"^(model\.)?mtp\.(layers\.0\.)?")
+_IN_LAYER = re.compile(r"(?:model\.layers|model\.blocks|layers|blk)\.(\d+)\.(.*)")
+_IN_MTP = re.compile(r"^(model\.)?mtp\.((layers\.)?0\.)?")
 _ONE_EXPERT = re.compile(rf".*\.experts\.(\d+)\.({'|'.join(_EXPERT_PARTS)})")
 
 
@@ -33,7 +33,8 @@ def usual_name(name: str, own_names: Mapping[str, str], mtp_layer: int = 0) -> s
     name = name.replace("language_model.", "", 1).removesuffix(".weight")
     name = _IN_MTP.sub(f"blk.{mtp_layer}.", name)
     if not (match := _IN_LAYER.fullmatch(name)):
-        return own_names.get(name) or _OUTER.get(name, name)
+        outer = name if name.startswith(("model.", "lm_head")) else f"model.{name}"
+        return own_names.get(outer) or _OUTER.get(outer, name)
     layer, part = match.groups()
     if expert := _ONE_EXPERT.fullmatch(part):
         return f"blk.{layer}.ffn_{_EXPERT_PARTS[expert[2]]}_exps.{expert[1]}"

@@ -20,10 +20,10 @@ from moeray.workers.errors import UserError
 INDEX = "model.safetensors.index.json"
 _TYPES = ("BF16", "F16", "F32", "F8_E8M0", "I64", *SCHEMES)
 # Of these, only the language model runs.
-_WITH_VISION = "kimi_k25", "qwen3_5", "qwen3_5_moe", "qwen4_exp"
+_WITH_VISION = "deepseek_v41", "glm5_next", "kimi_k25", "qwen3_5", "qwen3_5_moe", "qwen4_exp"
 # The scales here are for activations and cached values, which the kernels round in their own way.
 _UNUSED = re.compile(
-    r"vision_tower\.|visual\.|mm_projector\.|^__metadata__$"
+    r"vision_tower\.|visual\.|mm_projector\.|^(vision\.|aligner\.|image_|__metadata__$)"
     r"|\.(inv_freq|weight_shape|(input|activation|k|v)_scale)$"
 )
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
@@ -32,8 +32,9 @@ _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 def read_config(folder: Path) -> tuple[Fields, Family]:
     config = Fields.from_json(folder / "config.json")
     outer = config
-    if config.get("model_type", str) in _WITH_VISION:
-        config = config.section("text_config")
+    kind = config.get("model_type", str)
+    if kind in _WITH_VISION and ("text_config" in config or "hidden_size" not in config):
+        config = config.section("text_config").with_defaults(model_type=f"{kind}_text")
         if outer.get("tie_word_embeddings", bool, False):
             config = Fields(config.path, config.values | {"tie_word_embeddings": True})
     family = family_of_config(config.get("model_type", str), config.path)

@@ -4,7 +4,13 @@ from dataclasses import dataclass, replace
 
 from moeray.kernels.matrix import FORMATS
 from moeray.workers.checkpoints.files import Fields, unsupported
-from moeray.workers.checkpoints.stored import EXPONENT_TYPES, Scales, StoredTensor
+from moeray.workers.checkpoints.stored import (
+    EXPONENT_TYPES,
+    INTEGER_TYPES,
+    TOKEN_ROUTES,
+    Scales,
+    StoredTensor,
+)
 from moeray.workers.errors import UserError
 
 
@@ -16,7 +22,12 @@ class _Scheme:
     tiles: tuple[tuple[int, int], ...]  # the rows and columns that may share a scale; 0 is all
 
 
-_FP8 = _Scheme("FP8", 1, ("F32", "BF16", "F16", *EXPONENT_TYPES), ((128, 128), (1, 0), (0, 0)))
+_FP8 = _Scheme(
+    "FP8",
+    1,
+    ("F32", "BF16", "F16", *EXPONENT_TYPES),
+    ((128, 128), (1, 0), (0, 0), (32, 32), (1, 32)),
+)
 _INT4 = _Scheme("INT4", 8, ("BF16",), ((1, 32), (1, 64), (1, 128), (1, 0)))
 _MXFP4 = _Scheme("MXFP4", 2, EXPONENT_TYPES, ((1, 32),))
 # By the type of the tensor that holds the codes.
@@ -40,7 +51,7 @@ _COMPRESSED: dict[str, dict[str, list[object]]] = {
 def require_readable(quantization: Fields) -> None:
     method = quantization.get("quant_method", str, "an unnamed method")
     if method == "fp8":
-        quantization.require("weight_block_size", [128, 128])
+        quantization.require("weight_block_size", [128, 128], [32, 32])
     elif method == "compressed-tensors":
         quantization.require("transform_config", {})
         groups = quantization.section("config_groups")
@@ -51,7 +62,7 @@ def require_readable(quantization: Fields) -> None:
             weights.require("symmetric", True)
             for key, allowed in _COMPRESSED[settings.get("format", str)].items():
                 weights.require(key, *allowed)
-    else:
+    elif method != "mxfp4":
         raise UserError(
             f"{quantization.path} describes weights quantized with {method}, which moeray cannot "
             "read. Use the model's GGUF, or its BF16 safetensors with --quantize."
@@ -60,17 +71,18 @@ def require_readable(quantization: Fields) -> None:
 
 def join_scales(tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
     """Each tensor of codes, and that of its scales, become one under the weight's usual name."""
-    scales = {
-        name.removesuffix("_inv").removesuffix("_scale"): tensor
-        for name, tensor in tensors.items()
-        if name.endswith(("_scale", "_scale_inv"))
-    }
-    joined = {}
+    weights, scales = {}, {}
     for saved, tensor in tensors.items():
-        if saved.endswith(("_scale", "_scale_inv")):
-            continue
-        name = saved.removesuffix("_packed")
-        if tensor.format in SCHEMES:
+        name = saved.removesuffix("_inv").removesuffix("_scale")
+        if name != saved and (name in tensors or f"{name}_packed" in tensors):
+            scales[name] = tensor
+        else:
+            weights[saved.removesuffix("_packed")] = tensor
+    joined = {}
+    for name, tensor in weights.items():
+        if name.endswith(TOKEN_ROUTES) and tensor.format in INTEGER_TYPES:
+            joined[name] = tensor
+        elif tensor.format in SCHEMES:
             joined[name] = _scaled(name, tensor, scales.pop(name, None))
         elif tensor.format in FORMATS:
             joined[name] = tensor
@@ -97,11 +109,10 @@ def _scaled(name: str, codes: StoredTensor, scales: StoredTensor | None) -> Stor
         raise unsupported(
             codes.path, f"scales that do not match the shape of {name} in any known way"
         )
-    # GLM-4.5-Air's one dense layer is no whole number of blocks wide. Float32 holds it exactly.
-    widens = scheme is _FP8 and columns % FORMATS["FP8"].block and ".experts." not in name
-    return replace(
-        codes,
-        format="F32" if widens else scheme.format,
-        columns=columns,
-        scales=Scales(scales, scheme.format, height, width),
-    )
+    format, block = scheme.format, FORMATS["FP8"].block
+    if scheme is _FP8 and width < min(block, columns):  # the kernels have no such block
+        format = "BF16" if scales.format in EXPONENT_TYPES else "F32"
+    elif scheme is _FP8 and columns % block and ".experts." not in name:
+        format = "F32"  # GLM-4.5-Air's one dense layer is no whole number of blocks wide
+    tiles = Scales(scales, scheme.format, height, width)
+    return replace(codes, format=format, columns=columns, scales=tiles)

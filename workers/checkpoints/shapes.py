@@ -11,10 +11,10 @@ from moeray.kernels.ops import REWIND_TOKENS
 from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.families.family import Design
 from moeray.workers.checkpoints.files import damaged, unsupported
-from moeray.workers.checkpoints.stored import StoredTensor
+from moeray.workers.checkpoints.stored import INTEGER_TYPES, StoredTensor
 from moeray.workers.errors import UserError
+from moeray.workers.models import ngram_table
 from moeray.workers.models.mtp import mtp_tensors
-from moeray.workers.models.ngram_table import table_tensors
 from moeray.workers.models.residual import JOINED, residual_tensors
 from moeray.workers.models.weights import FLOAT_FORMATS
 from moeray.workers.spec import ModelSpec, Weight
@@ -36,10 +36,10 @@ def checked(
     for index, mixer in enumerate(spec.mixers):
         layer = left.within(f"blk.{index}.")
         wanted = mixer.tensors(spec.hidden, layer)
-        wanted |= residual_tensors(spec, "attn") | residual_tensors(spec, "ffn")
-        _split_joined(layer, {**mixer.joined_tensors, **JOINED}, wanted)
-        if spec.table and spec.table.layer == index:
-            wanted |= table_tensors(spec, spec.table)
+        wanted |= residual_tensors(spec, "attn", index) | residual_tensors(spec, "ffn", index)
+        if ngrams := spec.table_before(index):
+            wanted |= ngram_table.table_tensors(spec, ngrams, layer)
+        _split_joined(layer, {**mixer.joined_tensors, **JOINED, **ngram_table.JOINED}, wanted)
         wanted |= _feed_forward(design, index)
         if "exp_probs_b" in layer and index in spec.expert_layers:
             wanted["exp_probs_b"] = Weight(1, spec.routing.experts)
@@ -50,6 +50,7 @@ def checked(
             own.update(_take_experts(layer, design))
         for name in (
             *mixer.spare_tensors,
+            "exp_probs_b_vl",  # for the tokens of images
             *(design.mtp_spares if index == spec.main_layers else ()),
         ):
             layer.drop(name)
@@ -89,7 +90,7 @@ class _Unclaimed:
             )
         if (
             rows == 1
-            and tensor.format in FLOAT_FORMATS
+            and tensor.format in (*FLOAT_FORMATS, *INTEGER_TYPES)
             and not tensor.scales
             and tensor.rows * tensor.columns == columns
         ):
@@ -126,12 +127,15 @@ def _take_ends(left: _Unclaimed, design: Design) -> dict[str, StoredTensor]:
 
 def _take_table(left: _Unclaimed, spec: ModelSpec) -> tuple[StoredTensor, ...]:
     """It may be in shards, which are numbered."""
-    if not spec.table:
+    if not spec.tables:
         return ()
     names = [
         *itertools.takewhile(left.__contains__, (f"{TABLE}.{shard}" for shard in itertools.count()))
     ] or [TABLE]
-    shards = [left.take(name, Weight(left.rows_of(name), spec.table.head_dims)) for name in names]
+    dims = spec.tables[0].head_dims
+    shards = [left.take(name, Weight(left.rows_of(name), dims)) for name in names]
+    if all(s.scales and (s.scales.codes, s.scales.height) == ("FP8", 1) for s in shards):
+        return tuple(shards)
     if len({(shard.format, shard.scales and shard.scales.values) for shard in shards}) > 1:
         raise unsupported(shards[0].path, "an n-gram table whose shards differ in type or scale")
     format, factor = shards[0].format, left.drop(f"{TABLE}.scale")
@@ -189,8 +193,11 @@ def _require_runnable(source: Path, spec: ModelSpec) -> None:
     for mixer in spec.mixers:
         if feature := mixer.unsupported():
             raise unsupported(source, feature)
-    if spec.table and spec.table.reach > REWIND_TOKENS:
-        raise unsupported(source, f"a convolution over {spec.table.reach + 1} tokens")
+    for table in spec.tables:
+        if table.reach > REWIND_TOKENS:
+            raise unsupported(source, f"a convolution over {table.reach + 1} tokens")
+    if not spec.page_stacks:
+        raise unsupported(source, "no layer that sees all of the context")
     if spec.routing.experts > _MOST_EXPERTS:
         raise unsupported(source, f"more than {_MOST_EXPERTS} experts in a layer")
 
@@ -211,7 +218,15 @@ def _feed_forward(design: Design, layer: int) -> dict[str, Weight]:
     shared = _mlp(spec, widths.shared_width, "_shexp") if widths.shared_width else {}
     if widths.shared_gate:
         shared["ffn_shared_gate"] = Weight(1, spec.hidden)
-    return {"ffn_gate_inp": Weight(spec.routing.experts, spec.hidden, "exact")} | shared
+    experts = spec.routing.experts
+    own = {"ffn_gate_inp": Weight(experts, spec.hidden, "exact")}
+    if layer < spec.routing.token_layers:
+        own["ffn_gate_tid2eid"] = Weight(1, spec.vocab_size * spec.routing.active)
+    if widths.biased:
+        own["ffn_gate_inp.bias"] = Weight(1, experts)
+        for name, weight in _mlp(spec, widths.expert_width, "_biases").items():
+            own[name] = Weight(1, experts * weight.rows)
+    return own | shared
 
 
 def _mlp(spec: ModelSpec, width: int, suffix: str) -> dict[str, Weight]:

@@ -12,6 +12,8 @@ from moeray.workers.spec import Precision
 
 _T = TypeVar("_T", bound=np.generic)
 EXPONENT_TYPES = "F8_E8M0", "U8"  # as scales, a byte e stands for 2 ** (e - 127)
+INTEGER_TYPES = {"I32": np.int32, "I64": np.int64}
+TOKEN_ROUTES = "tid2eid"  # ends the names of the only tensors that hold integers
 # By format: the columns in a block, and its bytes in the file.
 _BLOCKS = {kind.name: sizes for kind, sizes in gguf.GGML_QUANT_SIZES.items()}
 _BLOCKS |= dict.fromkeys(("F8_E4M3", *EXPONENT_TYPES), (1, 1))
@@ -62,6 +64,9 @@ class StoredTensor:
     precision: Precision = "any"
     # Of a vector: what GGUF's converter would have done to it.
     conversion: Literal["plus one", "minus exp"] | None = None
+    # In bytes, where rows or values do not lie side by side.
+    row_step: int = 0
+    column_step: int = 0
 
     @property
     def row_bytes(self) -> int:
@@ -76,8 +81,30 @@ class StoredTensor:
     def nbytes(self) -> int:
         return self.rows * self.row_bytes
 
+    @property
+    def extent(self) -> int:
+        """From its first byte to its last."""
+        row = self.row_bytes
+        if self.column_step:
+            row = (self.columns - 1) * self.column_step + row // self.columns
+        return self.rows and (self.rows - 1) * self._row_step + row
+
+    @property
+    def _row_step(self) -> int:
+        return self.row_step or self.row_bytes
+
+    def alternate_rows(self, first: int) -> "StoredTensor":
+        """Before any `scales` are joined to it."""
+        offset = self.offset + first * self._row_step
+        return replace(self, offset=offset, rows=self.rows // 2, row_step=2 * self._row_step)
+
+    def transposed(self) -> "StoredTensor":
+        """Of floats that lie side by side in each row."""
+        turned = replace(self, rows=self.columns, columns=self.rows, column_step=self._row_step)
+        return replace(turned, row_step=_BLOCKS[self.format][1])
+
     def row_range(self, start: int, stop: int) -> "StoredTensor":
-        offset = self.offset + start * self.row_bytes
+        offset = self.offset + start * self._row_step
         return replace(self, offset=offset, rows=stop - start, first_row=self.first_row + start)
 
     def value_range(self, start: int, stop: int) -> "StoredTensor":
@@ -91,6 +118,8 @@ class StoredTensor:
             return self._mapped()
         if self.format == "F32":
             return self.floats().view(np.uint8)
+        if self.format == "BF16":  # exactly, since the scales are powers of two
+            return (self.floats().view(np.uint32) >> 16).astype(np.uint16).view(np.uint8)
         width, size = _CODE_BLOCKS[self.format]
         codes, tiles = self._mapped().reshape(self.rows, -1, size), self.scales.values
         scales = tiles.floats().view(np.uint8) if self.format == "FP8" else tiles.raw()
@@ -102,8 +131,8 @@ class StoredTensor:
         if self.scales:
             values = _BYTE_VALUES[self.scales.codes][self._mapped()].reshape(self.rows, -1)
             return values * self._spread(self.scales.values.floats(), 1)
-        if self.format in EXPONENT_TYPES:
-            return np.ldexp(np.float32(1), np.array(self._mapped(), np.int32) - 127)
+        if self.format in INTEGER_TYPES:
+            return self._mapped().view(INTEGER_TYPES[self.format]).astype(np.float32)
         values = self.decode(self.raw())
         if self.conversion:
             return values + 1 if self.conversion == "plus one" else -np.exp(values)
@@ -111,6 +140,8 @@ class StoredTensor:
 
     def decode(self, rows: NDArray[np.uint8]) -> NDArray[np.float32]:
         """Any of its rows, from their bytes in the file, if it has no `scales`."""
+        if self.format in EXPONENT_TYPES:
+            return np.ldexp(np.float32(1), np.array(rows, np.int32) - 127)
         if self.format == "F8_E4M3":
             values = _BYTE_VALUES["FP8"][rows].reshape(len(rows), -1)
         else:
@@ -127,7 +158,11 @@ class StoredTensor:
 
     def _mapped(self) -> NDArray[np.uint8]:
         """Mapped for as long as the array lives."""
-        return np.memmap(self.path, np.uint8, "r", self.offset, (self.rows, self.row_bytes))
+        data = np.memmap(self.path, np.uint8, "r", self.offset, self.extent)
+        if not self.column_step:
+            return np.ndarray((self.rows, self.row_bytes), np.uint8, data, 0, (self._row_step, 1))
+        item, steps = f"u{self.row_bytes // self.columns}", (self._row_step, self.column_step)
+        return np.ndarray((self.rows, self.columns), item, data, 0, steps).copy().view(np.uint8)
 
     def _spread(self, by_tile: NDArray[_T], step: int) -> NDArray[_T]:
         """From one for each tile, to one for each `step` columns of these rows."""

@@ -3,6 +3,7 @@
 import os
 import weakref
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,12 +22,28 @@ class DiskTable:
     def __init__(
         self, spec: NgramTable, shards: Sequence[StoredTensor], threads: ThreadPool
     ) -> None:
-        first = shards[0]
-        self._starts = np.cumsum([0, *(shard.rows for shard in shards)])
         for start, rows in zip(spec.head_starts, spec.head_rows, strict=True):
-            if not 0 <= start < start + rows <= self._starts[-1]:
-                raise unsupported(first.path, "n-gram heads that reach beyond their table")
-        self._form, self._threads = first, threads
+            if not 0 <= start < start + rows <= sum(shard.rows for shard in shards):
+                raise unsupported(shards[0].path, "n-gram heads that reach beyond their table")
+        codes = [replace(s, format="F8_E4M3", scales=None) if s.scales else s for s in shards]
+        scales = [shard.scales.values for shard in shards if shard.scales]
+        self._parts = [_DiskRows(part, threads) for part in (codes, scales) if part]
+
+    def read(self, rows: NDArray[np.int64]) -> NDArray[np.float32]:
+        values, *scales = (part.read(rows) for part in self._parts)
+        for own in scales:
+            values *= own.repeat(values.shape[1] // own.shape[1], axis=1)
+        return values
+
+    def request(self, rows: NDArray[np.int64]) -> None:
+        for part in self._parts:
+            part.request(rows)
+
+
+class _DiskRows:
+    def __init__(self, shards: Sequence[StoredTensor], threads: ThreadPool) -> None:
+        self._form, self._threads = shards[0], threads
+        self._starts = np.cumsum([0, *(shard.rows for shard in shards)])
         opened = {path: os.open(path, os.O_RDONLY) for path in {shard.path for shard in shards}}
         for file in opened.values():
             weakref.finalize(self, os.close, file)

@@ -35,6 +35,11 @@ class Trades:
 
     def _reroute(self, trained: Routing) -> Routing:
         active = self.experts_per_token or trained.active
+        if trained.token_layers and active != trained.active:
+            raise UserError(
+                f"A table gives each token {trained.active} experts in this model's first layers. "
+                "Drop --experts-per-token."
+            )
         if active > (most := trained.experts // trained.groups * trained.kept_groups):
             raise UserError(f"A token can choose among {most} experts. Lower --experts-per-token.")
         if self.deferred_experts >= active:

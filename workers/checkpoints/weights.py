@@ -14,7 +14,7 @@ from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.quantize import Quantize, packed_format
 from moeray.workers.checkpoints.stored import StoredTensor
 from moeray.workers.checkpoints.table import DiskTable
-from moeray.workers.spec import ModelSpec
+from moeray.workers.spec import ModelSpec, NgramTable
 
 Progress: TypeAlias = Callable[[int], None]  # told of each further count of checkpoint bytes
 EVERY_ROW = slice(None)
@@ -57,19 +57,15 @@ class WeightLoader:
     def matrix(self, name: str) -> Weights:
         return self.ops.place(self.packed(name))
 
-    def table(self) -> DiskTable:
-        assert self.spec.table
-        return DiskTable(self.spec.table, self.checkpoint.table, self.threads)
+    def table(self, spec: NgramTable) -> DiskTable:
+        return DiskTable(spec, self.checkpoint.table, self.threads)
 
     def formats(self, name: str) -> tuple[str, str]:
         tensor = self._stored(name)
         return tensor.format, packed_format(tensor, self.quantize)
 
-    def floats(self, name: str) -> NDArray[np.float32]:
-        tensor = self._stored(name)
-        return (
-            self._counted(name) if tensor.rows == 1 else tensor
-        ).floats()  # `packed` counts others
+    def floats(self, name: str, also_packed: bool = False) -> NDArray[np.float32]:
+        return (self._stored(name) if also_packed else self._counted(name)).floats()
 
     def packed(self, name: str, rows: NDArray[np.intp] | slice = EVERY_ROW) -> Matrix:
         tensor, (stored, to) = self._counted(name), self.formats(name)

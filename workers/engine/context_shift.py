@@ -29,8 +29,8 @@ class ContextShift:
             s.array.tokens_per_row > 1 for s in spec.page_stacks.values()
         ):
             raise UserError(
-                "This model's layers sum up earlier tokens, so none can be taken out again. "
-                "Drop --context-shift."
+                "This model's layers sum up earlier tokens or slide a window over them, so none "
+                "can be taken out again. Drop --context-shift."
             )
         pages, kept = (context - 1) // PAGE_TOKENS, pages_for(keep_tokens)
         if pages - kept < 2:

@@ -88,7 +88,8 @@ class Stepper:
             if self.speculator:
                 chunks = self.speculator.propose(chunks)
             started = time.perf_counter()
-            logits = self._model.forward([span_of(chunk, self.scheduler.slots) for chunk in chunks])
+            spans = [span_of(chunk, self.scheduler.slots) for chunk in chunks]
+            logits = self._model.forward(spans)
         except ExpertsUnavailable as error:
             log.warning("A step is void: %s", error)
             self._totals.voided_steps += 1
@@ -100,7 +101,7 @@ class Stepper:
         self._totals.steps += 1
         self._totals.step_seconds += self._last_seconds
         self.scheduler.measure(chunks, self._last_seconds)
-        return self._conclude(chunks, logits)
+        return self._conclude(chunks, spans, logits)
 
     def save(self) -> None:
         self._hand_over_snapshots()
@@ -159,16 +160,18 @@ class Stepper:
             if self._restorer.busy:  # restoring gets as much time as computing does
                 self._restorer.pump(min(self._last_seconds, STALL_SECONDS / 2))
 
-    def _conclude(self, chunks: list[Chunk], logits: Floats) -> list[Event]:
+    def _conclude(self, chunks: list[Chunk], spans: list[Span], logits: Floats) -> list[Event]:
         """The drafter sees a step between its sampling and the sharing of its pages."""
         failures, outcomes, kept, row = [], [], [], 0
-        for chunk, end in zip(chunks, accumulate(chunk.logits for chunk in chunks), strict=True):
+        ends = accumulate(chunk.logits for chunk in chunks)
+        for chunk, span, end in zip(chunks, spans, ends, strict=True):
             job, own = chunk.job, logits[end - chunk.logits : end]
             if math.isfinite(own.max()) and math.isfinite(own.min()):
                 events = events_of(chunk, own, self._samplers[job], self._totals)
                 stop = chunk.stop + max(0, len(events) - 1)
                 outcomes.append((job, stop, events))
-                kept.append(Kept(job, chunk.start, stop, row))
+                snapshots = [each for each in span.snapshots if each[0] <= stop]
+                kept.append(Kept(job, chunk.start, stop, row, span.slot, snapshots))
             else:
                 failures.append(chunk)
             row += chunk.end - chunk.start

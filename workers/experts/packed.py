@@ -8,6 +8,7 @@ from moeray.workers.checkpoints.quantize import Quantize, packed_format
 from moeray.workers.errors import UserError
 
 PART_NAMES = ("ffn_gate_exps", "ffn_up_exps", "ffn_down_exps")
+BIAS_NAMES = ("ffn_gate_biases", "ffn_up_biases")  # each has all of a layer's, and does not move
 
 
 @dataclass(frozen=True)

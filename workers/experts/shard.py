@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,8 +22,10 @@ from moeray.workers.checkpoints.quantize import Quantize, packed_format
 from moeray.workers.checkpoints.stored import StoredTensor
 from moeray.workers.checkpoints.weights import Progress
 from moeray.workers.errors import ExpertsUnavailable, UserError
+from moeray.workers.experts.packed import BIAS_NAMES
 
 READ_AHEAD = 8  # matrices that the disk fetches while earlier ones are packed
+Held: TypeAlias = dict[tuple[int, int], list[Any]]  # by layer and expert: gate, up, down and biases
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,10 +129,10 @@ class ExpertShard:
         self.threads, self.count = threads, count
         self.layers = tuple(spec.expert_layers if layers is None else layers)
         self.held: frozenset[int] = frozenset()
-        self.native = _native.Shard(spec.hidden, {})
+        self.native = _native.Shard(spec.hidden, {}, spec.activation)
         self._checkpoint, self._index, self._quantize = checkpoint, index, quantize
         self._progress = progress
-        self._matrices: dict[tuple[int, int], list[Matrix]] = {}  # by layer and expert
+        self._matrices: Held = {}
         self._loaded_bytes = 0
         self._changing = threading.Lock()
         self.hold(range(spec.routing.experts) if experts is None else experts)
@@ -143,7 +146,7 @@ class ExpertShard:
         if not wanted.issubset(ids):
             raise ValueError(f"The model's experts are 0 to {ids[-1]}.")
         with self._changing:
-            matrices = {key: three for key, three in self._matrices.items() if key[1] in wanted}
+            matrices = {key: own for key, own in self._matrices.items() if key[1] in wanted}
             matrices |= self._load(sorted(wanted - self.held))
             self.native.hold(
                 {layer: [matrices.get((layer, id)) for id in ids] for layer in self.layers}
@@ -152,7 +155,7 @@ class ExpertShard:
 
     def slice(self, layer: int, expert: int) -> tuple[int, Matrix, Matrix, Matrix]:
         """Where this worker's share of the intermediate dimension starts; gate, up and down."""
-        gate, up, down = self._matrices[layer, expert]
+        gate, up, down, *_ = self._matrices[layer, expert]
         stored = self._checkpoint.tensors[f"blk.{layer}.ffn_down_exps.{expert}"]
         return expert_slice(stored, expert, self._index, self.count).start, gate, up, down
 
@@ -173,7 +176,7 @@ class ExpertShard:
         counted = dict(zip(names, self.native.counters(), strict=True))
         return {**counted, "expert_loaded_bytes": self._loaded_bytes}
 
-    def _load(self, experts: list[int]) -> dict[tuple[int, int], list[Matrix]]:
+    def _load(self, experts: list[int]) -> Held:
         share = self._index, self.count, self._quantize
         parts = [
             (layer, expert, part)
@@ -187,7 +190,7 @@ class ExpertShard:
             sizes[expert] += part.nbytes
         free = {expert: allocate(size) for expert, size in sizes.items()}
 
-        matrices: dict[tuple[int, int], list[Matrix]] = {}
+        matrices: Held = {}
         raws = _read_ahead([part for _, _, part in parts])
         for layer, expert, part in parts:
             memory, free[expert] = free[expert][: part.nbytes], free[expert][part.nbytes :]
@@ -198,7 +201,22 @@ class ExpertShard:
             self._loaded_bytes += size
             if self._progress:
                 self._progress(size)
+        for layer in self.layers:
+            for expert, biases in self._biases(layer, experts):
+                matrices[layer, expert].append(biases)
         return matrices
+
+    def _biases(self, layer: int, experts: list[int]) -> Iterator[tuple[int, NDArray[np.float32]]]:
+        """Its slice of gate's and up's, if the model has them."""
+        tensors, prefix = self._checkpoint.tensors, f"blk.{layer}."
+        if prefix + BIAS_NAMES[0] not in tensors:
+            return
+        both = np.stack([tensors[prefix + name].floats() for name in BIAS_NAMES])
+        both = both.reshape(2, self.spec.routing.experts, -1)
+        for expert in experts:
+            down = tensors[f"{prefix}ffn_down_exps.{expert}"]
+            share = expert_slice(down, expert, self._index, self.count)
+            yield expert, both[:, expert, share.start : share.stop].copy()
 
     def _pack(self, part: Part, raw: NDArray[np.uint8], memory: NDArray[np.uint8]) -> Matrix:
         """While calls come in, packing takes at most half of the threads' time."""
@@ -230,7 +248,7 @@ def _read_ahead(parts: list[Part]) -> Iterator[NDArray[np.uint8]]:
 def _advise(tensor: StoredTensor, advice: int) -> None:
     if tensor.nbytes:  # a length of zero would mean the rest of the file
         with tensor.path.open("rb", buffering=0) as file:
-            os.posix_fadvise(file.fileno(), tensor.offset, tensor.nbytes, advice)
+            os.posix_fadvise(file.fileno(), tensor.offset, tensor.extent, advice)
 
 
 _native.raise_when_unavailable(ExpertsUnavailable)

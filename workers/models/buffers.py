@@ -8,11 +8,12 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
+from moeray.kernels.matrix import PANEL_ROWS
 from moeray.kernels.ops import Batch, Ops, Tensor
 from moeray.workers.models.mixers.mixer import MixerBuffers
 from moeray.workers.models.rope import RotaryEmbedding
 from moeray.workers.models.step import Capacity, Span
-from moeray.workers.spec import Buffer, MixerSpec, ModelSpec, Rope
+from moeray.workers.spec import Buffer, HyperConnections, MixerSpec, ModelSpec, Rope
 
 
 @dataclass(frozen=True)
@@ -25,10 +26,10 @@ class Buffers:
     hidden: Tensor  # the normed residual
     update: Tensor  # what is added to the residual next
     normed: Tensor  # the residual's streams, each normed; also the rows that need logits
-    read_rank: Tensor
-    read_gates: Tensor
-    write_gates: Tensor
-    ngrams: Tensor  # their embeddings
+    read_rank: Tensor  # what the streams are projected to
+    read_gates: Tensor  # also the n-grams' keys
+    write_gates: Tensor  # with hyper-connections, all of a sublayer's weights
+    ngrams: Tensor  # their embeddings, table after table
     ngram_update: Tensor
     joined: Tensor  # the MTP layer's input
     expert_logits: Tensor
@@ -53,15 +54,15 @@ class Buffers:
 
 def _decoder_buffers(spec: ModelSpec) -> dict[str, Buffer]:
     defers, wide = bool(spec.routing.deferred), spec.residual_dims
-    streams, table = spec.streams, spec.table
+    rank, reads, writes = _stream_widths(spec)
     return {
         **dict.fromkeys(("residual", "normed"), Buffer(wide)),
         **dict.fromkeys(("hidden", "update"), Buffer(spec.hidden)),
-        "read_rank": Buffer(streams.rank if streams else 0),
-        "read_gates": Buffer(wide if streams else 0),
-        "write_gates": Buffer(streams.count if streams else 0),
-        "ngrams": Buffer(table.dims if table else 0),
-        "ngram_update": Buffer(wide if table else 0),
+        "read_rank": Buffer(rank),
+        "read_gates": Buffer(spec.stream_dims if spec.tables else reads),
+        "write_gates": Buffer(writes),
+        "ngrams": Buffer(sum(table.dims for table in spec.tables)),
+        "ngram_update": Buffer(spec.stream_dims if spec.tables else 0),
         "joined": Buffer(2 * spec.hidden * spec.mtp),
         "expert_logits": Buffer(spec.routing.experts),
         "expert_ids": Buffer(spec.routing.active, "int32"),
@@ -69,6 +70,12 @@ def _decoder_buffers(spec: ModelSpec) -> dict[str, Buffer]:
         "late_hidden": Buffer(spec.hidden * defers),
         "late_ids": Buffer(spec.routing.active * defers, "int32"),
     }
+
+
+def _stream_widths(spec: ModelSpec) -> tuple[int, int, int]:
+    if isinstance(streams := spec.streams, HyperConnections):
+        return PANEL_ROWS * streams.parts(spec.hidden), 0, streams.weights
+    return (streams.rank, spec.stream_dims, streams.count) if streams else (0, 0, 0)
 
 
 def _mixer_widths(spec: ModelSpec) -> dict[tuple[str, str], int]:

@@ -58,9 +58,9 @@ class Decoder:
         self._slots = Slots(self.ops, spec, capacity.slots, held)
         state = {i: self._pages.arrays[i] | self._slots.arrays[i] for i in held}
         self._layers = {i: Layer(weights, i, state[i]) for i in held if i < spec.main_layers}
-        self._ngrams: dict[int, NgramLayer] = {}  # by the layer that follows
-        if (table := spec.table) and table.layer in held:
-            self._ngrams[table.layer] = NgramLayer(weights, table, state[table.layer])
+        self._ngrams = {
+            t.layer: NgramLayer(weights, t, state[t.layer]) for t in spec.tables if t.layer in held
+        }
         self._workspace = Workspace(self.ops, spec, capacity)
         self.mtp: MtpLayer | None = None
         if drafts:
@@ -85,7 +85,7 @@ class Decoder:
             if span.source is not None:
                 self._slots.copy(span.source, span.slot)
         for ngrams in self._ngrams.values():
-            self.ops.write(ngrams.look_up(spans), self._workspace.ngrams(tokens))
+            self.ops.write(ngrams.look_up(spans), self._workspace.ngrams(tokens)[:, ngrams.columns])
         spans = self.as_run(spans)
         parts = self._workspace.load(spans, 2 if tokens >= self.overlap_from else 1)
         if residual is not None:

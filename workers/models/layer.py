@@ -7,6 +7,7 @@ from moeray.workers.models.buffers import Buffers
 from moeray.workers.models.experts import Experts
 from moeray.workers.models.mixers import MIXERS
 from moeray.workers.models.residual import load_residual
+from moeray.workers.models.routing import ExpertRouter
 from moeray.workers.models.weights import WeightSource
 
 
@@ -14,20 +15,15 @@ class Layer:
     def __init__(self, weights: WeightSource, index: int, state: Mapping[str, Tensor]) -> None:
         self._spec = spec = weights.spec
         self._index, weights = index, weights.layer(index)
-        self._mixer_residual = load_residual(weights, "attn")
+        self._mixer_residual = load_residual(weights, "attn", index)
         self.mixer = MIXERS[type(spec.mixers[index])](spec.mixers[index], weights, state)
-        self._mlp_residual = load_residual(weights, "ffn")
+        self._mlp_residual = load_residual(weights, "ffn", index)
         self._mlp = None  # dense, or shared experts
         if "ffn_down" in weights:
             self._mlp = tuple(weights.matrix(f"ffn_{part}") for part in ("gate", "up", "down"))
         gated = "ffn_shared_gate" in weights
         self._shared_gate = weights.vector("ffn_shared_gate") if gated else None
-        self._router = weights.matrix("ffn_gate_inp") if "ffn_gate_inp" in weights else None
-        self._router_bias = (
-            weights.vector("exp_probs_b")
-            if "exp_probs_b" in weights
-            else weights.ops.zeros((spec.routing.experts,))
-        )
+        self._router = ExpertRouter(weights, index) if "ffn_gate_inp" in weights else None
 
     def extend_cache(self, ops: Ops, b: Buffers, queries: bool = True) -> None:
         """Without `queries`, the step cannot go on to `mix`."""
@@ -54,22 +50,22 @@ class Layer:
         self._mlp_residual.read(ops, b, b.residual, hidden)
         if spec.defers(index - 1):
             join()
+        ids, weights = b.expert_ids, b.expert_weights
         if self._router is not None:
-            ids, weights = b.expert_ids, b.expert_weights
-            ops.project(hidden, (self._router, b.expert_logits))
-            ops.route(b.expert_logits, self._router_bias, spec.routing, ids, weights)
+            self._router.route(ops, b, hidden)
             if spec.defers(index):
                 ops.defer(weights, spec.routing.deferred, ids, b.late_ids)
             experts.submit(index, hidden, ids, weights)
         if self._mlp is not None:
             gate, up, down = self._mlp
-            ops.mlp(hidden, gate, up, down, b.update)
+            ops.mlp(hidden, gate, up, down, spec.activation, b.update)
             if self._shared_gate is not None:
                 ops.gate_by_dot(hidden, self._shared_gate, b.update)
             join()
         if self._router is not None:
             yield
             experts.wait(b.update)
+            self._router.add_biases(ops, b)
             if spec.defers(index):
                 experts.submit(index, hidden, b.late_ids, weights)
             join()

@@ -3,11 +3,13 @@
 The layer's row for a token lies at that token's position, so a page depends on no later token.
 The next page's first row needs the hidden state that ends this one, which each page therefore
 keeps. A sequence's first token has no state before it, and its row is never attended to.
+A layer with only a sliding window keeps its rows in the slots that the model's spans use.
 """
 
 from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from itertools import cycle
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,7 +28,7 @@ from moeray.workers.models.residual import (
 )
 from moeray.workers.models.step import Capacity, Span
 from moeray.workers.models.weights import WeightSource
-from moeray.workers.spec import ModelSpec, Weight
+from moeray.workers.spec import ModelSpec, Streams, Weight
 
 Floats = NDArray[np.float32]
 STORED_HIDDEN = "state"  # the name that stored blocks have for `last_hidden`
@@ -46,29 +48,31 @@ class Shared:
 
 
 class MtpLayer:
-    """Each array of `pages` ends in a spare page for each span of a step."""
+    """Each paged array of its `state` ends in a spare page for each span of a step."""
 
     def __init__(
-        self, weights: WeightSource, capacity: Capacity, pages: Mapping[str, Tensor], shared: Shared
+        self, weights: WeightSource, capacity: Capacity, state: Mapping[str, Tensor], shared: Shared
     ) -> None:
         self._spec = spec = weights.spec
         self._ops = ops = weights.ops
-        self._pages, self._spares_from, self._shared = pages, capacity.pages, shared
-        self._layer = Layer(weights, spec.main_layers, pages)
+        self._pages = [state[name] for name in spec.mixers[-1].paged_arrays()]
+        self.uses_slots = bool(spec.mixers[-1].sequence_arrays())
+        self._spares_from, self._shared = capacity.pages, shared
+        self._layer = Layer(weights, spec.main_layers, state)
         own = weights.layer(spec.main_layers)
         self._joins = [own.matrix(name) for name in ("nextn.eh_proj", *HALVES) if name in own]
         self._token_norm = own.vector("nextn.enorm")
         self._hidden_norms = own.constant(own.floats("nextn.hnorm").reshape(-1, spec.hidden))
-        self._last = load_residual(own, "nextn")
+        self._last = load_residual(own, "nextn", spec.main_layers)
         self._first_pages, self._zeros, self._lasts = ops.zeros((3, capacity.step_spans), "int32")
         self._page_table = ops.zeros((capacity.step_spans, capacity.sequence_pages), "int32")
         # On the host: the model's hidden state at the last position that each page holds.
-        self.last_hidden = np.zeros((capacity.pages, spec.residual_dims), np.float32)
+        self.last_hidden = np.zeros((capacity.pages, spec.mtp_dims), np.float32)
 
     def hidden_before(self, position: int, pages: Sequence[int]) -> Floats:
         """`position` is the first that `pages` do not hold."""
         if position == 0:
-            return np.zeros(self._spec.residual_dims, np.float32)
+            return np.zeros(self._spec.mtp_dims, np.float32)
         return self.last_hidden[pages[(position - 1) // PAGE_TOKENS]]
 
     def follow(self, spans: Sequence[Span], rows: Sequence[int]) -> None:
@@ -89,7 +93,7 @@ class MtpLayer:
                 end = min((place + 1) * PAGE_TOKENS, span.stop)
                 self.last_hidden[span.pages[place]] = own[end - 1 - span.start]
 
-        [b] = workspace.load([replace(span, logits=0) for span in spans])
+        b = self._load([replace(span, logits=0) for span in spans])
         ops.write(np.concatenate(before), b.residual)
 
         def work() -> None:
@@ -106,14 +110,14 @@ class MtpLayer:
         """
         ops, shared, count = self._ops, self._shared, len(spans)
         with shared.stepping(count):
-            [b] = shared.workspace.load(spans)
+            b = self._load(spans)
             ops.write(hidden, b.residual)
-            seen = self._without_first_rows(spans, b.batch)
+            seen = self._without_first_rows(spans, b.batch) if self._pages else b.batch
 
             def work() -> None:
                 self._enter(b)
                 self._layer.extend_cache(ops, b)
-                for pages in self._pages.values():
+                for pages in self._pages:
                     pool, spares = pages[: self._spares_from], pages[self._spares_from :]
                     ops.copy_pages(pool, self._first_pages[:count], spares[:count])
                 mixer, first_rows = self._layer.mixer, replace(seen, positions=self._zeros[:count])
@@ -125,8 +129,12 @@ class MtpLayer:
                 ops.project(b.hidden, (shared.head, b.logits))
 
             ops.run(("guess", count), [(1, span.start) for span in spans], work)
-            after = b.residual if self._spec.streams else b.hidden
+            after = b.residual if self._spec.mtp_streams else b.hidden
             return ops.read(b.logits), ops.read(after).copy()
+
+    def _load(self, spans: Sequence[Span]) -> Buffers:
+        [b] = self._shared.workspace.load(spans)
+        return replace(b, residual=b.residual[:, : self._spec.mtp_dims])
 
     def _enter(self, b: Buffers) -> None:
         """From `tokens`, and the states before them in `residual`, to the layer's input."""
@@ -137,7 +145,7 @@ class MtpLayer:
         ops.rms_norm(b.update, self._token_norm, spec.norm_eps, token)
         if halved := len(self._joins) > 1:
             ops.project(token, (self._joins[0], b.update))
-        for stream, norm in zip(each_stream(spec, b.residual), self._hidden_norms, strict=True):
+        for stream, norm in zip(each_stream(spec, b.residual), cycle(self._hidden_norms)):
             ops.rms_norm(stream, norm, spec.norm_eps, hidden)
             ops.project(hidden if halved else b.joined, (self._joins[-1], stream))
             if halved:
@@ -162,8 +170,9 @@ def mtp_tensors(spec: ModelSpec, found: Container[str]) -> dict[str, Weight]:
     joins = {"nextn.eh_proj": Weight(spec.hidden, 2 * spec.hidden, "q8")}
     if HALVES[0] in found:
         joins = dict.fromkeys(HALVES, Weight(spec.hidden, spec.hidden, "q8"))
-    norms = {"nextn.enorm": Weight(1, spec.hidden), "nextn.hnorm": Weight(1, spec.residual_dims)}
-    return joins | norms | residual_tensors(spec, "nextn")
+    normed = spec.stream_dims if isinstance(spec.streams, Streams) else spec.hidden
+    norms = {"nextn.enorm": Weight(1, spec.hidden), "nextn.hnorm": Weight(1, normed)}
+    return joins | norms | residual_tensors(spec, "nextn", spec.main_layers)
 
 
 def mtp_bytes(spec: ModelSpec, capacity: Capacity) -> int:

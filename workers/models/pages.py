@@ -39,6 +39,9 @@ class Pages:
             for layer, rows in zip(layers, by_layer, strict=True):
                 drafts = layer == spec.main_layers
                 self.arrays[layer][stack.name] = pages[count - capacity.pages :] if drafts else rows
+        for layer in held:
+            if (source := spec.mixers[layer].source_layer()) is not None:
+                self.arrays[layer] = self.arrays[source]
 
     def read(self, page: int) -> Page:
         """Only its own layers' part."""
@@ -59,7 +62,7 @@ def paged_bytes(mixers: Iterable[MixerSpec], kv_dtype: KvDtype) -> int:
 
 def mtp_hidden_bytes(spec: ModelSpec) -> int:
     """What an `MtpLayer` keeps on the host for each page."""
-    return 4 * spec.residual_dims * spec.mtp
+    return 4 * spec.mtp_dims * spec.mtp
 
 
 def page_bytes(spec: ModelSpec, kv_dtype: KvDtype = "bf16") -> int:

@@ -1,4 +1,4 @@
-"""How a sublayer reads the residual, and adds to it: through a norm, or through streams' gates."""
+"""How a sublayer reads the residual, and adds to it: through a norm, or as several streams."""
 
 from typing import Literal, TypeAlias
 
@@ -6,9 +6,10 @@ import numpy as np
 
 from moeray.kernels.ops import Ops, Tensor
 from moeray.workers.models.buffers import Buffers
+from moeray.workers.models.hyper_connections import HyperConnection, connection_tensors
 from moeray.workers.models.mixers.mixer import by_head
 from moeray.workers.models.weights import WeightSource
-from moeray.workers.spec import ModelSpec, Streams, Weight
+from moeray.workers.spec import HyperConnections, ModelSpec, Streams, Weight
 
 Reader: TypeAlias = Literal["attn", "ffn", "output", "nextn"]  # the last two are heads
 NORMS = {
@@ -21,16 +22,19 @@ GATES = {"attn": "hc_attn", "ffn": "hc_ffn", "output": "output_hc", "nextn": "ne
 JOINED = {f"hc_{n}_down_inject": (f"hc_{n}_down", f"hc_{n}_inject") for n in ("attn", "ffn")}
 
 
-def residual_tensors(spec: ModelSpec, reader: Reader) -> dict[str, Weight]:
-    if not (streams := spec.streams):
-        return {NORMS[reader]: Weight(1, spec.hidden)}
+def residual_tensors(spec: ModelSpec, reader: Reader, layer: int = 0) -> dict[str, Weight]:
+    norm, writes = {NORMS[reader]: Weight(1, spec.hidden)}, reader in ("attn", "ffn")
+    if not (streams := _streams_of(spec, layer)):
+        return norm
     wide, name = spec.residual_dims, GATES[reader]
+    if isinstance(streams, HyperConnections):
+        return norm | connection_tensors(spec, streams, name, writes)
     tensors = {
         f"{name}_norm": Weight(1, wide),
         f"{name}_down": Weight(streams.rank, wide, "q8"),
         f"{name}_up": Weight(wide, streams.rank, "q8"),
     }
-    if reader in ("attn", "ffn"):
+    if writes:
         tensors[f"{name}_inject"] = Weight(streams.count, wide, "exact")
     return tensors
 
@@ -49,6 +53,15 @@ class Normed:
     def write(self, ops: Ops, b: Buffers) -> None:
         """Add `b.update`."""
         ops.add(b.update, self._spec.residual_scale, b.residual)
+
+
+class Averaged(Normed):
+    """A head that reads the streams' mean."""
+
+    def normalize(self, ops: Ops, residual: Tensor, out: Tensor) -> None:
+        count = self._spec.stream_dims // self._spec.hidden
+        ops.sum_streams(by_head(residual, count), out)
+        ops.rms_norm(out, self._norm, self._spec.norm_eps * count**2, out)
 
 
 class Gated:
@@ -78,8 +91,10 @@ class StreamNorms:
     """An RMS norm for each stream."""
 
     def __init__(self, weights: WeightSource, name: str, scale: float = 1) -> None:
+        """Without a tensor of that name, its weights are ones."""
         self._spec = spec = weights.spec
-        each = weights.floats(name).reshape(-1, spec.hidden) * np.float32(scale)
+        each = weights.floats(name) if name in weights else np.ones(spec.stream_dims, np.float32)
+        each = each.reshape(-1, spec.hidden) * np.float32(scale)
         self._weights = weights.constant(each)
 
     def apply(self, ops: Ops, x: Tensor, out: Tensor) -> None:
@@ -88,13 +103,24 @@ class StreamNorms:
             ops.rms_norm(own, weight, self._spec.norm_eps, to)
 
 
-Residual: TypeAlias = Normed | Gated
+Residual: TypeAlias = Normed | Gated | HyperConnection
 
 
-def load_residual(weights: WeightSource, reader: Reader) -> Residual:
-    streams = weights.spec.streams
-    return Gated(weights, reader, streams) if streams else Normed(weights, reader)
+def load_residual(weights: WeightSource, reader: Reader, layer: int = 0) -> Residual:
+    if not (streams := _streams_of(weights.spec, layer)):
+        return Normed(weights, reader)
+    if isinstance(streams, Streams):
+        return Gated(weights, reader, streams)
+    if reader == "output" and streams.head == "mean":
+        return Averaged(weights, reader)
+    first = (reader, layer) == ("attn", 0)
+    return HyperConnection(weights, streams, GATES[reader], NORMS[reader], first)
 
 
 def each_stream(spec: ModelSpec, x: Tensor) -> list[Tensor]:
-    return [x[:, at : at + spec.hidden] for at in range(0, spec.residual_dims, spec.hidden)]
+    starts = range(0, min(x.shape[1], spec.stream_dims), spec.hidden)
+    return [x[:, at : at + spec.hidden] for at in starts]
+
+
+def _streams_of(spec: ModelSpec, layer: int) -> Streams | HyperConnections | None:
+    return spec.mtp_streams if layer == spec.main_layers else spec.streams

@@ -16,6 +16,7 @@ def rope_facts(rope: Rope) -> Facts:
             beta_fast=(yarn.beta_fast, 32.0),
             beta_slow=(yarn.beta_slow, 1.0),
             amplitude=(yarn.amplitude, 1.0),
+            truncate=(yarn.truncate, True),
         )
     return facts | unless_default(stretches=(rope.stretches, ()), lag=(rope.lag, 0))
 
@@ -30,15 +31,17 @@ def frequencies(rope: Rope) -> NDArray[np.float32]:
         """The pair that turns this many times over the original context."""
         return rope.dims / 2 * math.log(yarn.original_context / (2 * math.pi * times), rope.theta)
 
-    first = max(math.floor(pair_turning(yarn.beta_fast)), 0)
-    last = min(math.ceil(pair_turning(yarn.beta_slow)), rope.dims - 1)
+    first, last = pair_turning(yarn.beta_fast), pair_turning(yarn.beta_slow)
+    if yarn.truncate:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, rope.dims - 1)
     stretched = np.clip((pairs - first) / max(last - first, 1e-3), 0, 1)
     return (plain * (1 - stretched + stretched / yarn.factor)).astype(np.float32)
 
 
 class RotaryEmbedding:
     def __init__(self, rope: Rope) -> None:
-        self._frequencies = frequencies(rope)
+        self._frequencies = -frequencies(rope) if rope.backwards else frequencies(rope)
         self._lag = rope.lag
         self._amplitude = np.float32(rope.yarn.amplitude if rope.yarn else 1)
 

@@ -59,8 +59,8 @@ def _all_arrays(spec: ModelSpec, layers: Iterable[int] | None) -> list[SequenceA
 
 
 def _arrays(spec: ModelSpec, layer: int) -> dict[str, SequenceArray]:
-    table = table_arrays(spec, spec.table) if spec.table and spec.table.layer == layer else {}
-    return table | spec.mixers[layer].sequence_arrays()
+    table = spec.table_before(layer)
+    return (table_arrays(spec, table) if table else {}) | spec.mixers[layer].sequence_arrays()
 
 
 def _padded(array: SequenceArray) -> int:

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from moeray.kernels.matrix import Matrix
 from moeray.kernels.ops import Ops, Tensor, Weights
-from moeray.workers.spec import ModelSpec
+from moeray.workers.spec import ModelSpec, NgramTable
 
 FLOAT_FORMATS = "F32", "F16", "BF16"
 
@@ -46,15 +46,14 @@ class WeightSource(Protocol):
     def constant(self, values: NDArray[np.float32]) -> Tensor:
         """Numbers that the model has derived, on the device."""
 
-    def table(self) -> Table:
-        """The n-gram table."""
+    def table(self, spec: NgramTable) -> Table: ...
 
     # For a mixer that rearranges a matrix on the host, and places the result itself:
 
     def formats(self, name: str) -> tuple[str, str]:
         """As it is stored, and as it is packed."""
 
-    def floats(self, name: str) -> NDArray[np.float32]: ...
+    def floats(self, name: str, also_packed: bool = False) -> NDArray[np.float32]: ...
 
     def packed(self, name: str, rows: NDArray[np.intp] | slice = ...) -> Matrix: ...
 

@@ -86,7 +86,7 @@ class CardSizes:
         spec = self._spec
         capacity = Capacity(0, spec.max_context, choice.step, kv_dtype=choice.kv_dtype)
         # A schedule for each graph and one for other steps. MTP has graphs of its own.
-        shapes = len({mixer for mixer in spec.mixers if mixer.planned_on_gpu})
+        shapes = len({mixer for mixer in spec.mixers if mixer.planned_on_gpu()})
         schedules = shapes * (GRAPH_TOKENS + 1) + bool(shapes) * spec.mtp * GRAPH_TOKENS
         group = min(max(RING_SLOT_BYTES, largest_expert), largest_expert * spec.routing.experts)
         return CardPlan(
@@ -129,8 +129,11 @@ class CardSizes:
 
 def cuts(spec: ModelSpec) -> list[int]:
     """Where a card's layers may begin or end. The MTP layer stays with the last of the others."""
-    starts = (at for at in range(spec.main_layers) if not spec.mixers[at].reads_earlier_layer())
-    return [*starts, spec.layers]
+    bound = {at for at, mixer in enumerate(spec.mixers) if mixer.reads_earlier_layer()}
+    for at, mixer in enumerate(spec.mixers):
+        if (source := mixer.source_layer()) is not None:
+            bound.update(range(source + 1, at + 1))
+    return [*(at for at in range(spec.main_layers) if at not in bound), spec.layers]
 
 
 def divide(sizes: Sequence[int], cuts: Sequence[int], used: Callable[[range], int]) -> list[range]:

@@ -14,7 +14,7 @@ constexpr int kRoundTokens = 32;  // absorbed together; bounds the scratch memor
 class LatentAttention {
  public:
   LatentAttention(Cpu& cpu, Heads queries, const LatentMatrices& up, const Cache& cache,
-                  Rows<int32_t> chosen, float scale, Heads out)
+                  const Chosen& chosen, float scale, Heads out)
       : cpu_(cpu),
         queries_(queries),
         out_(out),
@@ -26,7 +26,7 @@ class LatentAttention {
         nope_(up.absorb.columns),
         rope_(queries.dims - nope_) {
     const int heads = queries.heads;
-    require(rope_ > 0 && rope_ % 32 == 0 && out.dims > 0 && out.dims % 32 == 0,
+    require(rope_ >= 0 && rope_ % 32 == 0 && out.dims > 0 && out.dims % 32 == 0,
             "rope and value sizes must be multiples of 32");
     require(rank_ + rope_ <= cache.dims, "a cached row must hold the latent and the rope key");
     require(out.tokens == queries.tokens && out.heads == heads,
@@ -56,15 +56,12 @@ class LatentAttention {
   }
 
  private:
-  // The piece's tokens that do not see every earlier position.
-  Piece sparse_part(const Piece& piece) const { return piece.from_position(chosen_.dims); }
-
   // Expanding a key costs the same for any number of queries, and makes each of them cheaper.
   // But every key is then expanded and scored, chosen or not.
   bool worth_expanding(const Piece& piece) const {
     const auto pairs = [](Piece p) { return p.tokens * (p.first_position + p.tokens / 2.); };
-    const Piece sparse = sparse_part(piece);
-    const double read = pairs(piece) - pairs(sparse) + 1. * sparse.tokens * chosen_.dims;
+    const Piece sparse = chosen_.sparse_part(piece);
+    const double read = pairs(piece) - pairs(sparse) + 1. * sparse.tokens * chosen_.positions.dims;
     const double expanding = 1. * piece.length() * rank_ * (nope_ + out_.dims);
     return piece.tokens > kRoundTokens &&
            expanding + pairs(piece) * (queries_.dims + out_.dims) < read * (2 * rank_ + rope_);
@@ -76,12 +73,7 @@ class LatentAttention {
     const int first = pieces[0].first_token, heads = queries_.heads;
     const int tokens = pieces.back().first_token + pieces.back().tokens - first;
     std::vector<Piece> parts;
-    for (const Piece& piece : pieces) {
-      const Piece sparse = sparse_part(piece);
-      parts.push_back(piece.part(0, piece.tokens - sparse.tokens));
-      for (int t = sparse.first_token; t < sparse.first_token + sparse.tokens; ++t)
-        parts.push_back({t, 1, chosen_.dims - 1, piece.pages, chosen_[t]});
-    }
+    for (const Piece& piece : pieces) chosen_.split(piece, parts);
     for (Piece& part : parts) part.first_token -= first;
     thread_local Scratch scratch;
     float* memory = scratch.take<float>(size_t(tokens) * heads * (2 * rank_ + rope_));
@@ -116,15 +108,16 @@ class LatentAttention {
 
   // [pages][tokens]: a bit for each key that a token has chosen. Null if they see all.
   Rows<uint64_t> masks(const Piece& piece) const {
-    if (sparse_part(piece).tokens == 0) return {};
+    if (chosen_.sparse_part(piece).tokens == 0) return {};
     const int pages = ceil_div(piece.length(), kPageTokens);
     thread_local Scratch scratch;
     const Rows<uint64_t> seen{scratch.take<uint64_t>(size_t(pages) * piece.tokens), pages,
                               piece.tokens, piece.tokens};
     cpu_.threads.run(piece.tokens, [&](int t) {
-      const bool all = piece.first_position + t < chosen_.dims;
+      const bool all = piece.first_position + t < chosen_.positions.dims;
       for (int page = 0; page < pages; ++page) seen[page][t] = all ? UINT64_MAX : 0;
-      for (int position : std::span(chosen_[piece.first_token + t], all ? 0 : chosen_.dims))
+      if (all) return;
+      for (int position : chosen_.of(piece.first_token + t, piece.first_position + t))
         seen[position / kPageTokens][t] |= uint64_t{1} << position % kPageTokens;
     });
     return seen;
@@ -183,7 +176,7 @@ class LatentAttention {
   Heads queries_, out_;
   const LatentMatrices& up_;
   Cache cache_;
-  Rows<int32_t> chosen_;
+  Chosen chosen_;
   float scale_;
   int rank_, nope_, rope_;
 };
@@ -192,19 +185,14 @@ class LatentAttention {
 
 void attend_latent(Cpu& cpu, Heads queries, const LatentMatrices& up, const Cache& cache,
                    const Batch& batch, float scale, Heads out) {
-  LatentAttention(cpu, queries, up, cache, {.dims = INT_MAX}, scale, out).run(batch);
+  LatentAttention(cpu, queries, up, cache, {{.dims = INT_MAX}}, scale, out).run(batch);
 }
 
 void attend_sparse(Cpu& cpu, Heads queries, const LatentMatrices& up, const Cache& cache,
-                   const Batch& batch, Rows<int32_t> chosen, float scale, Heads out) {
-  require(size_t(chosen.count) == batch.positions.size() && chosen.dims > 0,
-          "chosen must be [tokens, top]");
-  for (int t = 0; t < chosen.count; ++t) {
-    if (batch.positions[t] < chosen.dims) continue;
-    const auto [least, most] = std::ranges::minmax(std::span(chosen[t], chosen.dims));
-    require(least >= 0 && most <= batch.positions[t], "a token has chosen what it cannot see");
-  }
-  LatentAttention(cpu, queries, up, cache, chosen, scale, out).run(batch);
+                   const Batch& batch, Rows<int32_t> chosen, int group, float scale, Heads out) {
+  const Chosen choice{chosen, group};
+  choice.check(batch);
+  LatentAttention(cpu, queries, up, cache, choice, scale, out).run(batch);
 }
 
 }  // namespace moeray

@@ -15,6 +15,6 @@ void attend_latent(Cpu& cpu, Heads queries, const LatentMatrices& up, const Cach
 
 // The same, but a token sees only the positions in its row of `chosen`.
 void attend_sparse(Cpu& cpu, Heads queries, const LatentMatrices& up, const Cache& cache,
-                   const Batch& batch, Rows<int32_t> chosen, float scale, Heads out);
+                   const Batch& batch, Rows<int32_t> chosen, int group, float scale, Heads out);
 
 }  // namespace moeray

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numbers>
 
 namespace moeray {
 namespace {
@@ -28,7 +29,7 @@ struct Tile {
 class PagedAttention {
  public:
   PagedAttention(Cpu& cpu, Heads queries, const Cache& cache, KeyHeads key_heads,
-                 std::span<Tile> tiles, float scale, Heads out)
+                 std::span<Tile> tiles, float scale, Heads out, Sinks sinks)
       : cpu_(cpu),
         queries_(queries),
         out_(out),
@@ -36,6 +37,7 @@ class PagedAttention {
         key_heads_(key_heads),
         share_(queries.heads / key_heads.count),
         scale_(scale),
+        sinks_(sinks),
         tiles_(tiles) {
     split();
   }
@@ -114,15 +116,35 @@ class PagedAttention {
         kernel.attend(q, read(tile, page, next, columns));
       }
     }
-    kernel.finish(q, outs, tile.splits > 1 ? log_sums(tile, split) : nullptr);
+    if (tile.splits > 1) return kernel.finish(q, outs, log_sums(tile, split));
+    float sums[kMostTileRows];
+    kernel.finish(q, outs, sinks_.empty() ? nullptr : sums);
+    for (int row = 0; row < tile.rows && !sinks_.empty(); ++row) {
+      const float kept = 1 / (1 + std::exp2(sink(tile, row) - sums[row]));
+      for (float& value : std::span(outs[row], out_.dims)) value *= kept;
+    }
+  }
+
+  // As a log2, like the kernels' sums.
+  float sink(const Tile& tile, int row) const {
+    if (sinks_.empty()) return -INFINITY;
+    const int head = tile.key_head * share_ + (tile.first_row + row) % share_;
+    return sinks_[head] * std::numbers::log2e_v<float>;
   }
 
   Keys read(const Tile& tile, int page, int next, Columns columns) const {
     const Piece& piece = *tile.piece;
+    const int own = ceil_div(piece.window_rows, kPageTokens), first = page * kPageTokens;
+    if (page < own) {
+      const ptrdiff_t stride = key_heads_.count * queries_.dims + key_heads_.values_at;
+      const uint16_t* rows = piece.window + first * stride;
+      const int count = std::min(kPageTokens, piece.window_rows - first);
+      return {rows + columns.keys_at, rows + columns.values_at, stride, first, count, {}};
+    }
     if (!piece.chosen)
       return cache_.read(cpu_.kernels, piece.pages, page, tile.length, next, columns);
-    return cache_.gather(cpu_.kernels, piece.pages, {piece.chosen, size_t(tile.length)}, page,
-                         columns);
+    const std::span chosen(piece.chosen, tile.length - own * kPageTokens);
+    return cache_.gather(cpu_.kernels, piece.pages, chosen, page - own, columns);
   }
 
   void merge(const Tile& tile, int row) const {
@@ -130,6 +152,7 @@ class PagedAttention {
     for (int s = 0; s < tile.splits; ++s) largest = std::max(largest, log_sums(tile, s)[row]);
     const auto weight = [&](int s) { return std::exp2(log_sums(tile, s)[row] - largest); };
     for (int s = 0; s < tile.splits; ++s) total += weight(s);
+    total += std::exp2(sink(tile, row) - largest);
     float* out = row_of(out_, tile, row);
     const int dims = out_.dims;
     std::fill_n(out, dims, 0.f);
@@ -145,6 +168,7 @@ class PagedAttention {
   KeyHeads key_heads_;
   int share_;  // query heads per key head
   float scale_;
+  Sinks sinks_;
   std::span<Tile> tiles_;
   int tasks_ = 0;
   float* partials_;
@@ -181,6 +205,25 @@ std::vector<Piece> Batch::pieces(const Cache& cache) const {
   return found;
 }
 
+void Chosen::split(const Piece& piece, std::vector<Piece>& parts) const {
+  const Piece rest = sparse_part(piece);
+  parts.push_back(piece.part(0, piece.tokens - rest.tokens));
+  for (int i = 0; i < rest.tokens; ++i) {
+    const auto own = of(rest.first_token + i, rest.first_position + i);
+    parts.push_back({rest.first_token + i, 1, int(own.size()) - 1, piece.pages, own.data()});
+  }
+}
+
+void Chosen::check(const Batch& batch) const {
+  require(size_t(positions.count) == batch.positions.size() && group > 0 && positions.dims >= group,
+          "chosen must be [tokens, top], with room for a group");
+  for (int t = 0; t < positions.count; ++t) {
+    if (batch.positions[t] < positions.dims) continue;
+    const auto [least, most] = std::ranges::minmax(of(t, batch.positions[t]));
+    require(least >= 0 && most <= batch.positions[t], "a token has chosen what it cannot see");
+  }
+}
+
 void store(Cpu& cpu, Rows<float> x, const Batch& batch, const Cache& cache) {
   require(size_t(x.count) == batch.positions.size() && x.dims == cache.dims,
           "x must be [tokens, cached dims]");
@@ -194,11 +237,12 @@ void store(Cpu& cpu, Rows<float> x, const Batch& batch, const Cache& cache) {
 }
 
 void attend_pages(Cpu& cpu, Heads queries, const Cache& cache, KeyHeads key_heads,
-                  std::span<const Piece> pieces, float scale, Heads out) {
-  require(cache.rows == kPageTokens, "attention needs a row for each token");
+                  std::span<const Piece> pieces, float scale, Heads out, Sinks sinks) {
+  require(sinks.empty() || sinks.size() == size_t(queries.heads), "each head needs a sink");
   const int share = queries.heads / key_heads.count;
   std::vector<Tile> tiles;
   for (const Piece& piece : pieces) {
+    require(piece.window || cache.rows == kPageTokens, "attention needs a row for each token");
     const int most = tile_rows(cpu, piece, queries.dims, out.dims);
     for (int head = 0; head < key_heads.count; ++head) {
       for (int row = 0; row < piece.tokens * share; row += most) {
@@ -210,7 +254,7 @@ void attend_pages(Cpu& cpu, Heads queries, const Cache& cache, KeyHeads key_head
   }
   for (std::span left(tiles); !left.empty();) {
     const size_t count = cpu.invariant ? std::min(kFixedWaveTiles, left.size()) : left.size();
-    PagedAttention(cpu, queries, cache, key_heads, left.first(count), scale, out).run();
+    PagedAttention(cpu, queries, cache, key_heads, left.first(count), scale, out, sinks).run();
     left = left.subspan(count);
   }
 }
@@ -232,27 +276,18 @@ KeyHeads grouped_heads(Heads queries, const Cache& cache, const Batch& batch, He
 }  // namespace
 
 void attend_grouped(Cpu& cpu, Heads queries, const Cache& cache, const Batch& batch, float scale,
-                    Heads out) {
+                    Heads out, Sinks sinks) {
   const KeyHeads key_heads = grouped_heads(queries, cache, batch, out);
-  attend_pages(cpu, queries, cache, key_heads, batch.pieces(cache), scale, out);
+  attend_pages(cpu, queries, cache, key_heads, batch.pieces(cache), scale, out, sinks);
 }
 
 void attend_groups(Cpu& cpu, Heads queries, const Cache& cache, const Batch& batch,
                    Rows<int32_t> chosen, int group, float scale, Heads out) {
   const KeyHeads key_heads = grouped_heads(queries, cache, batch, out);
-  require(chosen.count == queries.tokens && group > 0 && chosen.dims >= group,
-          "chosen must be [tokens, top], with room for a group");
+  const Chosen choice{chosen, group};
+  choice.check(batch);
   std::vector<Piece> pieces;
-  for (const Piece& piece : batch.pieces(cache)) {
-    const Piece rest = piece.from_position(chosen.dims);
-    pieces.push_back(piece.part(0, piece.tokens - rest.tokens));
-    for (int t = rest.first_token; t < rest.first_token + rest.tokens; ++t) {
-      const int count = chosen.dims - (group - 1) + (batch.positions[t] + 1) % group;
-      const auto [least, most] = std::ranges::minmax(std::span(chosen[t], count));
-      require(least >= 0 && most <= batch.positions[t], "a token has chosen what it cannot see");
-      pieces.push_back({t, 1, count - 1, piece.pages, chosen[t]});
-    }
-  }
+  for (const Piece& piece : batch.pieces(cache)) choice.split(piece, pieces);
   attend_pages(cpu, queries, cache, key_heads, pieces, scale, out);
 }
 

@@ -17,10 +17,13 @@ struct Piece {
   const int32_t* pages;
   // If given, the piece is one token, and its sequence is taken to be just these positions.
   const int32_t* chosen = nullptr;
+  // Such a token's sliding window, in bfloat16. It comes first, and counts as whole pages.
+  const uint16_t* window = nullptr;
+  int window_rows = 0;
 
   int length() const { return first_position + tokens; }
   Piece part(int skipped, int count) const {
-    return {first_token + skipped, count, first_position + skipped, pages};
+    return {first_token + skipped, count, first_position + skipped, pages, chosen};
   }
   // It may have no tokens.
   Piece from_position(int position) const {
@@ -61,11 +64,30 @@ struct KeyHeads {
   int values_at;
 };
 
+// The positions that `choose` gave each token, in groups of that many.
+struct Chosen {
+  Rows<int32_t> positions;
+  int group = 1;
+
+  // The piece's tokens that do not see every earlier position.
+  Piece sparse_part(const Piece& piece) const { return piece.from_position(positions.dims); }
+  // For those tokens.
+  std::span<const int32_t> of(int token, int position) const {
+    return {positions[token], size_t(positions.dims - (group - 1) + (position + 1) % group)};
+  }
+  // A piece for the tokens that see all, and one for each of the others.
+  void split(const Piece& piece, std::vector<Piece>& parts) const;
+  void check(const Batch& batch) const;
+};
+
+using Sinks = std::span<const float>;  // none, or for each head the score of a key without a value
+
+// `out` may be `queries`.
 void attend_pages(Cpu& cpu, Heads queries, const Cache& cache, KeyHeads key_heads,
-                  std::span<const Piece> pieces, float scale, Heads out);
+                  std::span<const Piece> pieces, float scale, Heads out, Sinks sinks = {});
 
 void attend_grouped(Cpu& cpu, Heads queries, const Cache& cache, const Batch& batch, float scale,
-                    Heads out);
+                    Heads out, Sinks sinks);
 
 void attend_groups(Cpu& cpu, Heads queries, const Cache& cache, const Batch& batch,
                    Rows<int32_t> chosen, int group, float scale, Heads out);

@@ -9,6 +9,7 @@
 
 #include "attention/latent.h"
 #include "core/views.h"
+#include "recurrent/slots.h"
 
 namespace moeray {
 
@@ -55,7 +56,8 @@ inline Held<Heads> heads_of(nb::object array) {
 template <class T>
 auto pages_of(nb::handle array) {
   const auto a = checked<T, 3>(array);
-  require(a.shape(1) > 1 && kPageTokens % a.shape(1) == 0 && size_t(a.stride(1)) == a.shape(2) &&
+  require(a.shape(1) > 0 && kPageTokens % a.shape(1) == 0 &&
+              (a.shape(1) == 1 || size_t(a.stride(1)) == a.shape(2)) &&
               (a.shape(0) == 1 || size_t(a.stride(0)) == a.shape(1) * a.shape(2)),
           "a cache must be contiguous pages of 64 tokens");
   return a;
@@ -80,6 +82,29 @@ inline Held<Batch> batch_of(nb::object batch) {
       {list_of<int32_t>(batch.attr("positions")).view, list_of<int32_t>(batch.attr("owners")).view,
        rows_of<const int32_t>(batch.attr("page_table")).view},
       batch};
+}
+
+inline Held<SlotBatch> slot_batch_of(nb::object batch) {
+  const auto part = [&](const char* name) { return list_of<int32_t>(batch.attr(name)).view; };
+  return {{part("positions"), part("slots"), part("snapshots")}, batch};
+}
+
+inline Held<Slots> slots_of(nb::object array) {
+  const auto a = checked<float, 3>(array);
+  require(a.shape(1) == 1 || size_t(a.stride(1)) == a.shape(2), "a slot must be contiguous");
+  return {{a.data(), int(a.shape(0)), int(a.shape(1)), int(a.shape(2)), a.stride(0)}, array};
+}
+
+// An empty view for None.
+template <class View>
+Held<View> unless_none(nb::object value, Held<View> (*view_of)(nb::object)) {
+  return value.is_none() ? Held<View>{} : view_of(value);
+}
+
+// From a kernels.activation.Activation.
+inline Activation activation_of(nb::handle activation) {
+  const auto number = [&](const char* name) { return nb::cast<float>(activation.attr(name)); };
+  return {number("limit"), number("gain"), number("shift")};
 }
 
 int format_of(nb::handle name);

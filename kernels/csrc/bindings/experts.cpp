@@ -6,7 +6,7 @@ namespace {
 
 using Object = nb::object;
 
-// From {layer: [(gate, up, down) or None, ...]}, which must not change afterwards.
+// From {layer: [(gate, up, down) or None, ...]}, which must not change. Biases may follow down.
 Shard::Layers layers_of(nb::dict layers) {
   Shard::Layers viewed;
   for (auto [layer, experts] : layers) {
@@ -15,6 +15,7 @@ Shard::Layers layers_of(nb::dict layers) {
       auto& expert = held.emplace_back();
       if (parts.is_none()) continue;
       expert = {matrix_of(parts[0]).view, matrix_of(parts[1]).view, matrix_of(parts[2]).view};
+      if (nb::len(parts) > 3) expert->biases = rows_of<const float>(parts[3]).view;
     }
   }
   return viewed;
@@ -95,8 +96,8 @@ void bind_mailbox(nb::module_& m) {
 
 }  // namespace
 
-OwningShard::OwningShard(int width, nb::dict layers)
-    : Shard(width, layers_of(layers)), matrices(layers) {}
+OwningShard::OwningShard(int width, nb::dict layers, nb::handle activation)
+    : Shard(width, layers_of(layers), activation_of(activation)), matrices(layers) {}
 
 void OwningShard::replace(nb::dict layers) {
   Layers viewed = layers_of(layers);
@@ -109,7 +110,7 @@ void OwningShard::replace(nb::dict layers) {
 
 void bind_experts(nb::module_& m) {
   nb::class_<OwningShard>(m, "Shard")
-      .def(nb::init<int, nb::dict>())
+      .def(nb::init<int, nb::dict, nb::handle>())
       .def("hold", &OwningShard::replace)
       .def("counters",
            [](const OwningShard& shard) {

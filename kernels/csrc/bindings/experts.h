@@ -23,7 +23,7 @@ inline std::vector<MailboxClient::Peer> peers_of(nb::handle slots_and_files) {
 
 // Keeps alive the matrices that it holds, and only those.
 struct OwningShard : Shard {
-  OwningShard(int width, nb::dict layers);
+  OwningShard(int width, nb::dict layers, nb::handle activation);
 
   void replace(nb::dict layers);
 

@@ -1,25 +1,16 @@
 // The operations of kernels/ops.py for recurrent layers and gates.
 #include "bindings/device.h"
+#include "recurrent/compressor.h"
 #include "recurrent/convolution.h"
 #include "recurrent/delta_rule.h"
+#include "recurrent/ring.h"
 #include "tokenwise/gates.h"
+#include "tokenwise/streams.h"
 
 namespace moeray {
 namespace {
 
 using Object = nb::object;
-
-Held<Slots> slots_of(Object array) {
-  const auto a = checked<float, 3>(array);
-  require(a.shape(1) == 1 || size_t(a.stride(1)) == a.shape(2), "a slot must be contiguous");
-  return {{a.data(), int(a.shape(0)), int(a.shape(1)), int(a.shape(2)), a.stride(0)}, array};
-}
-
-// From a kernels.ops.Batch.
-Held<SlotBatch> slot_batch_of(Object batch) {
-  const auto part = [&](const char* name) { return list_of<int32_t>(batch.attr(name)).view; };
-  return {{part("positions"), part("slots"), part("snapshots")}, batch};
-}
 
 // From a kernels.ops.DeltaState.
 Held<DeltaState> delta_state_of(Object state) {
@@ -33,8 +24,18 @@ Held<DeltaInputs> delta_inputs_of(Object x) {
   const auto rows = [&](const char* name) { return rows_of<const float>(x.attr(name)).view; };
   const auto list = [&](const char* name) { return list_of<float>(x.attr(name)).view; };
   return {{heads("queries"), heads("keys"), heads("values"), rows("rates"), rows("decays"),
-           list("decay_scales"), list("decay_biases"), nb::cast<bool>(x.attr("tiled"))},
+           list("decay_scales"), list("decay_biases"), nb::cast<bool>(x.attr("tiled")),
+           nb::cast<float>(x.attr("decay_floor"))},
           x};
+}
+
+// From a kernels.ops.StreamWeighing.
+Held<StreamWeighing> weighing_of(Object how) {
+  const auto list = [&](const char* name) { return list_of<float>(how.attr(name)).view; };
+  const auto number = [&](const char* name) { return nb::cast<float>(how.attr(name)); };
+  return {{list("scales"), list("biases"), nb::cast<int>(how.attr("rounds")), number("eps"),
+           number("norm_eps")},
+          how};
 }
 
 }  // namespace
@@ -45,6 +46,14 @@ void bind_recurrent(nb::module_& m) {
     d.perform(convolve, rows_of<const float>(x), rows_of<const float>(taps), dilation, silu,
               slots_of(history), slot_batch_of(batch), rows_of(out));
   });
+  m.def("remember", [](Device& d, Object x, int reach, Object ring, Object batch) {
+    d.perform(remember, rows_of<const float>(x), reach, slots_of(ring), slot_batch_of(batch));
+  });
+  m.def("compress",
+        [](Device& d, Object x, Object biases, Object history, Object batch, Object out) {
+          d.perform(compress, rows_of<const float>(x), rows_of<const float>(biases),
+                    slots_of(history), slot_batch_of(batch), rows_of(out));
+        });
   m.def("delta_rule", [](Device& d, Object x, Object state, Object batch, Object out) {
     d.perform(delta_rule, delta_inputs_of(x), delta_state_of(state), slot_batch_of(batch),
               heads_of(out));
@@ -61,6 +70,13 @@ void bind_recurrent(nb::module_& m) {
   });
   m.def("sum_streams", [](Device& d, Object streams, Object out) {
     d.perform(sum_streams, heads_of(streams), rows_of(out));
+  });
+  m.def("weigh_streams", [](Device& d, Object streams, Object products, Object how, Object out) {
+    d.perform(weigh_streams, heads_of(streams), heads_of(products), weighing_of(how), rows_of(out));
+  });
+  m.def("read_streams", [](Device& d, Object streams, Object reads, Object mixes, Object out) {
+    d.perform(read_streams, heads_of(streams), rows_of<const float>(reads),
+              rows_of<const float>(mixes), rows_of(out));
   });
   m.def("add_to_streams", [](Device& d, Object x, Object gates, Object streams) {
     d.perform(add_to_streams, rows_of<const float>(x), rows_of<const float>(gates),

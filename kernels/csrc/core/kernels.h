@@ -12,7 +12,7 @@ constexpr int kGroupTokens = 96;  // the most that one pass over a panel serves
 constexpr int kPageTokens = 64;
 constexpr int kRewindTokens = 16;  // a run of up to this many may be taken back, whole or in part
 constexpr int kNarrowRows = 8;
-constexpr int kMostIndexDims = 256;
+constexpr int kMostIndexDims = 256, kMostDeltaDims = 256;
 
 using PanelRow = float[kPanelRows];
 
@@ -103,10 +103,10 @@ struct DeltaChunk {
   int dims;
   const float* matrix;
   float* log;
+  bool by_channel = false;  // a token has a decay for each key channel, from `decay` on
 
-  [[gnu::always_inline]] int stride() const {
-    return 2 * dims + 16;
-  }  // which keeps rows on cache lines
+  // The 16 keep rows on cache lines.
+  [[gnu::always_inline]] int stride() const { return (2 + by_channel) * dims + 16; }
   [[gnu::always_inline]] float* key(int token) const { return log + token * stride(); }
   [[gnu::always_inline]] float* update(int token) const { return key(token) + dims; }
   [[gnu::always_inline]] float& decay(int token) const { return key(token)[2 * dims]; }
@@ -114,8 +114,13 @@ struct DeltaChunk {
 
 struct DeltaToken {
   const float *query, *key, *value;
-  float rate, decay;
+  float rate, decay;  // decays by channel are in the log already
   float* out;
+};
+
+// kernels/activation.py has the formula.
+struct Activation {
+  float limit = __builtin_inff(), gain = 1, shift = 0;
 };
 
 struct Recurrent {
@@ -123,6 +128,9 @@ struct Recurrent {
   void (*delta_read)(const DeltaChunk& chunk, int first, int count, const DeltaToken* tokens);
   // The matrix after a whole chunk. `out` may be the chunk's own.
   void (*delta_fold)(const DeltaChunk& chunk, float* out);
+  // out = exp(floor * sigmoid(scale * (x + biases)))
+  void (*decays)(const float* x, const float* biases, float scale, float floor, int dims,
+                 float* out);
   void (*convolve)(const float* const* inputs, const float* const* taps, int count, int dims,
                    bool silu, float* out);
   // x *= sigmoid(gates), or silu(gates)
@@ -139,8 +147,9 @@ struct Kernels {
   // To bfloat16. It prefetches as many groups at `upcoming`.
   void (*widen_groups)(const ByteGroup* groups, int count, const ByteGroup* upcoming,
                        uint16_t* out);
-  // out[t] = silu(gate[t]) * up[t], 32 values each
-  void (*gate)(const PanelRow* gate, const PanelRow* up, int tokens, float* out, ptrdiff_t stride);
+  // out[t] = activation(gate[t], up[t]), 32 values each
+  void (*gate)(const PanelRow* gate, const PanelRow* up, int tokens, Activation activation,
+               float* out, ptrdiff_t stride);
   // out[t][0..32) += weights[t] * rows[t]
   void (*accumulate)(const PanelRow* rows, const float* weights, int tokens, float* const* out);
   // For measuring the machine: one reads `bytes`, the other returns how many operations it did.

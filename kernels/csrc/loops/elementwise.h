@@ -14,13 +14,16 @@ MOERAY_INLINE F power_of_two(F x) {
   return x < -80.f ? F{} : power * F((U(whole) + 127) << 23);
 }
 
-inline void gate_rows(const PanelRow* gate, const PanelRow* up, int tokens, float* out,
-                      ptrdiff_t stride) {
+inline void gate_rows(const PanelRow* gate, const PanelRow* up, int tokens, Activation activation,
+                      float* out, ptrdiff_t stride) {
+  const F limit = splat(activation.limit), slope = splat(activation.gain * -kLog2E);
   for (int t = 0; t < tokens; ++t, out += stride) {
     MOERAY_UNROLL
     for (int i = 0; i < kPanelRows; i += kLanes) {
-      const F g = load<F>(gate[t] + i);
-      store(out + i, g * load<F>(up[t] + i) / (1.f + power_of_two(g * -kLog2E)));
+      // In this order of arguments, a NaN passes the limits.
+      const F g = smaller(limit, load<F>(gate[t] + i));
+      const F u = larger(-limit, smaller(limit, load<F>(up[t] + i))) + activation.shift;
+      store(out + i, g * u / (1.f + power_of_two(g * slope)));
     }
   }
 }

@@ -40,7 +40,7 @@ class Head {
       if (position == run_.stop()) return;
       const int count = std::min(run_.stop(), folded_ + kRewindTokens) - position;
       DeltaToken tokens[kRewindTokens];
-      for (int i = 0; i < count; ++i) tokens[i] = token(run_.token_at(position + i), out);
+      for (int i = 0; i < count; ++i) tokens[i] = token(position + i, out);
       kernels_.delta_read(chunk(), position - folded_, count, tokens);
       position += count;
     }
@@ -48,7 +48,7 @@ class Head {
 
  private:
   DeltaChunk chunk() const {
-    DeltaChunk chunk{x_.values.dims, matrix_, state_.log.at(run_.slot, head_)};
+    DeltaChunk chunk{x_.values.dims, matrix_, state_.log.at(run_.slot, head_), x_.by_channel()};
     chunk.log += folded_ % kRingRows * chunk.stride();
     return chunk;
   }
@@ -66,16 +66,27 @@ class Head {
     std::fill_n(state_.folded.at(slot, head_), state_.folded.dims, float(position));
   }
 
-  DeltaToken token(int t, Heads out) const {
-    const int keys = x_.keys.heads;
+  // Decays by channel go to the log instead.
+  float decay(int position) const {
+    const float* projected = x_.decays[run_.token_at(position)];
+    if (x_.by_channel()) {
+      const int dims = x_.keys.dims, at = head_ * dims;
+      kernels_.decays(projected + at, &x_.decay_biases[at], -x_.decay_scales[head_], x_.decay_floor,
+                      dims, &chunk().decay(position - folded_));
+      return 1;
+    }
+    const float step = projected[head_] + x_.decay_biases[head_];
+    return std::exp(x_.decay_scales[head_] * (step > 20 ? step : std::log1p(std::exp(step))));
+  }
+
+  DeltaToken token(int position, Heads out) const {
+    const int t = run_.token_at(position), keys = x_.keys.heads;
     const int key_head = x_.tiled ? head_ % keys : head_ / (x_.values.heads / keys);
-    const float step = x_.decays[t][head_] + x_.decay_biases[head_];
-    const float softplus = step > 20 ? step : std::log1p(std::exp(step));
     return {x_.queries.at(t, key_head),
             x_.keys.at(t, key_head),
             x_.values.at(t, head_),
             1 / (1 + std::exp(-x_.rates[t][head_])),
-            std::exp(x_.decay_scales[head_] * softplus),
+            decay(position),
             out.at(t, head_)};
   }
 
@@ -92,22 +103,26 @@ class Head {
 
 void require_shapes(const DeltaInputs& x, const DeltaState& state, size_t tokens, Heads out) {
   const int heads = x.values.heads, dims = x.values.dims;
-  require(dims > 0 && dims % kPanelRows == 0 && x.keys.heads > 0 && heads % x.keys.heads == 0,
-          "heads must have a multiple of 32 values, and share key heads evenly");
+  const int decays = x.by_channel() ? heads * dims : heads;
+  require(dims > 0 && dims % kPanelRows == 0 && dims <= kMostDeltaDims && x.keys.heads > 0 &&
+              heads % x.keys.heads == 0,
+          "heads must have a multiple of 32 values, at most 256, and share key heads evenly");
   for (const Heads& each : {x.queries, x.keys, x.values, out})
     require(size_t(each.tokens) == tokens && each.dims == dims, "all heads must have one size");
   require(x.queries.heads == x.keys.heads && out.heads == heads,
           "queries go with the keys, and out with the values");
-  for (const Rows<float>& each : {x.rates, x.decays})
-    require(size_t(each.count) == tokens && each.dims == heads, "gates must be [tokens, heads]");
-  require(x.decay_scales.size() == size_t(heads) && x.decay_biases.size() == size_t(heads),
+  require(size_t(x.rates.count) == tokens && x.rates.dims == heads &&
+              size_t(x.decays.count) == tokens && x.decays.dims == decays,
+          "gates must be [tokens, heads], or decays [tokens, channels]");
+  require(x.decay_scales.size() == size_t(heads) && x.decay_biases.size() == size_t(decays),
           "each value head needs a decay's scale and bias");
   for (const Slots& each : {state.matrices, state.folded, state.log})
     require(each.count == state.log.count && each.rows == heads,
             "a slot needs a row for each head");
-  require(state.matrices.dims == dims * dims && state.folded.dims == dims / kPanelRows &&
-              state.log.dims == kRingRows * DeltaChunk{dims, nullptr, nullptr}.stride(),
-          "a slot does not have these heads' size");
+  require(
+      state.matrices.dims == dims * dims && state.folded.dims == dims / kPanelRows &&
+          state.log.dims == kRingRows * DeltaChunk{dims, nullptr, nullptr, x.by_channel()}.stride(),
+      "a slot does not have these heads' size");
 }
 
 }  // namespace

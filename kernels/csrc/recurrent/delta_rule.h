@@ -17,9 +17,12 @@ struct DeltaState {
 
 struct DeltaInputs {
   Heads queries, keys, values;
-  Rows<float> rates, decays;  // [tokens, value heads], as projected
+  Rows<float> rates, decays;  // as projected
   std::span<const float> decay_scales, decay_biases;
-  bool tiled;  // value head j reads key head j % key heads, and not j / (values to a key)
+  bool tiled;         // value head j reads key head j % key heads, and not j / (values to a key)
+  float decay_floor;  // if not 0, each key channel has a decay of its own
+
+  bool by_channel() const { return decay_floor != 0; }
 };
 
 void delta_rule(Cpu& cpu, const DeltaInputs& x, const DeltaState& state, const SlotBatch& batch,

@@ -16,8 +16,13 @@ void require_same_shape(Rows<float> x, Rows<float> out) {
   require(x.count == out.count && x.dims == out.dims, "out must have the input's shape");
 }
 
-void score(const float* logits, int count, bool sigmoid, float* scores) {
-  if (sigmoid) {
+void score(const float* logits, int count, Router::Scoring scoring, float* scores) {
+  if (scoring == Router::kRootOfSoftplus) {
+    for (int i = 0; i < count; ++i)
+      scores[i] = std::sqrt(logits[i] > 20 ? logits[i] : std::log1p(std::exp(logits[i])));
+    return;
+  }
+  if (scoring == Router::kSigmoid) {
     for (int i = 0; i < count; ++i) scores[i] = 1 / (1 + std::exp(-logits[i]));
     return;
   }
@@ -25,6 +30,14 @@ void score(const float* logits, int count, bool sigmoid, float* scores) {
   float total = 0;
   for (int i = 0; i < count; ++i) total += scores[i] = std::exp(logits[i] - largest);
   for (int i = 0; i < count; ++i) scores[i] /= total;
+}
+
+void weigh(const float* scores, std::span<const int32_t> ids, const Router& router,
+           float* weights) {
+  float total = 0;
+  for (int id : ids) total += scores[id];
+  const float factor = router.normalize ? router.scale / (total + 1e-20f) : router.scale;
+  for (int id : ids) *weights++ = scores[id] * factor;
 }
 
 // The place of the first largest value, which is then struck out.
@@ -146,13 +159,51 @@ void route(Cpu& cpu, Rows<float> logits, std::span<const float> bias, const Rout
               active <= experts / router.groups * router.kept_groups,
           "the kept groups must be equal and hold the active experts");
   cpu.threads.run_light(logits.count, 32 * experts, [&](int t) {
-    float scores[kMostExperts], ranks[kMostExperts], total = 0;
-    score(logits[t], experts, router.sigmoid, scores);
+    float scores[kMostExperts], ranks[kMostExperts];
+    score(logits[t], experts, router.scoring, scores);
     for (int i = 0; i < experts; ++i) ranks[i] = scores[i] + bias[i];
     if (router.kept_groups < router.groups) strike_losing_groups(ranks, experts, router);
-    for (int i = 0; i < active; ++i) total += scores[ids[t][i] = take_best(ranks, experts)];
-    const float factor = router.normalize ? router.scale / (total + 1e-20f) : router.scale;
-    for (int i = 0; i < active; ++i) weights[t][i] = scores[ids[t][i]] * factor;
+    for (int i = 0; i < active; ++i) ids[t][i] = take_best(ranks, experts);
+    weigh(scores, {ids[t], size_t(active)}, router, weights[t]);
+  });
+}
+
+void route_by_token(Cpu& cpu, Rows<float> logits, Rows<float> table,
+                    std::span<const int32_t> tokens, const Router& router, Rows<int32_t> ids,
+                    Rows<float> weights) {
+  const int experts = logits.dims, active = ids.dims;
+  require(experts > 0 && experts <= kMostExperts, "there must be 1 to 2048 experts");
+  require(size_t(logits.count) == tokens.size() && ids.count == logits.count &&
+              weights.count == ids.count && weights.dims == active && table.dims == active,
+          "ids and weights must both be [tokens, active], and the table as wide");
+  for (int token : tokens) {
+    require(token >= 0 && token < table.count, "a token is not in the table");
+    for (float id : std::span(table[token], active))
+      require(id >= 0 && id < experts, "an expert id is out of range");
+  }
+  cpu.threads.run_light(logits.count, 32 * experts, [&](int t) {
+    float scores[kMostExperts];
+    score(logits[t], experts, router.scoring, scores);
+    std::copy_n(table[tokens[t]], active, ids[t]);
+    weigh(scores, {ids[t], size_t(active)}, router, weights[t]);
+  });
+}
+
+void add_rows(Cpu& cpu, Rows<float> table, Rows<int32_t> ids, Rows<float> weights,
+              Rows<float> out) {
+  require(table.dims == out.dims && ids.count == out.count && weights.count == out.count &&
+              weights.dims == ids.dims,
+          "ids and weights must both be [tokens, active], and the table as wide as out");
+  for (int t = 0; t < ids.count; ++t) {
+    for (int id : std::span(ids[t], ids.dims)) require(id < table.count, "an id is out of range");
+  }
+  cpu.threads.run_light(out.count, ids.dims * out.dims, [&](int t) {
+    for (int i = 0; i < ids.dims; ++i) {
+      if (ids[t][i] < 0) continue;
+      std::transform(
+          out[t], out[t] + out.dims, table[ids[t][i]], out[t],
+          [weight = weights[t][i]](float sum, float more) { return sum + weight * more; });
+    }
   });
 }
 

@@ -8,7 +8,7 @@
 namespace moeray {
 
 struct Router {
-  bool sigmoid;  // or softmax
+  enum Scoring { kSoftmax, kSigmoid, kRootOfSoftplus } scoring;
   bool normalize;
   float scale;
   int groups, kept_groups, group_best;
@@ -26,6 +26,10 @@ void rms_norm(Cpu& cpu, Rows<float> x, std::span<const float> weight, float eps,
 void rotate(Cpu& cpu, Heads x, Rows<float> cos_sin, bool adjacent_pairs);
 void route(Cpu& cpu, Rows<float> logits, std::span<const float> bias, const Router& router,
            Rows<int32_t> ids, Rows<float> weights);
+void route_by_token(Cpu& cpu, Rows<float> logits, Rows<float> table,
+                    std::span<const int32_t> tokens, const Router& router, Rows<int32_t> ids,
+                    Rows<float> weights);
+void add_rows(Cpu& cpu, Rows<float> table, Rows<int32_t> ids, Rows<float> weights, Rows<float> out);
 void defer(Cpu& cpu, Rows<float> weights, int count, Rows<int32_t> ids, Rows<int32_t> late);
 
 }  // namespace moeray

@@ -33,11 +33,12 @@ void prefetch_row(const float* row) {
 
 class Wave {
  public:
-  Wave(Cpu& cpu, std::span<Group> groups) : cpu_(cpu), groups_(groups) {
+  Wave(Cpu& cpu, std::span<Group> groups, Activation activation)
+      : cpu_(cpu), groups_(groups), activation_(activation) {
     size_t bytes = 0;
     const auto reserve = [&](size_t more) { return std::exchange(bytes, bytes + more); };
     for (Group& g : groups) {
-      const auto& [gate, up, down] = *g.expert;
+      const auto& [gate, up, down, biases] = *g.expert;
       const auto input = [&](const Matrix& m) {
         return reserve(product(m).group_bytes(m.columns, g.count));
       };
@@ -97,7 +98,12 @@ class Wave {
     alignas(64) PanelRow gate[kGroupTokens], up[kGroupTokens];
     multiply(g.expert->gate, panel, g, g.gate_input, gate);
     multiply(g.expert->up, panel, g, g.up_input, up);
-    cpu_.kernels.gate(gate, up, g.count, out, g.expert->gate.rows);
+    const Rows<float>& biases = g.expert->biases;
+    for (int t = 0; biases.count && t < g.count; ++t) {
+      for (int i = 0, row = panel * kPanelRows; i < kPanelRows; ++i, ++row)
+        gate[t][i] += biases[0][row], up[t][i] += biases[1][row];
+    }
+    cpu_.kernels.gate(gate, up, g.count, activation_, out, g.expert->gate.rows);
   }
 
   void prepare_down(int pair) const {
@@ -121,6 +127,7 @@ class Wave {
 
   Cpu& cpu_;
   std::span<Group> groups_;
+  Activation activation_;
   int pairs_ = 0, panels_ = 0;
   std::byte* scratch_;
 };
@@ -140,7 +147,8 @@ std::span<Queue> empty_queues(size_t count) {
   return wanted;
 }
 
-void serve(Cpu& cpu, std::span<const Queue> queues, Rows<float> x, Rows<float> out) {
+void serve(Cpu& cpu, std::span<const Queue> queues, Activation activation, Rows<float> x,
+           Rows<float> out) {
   require(out.count == x.count && out.dims == x.dims, "out must have the input's shape");
   std::vector<Group> groups;
   for (const auto& [expert, tokens, weights] : queues) {
@@ -153,7 +161,7 @@ void serve(Cpu& cpu, std::span<const Queue> queues, Rows<float> x, Rows<float> o
   cpu.threads.run_light(out.count, out.dims, [&](int t) { std::fill_n(out[t], out.dims, 0.f); });
   for (auto first = groups.begin(), end = first; first != groups.end(); first = end) {
     for (int pairs = 0; end != groups.end() && pairs < kWavePairs; ++end) pairs += end->count;
-    Wave(cpu, {first, end}).add(x, out);
+    Wave(cpu, {first, end}, activation).add(x, out);
   }
 }
 
@@ -164,6 +172,8 @@ void Expert::check(int width) const {
           "an expert must take and give the hidden width");
   require(gate.rows == up.rows && gate.rows == down.columns,
           "gate, up and down must share the intermediate width");
+  require(!biases.count || (biases.count == 2 && biases.dims == gate.rows),
+          "biases must be [2, intermediate width]");
 }
 
 size_t Expert::bytes() const {
@@ -218,18 +228,18 @@ void Shard::compute(Cpu& cpu, int layer, const Routed& inputs, Rows<float> out) 
       queues[id].weights.push_back(weights[t][slot]);
     }
   }
-  serve(cpu, queues, hidden, out);
+  serve(cpu, queues, activation_, hidden, out);
   ++counters_.calls, counters_.pairs += pairs, counters_.bytes += bytes;
   counters_.nanoseconds += (std::chrono::steady_clock::now() - began) / std::chrono::nanoseconds(1);
 }
 
-void mlp(Cpu& cpu, const Expert& expert, Rows<float> x, Rows<float> out) {
+void mlp(Cpu& cpu, const Expert& expert, Activation activation, Rows<float> x, Rows<float> out) {
   expert.check(x.dims);
   const std::span<Queue> all = empty_queues(1);
   for (int t = 0; t < x.count; ++t) all[0].tokens.push_back(t);
   all[0].weights.assign(x.count, 1.f);
   all[0].expert = &expert;
-  serve(cpu, all, x, out);
+  serve(cpu, all, activation, x, out);
 }
 
 }  // namespace moeray

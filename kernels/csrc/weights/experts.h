@@ -17,6 +17,7 @@ namespace moeray {
 // Or a slice of one's intermediate dimension, which may be empty.
 struct Expert {
   Matrix gate, up, down;
+  Rows<float> biases{};  // none, or the gate's and then up's
 
   void check(int width) const;
   size_t bytes() const;
@@ -43,7 +44,10 @@ class Shard {
     std::atomic<uint64_t> calls, pairs, nanoseconds, bytes;
   };
 
-  Shard(int width, Layers layers) : width_(width) { hold(std::move(layers)); }
+  Shard(int width, Layers layers, Activation activation = {})
+      : width_(width), activation_(activation) {
+    hold(std::move(layers));
+  }
 
   // Later calls use these experts. Returns once no call reads the earlier ones.
   void hold(Layers layers);
@@ -58,12 +62,13 @@ class Shard {
   std::shared_ptr<const Layers> held() const;
 
   int width_;
+  Activation activation_;
   mutable std::mutex mutex_;
   std::shared_ptr<const Layers> layers_;
   mutable Counters counters_;
 };
 
-// out = down(silu(gate(x)) * up(x))
-void mlp(Cpu& cpu, const Expert& expert, Rows<float> x, Rows<float> out);
+// out = down(activation(gate(x), up(x)))
+void mlp(Cpu& cpu, const Expert& expert, Activation activation, Rows<float> x, Rows<float> out);
 
 }  // namespace moeray

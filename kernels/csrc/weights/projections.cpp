@@ -6,7 +6,7 @@
 namespace moeray {
 namespace {
 
-constexpr int kMostProjections = 4;
+constexpr int kMostProjections = 8;
 
 void copy_rows(const PanelRow* rows, int tokens, int width, float* out, ptrdiff_t stride) {
   for (int t = 0; t < tokens; ++t, out += stride) {
@@ -18,7 +18,7 @@ void copy_rows(const PanelRow* rows, int tokens, int width, float* out, ptrdiff_
 }  // namespace
 
 void project(Cpu& cpu, Rows<float> x, std::span<const Projection> projections) {
-  require(projections.size() <= kMostProjections, "at most four matrices share an input");
+  require(projections.size() <= kMostProjections, "at most eight matrices share an input");
   const int size = group_size(x.count), groups = ceil_div(x.count, size);
   const auto tokens_in = [&](int group) { return std::min(size, x.count - group * size); };
 
@@ -74,6 +74,31 @@ void project_heads(Cpu& cpu, Heads x, const Matrix& matrix, Heads out) {
       copy_rows(rows, x.tokens, kPanelRows, out.at(0, head) + i * kPanelRows, out.token_stride);
     }
   });
+}
+
+void project_groups(Cpu& cpu, Heads x, const Matrix& matrix, Heads out) {
+  require(x.dims == matrix.columns && out.tokens == x.tokens && out.heads == x.heads &&
+              out.heads * out.dims == matrix.rows && out.dims % kPanelRows == 0,
+          "each group needs its own rows of the matrix, a multiple of 32");
+  const Product& product = cpu.kernels.products[matrix.format];
+  const int size = group_size(x.tokens), panels = out.dims / kPanelRows;
+  const size_t bytes = product.group_bytes(x.dims, size);
+  thread_local Scratch scratch;
+  std::byte* prepared = scratch.take(x.heads * bytes);
+  for (int first = 0; first < x.tokens; first += size) {
+    const int tokens = std::min(size, x.tokens - first);
+    cpu.threads.run_light(x.heads * tokens, x.dims, [&](int task) {
+      const int group = task / tokens, t = task % tokens;
+      product.prepare(x.at(first + t, group), x.dims, t, tokens, prepared + group * bytes);
+    });
+    cpu.threads.run(matrix.panels(), [&](int panel) {
+      const int group = panel / panels;
+      alignas(64) PanelRow rows[kGroupTokens];
+      product.multiply(matrix.panel(panel), x.dims, prepared + group * bytes, tokens, rows);
+      copy_rows(rows, tokens, kPanelRows, out.at(first, group) + panel % panels * kPanelRows,
+                out.token_stride);
+    });
+  }
 }
 
 }  // namespace moeray

@@ -18,6 +18,9 @@ void project(Cpu& cpu, Rows<float> x, std::span<const Projection> projections);
 // Each head of x, for at most kGroupTokens tokens, times its own rows of the matrix.
 void project_heads(Cpu& cpu, Heads x, const Matrix& matrix, Heads out);
 
+// The same for any number of tokens, shared out by panel: for heads that are few or large.
+void project_groups(Cpu& cpu, Heads x, const Matrix& matrix, Heads out);
+
 // The size of the fewest equal groups that hold `tokens`.
 inline int group_size(int tokens) {
   return tokens ? ceil_div(tokens, ceil_div(tokens, kGroupTokens)) : 1;

@@ -137,7 +137,7 @@ def test_safetensors_download_once_with_progress(hub, models):
 def test_a_model_with_settings_among_its_tensors_is_planned_and_downloaded(hub, models):
     hub.publish(models.folder("flash-next"))
     assert "n-gram table" in hub.resolve(REPO, PLAN)
-    assert open_checkpoint(hub.resolve(REPO))[0].spec.table
+    assert open_checkpoint(hub.resolve(REPO))[0].spec.tables
 
 
 def test_an_unknown_architecture_is_refused_before_its_weights_download(hub, models):

@@ -3,9 +3,13 @@
 from pathlib import Path
 
 from moeray.workers.checkpoints.families.deepseek import DEEPSEEK
+from moeray.workers.checkpoints.families.deepseek_v4 import DEEPSEEK_V4
+from moeray.workers.checkpoints.families.deepseek_v41 import DEEPSEEK_V41
 from moeray.workers.checkpoints.families.family import Family
 from moeray.workers.checkpoints.families.flash_next import FLASH_NEXT
 from moeray.workers.checkpoints.families.glm import GLM
+from moeray.workers.checkpoints.families.glm_flash import GLM_FLASH
+from moeray.workers.checkpoints.families.gpt_oss import GPT_OSS
 from moeray.workers.checkpoints.families.granite import GRANITE
 from moeray.workers.checkpoints.families.llama import LLAMA
 from moeray.workers.checkpoints.families.minimax import MINIMAX
@@ -17,8 +21,12 @@ from moeray.workers.errors import UserError
 FAMILIES = (
     DEEPSEEK,
     DEEPSEEK_V32,
+    DEEPSEEK_V4,
+    DEEPSEEK_V41,
     GLM,
     GLM_5,
+    GLM_FLASH,
+    GPT_OSS,
     GRANITE,
     LLAMA,
     MINIMAX,
@@ -37,7 +45,7 @@ def family_of_config(model_type: str, source: Path) -> Family:
 
 
 def family_of_gguf(architecture: str, source: Path) -> Family:
-    return _find(architecture, {f.gguf_architecture: f for f in FAMILIES}, source)
+    return _find(architecture, {n: f for f in FAMILIES for n in f.gguf_architectures}, source)
 
 
 def _find(name: str, families: dict[str, Family], source: Path) -> Family:

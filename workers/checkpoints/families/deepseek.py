@@ -19,6 +19,7 @@ from moeray.workers.checkpoints.families.feed_forward import (
 from moeray.workers.checkpoints.families.rope import read_rope
 from moeray.workers.checkpoints.files import Fields
 from moeray.workers.models.mixers.latent import LatentSpec
+from moeray.workers.spec import Rope
 
 _V3_DEFAULTS = {"routed_scaling_factor": 2.5, "n_group": 8, "topk_group": 4}
 # What transformers takes for a key that config.json leaves out, where no tensor's shape shows it.
@@ -44,16 +45,20 @@ def with_defaults(config: Fields) -> Fields:
 
 
 def latent(config: Fields) -> LatentSpec:
+    dims, adjacent = config.positive("qk_rope_head_dim"), config.get("rope_interleave", bool, True)
+    return latent_with(config, *read_rope(config, dims, adjacent))
+
+
+def latent_with(config: Fields, rope: Rope, gain: float = 1.0) -> LatentSpec:
     config.require("attention_bias", False)
-    nope_dims, rope_dims = config.positive("qk_nope_head_dim"), config.positive("qk_rope_head_dim")
-    rope, gain = read_rope(config, rope_dims, config.get("rope_interleave", bool, True))
+    nope_dims = config.positive("qk_nope_head_dim")
     return LatentSpec(
         heads=config.positive("num_attention_heads"),
         query_rank=config.count("q_lora_rank"),
         kv_rank=config.positive("kv_lora_rank"),
         nope_dims=nope_dims,
         value_dims=config.positive("v_head_dim"),
-        scale=gain / (nope_dims + rope_dims) ** 0.5,
+        scale=gain / (nope_dims + rope.dims) ** 0.5,
         rope=rope,
         norm_eps=float(f"{norm_eps(config):.6g}"),  # a GGUF's 1e-6 must not change the cache key
     )
@@ -87,7 +92,7 @@ def config_from_gguf(keys: Fields, tensors: Tensors) -> dict[str, Any]:
 
 DEEPSEEK = Family(
     model_types=("deepseek_v2", "deepseek_v3", "kimi_k2", "glm4_moe_lite"),
-    gguf_architecture="deepseek2",
+    gguf_architectures=("deepseek2",),
     design=design,
     config_from_gguf=config_from_gguf,
     tensor_names={

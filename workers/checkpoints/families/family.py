@@ -34,13 +34,15 @@ class Family:
     """GGUF's keys are translated to those of config.json, so one function reads both formats."""
 
     model_types: tuple[str, ...]
-    gguf_architecture: str
+    gguf_architectures: tuple[str, ...]
     design: Callable[[Fields], Design]
     config_from_gguf: Callable[[Fields, Tensors], dict[str, Any]]
     # In either format: its own names for tensors that `Checkpoint` lists, without their layer.
     tensor_names: Mapping[str, str] = field(default_factory=dict)
     # For safetensors, under their saved names: what else GGUF's converter does.
     convert: Callable[[Fields, Tensors], tuple[Fields, dict[str, StoredTensor]]] = as_saved
+    # Tensors that an mtp-*.gguf has outside its layer, and their names within it.
+    mtp_file_names: Mapping[str, str] = field(default_factory=dict)
 
 
 def assemble(
@@ -62,6 +64,7 @@ def assemble(
         max_context=config.positive("max_position_embeddings"),
         norm_eps=norm_eps(config),
         routing=feed_forward.routing,
+        activation=feed_forward.activation,
         **scales,
     )
     if spec.routing.active > spec.routing.experts:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from moeray.kernels.activation import SWIGLU, Activation
 from moeray.workers.checkpoints.files import Fields
 from moeray.workers.spec import NO_ROUTING, Routing
 
@@ -15,6 +16,8 @@ class FeedForward:
     dense_layers: int = 0
     dense_width: int = 0
     shared_gate: bool = False  # a sigmoid of the input scales the shared experts
+    biased: bool = False  # the router, and each matrix of the routed experts
+    activation: Activation = SWIGLU
 
 
 def dense(config: Fields) -> FeedForward:
@@ -75,6 +78,21 @@ def shared_and_routed_from_gguf(
         "norm_topk_prob": keys.get("expert_weights_norm", bool, False),
         "routed_scaling_factor": keys.get("expert_weights_scale", float, 1.0),
     }
+
+
+def clamped(config: Fields, default: float) -> Activation:
+    """A limit of 0 is none."""
+    if (limit := config.get("swiglu_limit", float, default)) < 0:
+        raise config.invalid("swiglu_limit", "zero or more")
+    return Activation(limit) if limit else SWIGLU
+
+
+def limit_from_gguf(keys: Fields) -> Any:
+    """It is given for each layer, and again for the shared experts."""
+    routed = keys.get("swiglu_clamp_exp", list, []) or [0]
+    if any(limit != routed[0] for limit in routed + keys.get("swiglu_clamp_shexp", list, [])):
+        raise keys.invalid("swiglu_clamp_exp", "one limit for every layer and the shared experts")
+    return routed[0]
 
 
 def _routing_in_groups(config: Fields) -> Routing:

@@ -35,7 +35,9 @@ def design(config: Fields) -> Design:
     if not 1 < streams.count <= _MOST_STREAMS:
         raise config.invalid("hc_count", f"from 2 to {_MOST_STREAMS}")
     mixers, experts = qwen_next.mixers(config, full), qwen_next.shared_and_gated(config)
-    found = assemble_qwen(config, mixers, full.rope, experts, streams=streams, table=_table(config))
+    found = assemble_qwen(
+        config, mixers, full.rope, experts, streams=streams, tables=_tables(config)
+    )
     # The MTP layer's rows lie one position late, which would split its groups. It attends to all.
     return replace(found, mtp_mixer=dense, mtp_spares=_INDEXER)
 
@@ -51,13 +53,13 @@ def _indexer(config: Fields, rope_dims: int) -> PooledIndexerSpec:
     return PooledIndexerSpec(config.positive("indexer_n_heads"), dims, group, top)
 
 
-def _table(config: Fields) -> NgramTable | None:
+def _tables(config: Fields) -> tuple[NgramTable, ...]:
     if not (layers := config.get("ple_layer_ids", list, [])):
-        return None
+        return ()
     if len(layers) > 1 or layers[0] not in range(1, layer_count(config) + 1):
         raise config.invalid("ple_layer_ids", "one of the layers, counting from 1")
     if not any(name in config for name in _CONSTANTS):  # before a hub model's tensors are here
-        return None
+        return ()
     multipliers, starts, rows = (tuple(config.get(name, list)) for name in _CONSTANTS)
     numbers = all(type(n) is int and 0 <= n < 2**63 for n in (*multipliers, *starts, *rows))
     lengths = len(multipliers) - 1
@@ -68,7 +70,7 @@ def _table(config: Fields) -> NgramTable | None:
         raise config.invalid("eos_token_id", "the token after which n-grams start again")
     dims = config.positive("ple_embed_dim", config.positive("hidden_size")) // len(rows)
     taps = config.positive("ple_conv_kernel_size", 4)
-    return NgramTable(int(layers[0]) - 1, multipliers, starts, rows, dims, taps, end)
+    return (NgramTable(int(layers[0]) - 1, multipliers, starts, rows, dims, taps, end),)
 
 
 def convert(config: Fields, saved: Tensors) -> tuple[Fields, dict[str, StoredTensor]]:
@@ -147,5 +149,5 @@ _TENSOR_NAMES = {
     "fc_hidden": "nextn.h_proj",
 }
 FLASH_NEXT = Family(
-    ("qwen4_exp_text",), "qwen4exp", design, config_from_gguf, _TENSOR_NAMES, convert
+    ("qwen4_exp_text",), ("qwen4exp",), design, config_from_gguf, _TENSOR_NAMES, convert
 )

@@ -39,7 +39,7 @@ def config_from_gguf(keys: Fields, tensors: Tensors) -> dict[str, Any]:
 
 GLM = Family(
     model_types=("glm4_moe",),
-    gguf_architecture="glm4moe",
+    gguf_architectures=("glm4moe",),
     design=design,
     config_from_gguf=config_from_gguf,
     tensor_names={"post_attention_norm": "ffn_norm"},

@@ -41,7 +41,7 @@ def config_from_gguf(keys: Fields, tensors: Tensors) -> dict[str, Any]:
 
 GRANITE = Family(
     model_types=("granitemoe",),
-    gguf_architecture="granitemoe",
+    gguf_architectures=("granitemoe",),
     design=design,
     config_from_gguf=config_from_gguf,
     tensor_names={

@@ -29,4 +29,4 @@ def config_from_gguf(keys: Fields, tensors: Tensors) -> dict[str, Any]:
     return config | {"rope_interleave": True}  # the converter reorders queries' and keys' rows
 
 
-LLAMA = Family(("llama",), "llama", design, config_from_gguf)
+LLAMA = Family(("llama",), ("llama",), design, config_from_gguf)

@@ -32,7 +32,7 @@ def config_from_gguf(keys: Fields, tensors: Tensors) -> dict[str, Any]:
 
 MINIMAX = Family(
     model_types=("minimax_m2",),
-    gguf_architecture="minimax-m2",
+    gguf_architectures=("minimax-m2",),
     design=design,
     config_from_gguf=config_from_gguf,
     tensor_names={

@@ -71,6 +71,6 @@ def moe_from_gguf(keys: Fields, tensors: Tensors) -> dict[str, Any]:
     }
 
 
-QWEN2 = Family(("qwen2",), "qwen2", qwen2, dense_from_gguf)
-QWEN3 = Family(("qwen3",), "qwen3", qwen3, dense_from_gguf)
-QWEN3_MOE = Family(("qwen3_moe",), "qwen3moe", qwen3_moe, moe_from_gguf)
+QWEN2 = Family(("qwen2",), ("qwen2",), qwen2, dense_from_gguf)
+QWEN3 = Family(("qwen3",), ("qwen3",), qwen3, dense_from_gguf)
+QWEN3_MOE = Family(("qwen3_moe",), ("qwen3moe",), qwen3_moe, moe_from_gguf)

@@ -57,6 +57,10 @@ def mixers(config: Fields, full: MixerSpec) -> Sequence[MixerSpec]:
         silu_gate=config.get("output_gate_type", str, "silu") != "sigmoid",
         tiled=config.get("value_heads_tiled", bool, False),
     )
+    return interleave(config, recurrent, full)
+
+
+def interleave(config: Fields, recurrent: MixerSpec, full: MixerSpec) -> Sequence[MixerSpec]:
     layers, period = layer_count(config), config.positive("full_attention_interval", 4)
     usual = [RECURRENT if (layer + 1) % period else ATTENDING[0] for layer in range(layers)]
     kinds = config.get("layer_types", list, usual)[:layers]
@@ -140,11 +144,11 @@ TENSOR_NAMES = {
 _family = partial(Family, tensor_names=TENSOR_NAMES, convert=convert)
 QWEN3_NEXT = _family(
     ("qwen3_next",),
-    "qwen3next",
+    ("qwen3next",),
     partial(design, experts=True),
     partial(config_from_gguf, tiled=False),
 )
 QWEN3_5_MOE = _family(
-    ("qwen3_5_moe_text",), "qwen35moe", partial(design, experts=True), config_from_gguf
+    ("qwen3_5_moe_text",), ("qwen35moe",), partial(design, experts=True), config_from_gguf
 )
-QWEN3_5 = _family(("qwen3_5_text",), "qwen35", partial(design, experts=False), config_from_gguf)
+QWEN3_5 = _family(("qwen3_5_text",), ("qwen35",), partial(design, experts=False), config_from_gguf)

@@ -45,7 +45,7 @@ def _settings(config: Fields) -> Fields:
     }
     for key in ("rope_parameters", "rope_scaling"):
         given = Fields(config.path, config.get(key, dict, {}))
-        if "full_attention" in given:  # by the kind of layer, and no other kind runs
+        if "full_attention" in given:  # by the kind of layer
             given = given.section("full_attention")
         given = given.with_defaults(rope_type=given.values.get("type"))
         values |= {name: value for name, value in given.values.items() if value is not None}
@@ -82,7 +82,6 @@ def _factor(rope: Fields) -> float:
 
 
 def _yarn(rope: Fields, context: int) -> tuple[Yarn, float]:
-    rope.require("truncate", True)
     factor = _factor(rope)
 
     def gain(mscale: float) -> float:
@@ -99,6 +98,7 @@ def _yarn(rope: Fields, context: int) -> tuple[Yarn, float]:
         rope.get("beta_fast", float, 0.0) or Yarn.beta_fast,
         rope.get("beta_slow", float, 0.0) or Yarn.beta_slow,
         rope.get("attention_factor", float, amplitude),
+        rope.get("truncate", bool, True),
     )
     return yarn, gain(all_dims) ** 2
 
@@ -108,7 +108,6 @@ def rope_from_gguf(rope: Fields) -> dict[str, Any]:
     rope.require("scale_linear", 0, 1)
     rope.require("scaling.attn_factor", 1)
     rope.require("scaling.yarn_ext_factor", 1)
-    rope.require("scaling.yarn_truncate", True)
     values: dict[str, Any] = {"rope_theta": rope.get("freq_base", float, 10_000.0)}
     scaling = rope.under("scaling")
     if scaling.get("type", str, "none") == "none":
@@ -122,6 +121,7 @@ def rope_from_gguf(rope: Fields) -> dict[str, Any]:
     return {
         **values,
         "rope_type": "yarn",
+        "truncate": scaling.get("yarn_truncate", bool, True),
         "factor": scaling.get("factor", float),
         "original_max_position_embeddings": scaling.positive("original_context_length"),
         **{name: scaling.get(key, float) for name, key in optional.items() if key in scaling},

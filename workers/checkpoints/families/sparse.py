@@ -48,14 +48,18 @@ def _choosing_layers(config: Fields, layers: int) -> tuple[int, ...]:
     return own
 
 
-def config_from_gguf(keys: Fields, tensors: Tensors) -> dict[str, Any]:
+def indexer_from_gguf(keys: Fields) -> dict[str, Any]:
     indexer = keys.under("attention.indexer")
-    config = {
-        **deepseek.config_from_gguf(keys, tensors),
+    return {
         "index_n_heads": indexer.positive("head_count"),
         "index_head_dim": indexer.positive("key_length"),
         "index_topk": indexer.positive("top_k"),
     }
+
+
+def config_from_gguf(keys: Fields, tensors: Tensors) -> dict[str, Any]:
+    indexer = keys.under("attention.indexer")
+    config = deepseek.config_from_gguf(keys, tensors) | indexer_from_gguf(keys)
     if "types" in indexer:
         config["indexer_types"] = ["F" if own else "S" for own in indexer.get("types", list)]
     return config
@@ -69,7 +73,7 @@ def glm_config_from_gguf(keys: Fields, tensors: Tensors) -> dict[str, Any]:
     return config
 
 
-_TENSOR_NAMES = {
+TENSOR_NAMES = {
     **deepseek.DEEPSEEK.tensor_names,
     "self_attn.indexer.wq_b": "indexer.attn_q_b",
     "self_attn.indexer.wk": "indexer.attn_k",
@@ -79,15 +83,15 @@ _TENSOR_NAMES = {
 }
 DEEPSEEK_V32 = Family(
     model_types=("deepseek_v32",),
-    gguf_architecture="deepseek32",
+    gguf_architectures=("deepseek32",),
     design=partial(design, adjacent_pairs=False),
     config_from_gguf=config_from_gguf,
-    tensor_names=_TENSOR_NAMES,
+    tensor_names=TENSOR_NAMES,
 )
 GLM_5 = Family(
     model_types=("glm_moe_dsa",),
-    gguf_architecture="glm-dsa",
+    gguf_architectures=("glm-dsa",),
     design=partial(design, adjacent_pairs=True),
     config_from_gguf=glm_config_from_gguf,
-    tensor_names=_TENSOR_NAMES,
+    tensor_names=TENSOR_NAMES,
 )

@@ -24,6 +24,8 @@ class Kept:
     start: int
     stop: int
     row: int  # of `start`, among all the step's tokens
+    slot: int = 0  # as `Span` has these two
+    snapshots: Sequence[tuple[int, int]] = ()
 
 
 class Drafter(Protocol):

@@ -4,12 +4,24 @@ These names and values are stored on users' disks, whatever the code calls them.
 and `rope_facts` are part of the format. A new setting is left out while it has its old value.
 """
 
-from moeray.workers.spec import Facts, ModelSpec, NgramTable, Routing, unless_default
+import hashlib
+
+from moeray.kernels.activation import SWIGLU, Activation
+from moeray.workers.spec import (
+    Facts,
+    HyperConnections,
+    ModelSpec,
+    NgramTable,
+    Routing,
+    Streams,
+    unless_default,
+)
 
 
 def model_facts(spec: ModelSpec) -> Facts:
     mixers = [mixer.facts(spec.mixers) for mixer in spec.mixers]
     alike = all(facts == mixers[0] for facts in mixers)
+    tables = [_table_facts(table) for table in spec.tables]
     return {
         "architecture": spec.architecture,
         "vocab_size": spec.vocab_size,
@@ -25,9 +37,20 @@ def model_facts(spec: ModelSpec) -> Facts:
         residual_scale=(spec.residual_scale, 1.0),
         logit_scale=(spec.logit_scale, 1.0),
         mtp=(spec.mtp, False),
-        streams=(spec.streams and [spec.streams.count, spec.streams.rank], None),
-        table=(spec.table and _table_facts(spec.table), None),
+        activation=(_activation_facts(spec.activation), _activation_facts(SWIGLU)),
+        streams=(spec.streams and _stream_facts(spec.streams), None),
+        table=(tables[0] if len(tables) == 1 else tables, []),
     )
+
+
+def _activation_facts(activation: Activation) -> list[str]:
+    return [f"{value:.6g}" for value in (activation.limit, activation.gain, activation.shift)]
+
+
+def _stream_facts(streams: Streams | HyperConnections) -> list[object]:
+    if isinstance(streams, Streams):
+        return [streams.count, streams.rank]
+    return [streams.count, streams.rounds, streams.eps, streams.head, streams.in_mtp]
 
 
 def _table_facts(table: NgramTable) -> Facts:
@@ -39,7 +62,10 @@ def _table_facts(table: NgramTable) -> Facts:
         "head_dims": table.head_dims,
         "taps": table.taps,
         "end_token": table.end_token,
-    }
+    } | unless_default(
+        restarts=(table.restarts, True),
+        token_map=(table.token_map and hashlib.sha256(table.token_map).hexdigest(), b""),
+    )
 
 
 def _routing_facts(routing: Routing) -> Facts:
@@ -54,4 +80,5 @@ def _routing_facts(routing: Routing) -> Facts:
         kept_groups=(routing.kept_groups, 1),
         group_best=(routing.group_best, 1),
         deferred=(routing.deferred, 0),
+        token_layers=(routing.token_layers, 0),
     )

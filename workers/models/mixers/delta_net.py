@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,8 +28,9 @@ class DeltaNetSpec(MixerSpec):
     norm_eps: float
     silu_gate: bool = True  # or a sigmoid, on the output
     tiled: bool = False  # as `DeltaInputs` has it
+    decay_floor: float = 0.0  # the same
 
-    joined_tensors = JOINED
+    joined_tensors: ClassVar[Mapping[str, Sequence[str]]] = JOINED
 
     @property
     def key_dims(self) -> int:
@@ -73,7 +75,7 @@ class DeltaNetSpec(MixerSpec):
         heads = self.value_heads
         delta = {
             name: SequenceArray(heads, width, saved_rows=0 if name == "log" else heads)
-            for name, width in DeltaState.widths(self.head_dims).items()
+            for name, width in DeltaState.widths(self.head_dims, bool(self.decay_floor)).items()
         }
         return delta | {"history": SequenceArray(RING_ROWS, self.channels, self.taps - 1)}
 
@@ -96,32 +98,31 @@ class DeltaNetSpec(MixerSpec):
         return 6 * self.value_dims * self.head_dims
 
 
-class DeltaNet(Mixer[DeltaNetSpec]):
+class DeltaRule(Mixer[DeltaNetSpec]):
+    """All but `project`, which fills the buffers "queries" and "delta_gates"."""
+
     def __init__(
-        self, spec: DeltaNetSpec, weights: WeightSource, state: Mapping[str, Tensor]
+        self,
+        spec: DeltaNetSpec,
+        weights: WeightSource,
+        state: Mapping[str, Tensor],
+        taps: NDArray[np.float32],
+        output: str,
     ) -> None:
         super().__init__(spec, state)
-        dims, share = spec.head_dims, spec.value_heads // spec.key_heads
-        self._inputs = _projection(weights, "attn_qkv_gate", spec, [dims] * 2 + [share * dims] * 2)
-        self._gates = _projection(weights, "ssm_beta_alpha", spec, [share] * 2)
-        self._taps = weights.constant(weights.floats("ssm_conv1d").reshape(-1, spec.taps).T)
+        dims = spec.head_dims
+        self._taps = weights.constant(taps.reshape(-1, spec.taps).T)
         self._decay = weights.vector("ssm_a"), weights.vector("ssm_dt.bias")
         # An RMS norm with these gives keys unit length, and queries that over the root of `dims`.
         self._units = [weights.constant(np.full(dims, dims**-p, np.float32)) for p in (1, 0.5)]
-        self._norm, self._output = weights.vector("ssm_norm"), weights.matrix("ssm_out")
+        self._norm, self._output = weights.vector("ssm_norm"), weights.matrix(output)
         self._delta = DeltaState(state["matrices"], state["folded"], state["log"])
-
-    def project(self, ops: Ops, b: MixerBuffers, queries: bool = True) -> None:
-        spec, own = self.spec, b.own
-        products = [(matrix, own["queries"][:, span]) for matrix, span in self._inputs]
-        products += [(matrix, own["delta_gates"][:, span]) for matrix, span in self._gates]
-        ops.project(b.hidden, *products)
-        x, history = own["queries"][:, : spec.channels], self.state["history"]
-        ops.convolve(x, self._taps, 1, True, history, b.batch, own["convolved"])
 
     def mix(self, ops: Ops, b: MixerBuffers) -> None:
         spec, heads = self.spec, self.spec.value_heads
         x, gates, attended = (b.own[name] for name in ("convolved", "delta_gates", "attended"))
+        projected, history = b.own["queries"][:, : spec.channels], self.state["history"]
+        ops.convolve(projected, self._taps, 1, True, history, b.batch, x)
         queries, keys = x[:, : spec.key_dims], x[:, spec.key_dims : 2 * spec.key_dims]
         for part, unit in zip((queries, keys), self._units, strict=True):
             ops.rms_norm(part, unit, UNIT_EPS / spec.head_dims, part)
@@ -133,11 +134,27 @@ class DeltaNet(Mixer[DeltaNetSpec]):
             gates[:, heads:],
             *self._decay,
             spec.tiled,
+            spec.decay_floor,
         )
         ops.delta_rule(inputs, self._delta, b.batch, by_head(attended, heads))
         ops.rms_norm(attended, self._norm, spec.norm_eps, attended)
         ops.gate(b.own["queries"][:, spec.channels :], spec.silu_gate, attended)
         ops.project(attended, (self._output, b.out))
+
+
+class DeltaNet(DeltaRule):
+    def __init__(
+        self, spec: DeltaNetSpec, weights: WeightSource, state: Mapping[str, Tensor]
+    ) -> None:
+        super().__init__(spec, weights, state, weights.floats("ssm_conv1d"), "ssm_out")
+        dims, share = spec.head_dims, spec.value_heads // spec.key_heads
+        self._inputs = _projection(weights, "attn_qkv_gate", spec, [dims] * 2 + [share * dims] * 2)
+        self._gates = _projection(weights, "ssm_beta_alpha", spec, [share] * 2)
+
+    def project(self, ops: Ops, b: MixerBuffers, queries: bool = True) -> None:
+        products = [(matrix, b.own["queries"][:, span]) for matrix, span in self._inputs]
+        products += [(matrix, b.own["delta_gates"][:, span]) for matrix, span in self._gates]
+        ops.project(b.hidden, *products)
 
 
 def _projection(

@@ -35,11 +35,12 @@ class GroupedSpec(MixerSpec):
     norm: HeadNorm = None  # of queries and keys, before rope
     norm_eps: float = 1e-6
     gated: bool = False  # each query is followed by a gate, whose sigmoid multiplies the output
+    sinks: bool = False  # each head has the score of a further key, whose value is zero
+    output_bias: bool = False
 
     joined_tensors: ClassVar[Mapping[str, Sequence[str]]] = {
         f"attn_qkv{end}": [f"attn_{part}{end}" for part in "qkv"] for end in ("", ".bias")
     }
-    planned_on_gpu: ClassVar[bool] = True
 
     @property
     def key_dims(self) -> int:
@@ -59,6 +60,10 @@ class GroupedSpec(MixerSpec):
             if self.norm and part != "v":
                 normed = width if self.norm == "all" else self.head_dims
                 tensors[f"attn_{part}_norm"] = Weight(1, normed)
+        if self.sinks:
+            tensors["attn_sinks"] = Weight(1, self.heads)
+        if self.output_bias:
+            tensors["attn_output.bias"] = Weight(1, hidden)
         return tensors
 
     def buffers(self) -> dict[str, Buffer]:
@@ -86,6 +91,8 @@ class GroupedSpec(MixerSpec):
             norm=(self.norm, None),
             norm_eps=(self.norm_eps, 1e-6),
             gated=(self.gated, False),
+            sinks=(self.sinks, False),
+            output_bias=(self.output_bias, False),
         )
         return {"attention": attention, "rope": rope_facts(self.rope)}
 
@@ -94,6 +101,9 @@ class GroupedSpec(MixerSpec):
 
     def operations(self, depth: int, expanded: bool = False) -> int:
         return 4 * depth * self.heads * self.head_dims
+
+    def planned_on_gpu(self) -> bool:
+        return not self.sinks
 
     def gpu_scratch_bytes(self, step_tokens: int, context: int) -> int:
         return 4 * (step_tokens + 1) * self.heads * self.head_dims
@@ -112,6 +122,8 @@ class GroupedAttention(Mixer[Spec]):
         self._biases = {part: weights.vector(f"attn_{part}.bias") for part in "qkv" if spec.bias}
         self._norms = {part: weights.vector(f"attn_{part}_norm") for part in "qk" if spec.norm}
         self._output = weights.matrix("attn_output")
+        self._output_bias = weights.vector("attn_output.bias") if spec.output_bias else None
+        self._sinks = weights.vector("attn_sinks") if spec.sinks else None
 
     def project(self, ops: Ops, b: MixerBuffers, queries: bool = True) -> None:
         spec, rope, row = self.spec, self.spec.rope, b.own["kv"]
@@ -135,6 +147,8 @@ class GroupedAttention(Mixer[Spec]):
         if spec.gated:
             ops.gate(queries[:, spec.query_dims :], False, attended)
         ops.project(attended, (self._output, b.out))
+        if spec.output_bias:
+            ops.add_bias(self._output_bias, b.out)
 
     def _attend(self, ops: Ops, b: MixerBuffers, queries: Tensor, out: Tensor) -> None:
-        ops.attend_grouped(queries, self.state["kv"], b.batch, self.spec.scale, out)
+        ops.attend_grouped(queries, self.state["kv"], b.batch, self.spec.scale, out, self._sinks)

@@ -2,13 +2,20 @@
 
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar, TypeVar
 
 import numpy as np
 
 from moeray.kernels.matrix import packed_bytes
 from moeray.kernels.ops import PAGE_TOKENS, LatentMatrices, Ops, Tensor
-from moeray.workers.models.mixers.mixer import Mixer, MixerBuffers, by_head, unsupported_heads
+from moeray.workers.models.mixers.mixer import (
+    Mixer,
+    MixerBuffers,
+    by_head,
+    rotate_ends,
+    unsupported_heads,
+)
 from moeray.workers.models.rope import rope_facts
 from moeray.workers.models.weights import FLOAT_FORMATS, WeightSource
 from moeray.workers.spec import (
@@ -33,12 +40,11 @@ class LatentSpec(MixerSpec):
     nope_dims: int
     value_dims: int
     scale: float  # of the scores, with YaRN's share
-    rope: Rope
+    rope: Rope  # which may turn no values
     norm_eps: float = 1e-6
 
     # ik_llama.cpp's converter writes both forms.
     spare_tensors: ClassVar[Sequence[str]] = ("attn_kv_b",)
-    planned_on_gpu: ClassVar[bool] = True
 
     @property
     def query_dims(self) -> int:
@@ -81,7 +87,7 @@ class LatentSpec(MixerSpec):
         }
 
     def ropes(self) -> Sequence[Rope]:
-        return (self.rope,)
+        return (self.rope,) if self.rope.dims else ()
 
     def paged_arrays(self) -> dict[str, PagedArray]:
         key = RotatedKeys(self.kv_rank, self.latent_dims, self.rope.dims, self.rope)
@@ -119,6 +125,9 @@ class LatentSpec(MixerSpec):
     def cpu_only_bytes(self) -> int:
         return packed_bytes("BF16", self.expanded_dims, self.kv_rank)
 
+    def planned_on_gpu(self) -> bool:
+        return bool(self.rope.dims)
+
     def gpu_scratch_bytes(self, step_tokens: int, context: int) -> int:
         # Expanding takes its matrix, some keys, and a number for each query.
         keys = 4 * PAGE_TOKENS * (self.expanded_dims + self.latent_dims)
@@ -146,20 +155,21 @@ class LatentAttention(Mixer[Spec]):
         self._output = weights.matrix("attn_output")
 
     def project(self, ops: Ops, b: MixerBuffers, queries: bool = True) -> None:
-        spec, adjacent = self.spec, self.spec.rope.adjacent_pairs
-        cos_sin = b.cos_sin[spec.rope]
+        spec = self.spec
         row, query_latent, query = (b.own[name] for name in ("kv", "query_latent", "queries"))
         first = (self._query_down, query_latent) if spec.query_rank else (self._query, query)
         ops.project(b.hidden, *[first] * queries, (self._down, row[:, : spec.latent_dims]))
         latent = row[:, : spec.kv_rank]
         ops.rms_norm(latent, self._norm, spec.norm_eps, latent)
-        ops.rotate(row[:, None, spec.kv_rank : spec.latent_dims], cos_sin, adjacent)
+        if spec.rope.dims:
+            rotate_ends(ops, b, row[:, : spec.latent_dims], 1, spec.rope)
         if not queries:
             return
         if spec.query_rank:
             ops.rms_norm(query_latent, self._query_norm, spec.norm_eps, query_latent)
             ops.project(query_latent, (self._query, query))
-        ops.rotate(by_head(query, spec.heads)[:, :, spec.nope_dims :], cos_sin, adjacent)
+        if spec.rope.dims:
+            rotate_ends(ops, b, query, spec.heads, spec.rope)
 
     def mix(self, ops: Ops, b: MixerBuffers) -> None:
         queries, out = (by_head(b.own[name], self.spec.heads) for name in ("queries", "attended"))
@@ -172,15 +182,16 @@ class LatentAttention(Mixer[Spec]):
 
 def _up_projections(spec: LatentSpec, weights: WeightSource) -> LatentMatrices:
     heads, rank, nope = spec.heads, spec.kv_rank, spec.nope_dims
+    floats = partial(weights.floats, also_packed=True)
     if "attn_kv_b" in weights:
-        both = weights.floats("attn_kv_b").reshape(heads, -1, rank)
+        both = floats("attn_kv_b").reshape(heads, -1, rank)
         keys = both[:, :nope].transpose(0, 2, 1).reshape(-1, nope)
         absorb = weights.pack(keys, _absorb_format(*weights.formats("attn_kv_b")))
         rows = np.arange(spec.expanded_dims).reshape(heads, -1)[:, nope:]
         value = weights.packed("attn_kv_b", rows.ravel())
     else:
-        turned = weights.floats("attn_k_b").reshape(heads, rank, nope).transpose(0, 2, 1)
-        both = np.concatenate([turned, weights.floats("attn_v_b").reshape(heads, -1, rank)], axis=1)
+        turned = floats("attn_k_b").reshape(heads, rank, nope).transpose(0, 2, 1)
+        both = np.concatenate([turned, floats("attn_v_b").reshape(heads, -1, rank)], axis=1)
         absorb, value = weights.packed("attn_k_b"), weights.packed("attn_v_b")
     return LatentMatrices(heads, absorb, value, weights.pack(both.reshape(-1, rank), "BF16"))
 

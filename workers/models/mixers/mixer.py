@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from moeray.kernels.ops import Batch, Ops, Tensor
-from moeray.workers.spec import MixerSpec, Rope
+from moeray.kernels.ops import REWIND_TOKENS, RING_ROWS, Batch, Ops, Tensor
+from moeray.workers.spec import MixerSpec, Rope, SequenceArray
 
 Spec = TypeVar("Spec", bound=MixerSpec)
 HEAD_STEP = 32  # the kernels take heads, and parts of them, in multiples of this
@@ -49,6 +49,18 @@ class Mixer(ABC, Generic[Spec]):
 
 def by_head(x: Tensor, heads: int) -> Tensor:
     return x.reshape(x.shape[0], heads, -1)
+
+
+def rotate_ends(ops: Ops, b: MixerBuffers, x: Tensor, heads: int, rope: Rope) -> None:
+    """Turn the last values of each head."""
+    ops.rotate(by_head(x, heads)[:, :, -rope.dims :], b.cos_sin[rope], rope.adjacent_pairs)
+
+
+def ring_array(reach: int, dims: int, lasting: int | None = None) -> SequenceArray:
+    """For `Ops.remember`. After a whole page, only the `lasting` newest rows count, or all."""
+    if reach > REWIND_TOKENS:  # pages end anywhere in such a ring
+        return SequenceArray(reach + REWIND_TOKENS, dims, reach + REWIND_TOKENS)
+    return SequenceArray(RING_ROWS, dims, reach if lasting is None else lasting)
 
 
 def unsupported_heads(*sizes: int) -> str | None:

@@ -6,11 +6,10 @@ from typing import ClassVar
 
 import numpy as np
 
-from moeray.kernels.gpu.limits import GRAPH_TOKENS
 from moeray.kernels.ops import RING_ROWS, Ops, Tensor
 from moeray.workers.models.mixers.grouped import GroupedAttention, GroupedSpec
 from moeray.workers.models.mixers.mixer import MixerBuffers, by_head
-from moeray.workers.models.mixers.sparse import unsupported_index
+from moeray.workers.models.mixers.sparse import index_scores_bytes, unsupported_index
 from moeray.workers.models.weights import WeightSource
 from moeray.workers.spec import Buffer, Facts, MixerSpec, PagedArray, Rope, SequenceArray, Weight
 
@@ -19,8 +18,6 @@ GROUP_SIZES = 2, 4, 8, 16
 
 @dataclass(frozen=True)
 class PooledIndexerSpec:
-    """A group's key is the mean of its tokens', normed, and turned by its first position."""
-
     heads: int
     dims: int
     group: int  # tokens
@@ -30,16 +27,34 @@ class PooledIndexerSpec:
     def most_positions(self) -> int:
         return (self.top + 1) * self.group - 1
 
+    def facts(self) -> Facts:
+        return {"pooled_indexer": [self.heads, self.dims, self.group, self.top]}
+
+    def unsupported(self) -> str | None:
+        if self.group not in GROUP_SIZES:
+            return f"index keys for groups of {self.group} tokens"
+        return unsupported_index(self.dims)
+
+    def values_read(self, depth: int) -> int:
+        return depth // self.group * self.dims if depth > self.most_positions else 0
+
+    def operations(self, depth: int) -> int:
+        return 2 * self.heads * self.values_read(depth)
+
 
 @dataclass(frozen=True)
 class PooledSpec(GroupedSpec):
+    """A group's key is the mean of its tokens', normed, and turned by its first position."""
+
     indexer: PooledIndexerSpec = field(kw_only=True)
 
     joined_tensors: ClassVar[Mapping[str, Sequence[str]]] = {
         **GroupedSpec.joined_tensors,
         "indexer.qk_proj": ("indexer.q_proj", "indexer.k_proj"),
     }
-    planned_on_gpu: ClassVar[bool] = False
+
+    def planned_on_gpu(self) -> bool:
+        return False
 
     @property
     def key_rope(self) -> Rope:
@@ -76,30 +91,21 @@ class PooledSpec(GroupedSpec):
         return {"token_keys": SequenceArray(RING_ROWS, self.indexer.dims, saved_rows=0)}
 
     def facts(self, mixers: Sequence[MixerSpec]) -> Facts:
-        indexer = self.indexer
-        sizes = [indexer.heads, indexer.dims, indexer.group, indexer.top]
-        return super().facts(mixers) | {"pooled_indexer": sizes}
+        return super().facts(mixers) | self.indexer.facts()
 
     def unsupported(self) -> str | None:
-        if self.indexer.group not in GROUP_SIZES:
-            return f"index keys for groups of {self.indexer.group} tokens"
-        return unsupported_index(self.indexer.dims) or super().unsupported()
+        return self.indexer.unsupported() or super().unsupported()
 
     def operations(self, depth: int, expanded: bool = False) -> int:
         indexer = self.indexer
-        scoring = 2 * self._scored(depth) * indexer.heads * indexer.dims
-        return super().operations(min(depth, indexer.most_positions)) + scoring
+        return super().operations(min(depth, indexer.most_positions)) + indexer.operations(depth)
 
     def values_read(self, depth: int) -> int:
         attended = min(depth, self.indexer.most_positions)
-        return attended * 2 * self.key_dims + self._scored(depth) * self.indexer.dims
+        return attended * 2 * self.key_dims + self.indexer.values_read(depth)
 
     def gpu_scratch_bytes(self, step_tokens: int, context: int) -> int:
-        scores = 4 * GRAPH_TOKENS * (context + 33_000)  # of a decode step, with their counts
-        return max(super().gpu_scratch_bytes(step_tokens, context), scores)
-
-    def _scored(self, depth: int) -> int:
-        return depth // self.indexer.group if depth > self.indexer.most_positions else 0
+        return max(super().gpu_scratch_bytes(step_tokens, context), index_scores_bytes(context))
 
 
 class PooledAttention(GroupedAttention[PooledSpec]):

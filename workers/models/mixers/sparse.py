@@ -42,17 +42,12 @@ class SparseSpec(LatentSpec):
 
     # Some files give the layers that share an unused copy.
     spare_tensors: ClassVar[Sequence[str]] = (*LatentSpec.spare_tensors, *INDEXER_TENSORS)
-    planned_on_gpu: ClassVar[bool] = False
+
+    def planned_on_gpu(self) -> bool:
+        return False
 
     def tensors(self, hidden: int, found: Container[str]) -> dict[str, Weight]:
-        heads, dims = self.indexer.heads, self.indexer.dims
-        own = {
-            "indexer.attn_q_b": Weight(heads * dims, self.query_rank, "q8"),
-            "indexer.attn_k": Weight(dims, hidden, "q8"),
-            "indexer.k_norm": Weight(1, dims),
-            "indexer.k_norm.bias": Weight(1, dims),
-            "indexer.proj": Weight(heads, hidden, "exact"),
-        }
+        own = indexer_tensors(self.indexer.heads, self.indexer.dims, self.query_rank, hidden)
         return super().tensors(hidden, found) | ({} if self.shared else own)
 
     def buffers(self) -> dict[str, Buffer]:
@@ -98,11 +93,25 @@ class SparseSpec(LatentSpec):
         return 0
 
     def gpu_scratch_bytes(self, step_tokens: int, context: int) -> int:
-        scores = 4 * GRAPH_TOKENS * (context + 33_000)  # of a decode step, with their counts
-        return max(self._absorbed_bytes(step_tokens), scores)
+        return max(self._absorbed_bytes(step_tokens), index_scores_bytes(context))
 
     def reads_earlier_layer(self) -> bool:
         return self.shared
+
+
+def indexer_tensors(heads: int, dims: int, query_rank: int, hidden: int) -> dict[str, Weight]:
+    return {
+        "indexer.attn_q_b": Weight(heads * dims, query_rank, "q8"),
+        "indexer.attn_k": Weight(dims, hidden, "q8"),
+        "indexer.k_norm": Weight(1, dims),
+        "indexer.k_norm.bias": Weight(1, dims),
+        "indexer.proj": Weight(heads, hidden, "exact"),
+    }
+
+
+def index_scores_bytes(context: int) -> int:
+    """On a GPU: those of a decode step, with their counts."""
+    return 4 * GRAPH_TOKENS * (context + 33_000)
 
 
 def unsupported_index(dims: int) -> str | None:
@@ -146,7 +155,7 @@ class SparseAttention(LatentAttention[SparseSpec]):
             self._indexer.project_key(ops, b)
 
     def _attend(self, ops: Ops, b: MixerBuffers, queries: Tensor, out: Tensor) -> None:
-        cache = self.state["kv"]
+        cache, chosen = self.state["kv"], b.own["chosen"]
         if self._indexer:
             self._indexer.choose(ops, b, cache)
-        ops.attend_sparse(queries, self._up, cache, b.batch, b.own["chosen"], self.spec.scale, out)
+        ops.attend_sparse(queries, self._up, cache, b.batch, chosen, 1, self.spec.scale, out)
