@@ -11,11 +11,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import gguf
-import numpy as np
 from gguf import GGMLQuantizationType as Q
 
-from benchmarks.make_model import add_tokenizer, random_tensor
+from benchmarks.make_model import Tensor, new_writer, write_random
 
 KV_HEADS, HEAD, KEY_HEADS, STATE, TAPS = 2, 256, 16, 128, 4
 STREAMS, RANK, INDEX_HEADS, INDEX_DIMS = 4, 320, 4, 128
@@ -96,8 +94,7 @@ def layer_tensors(s: Shape, layer: int) -> Tensors:
     return {f"blk.{layer}.{name}": shape for name, shape in own.items()}
 
 
-def tensors(s: Shape) -> Iterator[tuple[str, tuple[int, ...], Q]]:
-    """Name, shape (outermost first) and type of every tensor."""
+def tensors(s: Shape) -> Iterator[Tensor]:
     shapes: Tensors = dict.fromkeys(("token_embd", "output"), (s.vocab, s.hidden))
     if s.flash:
         shapes |= stream_gates(s, "output_hc")
@@ -161,29 +158,8 @@ def settings(s: Shape) -> dict[str, Any]:
 
 
 def write(path: str, name: str) -> None:
-    s, kinds = SHAPES[name], gguf.GGUFValueType
-    writer = gguf.GGUFWriter(path, s.architecture)
-    writer.add_name(f"random-{name}")
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q4_K_M)
-    for key, value in settings(s).items():
-        kind = kinds.UINT32 if isinstance(value, int) else kinds.get_type(value)
-        items = kinds.UINT64 if key.startswith(("ple.layer_", "ple.head_")) else None
-        writer.add_key_value(f"{s.architecture}.{key}", value, kind, items)
-    add_tokenizer(writer, s.vocab)
-    for tensor, dims, kind in tensors(s):
-        block, size = gguf.GGML_QUANT_SIZES[kind]
-        nbytes = int(np.prod(dims)) // block * size
-        writer.add_tensor_info(tensor, dims, np.dtype(np.float32), nbytes, kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_ti_data_to_file()
-    rng = np.random.default_rng(0)
-    for tensor, dims, kind in tensors(s):
-        if tensor.endswith("ssm_a"):  # a positive one would make the state grow without bound
-            writer.write_tensor_data(-rng.uniform(0.01, 1, dims).astype(np.float32))
-        else:
-            writer.write_tensor_data(random_tensor(tensor, dims, kind, rng))
-    writer.close()
+    s = SHAPES[name]
+    write_random(new_writer(path, s.architecture, settings(s), s.vocab), [*tensors(s)])
 
 
 def main() -> None:

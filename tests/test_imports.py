@@ -35,7 +35,7 @@ ROWS = {
         "models machine",
         "spec errors",
     ],
-    "kernels": ["ceilings gpu", "cpu", "isa", "ops kv", "matrix", "_native"],
+    "kernels": ["ceilings gpu", "cpu", "isa", "ops kv", "matrix activation", "_native"],
     "kernels/csrc": [
         "bindings targets",
         "attention",

@@ -23,8 +23,8 @@ def normal(seed, *shape):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
-def assert_close(found, expected):
-    np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-5)
+def assert_close(found, expected, within=1e-5):
+    np.testing.assert_allclose(found, expected, rtol=1e-4, atol=within)
 
 
 def poisoned(ops, width):
@@ -51,12 +51,14 @@ class Convolution:
 
 
 class DeltaRule:
-    def __init__(self, ops, keys, heads, dims, tiled):
+    def __init__(self, ops, keys, heads, dims, tiled, floor=0.0):
         self.ops, self._heads, self._dims, self._tiled = ops, heads, dims, tiled
-        self._cuts = np.cumsum([0, keys * dims, keys * dims, heads * dims, heads, heads]).tolist()
+        self._floor, decays = floor, heads * dims if floor else heads
+        self._cuts = np.cumsum([0, keys * dims, keys * dims, heads * dims, heads, decays]).tolist()
         self.width = self._cuts[-1]
-        self._decay = -np.geomspace(1e-3, 40, heads, dtype=np.float32), normal(0, heads)
-        ends = np.cumsum([0, *(heads * n for n in DeltaState.widths(dims).values())]).tolist()
+        self._decay = -np.geomspace(1e-3, 40, heads, dtype=np.float32), normal(0, decays)
+        widths = DeltaState.widths(dims, bool(floor)).values()
+        ends = np.cumsum([0, *(heads * n for n in widths)]).tolist()
         memory = poisoned(ops, ends[-1])
         parts = (memory[:, a:b].reshape(SLOTS, heads, -1) for a, b in pairwise(ends))
         self._state = DeltaState(*parts)
@@ -70,7 +72,7 @@ class DeltaRule:
         decay = (placed(self.ops, each) for each in self._decay)
         out = self.ops.zeros((len(x), self._heads, self._dims))
         self.ops.delta_rule(
-            DeltaInputs(*self._parts(x), *decay, self._tiled), self._state, batch, out
+            DeltaInputs(*self._parts(x), *decay, self._tiled, self._floor), self._state, batch, out
         )
         return out.reshape(len(x), -1)
 
@@ -79,19 +81,28 @@ class DeltaRule:
         heads = np.arange(self._heads)
         own = heads % keys.shape[1] if self._tiled else heads * keys.shape[1] // self._heads
         queries, keys = (each[:, own] * self._dims**-0.5 for each in (queries, keys))
-        decays = np.exp(self._decay[0] * np.logaddexp(0, decays + self._decay[1]))
+        scales, steps = (
+            self._decay[0][:, None],
+            (decays + self._decay[1]).reshape(len(x), self._heads, -1),
+        )
+        logs = (
+            self._floor * sigmoid(-scales * steps)
+            if self._floor
+            else scales * np.logaddexp(0, steps)
+        )
+        decays = np.exp(logs)
         state, out = np.zeros((self._heads, self._dims, self._dims)), []
         for query, key, value, rate, decay in zip(
             queries, keys, values, rates, decays, strict=True
         ):
-            state *= decay[:, None, None]
+            state *= decay[:, :, None]
             update = sigmoid(rate)[:, None] * (value - np.einsum("hk,hkv->hv", key, state))
             state += key[:, :, None] * update[:, None]
             out.append(np.einsum("hk,hkv->hv", query, state).ravel())
         return np.array(out)
 
 
-def check_steps(operation, seed, length, sizes=(1, 1, 2, 5, 15, 16, 17, 40, 70)):
+def check_steps(operation, seed, length, sizes=(1, 1, 2, 5, 15, 16, 17, 40, 70), within=1e-5):
     """Two sequences in random steps. Short ones end in NaNs that are taken back, and each sequence
     moves to its snapshot after some page. Returns the results."""
     ops, rng = operation.ops, np.random.default_rng(seed)
@@ -121,7 +132,7 @@ def check_steps(operation, seed, length, sizes=(1, 1, 2, 5, 15, 16, 17, 40, 70))
             results[each] += list(out[:kept])
             out = out[count:]
     for x, found in zip(inputs, results, strict=True):
-        assert_close(found, operation.expected(x))
+        assert_close(found, operation.expected(x), within)
     return np.array(results)
 
 

@@ -11,6 +11,7 @@ OPERATIONS = {
     "dilated convolution": lambda ops: Convolution(ops, 64, taps=4, dilation=3, silu=False),
     "delta rule": lambda ops: DeltaRule(ops, 2, 6, 128, tiled=False),
     "tiled delta rule": lambda ops: DeltaRule(ops, 2, 4, 96, tiled=True),
+    "decays by channel": lambda ops: DeltaRule(ops, 4, 4, 128, tiled=False, floor=-5.0),
 }
 
 

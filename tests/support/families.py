@@ -232,8 +232,8 @@ HYBRIDS = {  # those with recurrent layers
         "indexer_compress_ratio": 4,
     },
 }
-_CLAMPED = {"swiglu_limit": 1.5}  # low enough to bite
-_MIXING = _CLAMPED | {
+_MIXING = {
+    "swiglu_limit": 1.5,  # low enough to bite
     "num_hidden_layers": 4,
     "q_lora_rank": 128,
     "moe_intermediate_size": 128,
@@ -241,9 +241,8 @@ _MIXING = _CLAMPED | {
     "num_experts_per_tok": 4,
     "index_n_heads": 16,
 }
-STATEFUL = {  # the others with state in slots. tests/support/v41.py has one that transformers lacks.
-    "gpt-oss": _CLAMPED
-    | {
+STATEFUL = {  # the others with state in slots. v41.py has one that transformers lacks.
+    "gpt-oss": {
         "model_type": "gpt_oss",
         "num_hidden_layers": 4,
         "num_attention_heads": 16,
@@ -313,8 +312,8 @@ def _stateful_values(family: str, name: str, noise, usual):
         return 2 * noise - 7
     if name.endswith("proj_bias"):
         return 0.5 * noise
-    if family == "gpt-oss" and ".experts." in name:  # which are transposed
-        return noise * noise.shape[1] ** -0.5
+    if family == "gpt-oss" and ".experts." in name:  # transposed, and reaching GGUF's fixed limit
+        return noise * noise.shape[1] ** -0.5 * (5 if "gate_up" in name else 1 / 12)
     if family == "v4" and name.endswith("kv_norm.weight"):  # since queries have no such weights
         return usual * SCORE_SPREAD
     return usual * UPDATE_GAIN if "o_b_proj" in name else usual

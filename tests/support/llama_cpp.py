@@ -36,7 +36,7 @@ class LlamaCpp:
         return out
 
     def quantize(self, source: Path, out: Path, mixture: str) -> Path:
-        self._run(self._program("quantize"), source, out, mixture)
+        self._run(self._program("quantize"), "--allow-requantize", source, out, mixture)
         return out
 
     def split(self, source: Path, stem: Path) -> Path:

@@ -39,6 +39,10 @@ class Models:
 
     def _folder(self, family: str, dtype: str = "bfloat16", sharded: bool = False) -> Path:
         folder = self._root / f"{family}-{dtype}{'-sharded' * sharded}"
+        if family == "v4.1":
+            from tests.support import v41
+
+            return v41.save(folder)
         model = copy.deepcopy(self.reference(family)).to(getattr(torch, dtype))
         model.save_pretrained(folder, max_shard_size="4MB" if sharded else "1GB")
         save_tokenizer(folder)

@@ -30,11 +30,15 @@ def real_logprobs(folder: Path, count: int, page="exceptions") -> tuple[list[int
     return tokens, logprobs(model, tokens)
 
 
+def log_softmax(logits: np.ndarray) -> np.ndarray:
+    return torch.tensor(logits).log_softmax(-1).numpy()
+
+
 def top5_errors(expected: np.ndarray, logits: np.ndarray) -> np.ndarray:
     """[rows, 5] in nats, at the five tokens that `expected` favours."""
     assert logits.shape == expected.shape
     best = np.argpartition(expected, -5, axis=1)[:, -5:]
-    actual = torch.tensor(logits).log_softmax(-1).numpy()
+    actual = log_softmax(logits)
     return np.abs(np.take_along_axis(actual - expected, best, axis=1))
 
 

@@ -1,7 +1,7 @@
 """A small seeded random DeepSeek V4.1. transformers lacks the family, so llama.cpp is its oracle.
 
 v41.npy has the five best logprobs that llama.cpp gave after each of TOKENS, on float32 weights.
-tests/accuracy/test_v41.py checks that they still are.
+tests/accuracy/test_stateful.py checks that they still are.
 """
 
 import json
@@ -35,9 +35,9 @@ CONFIG = {
     "rope_scaling": {"type": "yarn", "factor": 32, "original_max_position_embeddings": 128},
     "compress_ratios": [0, 2, 2, 1, 1, 1, 1],
     "kv_source_layer_ids": [1, 3],
-    "index_source_layer_ids": [1, 3, 5],
-    **{"index_n_heads": 16, "index_head_dim": 128, "index_topk": 24},
-    **{"candidate_source_layer_id": 3, "candidate_topk_blocks": 26, "candidate_block_size": 8},
+    "index_source_layer_ids": [1, 3, 4, 6],
+    **{"index_n_heads": 16, "index_head_dim": 128, "index_topk": 12},
+    **{"candidate_source_layer_id": 3, "candidate_topk_blocks": 13, "candidate_block_size": 8},
     **{"hc_mult": 4, "hc_sinkhorn_iters": 20, "hc_eps": 1e-6},
     **{"n_routed_experts": 8, "num_experts_per_tok": 4, "n_shared_experts": 1},
     **{"moe_intermediate_size": 64, "scoring_func": "sqrtsoftplus", "norm_topk_prob": True},
@@ -97,7 +97,7 @@ def _values(name: str, noise: np.ndarray) -> np.ndarray:
         return 0.1 * noise
     gains = {
         "attn.wq_b": SCORE_SPREAD,
-        "wo_b": UPDATE_GAIN,
+        "wo_b": 2 * UPDATE_GAIN,
         "w2": UPDATE_GAIN,
         "head": LOGIT_SPREAD,
     }

@@ -18,7 +18,9 @@ def rope_facts(rope: Rope) -> Facts:
             amplitude=(yarn.amplitude, 1.0),
             truncate=(yarn.truncate, True),
         )
-    return facts | unless_default(stretches=(rope.stretches, ()), lag=(rope.lag, 0))
+    return facts | unless_default(
+        stretches=(rope.stretches, ()), lag=(rope.lag, 0), backwards=(rope.backwards, False)
+    )
 
 
 def frequencies(rope: Rope) -> NDArray[np.float32]:

@@ -155,7 +155,8 @@ class CompressedSpec(MixerSpec):
         return sizes.get(name)
 
     def gpu_scratch_bytes(self, step_tokens: int, context: int) -> int:
-        return max(4 * (step_tokens + 1) * self.heads * self.dims, index_scores_bytes(context))
+        rounded = 2 * (step_tokens + 1) * self.heads * self.dims  # the output projection's input
+        return max(rounded, index_scores_bytes(context) if self.indexer else 0)
 
     def _read(self, depth: int) -> tuple[int, int]:
         """Values of compressed rows, and of index keys."""

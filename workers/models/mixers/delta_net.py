@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from moeray.kernels.ops import REWIND_TOKENS, RING_ROWS, DeltaInputs, DeltaState, Ops, Tensor
 from moeray.workers.models.mixers.mixer import Mixer, MixerBuffers, by_head, unsupported_heads
 from moeray.workers.models.weights import WeightSource
-from moeray.workers.spec import Buffer, Facts, MixerSpec, SequenceArray, Weight
+from moeray.workers.spec import Buffer, Facts, MixerSpec, SequenceArray, Weight, unless_default
 
 MOST_HEAD_DIMS = 256
 UNIT_EPS = 1e-6  # under the root, when queries and keys get unit length
@@ -85,7 +85,7 @@ class DeltaNetSpec(MixerSpec):
             "norm_eps": self.norm_eps,
             "silu_gate": self.silu_gate,
             "tiled": self.tiled,
-        }
+        } | unless_default(decay_floor=(self.decay_floor, 0.0))
 
     def unsupported(self) -> str | None:
         if self.head_dims > MOST_HEAD_DIMS:

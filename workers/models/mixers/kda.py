@@ -10,7 +10,7 @@ from moeray.kernels.ops import Ops, Tensor
 from moeray.workers.models.mixers.delta_net import DeltaNetSpec, DeltaRule
 from moeray.workers.models.mixers.mixer import MixerBuffers
 from moeray.workers.models.weights import WeightSource
-from moeray.workers.spec import Buffer, Facts, MixerSpec, Weight
+from moeray.workers.spec import Buffer, Weight
 
 CONVOLUTIONS = [f"ssm_conv1d_{part}" for part in "qkv"]
 
@@ -41,9 +41,6 @@ class KdaSpec(DeltaNetSpec):
     def buffers(self) -> dict[str, Buffer]:
         gates = Buffer(self.value_heads + self.value_dims)
         return super().buffers() | {"delta_gates": gates, "ranks": Buffer(2 * self.head_dims)}
-
-    def facts(self, mixers: Sequence[MixerSpec]) -> Facts:
-        return super().facts(mixers) | {"decay_floor": self.decay_floor}
 
 
 class Kda(DeltaRule):

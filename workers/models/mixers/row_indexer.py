@@ -52,6 +52,8 @@ class RowIndexerSpec:
     def unsupported(self) -> str | None:
         if (among := self.candidates) and (among.size == 1 or PAGE_TOKENS % among.size):
             return f"candidate blocks of {among.size} rows"
+        if among and self.top > (among.blocks - 1) * among.size + 1:
+            return f"fewer candidates than the {self.top} rows that a token chooses"
         return unsupported_index(self.dims)
 
     def scored(self, rows: int) -> int:

@@ -1,4 +1,5 @@
 import json
+import math
 import os
 import shutil
 from dataclasses import fields, is_dataclass, replace
@@ -14,7 +15,7 @@ from moeray.workers.engine.keys import page_key, root_key, snapshot_key, stored_
 from moeray.workers.engine.store import fingerprint
 from moeray.workers.engine.store.facts import model_facts
 from moeray.workers.models.step import Capacity
-from tests.support.families import FAMILIES, HYBRIDS
+from tests.support.families import FAMILIES, HYBRIDS, STATEFUL
 from tests.support.mtp import MtpReference
 from tests.support.running import load, make_threads
 from tests.workers.engine.fakes import SPEC
@@ -52,13 +53,16 @@ def test_each_family_has_the_seed_and_the_arrays_of_stored_blocks(models, weight
         path = models.gguf(family) if form else models.folder(family)
     checkpoint, _ = open_checkpoint(path, form == "mtp")
     model = load(checkpoint, make_threads(), Capacity(1, 64))
-    page = model.read_page(0) | ({"snapshot": model.read_snapshot(0)} if family in HYBRIDS else {})
+    page = model.read_page(0) | (
+        {"snapshot": model.read_snapshot(0)} if checkpoint.spec.has_sequence_state else {}
+    )
     arrays = {key: f"{a.dtype} {'x'.join(map(str, a.shape))}" for key, a in page.items()}
     assert [seed_for(weights, checkpoint.spec).hex()[:32], arrays] == STORED[name]
 
 
 def test_every_family_has_a_stored_seed():
     assert STORED.keys() >= {name + form for name in FAMILIES | HYBRIDS for form in ("", " gguf")}
+    assert STORED.keys() >= {*STATEFUL, "v4.1"}
 
 
 @pytest.mark.parametrize(
@@ -87,15 +91,18 @@ def altered(value):
     """Copies that differ in one setting each, at any depth."""
     if is_dataclass(value):
         for field in fields(value):
-            for other in altered(getattr(value, field.name)):
+            own = getattr(value, field.name)
+            for other in altered(own) if own or field.name != "tables" else ():
                 yield replace(value, **{field.name: other})
     elif isinstance(value, tuple):
         yield from ((*value[:-1], last) for last in (altered(value[-1]) if value else [1.0]))
+    elif value == math.inf or isinstance(value, bytes):
+        yield value + b"1234" if isinstance(value, bytes) else 1.0
     elif isinstance(value, bool | int | float | str):
         yield not value if isinstance(value, bool) else value + type(value)(1)
 
 
-@pytest.mark.parametrize("family", FAMILIES | HYBRIDS)
+@pytest.mark.parametrize("family", [*FAMILIES, *HYBRIDS, *STATEFUL, "v4.1"])
 def test_no_setting_of_a_model_is_missing_from_its_facts(models, family):
     spec = open_checkpoint(models.folder(family))[0].spec
     others = list(altered(spec))
