@@ -40,10 +40,10 @@ def filled(path: Path, context: int, kv_dtype: kv.KvDtype, invariant: bool) -> D
     model = load_model(
         open_checkpoint(path)[0], Plan(capacity), ThreadPool(make_threads().cpus, None, invariant)
     )
-    page = model.read_page(0)
-    shape, rng = kv.read_values(page["kv"]).shape, np.random.default_rng(0)
+    page, rng = model.read_page(0), np.random.default_rng(0)
     for index in range(capacity.pages):  # each its own, or an indexer would choose alike in all
-        kv.write_values(rng.standard_normal(shape, np.float32), page["kv"])
+        for rows in page.values():
+            kv.write_values(rng.standard_normal(kv.read_values(rows).shape, np.float32), rows)
         model.write_page(index, page)
     return model
 

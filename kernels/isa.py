@@ -107,6 +107,14 @@ def sample_results(isa: str) -> dict[str, NDArray[np.float32]]:
         inputs = DeltaInputs(heads[0], heads[1], heads[2], *gates, tiled=False)
         _native.delta_rule(device, inputs, state, batch(rows), out[rows])
 
+    results["decays by channel"] = out = np.zeros_like(out)
+    widths = DeltaState.widths(64, by_channel=True).values()
+    state = DeltaState(*(np.zeros((1, 4, n), np.float32) for n in widths))
+    heads = np.split(mixed.reshape(-1, 8, 64), [2, 4], axis=1)
+    gates = x[:, :4], x[:, 256:], -np.abs(x[0, :4]), x[1, :256]
+    inputs = DeltaInputs(heads[0], heads[1], heads[2], *gates, tiled=False, decay_floor=-1)
+    _native.delta_rule(device, inputs, state, batch(slice(None)), out)
+
     # As which positions are in, since a near tie may go either way.
     chosen = np.zeros((TOKENS, 24), np.int32)
     _native.choose(device, queries, x[:, 256:260], cache, batch(slice(None)), chosen)

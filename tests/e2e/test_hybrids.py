@@ -1,4 +1,4 @@
-"""A model with recurrent layers, residual streams and an n-gram table, in a real cluster."""
+"""Models with state in slots, residual streams and an MTP layer, in a real cluster."""
 
 import signal
 
@@ -8,18 +8,22 @@ from tests.cluster.scripted import eventually
 from tests.e2e.server import Server
 from tests.support.hybrid_mtp import HybridMtpReference
 from tests.support.oracle import random_tokens
+from tests.support.stateful_mtp import V4MtpReference
 
 pytestmark = pytest.mark.slow
 
 PROMPT = random_tokens(1000, 256)
 
 
-def test_its_state_outlives_each_worker_and_moves_with_a_prefix(tmp_path):
-    folder = HybridMtpReference("flash-next").save(tmp_path / "model")
+@pytest.mark.parametrize("family", ["flash-next", "v4"])
+def test_its_state_outlives_each_worker_and_moves_with_a_prefix(tmp_path, family):
+    reference = V4MtpReference() if family == "v4" else HybridMtpReference(family)
+    folder = reference.save(tmp_path / "model")
     flags = "--speculate", "mtp", "--expert-workers", 2, "--deterministic"
     with Server(folder, tmp_path, *flags) as server:
         first = server.ready().complete(PROMPT, 300, logprobs=1).choices[0].logprobs
-        assert "recurrent state" in server.output and "n-gram table" in server.output
+        assert "recurrent state" in server.output
+        assert ("n-gram table" in server.output) == (family == "flash-next")
         assert server.metric("spec_decode_num_drafts_total")
         eventually(lambda: server.metric("cache_blocks") == 1300 // 64 + 2)
 

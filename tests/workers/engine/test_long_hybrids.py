@@ -1,6 +1,7 @@
-"""Small models with recurrent layers against transformers, far into their context."""
+"""Small models with state in slots against transformers, far into their context."""
 
 import copy
+import itertools
 from unittest import mock
 
 import numpy as np
@@ -18,27 +19,42 @@ from tests.support.running import load, make_threads
 from tests.support.text import save_tokenizer
 from tests.workers.engine.test_long_context import ORACLE_CHUNK, REPLY
 
-SMALL = {
-    **{"num_hidden_layers": 2, "full_attention_interval": 2, "max_position_embeddings": 262_144},
-    **{"num_attention_heads": 2, "num_key_value_heads": 1},
-    **{"linear_num_key_heads": 1, "linear_num_value_heads": 3},
+SMALL = {"num_hidden_layers": 2, "max_position_embeddings": 262_144, "num_attention_heads": 2}
+DELTA_NET = {"full_attention_interval": 2, "linear_num_key_heads": 1, "linear_num_value_heads": 3}
+GROUPED = {"num_key_value_heads": 1}
+CHANGES = {
+    "qwen3.5": DELTA_NET | GROUPED,
+    "flash-next": DELTA_NET | GROUPED | {"ple_layer_ids": [1], "indexer_budget": 2048},
+    "gpt-oss": GROUPED,
+    "v4": {"compress_ratios": [128, 4], "index_topk": 512},
+    "glm-5.3": {
+        **{"num_key_value_heads": 2, "linear_num_heads": 1, "index_topk": 2048},
+        "layer_types": ["linear_attention", "indexed_attention"],
+        "mlp_layer_types": ["dense", "sparse"],
+    },
 }
-CHANGES = {"qwen3.5": {}, "flash-next": {"ple_layer_ids": [1], "indexer_budget": 2048}}
-LAST_STORE = {"qwen3.5": "update", "flash-next": "update_compressed_states"}
+# The last call with which the last layer fills its cache, and how many of them a chunk makes.
+LAST_STORE = {
+    "qwen3.5": ("update", 1),
+    "gpt-oss": ("update", 2),
+    "v4": ("update_compressed_states", 3),
+}
 
 
 class Stored(Exception):
     pass
 
 
-def last_logprobs(model, tokens, last_store):
+def last_logprobs(model, tokens, last_store, calls):
     """Attention is the last layer, so a chunk of the prompt ends once its keys are cached."""
     cache = transformers.DynamicCache(config=model.config)
-    store = getattr(cache, last_store)
+    store, count = getattr(cache, last_store), itertools.count(1)
 
     def store_and_stop(*args, **options):
-        store(*args, **options)
-        raise Stored
+        stored = store(*args, **options)
+        if next(count) % calls == 0:
+            raise Stored
+        return stored
 
     with torch.inference_mode():
         with mock.patch.object(cache, last_store, store_and_stop):
@@ -57,7 +73,8 @@ def test_cold_and_after_a_restart(request, tmp_path, family):
     save_tokenizer(tmp_path)
     script = Script.of(tokens := random_tokens(length, 256), length - REPLY, length)
     model = load(open_checkpoint(tmp_path)[0], make_threads(), Capacity(pages_for(length), length))
-    expected, found = last_logprobs(reference, tokens[:-1], LAST_STORE[family]), []
+    last_store = LAST_STORE.get(family, ("update_compressed_states", 1))
+    expected, found = last_logprobs(reference, tokens[:-1], *last_store), []
     for _ in range(2):
         with Run(model, tmp_path / "cache") as run:
             found.append(run.answer(script))
