@@ -15,7 +15,7 @@ from benchmarks import make_model
 from benchmarks.gpu import kernels, slice
 from benchmarks.gpu.scale import DRY, FULL, Scale
 from benchmarks.gpu.targets import verdict
-from moeray.kernels.gpu import own_attention, stack
+from moeray.kernels.gpu import softmax, stack
 from tests.gpu.interpreter import hasten_interpreter
 
 WORKERS = ["-n", str(min(8, len(os.sched_getaffinity(0))))] if find_spec("xdist") else []
@@ -62,7 +62,7 @@ def main() -> None:
     scale = FULL if size == "full" else DRY
     if not scale.real:
         hasten_interpreter()
-        stack.PROGRAMS = own_attention.PROGRAMS = 1  # its time goes by their count
+        stack.PROGRAMS = softmax.PROGRAMS = 1  # its time goes by their count
     if name == "model":
         return make_model.write(paths[0], "v3-slice", scale.shape)
     parts = {

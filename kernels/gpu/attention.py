@@ -44,7 +44,7 @@ class AttentionMaker:
         lengths: Sequence[tuple[int, int]],
         replayed: bool,
     ) -> Attention:
-        if not self._flashinfer:
+        if not self._flashinfer or heads.rope_dims == 0:  # the plan has no schedule for such MLA
             self._settled[heads] = "triton"
         if self._settled.get(heads) == "triton":
             return OwnAttention(heads, batch, self.workspace)
@@ -53,7 +53,7 @@ class AttentionMaker:
                 raise ValueError("it cannot read a KV cache of --kv-dtype q8")
             from moeray.kernels.gpu.flashinfer_attention import Grouped, Latent
 
-            kind = Latent if heads.rope_dims else Grouped
+            kind = Latent if heads.latent else Grouped
             attention = kind(heads, batch, self.workspace, replayed)
             attention.plan(lengths)
         except Exception as error:  # it is absent, refuses the shape, or cannot compile

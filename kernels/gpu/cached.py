@@ -24,7 +24,7 @@ def tile_of(dims: int) -> int:
 
 @triton.jit
 def find(cache, pages, position, seen, ROW: tl.constexpr, PAGE: tl.constexpr):
-    """The rows of a sequence's positions."""
+    """The rows of a sequence's positions. PAGE is how many rows a page has."""
     page = tl.load(pages + position // PAGE, seen, 0).to(tl.int64)
     return cache + (page * PAGE + position % PAGE) * ROW
 

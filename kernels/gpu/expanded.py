@@ -11,9 +11,9 @@ from torch import Tensor
 
 from moeray.kernels.gpu import cached, panels
 from moeray.kernels.gpu.cached import tile_of
-from moeray.kernels.gpu.own_attention import accumulate
 from moeray.kernels.gpu.primitives import dot, narrow
 from moeray.kernels.gpu.scratch import ALIGNMENT, Scratch
+from moeray.kernels.gpu.softmax import accumulate
 from moeray.kernels.gpu.stack import LatentStacks, Stack
 from moeray.kernels.ops import PAGE_TOKENS
 
@@ -83,8 +83,10 @@ def _attend_chunk(
     for tile in range(0, end, TILE_KEYS):
         key = tile + tl.arange(0, TILE_KEYS)
         rows, seen = expanded + (key * HEADS + head) * (NOPE + DIMS), key < count
-        turned = _columns(latents + key * (RANK + ROPE) + RANK, seen, ROPE, TILE_ROPE)
-        scores = dot(rotated, tl.trans(turned), tl.zeros((TILE_TOKENS, TILE_KEYS), tl.float32))
+        scores = tl.zeros((TILE_TOKENS, TILE_KEYS), tl.float32)
+        if ROPE:
+            turned = _columns(latents + key * (RANK + ROPE) + RANK, seen, ROPE, TILE_ROPE)
+            scores = dot(rotated, tl.trans(turned), scores)
         scores = dot(query, tl.trans(_columns(rows, seen, NOPE, TILE_NOPE)), scores)
         scores = tl.where(key[None, :] <= last[:, None], scores * scale, float("-inf"))
         values = _columns(rows + NOPE, seen, DIMS, TILE_DIMS)

@@ -7,7 +7,8 @@ from torch import Tensor
 from triton import cdiv
 from triton import next_power_of_2 as padded
 
-from moeray.kernels.gpu import tokenwise
+from moeray.kernels.activation import Activation
+from moeray.kernels.gpu import routing
 from moeray.kernels.gpu.ops import operand_type
 from moeray.kernels.gpu.scratch import Scratch
 from moeray.kernels.gpu.stack import Choices, Groups, Stack, multiply_matrices, multiply_vectors
@@ -21,12 +22,13 @@ class ExpertStacks:
     gate: Stack
     up: Stack
     down: Stack
+    activation: Activation
 
 
 def divide(ids: Tensor, slots: Tensor, counts: Tensor, elsewhere: Tensor) -> None:
     """Add `ids` to `counts`, and copy them to `elsewhere`, with -1 for those that have a slot."""
     tokens, active = ids.shape
-    tokenwise.divide[(tokens,)](ids, slots, counts, elsewhere, active, padded(active), num_warps=1)
+    routing.divide[(tokens,)](ids, slots, counts, elsewhere, active, padded(active), num_warps=1)
 
 
 class Parts:
@@ -57,20 +59,22 @@ class Parts:
         `members` gives each matrix's expert. `slots` is its inverse, which batches of at most
         VECTOR_TOKENS need.
         """
-        for stack, x, out, gated in (
-            (stacks.gate, self._hidden, self._inner, False),
-            (stacks.up, self._hidden, self._inner, True),
-            (stacks.down, self._inner, self._parts, False),
+        for stack, x, out, activation in (
+            (stacks.gate, self._hidden, self._inner, None),
+            (stacks.up, self._hidden, self._inner, stacks.activation),
+            (stacks.down, self._inner, self._parts, None),
         ):
             if len(x) > VECTOR_TOKENS:
-                multiply_matrices(stack, x, out, gated, Groups(members, self._starts, self._pairs))
+                multiply_matrices(
+                    stack, x, out, activation, Groups(members, self._starts, self._pairs)
+                )
             else:
                 assert slots is not None
-                multiply_vectors(stack, x, out, gated, Choices(self._ids, slots))
+                multiply_vectors(stack, x, out, activation, Choices(self._ids, slots))
 
     def combine(self, weights: Tensor, out: Tensor, elsewhere: Tensor | None = None) -> None:
         """Write the weighted sum. With `elsewhere`, add only the parts that it marks -1."""
         tokens, active, dims = self._parts.shape
-        tokenwise.combine[tokens, cdiv(dims, 1024)](
+        routing.combine[tokens, cdiv(dims, 1024)](
             self._parts, self._ids, weights, elsewhere, out, out.stride(0), active, dims, 1024
         )

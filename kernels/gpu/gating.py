@@ -1,7 +1,13 @@
-"""Gates, and the residual streams that are read and written through them."""
+"""Gates."""
 
 import triton
 import triton.language as tl
+
+
+@triton.jit
+def softplus(x):
+    middle = tl.log(1 + tl.exp(tl.minimum(x, 20.0)))
+    return tl.where(x > 20, x, tl.where(x < -10, tl.exp(tl.minimum(x, 0.0)), middle))
 
 
 @triton.jit
@@ -30,15 +36,3 @@ def gate_by_match(
         match = tl.where(match < 0, -size, size)
     gated = tl.load(value + token * value_token + dim, inside, 0.0) * tl.sigmoid(match)
     tl.store(out + token * out_token + own, gated, inside)
-
-
-@triton.jit
-def add_to_streams(
-    x, x_token, gates, gates_token, streams, streams_token, DIMS: tl.constexpr, TILE: tl.constexpr
-):  # fmt: skip
-    """The grid is (tokens, streams)."""
-    token, stream, dim = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, TILE)
-    share = 2 * tl.sigmoid(tl.load(gates + token * gates_token + stream))
-    streams += token * streams_token + stream * DIMS + dim
-    more = tl.load(x + token * x_token + dim, dim < DIMS)
-    tl.store(streams, tl.load(streams, dim < DIMS) + share * more, dim < DIMS)

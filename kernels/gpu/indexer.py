@@ -1,7 +1,5 @@
 """Choosing the positions that a token attends to: a score for each, then the best of them.
 
-The lowest score that is chosen is found a byte at a time, from counts of each byte's values. A
-token's positions are divided among programs that count apart, so the result never varies.
 Every length is read on the device, so one graph serves any context.
 """
 
@@ -10,33 +8,29 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moeray.kernels.gpu import cached
+from moeray.kernels.gpu import cached, selection
 from moeray.kernels.gpu.primitives import dot, narrow
 from moeray.kernels.gpu.scratch import ALIGNMENT, Scratch
-from moeray.kernels.ops import PAGE_TOKENS, Batch
+from moeray.kernels.ops import PAGE_TOKENS, Batch, Blocks
 
 PROGRAMS = 512  # positions are split until there are about this many
 SPLITS = 32  # at most, where scores are counted
-TILE = tl.constexpr(1024)
-BYTES = tl.constexpr(4)
 
 
-@triton.jit
-def _share(positions, GROUP: tl.constexpr, STEP: tl.constexpr):
-    """This program's keys, each of GROUP tokens. Every grid here is (tokens, splits)."""
-    length = (tl.load(positions + tl.program_id(0)) + 1) // GROUP
-    share = tl.cdiv(length, tl.num_programs(1) * STEP) * STEP
-    return tl.program_id(1) * share, tl.minimum(length, (tl.program_id(1) + 1) * share), length
-
-
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["weights", "positions", "owners", "blocks"])
 def _score(
     queries, query_token, query_head, weights, weights_token,
-    cache, positions, owners, page_table, table_row, ranks,
+    cache, positions, owners, page_table, table_row, blocks, blocks_token,
+    ranks, ranks_token, lengths,
     HEADS: tl.constexpr, DIMS: tl.constexpr, KEY_AT: tl.constexpr, ROW: tl.constexpr,
-    PAGE: tl.constexpr, GROUP: tl.constexpr, TILE_HEADS: tl.constexpr, TILE_DIMS: tl.constexpr,
+    PAGE: tl.constexpr, GROUP: tl.constexpr, BLOCKS: tl.constexpr, SIZE: tl.constexpr,
+    POOL: tl.constexpr, TILE_HEADS: tl.constexpr, TILE_DIMS: tl.constexpr,
 ):  # fmt: skip
-    """`ranks` gets unsigned integers that order as the scores do."""
+    """`ranks` gets unsigned integers that order as the scores do, and `lengths` how many.
+
+    A key stands for GROUP tokens. With `blocks`, only their rows are scored: BLOCKS runs of SIZE,
+    which end with the newest. A rank is the best of POOL scores. The grid is (tokens, splits).
+    """
     token, head, dim = tl.program_id(0), tl.arange(0, TILE_HEADS), tl.arange(0, TILE_DIMS)[None, :]
     queries += token * query_token + head[:, None] * query_head + dim
     query = narrow(tl.load(queries, (head < HEADS)[:, None] & (dim < DIMS), 0.0), tl.bfloat16)
@@ -44,87 +38,28 @@ def _score(
     if weights is not None:
         weight = tl.load(weights + token * weights_token + head, head < HEADS, 0.0)
     pages = page_table + tl.load(owners + token) * table_row
-    ranks += token.to(tl.int64) * table_row * (PAGE // GROUP)
-    begin, end, _ = _share(positions, GROUP, PAGE)
+    ranks += token.to(tl.int64) * ranks_token
+    length = (tl.load(positions + token) + 1) // GROUP
+    if blocks is not None:
+        length = tl.minimum(length, (BLOCKS - 1) * SIZE + (length + SIZE - 1) % SIZE + 1)
+    pools = tl.cdiv(length, POOL)
+    tl.store(lengths + token, pools, tl.program_id(1) == 0)
+    begin, end = selection.share(length, PAGE)
     for first in range(begin, end, PAGE):
-        position = first + tl.arange(0, PAGE)
-        seen = position < end
-        rows = cached.find(cache, pages, position, seen, ROW, PAGE // GROUP)
+        place = first + tl.arange(0, PAGE)
+        seen = place < end
+        row = selection.listed_row(blocks, blocks_token, place, seen, SIZE)
+        rows = cached.find(cache, pages, row, seen, ROW, PAGE // GROUP)
         keys = cached.read(rows, seen, KEY_AT, DIMS, TILE_DIMS)
         products = dot(keys, tl.trans(query), tl.zeros((PAGE, TILE_HEADS), tl.float32))
         score = tl.sum(tl.maximum(products, 0.0) * weight[None, :], 1)
+        pool = first // POOL + tl.arange(0, PAGE // POOL)
+        if POOL > 1:
+            score = tl.max(tl.reshape(score, (PAGE // POOL, POOL)), 1)
+            score = tl.where(pool == pools - 1, float("inf"), score)  # the newest is always chosen
         bits = tl.where(score == 0, 0, score.to(tl.int32, bitcast=True))  # also for -0
         bits ^= (bits >> 31) | -0x80000000
-        tl.store(ranks + position, bits.to(tl.uint32, bitcast=True), seen)
-
-
-@triton.jit
-def _cut(counts, wanted, KNOWN: tl.constexpr, SPLITS: tl.constexpr):
-    """The first KNOWN bytes of the lowest rank that is chosen, and how many that begin so are.
-
-    Also how many ranks of the earlier splits begin with more than that, and with just that.
-    """
-    value, split = tl.arange(0, 256), tl.arange(0, SPLITS)[:, None]
-    earlier = split < tl.program_id(1)
-    prefix, above, equal = tl.zeros((), tl.uint32), 0, 0
-    for byte in tl.static_range(KNOWN):
-        each = tl.load(counts + (byte * SPLITS + split) * 256 + value[None, :])
-        total, before = tl.sum(each, 0), tl.sum(tl.where(earlier, each, 0), 0)
-        digit = tl.max(tl.where(tl.cumsum(total, 0, reverse=True) >= wanted, value, 0))
-        prefix = (prefix << 8) | digit.to(tl.uint32)
-        wanted -= tl.sum(tl.where(value > digit, total, 0))
-        above += tl.sum(tl.where(value > digit, before, 0))
-        equal = tl.sum(tl.where(value == digit, before, 0))
-    return prefix, wanted, above, equal
-
-
-@triton.jit
-def _count(
-    ranks, ranks_token, positions, counts, top,
-    BYTE: tl.constexpr, SPLITS: tl.constexpr, GROUP: tl.constexpr,
-):  # fmt: skip
-    """Fill counts[token, BYTE, split], of the ranks whose earlier bytes are the cut's."""
-    ranks += tl.program_id(0).to(tl.int64) * ranks_token
-    counts += tl.program_id(0) * (BYTES * SPLITS * 256)
-    begin, end, length = _share(positions, GROUP, TILE)
-    prefix, _, _, _ = _cut(counts, tl.minimum(top, length), BYTE, SPLITS)
-    found = tl.zeros((256,), tl.int32)
-    for first in range(begin, end, TILE):
-        position = first + tl.arange(0, TILE)
-        lead = tl.load(ranks + position, position < end, 0) >> (8 * (BYTES - 1 - BYTE))
-        matches = (position < end) & (lead >> 8 == prefix)
-        found += tl.histogram((lead & 255).to(tl.int32), 256, matches)
-    tl.store(counts + (BYTE * SPLITS + tl.program_id(1)) * 256 + tl.arange(0, 256), found)
-
-
-@triton.jit
-def _pick(
-    ranks, ranks_token, positions, counts, top, chosen, chosen_token,
-    SPLITS: tl.constexpr, GROUP: tl.constexpr,
-):  # fmt: skip
-    ranks += tl.program_id(0).to(tl.int64) * ranks_token
-    counts += tl.program_id(0) * (BYTES * SPLITS * 256)
-    chosen += tl.program_id(0) * chosen_token
-    begin, end, length = _share(positions, GROUP, TILE)
-    cut, wanted, above, equal = _cut(counts, tl.minimum(top, length), BYTES, SPLITS)
-    place = above + tl.minimum(equal, wanted)
-    for first in range(begin, end, TILE):
-        position = first + tl.arange(0, TILE)
-        rank = tl.load(ranks + position, position < end, 0)
-        tied = ((position < end) & (rank == cut)).to(tl.int32)
-        taken = ((rank > cut) | ((tied > 0) & (equal + tl.cumsum(tied) <= wanted))).to(tl.int32)
-        to = chosen + (place + tl.cumsum(taken) - 1) * GROUP
-        for member in tl.static_range(GROUP):
-            tl.store(to + member, position * GROUP + member, taken > 0)
-        place += tl.sum(taken)
-        equal += tl.sum(tied)
-    # Then the token's unfinished group, and -1 for the rest.
-    filled, width = tl.minimum(length, top) * GROUP, (top + 1) * GROUP - 1
-    last = tl.load(positions + tl.program_id(0))
-    for first in range(filled + tl.program_id(1) * TILE, width, SPLITS * TILE):
-        rest = first + tl.arange(0, TILE)
-        own = length * GROUP + rest - filled
-        tl.store(chosen + rest, tl.where(own <= last, own, -1), rest < width)
+        tl.store(ranks + pool, bits.to(tl.uint32, bitcast=True), pool < pools)
 
 
 def choose(
@@ -134,29 +69,40 @@ def choose(
     cache: Tensor,
     batch: Batch,
     chosen: Tensor,
+    *,
+    spread: int = 1,
+    pool: int = 1,
+    among: Blocks | None = None,
 ) -> None:
-    """As many tokens at a time as the scratch memory holds the scores of."""
-    tokens, heads, dims = queries.shape
-    table, group = batch.page_table, PAGE_TOKENS // cache.shape[1]
-    top, longest = chosen.shape[1] // group, table.stride(0) * cache.shape[1]
+    """As many tokens at a time as the scratch memory holds the scores of.
+
+    It chooses runs of `pool` rows, and gives `spread` positions for each.
+    """
+    (tokens, heads, dims), table = queries.shape, batch.page_table
+    blocks, size = (among.chosen.shape[1], among.size) if among else (0, 0)
+    top = chosen.shape[1] // spread
+    longest = blocks * size or triton.cdiv(table.stride(0) * cache.shape[1], pool)
     splits = SPLITS if tokens * SPLITS <= PROGRAMS else 1
-    per_token = longest + BYTES.value * splits * 256
-    most = min(tokens, max((scratch.nbytes - ALIGNMENT) // (4 * per_token), 1))
-    ranks, counts = scratch.take(torch.int32, (most, longest), (most, per_token - longest))
-    ranks = ranks.view(torch.uint32)
+    widths = longest, selection.BYTES.value * splits * 256, 1
+    most = min(tokens, max((scratch.nbytes - 2 * ALIGNMENT) // (4 * sum(widths)), 1))
+    ranks, counts, lengths = scratch.take(torch.int32, *((most, width) for width in widths))
+    ranked = ranks.view(torch.uint32), longest, lengths
     for first in range(0, tokens, most):
         own = slice(first, first + most)
         positions = batch.positions[own]
         count = len(positions)
         weighing = (None, 0) if weights is None else (weights[own], weights.stride(0))
-        _score[count, min(triton.cdiv(PROGRAMS, count), table.shape[1])](
+        listing = (among.chosen[own], among.chosen.stride(0)) if among else (None, 0)
+        _score[count, min(triton.cdiv(PROGRAMS, count), triton.cdiv(longest * pool, PAGE_TOKENS))](
             queries[own], *queries.stride()[:2], *weighing,
-            cache, positions, batch.owners[own], table, table.stride(0), ranks,
-            heads, dims, cached.row_values(cache) - dims, cache.stride(1),
-            PAGE_TOKENS, group, triton.next_power_of_2(max(heads, 16)), cached.tile_of(dims),
+            cache, positions, batch.owners[own], table, table.stride(0), *listing, *ranked,
+            heads, dims, cached.row_values(cache) - dims, cache.shape[2],
+            PAGE_TOKENS, PAGE_TOKENS // cache.shape[1], blocks, size, pool,
+            triton.next_power_of_2(max(heads, 16)), cached.tile_of(dims),
         )  # fmt: skip
-        for byte in range(BYTES.value):
-            _count[count, splits](ranks, longest, positions, counts, top, byte, splits, group)
-        _pick[count, splits](
-            ranks, longest, positions, counts, top, chosen[own], chosen.stride(0), splits, group
-        )
+        for byte in range(selection.BYTES.value):
+            selection.count[count, splits](*ranked, counts, top, byte, splits)
+        selection.pick[count, splits](
+            *ranked, counts, top, positions, *listing, chosen[own], chosen.stride(0),
+            splits, spread, size,
+        )  # fmt: skip

@@ -4,7 +4,8 @@ Both compute out[token, lane] = matrix @ x[token, lane] over a stack of matrices
 product there is one lane. For MLA's up-projections the lane is the head, and numbers the matrix.
 For routed experts it is one of the token's choices, and a table gives the matrix.
 
-With GATED, `out` holds a gate's product on entry, and becomes silu(gate) * product.
+With an ACTIVATION, `out` holds a gate's product on entry, and becomes activation(gate, product).
+`biases`, [experts, ROWS], are added to routed experts' products before that.
 """
 
 import triton
@@ -20,11 +21,15 @@ RESTORE = tl.constexpr(2.0**49)
 
 
 @triton.jit
-def _finish(out, product, inside, GATED: tl.constexpr):
-    if GATED:
+def _finish(out, product, inside, ACTIVATION: tl.constexpr):
+    if ACTIVATION is not None:
         gate = tl.load(out, inside, 0.0).to(tl.float32)
         tl.debug_barrier()  # in a small tile, several threads read what one of them overwrites
-        product *= gate * tl.sigmoid(gate)
+        if ACTIVATION.limit < float("inf"):  # unlike `minimum`, `where` lets a NaN pass
+            gate = tl.where(gate > ACTIVATION.limit, ACTIVATION.limit, gate)
+            product = tl.where(product > ACTIVATION.limit, ACTIVATION.limit, product)
+            product = tl.where(product < -ACTIVATION.limit, -ACTIVATION.limit, product)
+        product = (product + ACTIVATION.shift) * gate * tl.sigmoid(gate * ACTIVATION.gain)
     tl.store(out, narrow(product, out.dtype.element_ty), inside)
 
 
@@ -75,8 +80,8 @@ def _chunk_sums(panel, row, chunk, x, codebook, L: tl.constexpr):
 @triton.jit(do_not_specialize=["tokens"])
 def vector_product(
     stack, matrix_bytes, codebook, x, x_token, x_lane, out, out_token, out_lane, tokens,
-    ids, slots,
-    L: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, GATED: tl.constexpr,
+    ids, slots, biases,
+    L: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, ACTIVATION: tl.constexpr,
     TILE_ROWS: tl.constexpr, TILE_CHUNKS: tl.constexpr,
 ):  # fmt: skip
     """Bound by memory, and exact in float32. The grid is (tokens * row tiles, lanes).
@@ -106,15 +111,17 @@ def vector_product(
         else:
             sums = _chunk_sums(panel, row, tl.minimum(chunk, CHUNKS - 1), x, codebook, L)
             total += tl.where(chunk < CHUNKS, sums, 0.0)
-    out += token * out_token + lane * out_lane + first + within
-    _finish(out, tl.sum(total, 0), first + within < ROWS, GATED)
+    product, inside = tl.sum(total, 0), first + within < ROWS
+    if biases is not None:
+        product += tl.load(biases + expert * ROWS + first + within, inside, 0.0)
+    _finish(out + token * out_token + lane * out_lane + first + within, product, inside, ACTIVATION)
 
 
 @triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["members"])
 def matrix_product(
     stack, matrix_bytes, codebook, x, x_token, x_lane, out, out_token, out_lane, tokens,
-    members, starts, pairs,
-    L: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, GATED: tl.constexpr,
+    members, starts, pairs, biases,
+    L: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, ACTIVATION: tl.constexpr,
     LANES: tl.constexpr,
     TILE_ROWS: tl.constexpr, TILE_TOKENS: tl.constexpr, TILE_COLUMNS: tl.constexpr,
 ):  # fmt: skip
@@ -151,8 +158,10 @@ def matrix_product(
         for first in range(0, COLUMNS, TILE_COLUMNS):
             w = panels.weights(panel, row % 32, first, codebook, L, TILE_COLUMNS)
             total = dot(narrow(w, OPERAND), narrow(tl.load(inputs + first), OPERAND), total)
+        if biases is not None:
+            total += tl.load(biases + expert * ROWS + row, row < ROWS, 0.0)[:, None]
         outputs = out + (token * out_token + lane * out_lane)[None, :] + row[:, None]
-        _finish(outputs, total, (row < ROWS)[:, None] & (index < end)[None, :], GATED)
+        _finish(outputs, total, (row < ROWS)[:, None] & (index < end)[None, :], ACTIVATION)
 
 
 @triton.jit

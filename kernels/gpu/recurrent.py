@@ -1,6 +1,6 @@
-"""Convolutions and the delta rule. kernels/ops.py says how a step may treat a slot.
+"""The delta rule. kernels/ops.py says how a step may treat a slot.
 
-Each grid has programs for every token, which find the ends of their slot's run by themselves.
+The grid has programs for every token, which find the ends of their slot's run by themselves.
 So one graph serves any mix of sequences and drafts.
 """
 
@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from moeray.kernels import ops
+from moeray.kernels.gpu.gating import softplus
 
 REWIND = tl.constexpr(ops.REWIND_TOKENS)
 RING = tl.constexpr(ops.RING_ROWS)
@@ -27,112 +28,54 @@ def _run_length(slots, tokens):
     return count
 
 
-@triton.jit
-def convolve(
-    x, x_token, taps, history, history_slot, positions, slots, out, out_token,
-    DIMS: tl.constexpr, TAPS: tl.constexpr, DILATION: tl.constexpr, SILU: tl.constexpr,
-    TILE: tl.constexpr,
-):  # fmt: skip
-    """The grid is (tokens, tiles of channels)."""
-    token, channel = tl.program_id(0), tl.program_id(1) * TILE + tl.arange(0, TILE)
-    slot, position = tl.load(slots + token), tl.load(positions + token)
-    total = tl.zeros((TILE,), tl.float32)
-    for tap in tl.static_range(TAPS):
-        age = (TAPS - 1 - tap) * DILATION
-        value = _earlier(
-            x, x_token, history, history_slot, slots, token, slot, position, age, channel, DIMS
-        )
-        total += value * tl.load(taps + tap * DIMS + channel, channel < DIMS, 0.0)
-    if SILU:
-        total *= tl.sigmoid(total)
-    tl.store(out + token.to(tl.int64) * out_token + channel, total, channel < DIMS)
-
-
-@triton.jit
-def _earlier(x, x_token, history, history_slot, slots, token, slot, position, age, channel, DIMS):
-    """The input `age` tokens back: of this step, of the slot's history, or zeros."""
-    here = tl.load(slots + token - age, token >= age, -1) == slot
-    new = tl.load(x + (token - age).to(tl.int64) * x_token + channel, here & (channel < DIMS), 0.0)
-    history += slot.to(tl.int64) * history_slot + (position + RING - age) % RING * DIMS
-    return new + tl.load(history + channel, ~here & (position >= age) & (channel < DIMS), 0.0)
-
-
-@triton.jit
-def remember(
-    x, x_token, history, history_slot, positions, slots, snapshots,
-    DIMS: tl.constexpr, REACH: tl.constexpr, TILE: tl.constexpr,
-):  # fmt: skip
-    """After `convolve`, on the same grid. It fills the snapshots."""
-    token, channel = tl.program_id(0), tl.program_id(1) * TILE + tl.arange(0, TILE)
-    slot, position = tl.load(slots + token), tl.load(positions + token)
-    snapshot = tl.load(snapshots + token)
-    if snapshot >= 0:
-        for age in range(REACH):
-            value = _earlier(
-                x, x_token, history, history_slot, slots, token, slot, position, age, channel, DIMS
-            )
-            row = snapshot.to(tl.int64) * history_slot + (position - age) % RING * DIMS
-            tl.store(history + row + channel, value, channel < DIMS)
-
-
-@triton.jit(do_not_specialize=["tokens"])
-def advance(
-    x, x_token, history, history_slot, positions, slots, tokens,
-    DIMS: tl.constexpr, TILE: tl.constexpr,
-):  # fmt: skip
-    """Last, on the same grid: each slot's newest inputs join its history."""
-    token, channel = tl.program_id(0), tl.program_id(1) * TILE + tl.arange(0, TILE)
-    slot = tl.load(slots + token)
-    if tl.load(slots + token + REWIND, token + REWIND < tokens, -1) != slot:
-        row = slot.to(tl.int64) * history_slot + tl.load(positions + token) % RING * DIMS
-        value = tl.load(x + token.to(tl.int64) * x_token + channel, channel < DIMS)
-        tl.store(history + row + channel, value, channel < DIMS)
-
-
 @triton.jit(do_not_specialize=["tokens"])
 def delta_rule(
     queries, keys, values, x_token, rates, decays, gates_token, decay_scales, decay_biases,
     matrices, folded, log, slot_values, positions, slots, snapshots, tokens, out, out_token,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, DIMS: tl.constexpr, TILED: tl.constexpr,
-    TILE: tl.constexpr,
+    FLOOR: tl.constexpr, ENTRY: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     """The grid is (tokens, value heads, panels of columns). Only a run's first token works.
 
     It takes in the logged tokens that have come to count, and then goes through the run with its
-    panel in registers. A short run's tokens are only logged.
+    panel in registers. A short run's tokens are only logged, each in ENTRY values.
+    With a FLOOR, each row of the state has its own decay.
     """
+    BY_CHANNEL: tl.constexpr = FLOOR != 0
     count = _run_length(slots, tokens)
     if count > 0:
         first, head, panel = tl.program_id(0), tl.program_id(1), tl.program_id(2)
         key_head = head % KEY_HEADS if TILED else head // (HEADS // KEY_HEADS)
         row, column = tl.arange(0, TILE), panel * PANEL + tl.arange(0, PANEL)
         inside = row < DIMS
+        channel = tl.minimum(row, DIMS - 1)[:, None] if BY_CHANNEL else 0  # of a row's decay
+        decay_at = head * (DIMS if BY_CHANNEL else 1) + channel
         matrices += (head * DIMS + panel * PANEL) * DIMS
         cells = matrices + row[:, None] * PANEL + tl.arange(0, PANEL)[None, :]
         folded += head * (DIMS // PANEL) + panel
         own, start = tl.load(slots + first).to(tl.int64) * slot_values, tl.load(positions + first)
-        log += own + head * RING * (2 * DIMS + 16)
+        log += own + head * RING * ENTRY
 
         state = tl.load(cells + own, inside[:, None] & (start > 0), 0.0)
         for position in range(tl.load(folded + own, start > 0, 0.0).to(tl.int32), start):
-            entry = log + position % RING.value * (2 * DIMS + 16)
+            entry = log + position % RING.value * ENTRY
             change = (
                 tl.load(entry + row, inside, 0.0)[:, None] * tl.load(entry + DIMS + column)[None, :]
             )
-            state = state * tl.load(entry + 2 * DIMS) + change
+            state = state * tl.load(entry + 2 * DIMS + channel) + change
         tl.debug_barrier()  # every thread must have read `folded`
         if count <= REWIND:
             tl.store(cells + own, state, inside[:, None])
             tl.store(folded + own, start.to(tl.float32))
 
-        scale, bias = tl.load(decay_scales + head), tl.load(decay_biases + head)
+        scale, bias = tl.load(decay_scales + head), tl.load(decay_biases + decay_at)
         for done in range(count):
             token = (first + done).to(tl.int64)
-            step = tl.load(decays + token * gates_token + head) + bias
-            softplus = tl.where(
-                step < -10, tl.exp(step), tl.log(1 + tl.exp(tl.minimum(step, 20.0)))
-            )
-            decay = tl.exp(scale * tl.where(step > 20, step, softplus))
+            step = tl.load(decays + token * gates_token + decay_at) + bias
+            if BY_CHANNEL:
+                decay = tl.exp(FLOOR * tl.sigmoid(-scale * step))
+            else:
+                decay = tl.exp(scale * softplus(step))
             key = tl.load(keys + token * x_token + key_head * DIMS + row, inside, 0.0)
             state *= decay
             update = tl.load(values + token * x_token + head * DIMS + column)
@@ -144,10 +87,10 @@ def delta_rule(
                 out + token * out_token + head * DIMS + column, tl.sum(state * query[:, None], 0)
             )
             if count <= REWIND:  # every panel writes the same key and decay
-                entry = log + (start + done) % RING * (2 * DIMS + 16)
+                entry = log + (start + done) % RING * ENTRY
                 tl.store(entry + row, key, inside)
                 tl.store(entry + DIMS + column, update)
-                tl.store(entry + 2 * DIMS, decay)
+                tl.store(entry + 2 * DIMS + channel, decay)
             snapshot = tl.load(snapshots + token).to(tl.int64)
             if snapshot >= 0:
                 tl.store(cells + snapshot * slot_values, state, inside[:, None])

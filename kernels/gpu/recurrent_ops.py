@@ -1,12 +1,22 @@
-"""The operations of `CudaOps` for recurrent layers and gates. They need no scratch memory."""
+"""The operations of `CudaOps` for slots, gates and streams. They need no scratch memory."""
+
+from math import gcd
 
 import torch
 from torch import Tensor
 from triton import cdiv
 from triton import next_power_of_2 as padded
 
-from moeray.kernels.gpu import gating, recurrent
-from moeray.kernels.ops import Batch, DeltaInputs, DeltaState
+from moeray.kernels.gpu import gating, recurrent, rings
+from moeray.kernels.gpu.streams import add_to_streams, read_streams, weigh_streams
+from moeray.kernels.ops import (
+    REWIND_TOKENS,
+    RING_ROWS,
+    Batch,
+    DeltaInputs,
+    DeltaState,
+    StreamWeighing,
+)
 
 TILE = 1024
 
@@ -26,15 +36,30 @@ class RecurrentOps:
     ) -> None:
         tokens, dims = x.shape
         tile = min(padded(dims), TILE)
-        grid, rows = (tokens, cdiv(dims, tile)), (x, x.stride(0))
-        where = history, history.stride(0), batch.positions, batch.slots
-        recurrent.convolve[grid](
-            *rows, taps, *where, out, out.stride(0), dims, len(taps), dilation, silu, tile
-        )
-        recurrent.remember[grid](
-            *rows, *where, batch.snapshots, dims, (len(taps) - 1) * dilation, tile
-        )
-        recurrent.advance[grid](*rows, *where, tokens, dims, tile)
+        rings.convolve[tokens, cdiv(dims, tile)](
+            *rings.arguments(x, history, batch), taps, out, out.stride(0),
+            history.shape[1], dims, len(taps), dilation, silu, tile,
+        )  # fmt: skip
+        self.remember(x, (len(taps) - 1) * dilation, history, batch)
+
+    def remember(self, x: Tensor, reach: int, ring: Tensor, batch: Batch) -> None:
+        (tokens, dims), rows = x.shape, ring.shape[1]
+        tile = min(padded(dims), TILE)
+        grid, where = (tokens, cdiv(dims, tile)), rings.arguments(x, ring, batch)
+        rings.fill_snapshots[grid](*where, batch.snapshots, rows, dims, reach, tile)
+        rings.advance[grid](*where, tokens, rows, dims, max(reach, REWIND_TOKENS), tile)
+
+    def compress(
+        self, x: Tensor, biases: Tensor, history: Tensor, batch: Batch, out: Tensor
+    ) -> None:
+        (tokens, dims), (group, width) = out.shape, biases.shape
+        span = width // dims * group
+        tile = gcd(dims, 4 * TILE // padded(span))
+        rings.compress[tokens, dims // tile](
+            *rings.arguments(x, history, batch), biases, out, out.stride(0),
+            history.shape[1], dims, group, span, padded(span), tile,
+        )  # fmt: skip
+        self.remember(x, span - 1, history, batch)
 
     def delta_rule(self, x: DeltaInputs, state: DeltaState, batch: Batch, out: Tensor) -> None:
         """Queries, keys and values share one stride. So do the gates, and the state's arrays."""
@@ -44,7 +69,8 @@ class RecurrentOps:
             x.rates, x.decays, x.rates.stride(0), x.decay_scales, x.decay_biases,
             state.matrices, state.folded, state.log, state.log.stride(0),
             batch.positions, batch.slots, batch.snapshots, tokens, out, out.stride(0),
-            x.keys.shape[1], heads, dims, x.tiled, padded(dims),
+            x.keys.shape[1], heads, dims, x.tiled,
+            float(x.decay_floor), state.log.shape[2] // RING_ROWS, padded(dims),
         )  # fmt: skip
 
     def gate(self, gates: Tensor, silu: bool, x: Tensor) -> None:
@@ -71,9 +97,29 @@ class RecurrentOps:
     def sum_streams(self, streams: Tensor, out: Tensor) -> None:
         torch.sum(streams, 1, out=out)
 
+    def weigh_streams(
+        self, streams: Tensor, products: Tensor, how: StreamWeighing, out: Tensor
+    ) -> None:
+        tokens, count, dims = streams.shape
+        weigh_streams[(tokens,)](
+            streams, streams.stride(0), products, products.stride(0), how.scales, how.biases,
+            float(how.eps), float(how.norm_eps), out, out.stride(0),
+            count, dims, products.shape[1], products.stride(1), out.shape[1] > count, how.rounds,
+            padded(count), min(padded(count * dims), 4 * TILE),
+        )  # fmt: skip
+
+    def read_streams(self, streams: Tensor, reads: Tensor, mixes: Tensor, out: Tensor) -> None:
+        tokens, count, dims = streams.shape
+        tile = min(padded(dims), TILE)
+        mixing = (mixes, mixes.stride(0)) if mixes.shape[1] else (None, 0)
+        read_streams[tokens, cdiv(dims, tile)](
+            streams, streams.stride(0), reads, reads.stride(0), *mixing, out, out.stride(0),
+            count, dims, padded(count), tile,
+        )  # fmt: skip
+
     def add_to_streams(self, x: Tensor, gates: Tensor, streams: Tensor) -> None:
         tokens, count, dims = streams.shape
-        gating.add_to_streams[tokens, count](
+        add_to_streams[tokens, count](
             x, x.stride(0), gates, gates.stride(0), streams, streams.stride(0),
             dims, padded(dims), num_warps=8,
         )  # fmt: skip

@@ -8,6 +8,7 @@ import torch
 import triton
 from torch import Tensor
 
+from moeray.kernels.activation import Activation
 from moeray.kernels.gpu import products
 from moeray.kernels.gpu.layout import Layout, layout_of
 from moeray.kernels.matrix import Matrix, codebook
@@ -24,6 +25,7 @@ class Stack:
     rows: int
     columns: int
     data: Tensor  # [matrices, bytes] uint8; the first axis may be strided
+    biases: Tensor | None = None  # of routed experts: [experts, rows], by id and not by matrix
 
     @classmethod
     def upload(cls, matrix: Matrix, device: torch.device, parts: int = 1) -> "Stack":
@@ -67,24 +69,28 @@ class Groups:
     pairs: Tensor  # token * lanes + lane, ordered by expert
 
 
-def multiply(stack: Stack, x: Tensor, out: Tensor, gated: bool = False) -> None:
-    """out[token, m] = matrix m @ x[token, m]. With `gated`, that times silu(out)."""
+def multiply(stack: Stack, x: Tensor, out: Tensor, activation: Activation | None = None) -> None:
+    """out[token, m] = matrix m @ x[token, m]. With `activation`, `out` holds the gates."""
     if len(x) <= VECTOR_TOKENS:
-        multiply_vectors(stack, x, out, gated)
+        multiply_vectors(stack, x, out, activation)
     else:
-        multiply_matrices(stack, x, out, gated)
+        multiply_matrices(stack, x, out, activation)
 
 
 def multiply_vectors(
-    stack: Stack, x: Tensor, out: Tensor, gated: bool, choices: Choices | None = None
+    stack: Stack,
+    x: Tensor,
+    out: Tensor,
+    activation: Activation | None,
+    choices: Choices | None = None,
 ) -> None:
     tokens, lanes = out.shape[:2]
     rows, chunks, warps = vector_tiles(stack, lanes)
     products.vector_product[tokens * triton.cdiv(stack.rows, rows), lanes](
         stack.data, stack.data.stride(0), stack.codebook,
         x, *x.stride()[:2], out, *out.stride()[:2], tokens,
-        choices and choices.ids, choices and choices.slots,
-        stack.layout, stack.rows, stack.columns, gated, rows, chunks,
+        choices and choices.ids, choices and choices.slots, stack.biases,
+        stack.layout, stack.rows, stack.columns, activation, rows, chunks,
         num_warps=warps,
     )  # fmt: skip
 
@@ -99,7 +105,11 @@ def vector_tiles(stack: Stack, lanes: int) -> tuple[int, int, int]:
 
 
 def multiply_matrices(
-    stack: Stack, x: Tensor, out: Tensor, gated: bool, groups: Groups | None = None
+    stack: Stack,
+    x: Tensor,
+    out: Tensor,
+    activation: Activation | None,
+    groups: Groups | None = None,
 ) -> None:
     tokens, lanes = out.shape[:2]
     each = tokens if groups is None else triton.cdiv(len(groups.pairs), len(groups.starts) - 1)
@@ -111,7 +121,8 @@ def multiply_matrices(
         stack.data, stack.data.stride(0), stack.codebook,
         x, *x.stride()[:2], out, *out.stride()[:2], tokens,
         groups and groups.members, groups and groups.starts, groups and groups.pairs,
-        stack.layout, stack.rows, stack.columns, gated, lanes,
+        stack.biases,
+        stack.layout, stack.rows, stack.columns, activation, lanes,
         rows, tile_tokens, gcd(stack.columns, columns),
         num_warps=warps,
     )  # fmt: skip

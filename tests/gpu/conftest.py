@@ -38,7 +38,7 @@ def few_programs(device, monkeypatch):
     """The interpreter's time goes by the count of programs, whatever their size."""
     if device.type == "cpu":
         monkeypatch.setattr("moeray.kernels.gpu.stack.PROGRAMS", 1)
-        monkeypatch.setattr("moeray.kernels.gpu.own_attention.PROGRAMS", 1)
+        monkeypatch.setattr("moeray.kernels.gpu.softmax.PROGRAMS", 1)
 
 
 @pytest.fixture

@@ -58,7 +58,7 @@ def paged_attention(heads, queries, cache, batch, lengths):
     own_queries = queries.split([new for new, _ in lengths])
     for own, pages, (_, total) in zip(own_queries, batch.page_table, lengths, strict=False):
         rows = cache[pages[: -(-total // PAGE_TOKENS)]].flatten(0, 1)[:total]
-        if heads.rope_dims:
+        if heads.latent:
             keys, values = rows[:, None], rows[:, None, : heads.value_dims]
         else:
             keys, values = rows.unflatten(1, (2, heads.kv_count, -1)).unbind(1)

@@ -14,11 +14,13 @@ from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.checkpoints.trades import Trades
 from moeray.workers.checkpoints.weights import WeightLoader
 from moeray.workers.errors import ExpertsUnavailable
+from moeray.workers.experts.in_process import InProcessExperts
 from moeray.workers.experts.mailbox import MailboxExperts, MailboxServer
 from moeray.workers.experts.shard import ExpertShard
 from moeray.workers.experts.staging import Stager
 from moeray.workers.experts.workers import ExpertWorkers
 from moeray.workers.gpu.load import load_on_gpus
+from moeray.workers.models.decoder import Decoder
 from moeray.workers.models.step import Span
 from moeray.workers.planning.planner import make_plan
 from tests.support.families import FAMILIES, HYBRIDS, random_model
@@ -97,6 +99,12 @@ def load(
     weights = WeightLoader(checkpoint, CpuOps(threads), threads)
     model = load_on_gpus(weights, plan, hosts, devices, stream_from=stream_from)
     return model, hosts
+
+
+def on_cpu(path, capacity):
+    checkpoint, threads = open_checkpoint(path)[0], ThreadPool(CPUS[:1])
+    experts = InProcessExperts(ExpertShard(checkpoint, threads))
+    return Decoder(WeightLoader(checkpoint, CpuOps(threads), threads), experts, capacity)
 
 
 def load_as_served_on(device, monkeypatch, edit=lambda model: None):

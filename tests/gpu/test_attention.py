@@ -17,15 +17,15 @@ from tests.gpu.reference import (
 )
 
 LATENT = Heads(4, 1, 512, 64, 0.12)
-GROUPED = Heads(4, 2, 64, 0, 0.3)
+GROUPED = Heads(4, 2, 64, None, 0.3)
 ODD_LATENT = Heads(20, 1, 96, 16, 0.3)
 DECODE = [(1, 1), (1, 64), (1, 65), (1, 150)]
 MIXED = [(3, 66), (1, 130), (2, 2)]
 
 
 def problem(heads, lengths, random, device, pages=8):
-    dims = heads.value_dims + heads.rope_dims
-    cache = random(pages, PAGE_TOKENS, dims if heads.rope_dims else 2 * heads.kv_count * dims)
+    dims = heads.value_dims + (heads.rope_dims or 0)
+    cache = random(pages, PAGE_TOKENS, dims if heads.latent else 2 * heads.kv_count * dims)
     queries = random(sum(new for new, _ in lengths), heads.count, dims).bfloat16()
     out = unwritten(device, len(queries), heads.count, heads.value_dims, dtype=torch.bfloat16)
     return queries, cache.bfloat16(), paged_batch(lengths, device, pages), out
@@ -49,8 +49,14 @@ def test_our_kernel_reads_8_bit_rows(ops, heads, random):
     check(ops, heads, MIXED, random, kv_dtype="q8")
 
 
+def test_mla_without_rope_never_asks_flashinfer(device, random, caplog):
+    ops = CudaOps(device, 0, graph_tokens=0)
+    check(ops, Heads(4, 1, 512, 0, 0.12), MIXED, random)
+    assert (ops.attention.kernels, caplog.records) == ("triton", [])
+
+
 def test_our_kernel_attends_without_splitting_keys(ops, random, monkeypatch):
-    monkeypatch.setattr("moeray.kernels.gpu.own_attention.PROGRAMS", 1)
+    monkeypatch.setattr("moeray.kernels.gpu.softmax.PROGRAMS", 1)
     check(ops, LATENT, MIXED, random)
 
 
@@ -64,7 +70,7 @@ def test_flashinfer_attends(cuda, heads, lengths, random):
 
 @pytest.mark.parametrize("kernels", ["flashinfer", "triton"])
 @pytest.mark.parametrize(
-    "heads", [Heads(128, 1, 512, 64, 0.12), Heads(16, 8, 64, 0, 0.3)], ids=["mla", "gqa"]
+    "heads", [Heads(128, 1, 512, 64, 0.12), Heads(16, 8, 64, None, 0.3)], ids=["mla", "gqa"]
 )
 def test_one_graph_serves_every_length(cuda, heads, kernels, random):
     ops = CudaOps(cuda, 0, flashinfer=kernels == "flashinfer")

@@ -16,8 +16,9 @@ SHARED_KIB = {"80": 163, "86": 99, "89": 99, "90": 227, "120": 99}  # that a pro
 KERNELS = {
     *("vector_product", "matrix_product", "embed", "rms_norm", "rotate", "store", "route"),
     *("divide", "combine", "_attend", "_merge", "post", "collect", "layer_norm"),
-    *("_unpack", "_gather", "_attend_chunk", "_score", "_count", "_pick", "defer"),
-    *("convolve", "remember", "advance", "delta_rule", "gate", "gate_by_match", "add_to_streams"),
+    *("_unpack", "_gather", "_attend_chunk", "_score", "count", "pick", "defer"),
+    *("convolve", "fill_snapshots", "advance", "delta_rule", "gate", "gate_by_match"),
+    *("add_to_streams", "weigh_streams", "read_streams", "compress", "_attend_window", "add_rows"),
 }
 
 

@@ -17,12 +17,13 @@ KV_DTYPES = pytest.mark.parametrize("kv_dtype", ["bf16", "q8"])
 class Problem:
     """Each row ends in an index key."""
 
-    def __init__(self, lengths, kv_dtype, device, random):
+    def __init__(self, lengths, kv_dtype, device, random, rope=ROPE):
+        self.rope = rope
         pages = sum(-(-total // PAGE_TOKENS) for _, total in lengths)
         self.batch = paged_batch(lengths, device, pages)
-        rows = random(pages, PAGE_TOKENS, RANK + ROPE + INDEX_DIMS)
+        rows = random(pages, PAGE_TOKENS, RANK + rope + INDEX_DIMS)
         self.cache, self.values = as_cache(rows, kv_dtype)
-        self.queries = random(len(self.batch.owners), HEADS, NOPE + ROPE)
+        self.queries = random(len(self.batch.owners), HEADS, NOPE + rope)
         self.out = unwritten(device, len(self.queries), HEADS, DIMS)
         absorb, self.to_keys = packed("Q8_0", HEADS * RANK, NOPE)
         value, self.to_values = packed("Q4_0", HEADS * DIMS, RANK, seed=1)
@@ -38,8 +39,8 @@ class Problem:
         for token, rows in enumerate(self.rows_seen()):
             if chosen is not None:
                 rows = rows[chosen[token, : len(rows)].cpu()]
-            latents, turned, _ = rows.split([RANK, ROPE, INDEX_DIMS], 1)
-            query, rotated = self.queries[token].cpu().double().split([NOPE, ROPE], 1)
+            latents, turned, _ = rows.split([RANK, self.rope, INDEX_DIMS], 1)
+            query, rotated = self.queries[token].cpu().double().split([NOPE, self.rope], 1)
             keys = latents @ self.to_keys.view(HEADS, RANK, NOPE)
             values = latents @ self.to_values.view(HEADS, DIMS, RANK).mT
             scores = (keys @ query[..., None])[..., 0] + rotated @ turned.T
@@ -49,16 +50,20 @@ class Problem:
 
 @KV_DTYPES
 @pytest.mark.parametrize(
-    ("lengths", "absorbed"),
-    [([(150, 150)], 0), ([(1, 70), (3, 3), (20, 200), (131, 330)], 4)],
-    ids=["fresh", "mixed"],
+    ("lengths", "absorbed", "rope"),
+    [
+        ([(150, 150)], 0, ROPE),
+        ([(1, 70), (3, 3), (20, 200), (131, 330)], 4, ROPE),
+        ([(2, 70), (20, 200)], 2, 0),
+    ],
+    ids=["fresh", "mixed", "no rope"],
 )
 def test_long_spans_are_expanded_in_chunks(
-    device, lengths, absorbed, kv_dtype, random, few_programs, monkeypatch
+    device, lengths, absorbed, rope, kv_dtype, random, few_programs, monkeypatch
 ):
-    monkeypatch.setattr("moeray.kernels.gpu.ops.EXPAND_TOKENS", 20)
+    monkeypatch.setattr("moeray.kernels.gpu.attention_ops.EXPAND_TOKENS", 20)
     ops = CudaOps(device, 140_000, graph_tokens=0, flashinfer=False)  # room for 128 keys
-    p, attend, seen = Problem(lengths, kv_dtype, device, random), ops.attend, []
+    p, attend, seen = Problem(lengths, kv_dtype, device, random, rope), ops.attend, []
     monkeypatch.setattr(ops, "attend", lambda *args: seen.extend(args[1]) or attend(*args))
     ops.scratch.take(torch.uint8, (ops.scratch.nbytes,))[0].fill_(255)  # no numbers
     ops.run(
@@ -93,7 +98,7 @@ def whole_numbers(p, kv_dtype, heads, random):
 def test_the_best_positions_are_chosen_and_attended(device, kv_dtype, splits, random, monkeypatch):
     monkeypatch.setattr("moeray.kernels.gpu.indexer.SPLITS", splits)
     monkeypatch.setattr("moeray.kernels.gpu.indexer.PROGRAMS", 20)
-    monkeypatch.setattr("moeray.kernels.gpu.own_attention.PROGRAMS", 10)
+    monkeypatch.setattr("moeray.kernels.gpu.softmax.PROGRAMS", 10)
     ops = CudaOps(device, 60_000, graph_tokens=0, flashinfer=False)  # for some tokens at a time
     p = Problem([(1, 1), (2, 71), (2, 2200)], kv_dtype, device, random)
     cache, values, chosen = p.cache, p.values, ops.zeros((5, 70), "int32")
@@ -103,7 +108,7 @@ def test_the_best_positions_are_chosen_and_attended(device, kv_dtype, splits, ra
     assert torch.equal(chosen.cpu(), best_positions(p, queries, weights, 70))
 
     p.cache, p.values = cache, values
-    ops.attend_sparse(p.queries, p.up, p.cache, p.batch, chosen, SCALE, p.out)
+    ops.attend_sparse(p.queries, p.up, p.cache, p.batch, chosen, 1, SCALE, p.out)
     p.check(chosen)
 
 

@@ -1,6 +1,7 @@
 """The plan against what loading and a full step really take."""
 
 import gc
+from functools import partial
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from moeray.workers.models.step import Span
 from moeray.workers.planning.plan import RING_SLOTS
 from tests.gpu.rig import load
 from tests.support.mtp import MtpReference
+from tests.support.stateful_mtp import MTP_REFERENCES
 
 
 def storages():
@@ -26,11 +28,18 @@ def storages():
         ("v2", "BF16", {}),
         ("glm", None, {"mtp": True, "hot_experts": 2}),
         ("granite", "Q8_0", {"hot_experts": 2, "kv_dtype": "q8", "gpu_bytes": [2 << 30] * 2}),
+        ("gpt-oss", None, {"hot_experts": 2, "gpu_layers": 1}),
+        ("v4", None, {"mtp": True, "kv_dtype": "q8"}),
+        ("glm-5.3", None, {"mtp": True}),
+        ("v4.1", None, {"gpu_bytes": [2 << 30] * 2}),
     ],
 )
 def test_the_plan_counts_every_tensor(models, family, type, settings, tmp_path, monkeypatch):
     monkeypatch.setattr(KernelInterface, "__getitem__", lambda *_: lambda *_, **__: None)
-    path = models.gguf(family, type=type) if type else MtpReference(family).save(tmp_path)
+    if not settings.get("mtp"):
+        path = models.gguf(family, type=type) if type else models.folder(family)
+    else:
+        path = MTP_REFERENCES.get(family, partial(MtpReference, family))().save(tmp_path)
     cards = []
     gc.collect()
     before = storages()
@@ -40,11 +49,13 @@ def test_the_plan_counts_every_tensor(models, family, type, settings, tmp_path, 
     taken = sum(s.nbytes() for at, s in storages().items() if at not in before)
     mailboxes = sum(Mailbox(address).shape.bytes for address in hosts.addresses)
     flashinfer = (GRAPH_TOKENS * (1 + model.spec.mtp) + 1) * WRAPPER_BYTES
+    flashinfer *= any(mixer.planned_on_gpu() for mixer in model.spec.mixers)
     # The host's halves of the rings and its mailboxes are tensors too.
     planned = (
         c.tensor_bytes - flashinfer + RING_SLOTS * c.ring_slot_bytes + mailboxes for c in cards
     )
     assert taken == pytest.approx(sum(planned), abs=32 << 10)
 
+    model.warm_up()
     count = model.capacity.step_tokens  # `Scratch` raises if it is too small
     assert len(model.forward([Span([0] * count, 0, range(count // 64))])) == 1

@@ -140,7 +140,7 @@ def test_other_kinds_of_model_also_without_a_gpu(device, family, changes, tmp_pa
 
 def test_two_cards_share_the_expert_workers(device, tmp_path, few_programs, monkeypatch):
     """Each streams, then writes to the same mailbox. The rows are q8, and the prompt expanded."""
-    monkeypatch.setattr("moeray.kernels.gpu.ops.EXPAND_TOKENS", 18)
+    monkeypatch.setattr("moeray.kernels.gpu.attention_ops.EXPAND_TOKENS", 18)
     folder, reference = save_tiny("v3", tmp_path, first_k_dense_replace=0)
     tokens, expected = oracle(reference, 20)
     model, hosts = load(folder, device, gpu_bytes=TWO_CARDS, stream_from=17, kv_dtype="q8")

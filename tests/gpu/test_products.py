@@ -2,8 +2,8 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from torch.nn.functional import silu
 
+from moeray.kernels.activation import SWIGLU, Activation
 from moeray.kernels.gpu.stack import Stack, multiply
 from moeray.kernels.matrix import FORMATS, pack
 from tests.gpu.reference import BFLOAT16, EXACT, assert_near, unwritten
@@ -54,14 +54,18 @@ def test_the_vector_kernel_is_exact_for_tiny_and_huge_activations(ops, size, ran
     assert_near(out, x.cpu().double() @ weights.T, EXACT)
 
 
-@pytest.mark.parametrize("tokens", [2, 5, 130, 300])
-def test_mlp(ops, tokens, random):
+@pytest.mark.parametrize(
+    ("tokens", "how"),
+    [*((n, SWIGLU) for n in (2, 5, 130, 300)), *((n, Activation(0.5, 1.702, 1)) for n in (2, 5))],
+)
+def test_mlp(ops, tokens, how, random):
     shapes = (("Q4_K", 96, 256), ("Q6_K", 96, 256), ("Q5_0", 64, 96))
     matrices, (gate, up, down) = zip(*(packed(*shape) for shape in shapes), strict=True)
     x, out = random(tokens, 256), unwritten(ops.device, tokens, 64)
-    ops.mlp(x, *map(ops.place, matrices), out)
+    ops.mlp(x, *map(ops.place, matrices), how, out)
     x = x.cpu().double()
-    expected = (silu(x @ gate.T) * (x @ up.T)) @ down.T
+    gates, ups = (x @ gate.T).clamp(max=how.limit), (x @ up.T).clamp(-how.limit, how.limit)
+    expected = (gates * (how.gain * gates).sigmoid() * (ups + how.shift)) @ down.T
     assert_near(out, expected, EXACT if tokens == 2 else 3 * BFLOAT16)
 
 

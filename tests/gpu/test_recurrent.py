@@ -21,8 +21,9 @@ TINY = {
         lambda ops: Convolution(ops, 96, taps=4, dilation=3, silu=True),
         lambda ops: DeltaRule(ops, 1, 2, 32, tiled=False),
         pytest.param(lambda ops: DeltaRule(ops, 2, 4, 96, tiled=True), marks=pytest.mark.slow),
+        lambda ops: DeltaRule(ops, 2, 2, 32, tiled=False, floor=-5.0),
     ],
-    ids=["convolution", "delta rule", "tiled delta rule"],
+    ids=["convolution", "delta rule", "tiled delta rule", "decays by channel"],
 )
 def test_steps_leave_no_trace_of_what_is_taken_back(ops, make):
     check_steps(make(ops), 0, 90, sizes=(1, 9, 16, 17, 40))

@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
 import torch
+from torch.nn.functional import softplus
 
 from moeray.kernels import kv
+from moeray.kernels.gpu.ops import CudaOps
 from moeray.kernels.ops import PAGE_TOKENS
 from moeray.workers.spec import Routing
 from tests.gpu.reference import EXACT, as_cache, assert_near, paged_batch, unwritten
@@ -72,6 +74,7 @@ ROUTINGS = {
     "v2": Routing(160, 6, "softmax", False, 16.0, groups=8, kept_groups=3),
     "v3": Routing(256, 8, "sigmoid", True, 2.5, groups=8, kept_groups=4, group_best=2),
     "k2": Routing(384, 8, "sigmoid", True, 2.827),
+    "v4": Routing(256, 6, "sqrtsoftplus", True, 1.5),
 }
 
 
@@ -85,7 +88,11 @@ def route(ops, logits, bias, routing):
 @pytest.mark.parametrize("routing", ROUTINGS.values(), ids=ROUTINGS)
 def test_routing_takes_the_best_experts_of_the_best_groups(ops, routing, random):
     logits, bias = random(6, routing.experts), random(routing.experts) / 100
-    scores = logits.sigmoid() if routing.scoring == "sigmoid" else logits.softmax(1)
+    scores = {
+        "sigmoid": logits.sigmoid(),
+        "softmax": logits.softmax(1),
+        "sqrtsoftplus": softplus(logits).sqrt(),
+    }[routing.scoring]
     ranks = (scores + bias).unflatten(1, (routing.groups, -1))
     merit = ranks.topk(routing.group_best).values.sum(2)
     dropped = merit < merit.topk(routing.kept_groups).values[:, -1:]
@@ -105,3 +112,30 @@ def test_logits_that_are_not_numbers_choose_experts_that_exist(ops, routing):
     logits = unwritten(ops.device, 1, routing.experts)
     ids, _ = route(ops, logits, ops.zeros((routing.experts,)), routing)
     assert ids.min() >= 0 and ids.max() < routing.experts
+
+
+def test_a_table_routes_by_token(ops, random):
+    logits, table = 15 * random(3, 24), random(5, 24).argsort()[:, :6].contiguous()
+    tokens = torch.tensor([4, 0, 2], dtype=torch.int32, device=ops.device)
+    ids, weights = ops.zeros((3, 6), "int32"), unwritten(ops.device, 3, 6)
+    routing = Routing(24, 6, "sqrtsoftplus", True, 1.5)
+    ops.route_by_token(logits, table.float(), tokens, routing, ids, weights)
+    shares = softplus(logits).sqrt().gather(1, table[tokens])
+    assert torch.equal(ids.long(), table[tokens])
+    assert_near(weights, 1.5 * shares / shares.sum(1, keepdim=True), EXACT)
+
+
+def test_rows_are_added_but_for_negative_ids(ops, random):
+    table, weights, out = random(5, 1056), random(2, 3), random(2, 1088)[:, 32:]
+    ids = torch.tensor([[4, -1, 0], [2, 3, -1]], dtype=torch.int32, device=ops.device)
+    expected = out + torch.einsum("tk,tkd->td", weights * (ids >= 0), table[ids])
+    ops.add_rows(table, ids, weights, out)
+    assert_near(out, expected, EXACT)
+
+
+def test_a_strided_target_is_written_through_the_scratch_memory(device, random):
+    ops, values, rows = CudaOps(device, 1024, 0, False), random(7, 96), random(7, 128)
+    expected = torch.cat([rows[:, :32], values], 1)
+    ops.write(values.cpu().numpy(), rows[:, 32:])
+    assert torch.equal(rows, expected)
+    assert torch.equal(ops.scratch.take(torch.float32, (96,))[0], values[-1])

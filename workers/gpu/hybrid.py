@@ -8,10 +8,9 @@ from torch import Tensor
 from moeray.kernels.gpu.experts import Parts, divide
 from moeray.kernels.gpu.limits import GRAPH_TOKENS
 from moeray.kernels.gpu.ops import CudaOps
-from moeray.workers.experts.packed import PackedExpert
 from moeray.workers.gpu.hot import HotExperts
 from moeray.workers.gpu.mailbox import GpuMailbox
-from moeray.workers.gpu.resident import ResidentExperts, stacks_of
+from moeray.workers.gpu.resident import LayerExperts, ResidentExperts
 from moeray.workers.gpu.ring import Ring
 from moeray.workers.models.experts import Experts
 from moeray.workers.spec import ModelSpec
@@ -30,14 +29,14 @@ class HybridExperts:
         ops: CudaOps,
         spec: ModelSpec,
         step_tokens: int,
-        packed: Mapping[int, PackedExpert],
+        layers: Mapping[int, LayerExperts],
         residents: Mapping[int, ResidentExperts],
         ring: Ring,
         relay: Experts,
         mailbox: GpuMailbox | None,
     ) -> None:
         self._ops, self._experts = ops, spec.routing.experts
-        self._packed, self.residents, self.ring = packed, residents, ring
+        self._layers, self.residents, self.ring = layers, residents, ring
         self._relay, self.mailbox = relay, mailbox
         self.hot = HotExperts(spec, residents, ring, ops.device)
         self._elsewhere = ops.zeros((step_tokens, spec.routing.active), "int32")
@@ -64,9 +63,10 @@ class HybridExperts:
         workers = self._workers_for(resident, len(ids))
         if workers and not resident:
             return workers.wait(out)
-        parts = Parts(self._ops.scratch, hidden, ids, self._experts, self._packed[layer].width)
+        own = self._layers[layer]
+        parts = Parts(self._ops.scratch, hidden, ids, self._experts, own.packed.width)
         if resident:
-            parts.compute(resident.stacks, resident.members, resident.places)
+            parts.compute(own.stacks(resident.rows), resident.members, resident.places)
         if workers:
             workers.wait(out)
             return parts.combine(weights, out, self._elsewhere)
@@ -82,8 +82,8 @@ class HybridExperts:
         return self._relay if tokens < self.stream_from else None
 
     def _stream(self, layer: int, resident: ResidentExperts | None, parts: Parts) -> None:
-        packed = self._packed[layer]
+        own = self._layers[layer]
         cold = np.setdiff1d(np.arange(self._experts), resident.held if resident else []).tolist()
-        for members, rows in self.ring.carry(layer, packed, cold):
-            parts.compute(stacks_of(packed, rows), members)
+        for members, rows in self.ring.carry(layer, own.packed, cold):
+            parts.compute(own.stacks(rows), members)
             self.streamed_bytes += rows.numel()

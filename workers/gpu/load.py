@@ -14,7 +14,7 @@ from moeray.workers.gpu.hybrid import HybridExperts
 from moeray.workers.gpu.mailbox import GpuMailbox
 from moeray.workers.gpu.model import GpuDecoder, GpuModel, select
 from moeray.workers.gpu.relay import Relay
-from moeray.workers.gpu.resident import ResidentExperts
+from moeray.workers.gpu.resident import LayerExperts, ResidentExperts
 from moeray.workers.gpu.ring import Ring
 from moeray.workers.gpu.threshold import measure_threshold
 from moeray.workers.planning.plan import CardPlan, Plan
@@ -56,9 +56,8 @@ def load_on_gpus(
                 resident.load(weights.layer(layer))
 
         relay = Relay(ops, workers.experts)
-        experts = HybridExperts(
-            ops, spec, step_tokens, card.packed, residents, ring, relay, mailbox
-        )
+        layers = {at: LayerExperts(weights.layer(at), own) for at, own in card.packed.items()}
+        experts = HybridExperts(ops, spec, step_tokens, layers, residents, ring, relay, mailbox)
         if stream_from is not None:
             experts.stream_from = stream_from
         elif on_host and not workers.remote:  # before the KV pool takes the room that this needs
