@@ -209,7 +209,7 @@ class HyperConnections:
 
     def parts(self, hidden: int) -> int:
         """Into which the projection that makes those weights is cut."""
-        return self.count * hidden // math.gcd(hidden, 1024)
+        return self.count * hidden // math.gcd(self.count * hidden, 1024)
 
 
 @dataclass(frozen=True)

@@ -139,6 +139,7 @@ def _glm(model, folder: Path):
         "short_conv_kernel_size": text.pop("linear_conv_kernel_dim"),
         "gate_lower_bound": text.pop("linear_lower_bound"),
     }
+    text["layer_types"] = [k.replace("indexed", "deepseek_sparse") for k in text["layer_types"]]
     text |= {"mla_use_nope": True, "first_k_dense_replace": text["mlp_layer_types"].count("dense")}
     (folder / "config.json").write_text(json.dumps(config))
     edit_json(folder / "config.json", quantization_config=fp8_settings(128))

@@ -16,7 +16,7 @@ from moeray.workers.checkpoints.stored import StoredTensor
 from moeray.workers.checkpoints.vocabulary import Vocabulary, gguf_vocabulary
 from moeray.workers.errors import UserError
 
-_SIDE_FILES = "mmproj", "mtp-"
+_SIDE_FILE = re.compile(r"mmproj|(mtp|dspark|dflash|eagle3)-|(.*[-._])?imatrix(_\w+)?\.gguf$")
 _SHARD = re.compile(r"(.*)-\d{5}-of-(?!00000)(\d{5})\.gguf", re.DOTALL)
 
 
@@ -35,8 +35,8 @@ def model_name(path: Path) -> str:
 
 
 def first_shards(files: Iterable[Path]) -> list[Path]:
-    """One file for each model. Others hold only a vision tower, or multi-token prediction."""
-    return sorted({shards(file)[0] for file in files if not file.name.startswith(_SIDE_FILES)})
+    """One file for each model. Others hold a vision tower, a drafter or an importance matrix."""
+    return sorted({shards(file)[0] for file in files if not _SIDE_FILE.match(file.name)})
 
 
 def open_gguf(path: Path, mtp: bool = False) -> tuple[Checkpoint, Vocabulary]:
@@ -55,7 +55,8 @@ def open_gguf(path: Path, mtp: bool = False) -> tuple[Checkpoint, Vocabulary]:
 
     architecture = metadata.get("general.architecture", str)
     family = family_of_gguf(architecture, metadata.path)
-    found = {usual_name(name, family.tensor_names): tensor for name, tensor in saved.items()}
+    # Some conversions keep a drafter under its published names.
+    found = {usual_name(n, family.tensor_names): t for n, t in saved.items() if n[:4] != "mtp."}
     keys = metadata.under(architecture)
     tokens = metadata.get("tokenizer.ggml.tokens", list)
     config = {

@@ -110,7 +110,7 @@ def _download(repo: str, quant: str | None, fetch: Fetch) -> Path:
         # The weights come last: a model may be refused first, and with them the cache is whole.
         folder = fetch(repo, [name for name in _SETTINGS_FILES if name in names])
         config, family = read_config(folder)
-        family.design(config)
+        family.design(family.complete(config))
         return fetch(repo, [str(file.relative_to(folder)) for file in weight_files(folder)])
 
     files = [Path(name) for name in names if name.endswith(".gguf")]

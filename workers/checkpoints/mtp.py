@@ -20,8 +20,8 @@ def with_mtp_layer(source: Path, design: Design, found: Mapping[str, StoredTenso
         raise UserError(
             f"--speculate mtp needs a multi-token prediction layer, and {source} has none after "
             f"its {spec.layers} layers. Only DeepSeek V3, GLM-4.5, Qwen3-Next and their successors "
-            "publish one, and many conversions drop it. Use a checkpoint that keeps it, put its "
-            "mtp-*.gguf beside a GGUF, or use --speculate ngram."
+            "publish one, some only another kind of drafter, and many conversions drop it. Use a "
+            "checkpoint that keeps it, put its mtp-*.gguf beside a GGUF, or use --speculate ngram."
         )
     mixers = *spec.mixers, design.mtp_mixer or spec.mixers[0]
     dense_layers = spec.dense_layers + (not spec.expert_layers)

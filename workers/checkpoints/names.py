@@ -24,14 +24,14 @@ _WITHIN_LAYER = {
 }
 _EXPERT_PARTS = {f"{part}_proj": part for part in _PARTS} | {"w1": "gate", "w3": "up", "w2": "down"}
 _IN_LAYER = re.compile(r"(?:model\.layers|model\.blocks|layers|blk)\.(\d+)\.(.*)")
-_IN_MTP = re.compile(r"^(model\.)?mtp\.((layers\.)?0\.)?")
+_IN_MTP = re.compile(r"^(?:model\.)?mtp\.(?:(?:layers\.)?(\d{1,4})\.)?")
 _ONE_EXPERT = re.compile(rf".*\.experts\.(\d+)\.({'|'.join(_EXPERT_PARTS)})")
 
 
 def usual_name(name: str, own_names: Mapping[str, str], mtp_layer: int = 0) -> str:
     """A name that has no counterpart is kept, and refused later. `own_names` are a family's."""
     name = name.replace("language_model.", "", 1).removesuffix(".weight")
-    name = _IN_MTP.sub(f"blk.{mtp_layer}.", name)
+    name = _IN_MTP.sub(lambda mtp: f"blk.{mtp_layer + int(mtp[1] or 0)}.", name)
     if not (match := _IN_LAYER.fullmatch(name)):
         outer = name if name.startswith(("model.", "lm_head")) else f"model.{name}"
         return own_names.get(outer) or _OUTER.get(outer, name)

@@ -56,7 +56,7 @@ def open_safetensors(folder: Path, mtp: bool = False) -> tuple[Checkpoint, Vocab
     files = weight_files(folder)
     saved = {name: tensor for file in files for name, tensor in _read_header(file).items()}
     require_whole_files(saved.values())
-    config, saved = family.convert(config, saved)
+    config, saved = family.convert(family.complete(config), saved)
     design = family.design(config)
     found = {
         usual_name(name, family.tensor_names, design.spec.layers): tensor

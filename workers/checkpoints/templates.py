@@ -13,7 +13,7 @@ _FORMATS = {
     **dict.fromkeys(("deepseek_v4", "deepseek4"), "deepseek-v4"),
     **dict.fromkeys(("deepseek_v41", "deepseek41"), "deepseek-v4.1"),
 }
-_REVISED = re.compile(r"(?<![0-9a-f])0731(?![0-9a-f])")  # and not part of a commit's hash
+_REVISED = re.compile(r"(?<![0-9a-f])(0731|0813)(?![0-9a-f])")  # and not part of a commit's hash
 
 
 def folder_template(settings: Fields) -> str | None:
@@ -47,7 +47,7 @@ def gguf_format(metadata: Fields) -> str | None:
 
 
 def _format(kind: str, name: str) -> str | None:
-    """V4's release of 0731 words its efforts differently, and none of its settings says so."""
+    """V4-Flash-0731 and V4-Pro-0813 word their efforts differently, and no setting says so."""
     found = _FORMATS.get(kind)
     return f"{found}-0731" if found == "deepseek-v4" and _REVISED.search(name) else found
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moeray.kernels.cpu import ThreadPool
-from moeray.kernels.matrix import Matrix, allocate, pack, packed_bytes
+from moeray.kernels.matrix import PANEL_ROWS, Matrix, allocate, pack, packed_bytes
 from moeray.kernels.ops import Ops, Tensor, Weights
 from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.quantize import Quantize, packed_format
@@ -70,6 +70,12 @@ class WeightLoader:
     def packed(self, name: str, rows: NDArray[np.intp] | slice = EVERY_ROW) -> Matrix:
         tensor, (stored, to) = self._counted(name), self.formats(name)
         return self._pack_rows(stored, tensor.raw()[rows], tensor.columns, to)
+
+    def packed_in_parts(self, name: str, parts: int) -> Matrix:
+        tensor, (stored, to) = self._counted(name), self.formats(name)
+        padded = np.pad(tensor.raw(), ((0, -tensor.rows % PANEL_ROWS), (0, 0)))
+        raw = np.concatenate(np.split(padded, parts, axis=1))
+        return self._pack_rows(stored, raw, tensor.columns // parts, to)
 
     def pack(self, values: NDArray[np.float32], format: str) -> Matrix:
         values = np.ascontiguousarray(values)

@@ -3,13 +3,10 @@
 From the streams come each sublayer's weights: to read them, to write to them and to mix them.
 """
 
-import numpy as np
-
-from moeray.kernels.matrix import PANEL_ROWS
 from moeray.kernels.ops import Ops, StreamWeighing, Tensor
 from moeray.workers.models.buffers import Buffers
 from moeray.workers.models.mixers.mixer import by_head
-from moeray.workers.models.weights import FLOAT_FORMATS, WeightSource
+from moeray.workers.models.weights import WeightSource
 from moeray.workers.spec import HyperConnections, ModelSpec, Weight
 
 
@@ -45,7 +42,7 @@ class HyperConnection:
             ops.read_streams(streams, reads, mixes, out)
         elif self._first:  # no sublayer has weighed the streams yet
             ops.copy(streams[:, 0], out)
-            ops.read_streams(streams, reads, mixes, b.update)
+            ops.read_streams(streams, reads, mixes, b.update)  # only for the mix
         else:
             ops.read_streams(streams, handed_on, mixes, out)
         if self._streams.lags and self._weigher:
@@ -63,10 +60,7 @@ class _Weigher:
 
     def __init__(self, weights: WeightSource, streams: HyperConnections, name: str) -> None:
         count, self._parts = streams.count, streams.parts(weights.spec.hidden)
-        matrix, (format, _) = weights.floats(f"{name}_fn"), weights.formats(f"{name}_fn")
-        padded = np.pad(matrix, ((0, PANEL_ROWS - len(matrix)), (0, 0)))
-        by_part = np.concatenate(np.split(padded, self._parts, axis=1))
-        packed = weights.pack(by_part, format if format in FLOAT_FORMATS else "F32")
+        packed = weights.packed_in_parts(f"{name}_fn", self._parts)
         self._matrix = weights.ops.place(packed, self._parts)
         scales = weights.floats(f"{name}_scale").ravel()
         self._how = StreamWeighing(

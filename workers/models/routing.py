@@ -1,6 +1,7 @@
 """Which routed experts a token gets, and how much of each."""
 
 from moeray.kernels.ops import Ops, Tensor
+from moeray.workers.errors import UserError
 from moeray.workers.models.buffers import Buffers
 from moeray.workers.models.weights import WeightSource
 
@@ -18,7 +19,7 @@ class ExpertRouter:
         self._choice_biases = optional("exp_probs_b", -1)
         if self._choice_biases is None:
             self._choice_biases = weights.ops.zeros((spec.routing.experts,))
-        self._by_token = optional("ffn_gate_tid2eid", spec.vocab_size, -1)
+        self._by_token = _token_routes(weights) if "ffn_gate_tid2eid" in weights else None
         self._output_biases = optional("ffn_down_biases", -1, spec.hidden)
 
     def route(self, ops: Ops, b: Buffers, hidden: Tensor) -> None:
@@ -37,3 +38,10 @@ class ExpertRouter:
             return
         for ids in (b.expert_ids, b.late_ids)[: 1 + self._defers]:
             ops.add_rows(self._output_biases, ids, b.expert_weights, b.update)
+
+
+def _token_routes(weights: WeightSource) -> Tensor:
+    ids, spec = weights.floats("ffn_gate_tid2eid"), weights.spec
+    if not 0 <= ids.min() <= ids.max() < spec.routing.experts:
+        raise UserError("The model routes tokens to experts that it lacks. Download it again.")
+    return weights.constant(ids.reshape(spec.vocab_size, -1))

@@ -57,4 +57,7 @@ class WeightSource(Protocol):
 
     def packed(self, name: str, rows: NDArray[np.intp] | slice = ...) -> Matrix: ...
 
+    def packed_in_parts(self, name: str, parts: int) -> Matrix:
+        """Its columns in equal runs, one below the other. Each is padded to a panel's rows."""
+
     def pack(self, values: NDArray[np.float32], format: str) -> Matrix: ...

@@ -15,7 +15,7 @@ KeyHeads key_heads_of(Heads queries, int row_dims) {
   return {count, row_dims / 2};
 }
 
-// A piece for each token. Its window starts a page, so its sums do not depend on its step.
+// A piece for each token. Its window starts a page, so it needs no mask.
 std::vector<Piece> lay_out_windows(Cpu& cpu, const SlidingWindow& window, const SlotBatch& slots) {
   const Ring ring(window.rows, window.size - 1, window.ring, slots);
   const auto start_of = [&](int position) {

@@ -2,17 +2,19 @@
 
 import json
 import os
+from pathlib import Path
 
 import psutil
 import pytest
 
+from moeray.workers.checkpoints.gguf_model import first_shards
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.checkpoints.trades import Trades
 from moeray.workers.engine.context_shift import ContextShift
 from moeray.workers.errors import UserError
 from moeray.workers.models.step import Span
-from tests.support import v41
-from tests.support.edits import copy_folder, edit_json
+from tests.support import published, v41
+from tests.support.edits import copy_folder, edit_json, edit_tensors
 from tests.support.families import STATEFUL
 from tests.support.mtp import guess_each
 from tests.support.oracle import INT8_LIMITS, assert_right, log_softmax, logprobs, random_tokens
@@ -106,3 +108,26 @@ def test_settings_that_cannot_run_are_refused(models, tmp_path, family, changes,
     edit_json(path, **{"text_config": text | changes} if text else changes)
     with pytest.raises(UserError, match=cause):
         open_checkpoint(path.parent)
+
+
+def test_drafters_and_importance_matrices_are_not_taken_for_the_model():
+    names = "dspark-a-Q8_0", "eagle3-a-Q8_0", "dflash-a", "imatrix", "a.imatrix", "imatrix_unsloth"
+    models = [Path("Q8_0/a-Q8_0.gguf"), Path("a-imatrix-IQ4_XS.gguf")]
+    assert first_shards([*models, *(Path(f"{name}.gguf") for name in names)]) == sorted(models)
+
+
+def test_a_requantized_file(llama_cpp, tmp_path, models):
+    """`llama-quantize` rounds even V4's stream weights and position biases."""
+    reference = published.publish("v4", models.reference("v4"), tmp_path)
+    path = llama_cpp.quantize(
+        llama_cpp.convert(tmp_path, tmp_path / "a.gguf"), tmp_path / "b.gguf", "Q8_0"
+    )
+    assert open_checkpoint(path)[0].tensors["blk.0.hc_attn_fn"].format == "Q8_0"
+    assert_right(logprobs(reference, TOKENS), logits(run(path), TOKENS), 0.1, 0.5)
+
+
+def test_a_route_to_no_expert_is_refused_while_loading(models, tmp_path):
+    folder = copy_folder(models.folder("v4"), tmp_path)
+    edit_tensors(folder, lambda tensors: tensors["model.layers.0.ffn.gate.tid2eid"][-1].fill_(16))
+    with pytest.raises(UserError, match="experts that it lacks"):
+        run(folder)

@@ -90,4 +90,5 @@ DEEPSEEK_V41 = Family(
         "attn.indexer.k_norm": "indexer.k_norm",
     },
     convert=convert,
+    complete=engram.complete,
 )

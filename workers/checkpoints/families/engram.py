@@ -40,7 +40,7 @@ _BLANKS = re.compile(r"[ \t\r\n]+")
 
 def tables(config: Fields) -> tuple[NgramTable, ...]:
     layers = _layers(config)
-    if not layers or "engram_token_map" not in config:  # before a hub model's tensors are here
+    if not layers:
         return ()
     lists = [config.get(name, list) for name in _CONSTANTS]
     multipliers, starts, rows, token_map = lists
@@ -86,8 +86,11 @@ def convert(config: Fields, saved: Tensors) -> tuple[Fields, dict[str, StoredTen
     def shard(match: re.Match[str]) -> str:
         return f"per_layer_token_embd.{shards[match[1]]}." if match[1] in shards else match[0]
 
-    tensors = {_TABLE.sub(shard, name): tensor for name, tensor in saved.items()}
-    return Fields(config.path, config.values | (_constants(config) if shards else {})), tensors
+    return config, {_TABLE.sub(shard, name): tensor for name, tensor in saved.items()}
+
+
+def complete(config: Fields) -> Fields:
+    return Fields(config.path, config.values | _constants(config)) if _layers(config) else config
 
 
 def _constants(config: Fields) -> dict[str, list[int]]:

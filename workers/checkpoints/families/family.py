@@ -41,6 +41,8 @@ class Family:
     tensor_names: Mapping[str, str] = field(default_factory=dict)
     # For safetensors, under their saved names: what else GGUF's converter does.
     convert: Callable[[Fields, Tensors], tuple[Fields, dict[str, StoredTensor]]] = as_saved
+    # For safetensors: adds the settings that follow from the folder's other small files.
+    complete: Callable[[Fields], Fields] = lambda config: config
     # Tensors that an mtp-*.gguf has outside its layer, and their names within it.
     mtp_file_names: Mapping[str, str] = field(default_factory=dict)
 

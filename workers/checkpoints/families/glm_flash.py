@@ -56,11 +56,11 @@ def design(config: Fields) -> Design:
 def _kda(config: Fields) -> KdaSpec:
     published = Fields(config.path, config.get("linear_attn_config", dict, {}))
     given = {ours: published.values[key] for key, ours in _KDA_KEYS.items() if key in published}
-    own = Fields(config.path, config.values | given)
     if "gate_lower_bound" not in published:
         published.require("safe_gate", True)
-    floor = own.get("linear_lower_bound", float, -5.0)
-    if floor >= 0 or not (published.values or own.values.get("linear_lower_bound", floor)):
+    # A null here means decays without a floor, so it does not count as absent.
+    own = Fields(config.path, {"linear_lower_bound": -5.0} | config.values | given)
+    if (floor := own.get("linear_lower_bound", float, 0.0)) >= 0:
         raise own.invalid("linear_lower_bound", "below zero")
     heads, dims = own.positive("linear_num_heads", 64), own.positive("linear_head_dim", 128)
     taps = own.positive("linear_conv_kernel_dim", 4)

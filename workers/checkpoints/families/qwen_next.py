@@ -26,7 +26,8 @@ from moeray.workers.models.mixers.delta_net import DeltaNetSpec
 from moeray.workers.models.mixers.grouped import GroupedSpec
 from moeray.workers.spec import MixerSpec
 
-RECURRENT, ATTENDING = "linear_attention", ("full_attention", "indexed_attention")
+RECURRENT = "linear_attention"
+ATTENDING = [f"{kind}_attention" for kind in ("full", "indexed", "deepseek_sparse", "qwen_sparse")]
 
 
 def design(config: Fields, experts: bool) -> Design:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from moeray.kernels.ops import PAGE_TOKENS, Ops, Tensor, Weights
+from moeray.kernels.ops import Ops, Tensor, Weights
 from moeray.workers.models.mixers.mixer import MixerBuffers, ring_array
 from moeray.workers.models.weights import WeightSource
 from moeray.workers.spec import Buffer, SequenceArray, Weight
@@ -39,8 +39,7 @@ class CompressorSpec:
         if self.group == 1:
             return {}
         reach = self.group * (1 + self.overlaps) - 1
-        lasting = reach if self.group > PAGE_TOKENS else self.group * self.overlaps
-        return {self.name: ring_array(reach, 2 * self.width, lasting)}
+        return {self.name: ring_array(reach, 2 * self.width, lasting=self.group * self.overlaps)}
 
 
 class Compressor:

@@ -57,7 +57,7 @@ def rotate_ends(ops: Ops, b: MixerBuffers, x: Tensor, heads: int, rope: Rope) ->
 
 
 def ring_array(reach: int, dims: int, lasting: int | None = None) -> SequenceArray:
-    """For `Ops.remember`. After a whole page, only the `lasting` newest rows count, or all."""
+    """For `Ops.remember`. Of a short ring, only the `lasting` newest rows count after a page."""
     if reach > REWIND_TOKENS:  # pages end anywhere in such a ring
         return SequenceArray(reach + REWIND_TOKENS, dims, reach + REWIND_TOKENS)
     return SequenceArray(RING_ROWS, dims, reach if lasting is None else lasting)
