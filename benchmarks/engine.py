@@ -16,7 +16,7 @@ import numpy as np
 
 from moeray.workers.engine.engine import Engine
 from moeray.workers.engine.messages import Event, Request, Sampling
-from moeray.workers.models.step import Capacity, Span
+from moeray.workers.models.step import Capacity, Progress, Span
 
 STEPS = 200
 SAMPLINGS = {
@@ -33,12 +33,15 @@ class IdleModel:
     capacity = Capacity(pages=64, context=512)
 
     def __init__(self, vocab_size: int, sweep_bytes: int) -> None:
-        self.spec = SimpleNamespace(vocab_size=vocab_size)
+        self.spec = SimpleNamespace(vocab_size=vocab_size, main_layers=1, has_sequence_state=False)
         self.gaps: list[float] = []  # between the end of one step and the start of the next
         self._source = 3 * np.random.default_rng(0).standard_normal((8, vocab_size), np.float32)
         self._logits = self._source.copy()
         self._weights = np.ones(1 + sweep_bytes, np.uint8)
         self._ended = time.perf_counter()
+
+    def advance(self, progress: Progress, layers: int) -> np.ndarray:
+        return self.forward(progress.spans)
 
     def forward(self, spans: Sequence[Span]) -> np.ndarray:
         self.gaps.append(time.perf_counter() - self._ended)

@@ -54,7 +54,10 @@ class IdleWorker:
 
         model: Any = SimpleNamespace(
             capacity=Capacity(card.context // PAGE_TOKENS, card.context),
-            spec=SimpleNamespace(vocab_size=card.vocab_size),
+            spec=SimpleNamespace(
+                vocab_size=card.vocab_size, main_layers=1, has_sequence_state=False
+            ),
+            advance=lambda progress, _: forward(progress.spans),
             forward=forward,
         )
         self._server = LinkServer("127.0.0.1")

@@ -50,8 +50,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--tokens", type=int, default=8192, help="in the prompt")
-    args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder, Server(args.model, Path(folder)) as server:
+    args, flags = parser.parse_known_args()  # the latter go to `moeray serve`
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Server(args.model, Path(folder), *flags) as server,
+    ):
         measure(server.ready(), args.tokens)
 
 

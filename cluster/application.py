@@ -2,7 +2,7 @@
 
 import ipaddress
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -15,10 +15,11 @@ from moeray.cluster.hosts.identity import experts_identity
 from moeray.cluster.placement import Member, Placement
 from moeray.cluster.planning.api_key import UNSEEN_SHELL, with_key
 from moeray.cluster.planning.config import ServerConfig, prepare
-from moeray.cluster.planning.survey import survey
+from moeray.cluster.planning.survey import Survey, survey
+from moeray.cluster.redeploy import application_of, running_here, succeeding, with_version
 from moeray.cluster.roles.attention import AttentionWorker
 from moeray.cluster.roles.cache import CacheService
-from moeray.cluster.roles.expert import ExpertWorker
+from moeray.cluster.roles.expert import ExpertSettings, ExpertWorker
 from moeray.cluster.roles.host_expert import HostExpertWorker
 from moeray.cluster.roles.router import Router
 from moeray.cluster.roles.worker import FLUSH_SECONDS
@@ -34,16 +35,15 @@ log = logging.getLogger("ray.serve")
 
 
 def build(settings: DeploySettings) -> serve.Application:
-    proxy_host = _proxy_host()
+    application, proxy_host = application_of(settings), _proxy_host()
     if "port" not in settings.model_fields_set or settings.port is None:  # the proxy has it
         settings = settings.model_copy(update={"port": None, "host": proxy_host or settings.host})
     node = settings.node or ray.util.get_node_ip_address()
-    return assemble(*_run_on(node, _prepare_with_coordinator, settings, proxy_host), node)
+    return assemble(*_run_on(node, _prepare, settings, application, proxy_host), node)
 
 
 def build_host(settings: HostSettings) -> serve.Application:
-    found = _run_on(settings.node, survey, settings)
-    placement = found.placement.built()
+    found, placement = _run_on(settings.node, _survey, settings, application_of(settings))
 
     def deployment(member: Member) -> Any:
         return _deployment(HostExpertWorker, member, placement, settings.node, HANDOVER_SECONDS)
@@ -54,26 +54,36 @@ def build_host(settings: HostSettings) -> serve.Application:
 
 
 def assemble(
-    config: ServerConfig, coordinator: Coordinator | None = None, node: str | None = None
+    config: ServerConfig,
+    placement: Placement,
+    coordinator: Coordinator | None = None,
+    node: str | None = None,
 ) -> serve.Application:
-    """One deployment per member, on the node whose cores and memory the config describes."""
-    settings, checkpoint, plan = config.settings, config.checkpoint, config.plan
-    placement, reads = config.placement.built(), config.bytes_to_load()
+    """One deployment per member, on the node whose cores and memory the config describes.
+
+    `placement` is the config's, with builds.
+    """
+    settings, reads = config.settings, config.bytes_to_load()
     node = node or ray.util.get_node_ip_address()
 
     def deploy(member: Member, role: Any, *args: Any) -> serve.Application:
         farewell = settings.drain_timeout + 2 * FLUSH_SECONDS
-        return _deployment(role, member, placement, node, farewell).bind(settings, *args)
+        return _deployment(role, member, placement, node, farewell).bind(*args)
 
-    workers = [deploy(member, CacheService) for member in placement.of("cache")]
+    workers = [deploy(member, CacheService, settings) for member in placement.of("cache")]
     for member in placement.of("expert"):
-        layers = config.host_layers
-        workers.append(deploy(member, ExpertWorker, checkpoint, layers, reads[member.name]))
+        workers.append(deploy(member, ExpertWorker, _for_experts(config), reads[member.name]))
     for member in placement.of("attention"):
-        args = checkpoint, config.draft, config.card.vocabulary, plan, reads[member.name]
-        workers.append(deploy(member, AttentionWorker, *args))
-    known = config.card, config.notices, coordinator
+        args = config.checkpoint, config.draft, config.card.vocabulary, config.plan
+        workers.append(deploy(member, AttentionWorker, settings, *args, reads[member.name]))
+    known = settings, config.card, config.notices, coordinator
     return deploy(placement.member("router"), serve.ingress()(Router), *known, *workers)
+
+
+def _for_experts(config: ServerConfig) -> ExpertSettings:
+    settings, clients = config.settings, len(config.placement.of("attention"))
+    numerics = settings.quantize, settings.isa, settings.deterministic
+    return ExpertSettings(config.checkpoint, config.host_layers, *numerics, clients)
 
 
 def _proxy_host() -> str | None:
@@ -84,18 +94,44 @@ def _proxy_host() -> str | None:
     return client.http_config.host
 
 
-def _prepare_with_coordinator(
-    settings: DeploySettings, proxy_host: str | None
-) -> tuple[ServerConfig, Coordinator | None]:
-    config = prepare(with_key(settings, proxy_host))
+def _prepare(
+    settings: DeploySettings, application: str | None, proxy_host: str | None
+) -> tuple[ServerConfig, Placement, Coordinator | None]:
+    running = running_here(application, ray.util.get_node_ip_address())
+    config = prepare(with_key(settings, proxy_host), running=running)
+    notices = [*config.notices, *_store_notices(config.plan.object_store_bytes)]
     if not (config.settings.api_key or settings.no_api_key):
-        notice = f"There is no API key, so only this host is served. {UNSEEN_SHELL}"
-        config = replace(config, notices=(*config.notices, notice))
-    if not settings.expert_hosts:
-        return config, None
+        notices.append(f"There is no API key, so only this host is served. {UNSEEN_SHELL}")
+    config = replace(config, notices=tuple(notices))
+    identities = {m.name: _for_experts(config).identity(m) for m in config.placement.of("expert")}
+    # Again, since a download may have taken hours.
+    running = running_here(application, ray.util.get_node_ip_address())
+    placement = succeeding(config.placement, running, identities)
+    return config, placement, _coordinator(config, settings) if settings.expert_hosts else None
+
+
+def _store_notices(needed: int) -> Iterator[str]:
+    own = ray.get_runtime_context().get_node_id()
+    [size] = [
+        n["Resources"].get("object_store_memory", 0) for n in ray.nodes() if n["NodeID"] == own
+    ]
+    if size < needed:
+        yield (
+            f"Ray's object store has {int(size) >> 20} MiB on this node, so long prompts may pass "
+            f"through the disk. Start Ray with --object-store-memory {needed}."
+        )
+
+
+def _survey(settings: HostSettings, application: str | None) -> tuple[Survey, Placement]:
+    found = survey(settings)
+    running = running_here(application, ray.util.get_node_ip_address())
+    return found, succeeding(found.placement, running, {})
+
+
+def _coordinator(config: ServerConfig, settings: DeploySettings) -> Coordinator:
     checkpoint = config.checkpoint
     arithmetic = settings.isa or INVARIANT_ISAS[0], settings.expert_workers or 1
-    return config, Coordinator(
+    return Coordinator(
         checkpoint.spec.routing.experts,
         settings.expert_replicas,
         experts_identity(checkpoint, settings.quantize),
@@ -120,7 +156,7 @@ def _pinned_to(node: str) -> dict[str, Any]:
 
 
 def _deployment(role: Any, member: Member, placement: Placement, node: str, farewell: float) -> Any:
-    return serve.deployment(
+    deployment = serve.deployment(
         role,
         name=member.deployment,
         num_replicas=1,
@@ -133,3 +169,4 @@ def _deployment(role: Any, member: Member, placement: Placement, node: str, fare
         graceful_shutdown_wait_loop_s=0.1,
         graceful_shutdown_timeout_s=farewell,
     )
+    return with_version(deployment, member.build)

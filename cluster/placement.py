@@ -1,7 +1,8 @@
 """The versioned table that tells each worker where it runs and what it holds."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
@@ -9,6 +10,7 @@ from pydantic import BaseModel, ConfigDict
 from moeray.workers.machine.topology import Cpu, Topology
 
 Role = Literal["router", "attention", "expert", "cache"]
+Process = tuple[int, float]  # its id, and when it started
 HOST_WORKER_PREFIX = "host-expert-"
 GPU_CORES = 2  # for a GPU's attention worker: its engine, and the router and Ray beside it
 
@@ -25,7 +27,11 @@ class Member(BaseModel):
     hosted: bool = False  # it belongs to an expert host, which holds only some experts
     app: str | None = None  # that host's application, as others see it
     cpus: tuple[int, ...] = ()  # one compute thread on each
-    numa_node: int | None = None  # whose memory it is bound to
+    memory_nodes: tuple[int, ...] = ()  # it is bound to one, or spreads its pages over several
+
+    @property
+    def numa_node(self) -> int | None:
+        return self.memory_nodes[0] if len(self.memory_nodes) == 1 else None
 
     @property
     def name(self) -> str:
@@ -42,6 +48,7 @@ class Placement(BaseModel):
 
     version: int = 1
     members: tuple[Member, ...]
+    predecessors: tuple[Process, ...] = ()  # the workers that must end before these load
 
     def of(self, role: Role) -> list[Member]:
         return [member for member in self.members if member.role == role]
@@ -69,10 +76,11 @@ class Placement(BaseModel):
             threads=len(cpus),
             attention_workers=len(attention),
             expert_workers=len(experts),
-            gpu=apart,
+            gpu_nodes=[member.numa_node for member in attention] if apart else (),
         )
         moved = {
-            (s.role, s.index): {"cpus": s.cpus, "numa_node": s.numa_node} for s in fresh.members
+            (s.role, s.index): {"cpus": s.cpus, "memory_nodes": s.memory_nodes}
+            for s in fresh.members
         }
         members = (
             member.model_copy(update=moved[member.role, member.index]) for member in self.members
@@ -87,46 +95,76 @@ def place(
     attention_workers: int = 1,
     expert_workers: int | None = None,
     cache: bool = True,
-    gpu: bool = False,
+    gpu_nodes: Sequence[int | None] = (),
+    is_even: Callable[[int], bool] = lambda _: True,
 ) -> Placement:
     """On the CPU, attention and experts take turns, so each role divides all the cores.
 
     With a GPU they work at once, so attention keeps a few cores to itself if there are enough.
+    `gpu_nodes` has the node of each one's GPU, if known. `is_even` judges a count of slices.
     """
-    cpus = attention_cpus = topology.pick(threads)
+    cpus = topology.pick(threads)
+    is_numa = len({cpu.node for cpu in cpus}) > 1
     if expert_workers is None:
-        expert_workers = len({cpu.node for cpu in cpus})
-    if gpu and expert_workers and len(cpus) >= 4 * (own := GPU_CORES * attention_workers):
-        rest = Topology(tuple(cpus)).pick(len(cpus) - own)
-        cpus, attention_cpus = rest, [cpu for cpu in cpus if cpu not in rest]
-    members = [Member(role="router")]
-    members += _place_workers("attention", attention_workers, attention_cpus, topology)
-    members += _place_workers("expert", expert_workers, cpus, topology)
+        expert_workers = _default_count(cpus, is_even)
+    attention = _shares(cpus, attention_workers)
+    if gpu_nodes and expert_workers and len(cpus) >= 4 * GPU_CORES * attention_workers:
+        attention = []
+        for node in gpu_nodes:
+            attention.append(own := _beside(node, cpus))
+            cpus = [cpu for cpu in cpus if cpu not in own]
+
+    def workers(role: Role, shares: list[Sequence[Cpu]]) -> list[Member]:
+        return [
+            Member(
+                role=role,
+                index=index,
+                count=len(shares),
+                cpus=tuple(cpu.id for cpu in share),
+                # With cores on one node only, the model may still need the memory of the others.
+                memory_nodes=_memory_nodes(share, topology) if is_numa else (),
+            )
+            for index, share in enumerate(shares)
+        ]
+
+    members = [Member(role="router"), *workers("attention", attention)]
+    members += workers("expert", _shares(cpus, expert_workers))
     if cache:
         members.append(Member(role="cache"))
     return Placement(members=tuple(members))
 
 
-def _place_workers(role: Role, count: int, cpus: Sequence[Cpu], topology: Topology) -> list[Member]:
+def _default_count(cpus: Sequence[Cpu], is_even: Callable[[int], bool]) -> int:
+    """One for each node. If the experts are too narrow for that, nodes of a socket join up."""
+    nodes, sockets = len({cpu.node for cpu in cpus}), len({cpu.socket for cpu in cpus})
+    counts = [count for count in range(nodes, 0, -1) if not (nodes % count or count % sockets)]
+    return next(filter(is_even, counts), counts[-1] if counts else nodes)
+
+
+def _beside(node: int | None, cpus: Sequence[Cpu]) -> list[Cpu]:
+    """A GPU's cores: from its node, or else from its socket, wherever most are left."""
+    sockets = {cpu.socket for cpu in cpus if cpu.node == node}
+    near = [cpu for cpu in cpus if cpu.node == node]
+    if len(near) < 4 * GPU_CORES:
+        near = [cpu for cpu in cpus if cpu.socket in sockets]
+    if len(near) < 2 * GPU_CORES:
+        near = list(cpus)
+    rest = Topology(tuple(near)).pick(len(near) - GPU_CORES)
+    return [cpu for cpu in near if cpu not in rest]
+
+
+def _shares(cpus: Sequence[Cpu], count: int) -> list[Sequence[Cpu]]:
+    """Whole nodes, or equal parts of each, where the count allows."""
     if not count:
         return []
-    nodes = sorted({cpu.node for cpu in cpus})
-    if count % len(nodes):
-        shares = _divide(cpus, count)
-    else:
-        by_node = [[cpu for cpu in cpus if cpu.node == node] for node in nodes]
-        shares = [share for local in by_node for share in _divide(local, count // len(nodes))]
-    return [
-        Member(
-            role=role,
-            index=index,
-            count=count,
-            cpus=tuple(cpu.id for cpu in share),
-            # With cores on one node only, the model may still need the memory of the others.
-            numa_node=_home_node(share, topology) if len(nodes) > 1 else None,
-        )
-        for index, share in enumerate(shares)
-    ]
+    nodes = dict.fromkeys(cpu.node for cpu in cpus)
+    by_node = [[cpu for cpu in cpus if cpu.node == node] for node in nodes]
+    if count % len(nodes) == 0:
+        return [share for local in by_node for share in _divide(local, count // len(nodes))]
+    if len(nodes) % count == 0:
+        size = len(nodes) // count
+        return [list(chain(*by_node[at : at + size])) for at in range(0, len(nodes), size)]
+    return _divide(cpus, count)
 
 
 def _divide(cpus: Sequence[Cpu], count: int) -> list[Sequence[Cpu]]:
@@ -136,6 +174,5 @@ def _divide(cpus: Sequence[Cpu], count: int) -> list[Sequence[Cpu]]:
     return [cpus[start : max(end, start + 1)] for start, end in zip(starts, ends, strict=False)]
 
 
-def _home_node(cpus: Sequence[Cpu], topology: Topology) -> int | None:
-    node, *others = {cpu.node for cpu in cpus}
-    return node if not others and node in topology.memory_nodes else None
+def _memory_nodes(cpus: Sequence[Cpu], topology: Topology) -> tuple[int, ...]:
+    return tuple(sorted({cpu.node for cpu in cpus} & topology.memory_nodes))

@@ -72,6 +72,9 @@ class Settings(BaseModel):
         (), "Admit web pages from here, such as http://localhost:3000. Repeat it for each."
     )
     threads: values.Threads = flag(None, "Compute threads. Default: one per physical core.")
+    memory: values.MemorySize | None = flag(
+        None, "The RAM to plan for, such as 480GB. Default: what is available."
+    )
     max_context: values.Context = flag(
         None, "Tokens in a prompt and its reply, as in 128k. Default: the model's, or what fits."
     )
@@ -106,7 +109,8 @@ class Settings(BaseModel):
     )
     expert_workers: int | None = flag(
         None,
-        "Processes for the experts. 0 runs them with attention. Default: one per NUMA node.",
+        "Processes for the experts. 0 runs them with attention. Default: one per NUMA node, "
+        "or fewer if the experts are narrow.",
         ge=0,
         le=64,
     )
@@ -146,7 +150,10 @@ class Settings(BaseModel):
         "auto", "How activations reach the expert workers. object-ref, through Ray, is slower."
     )
     recovery_timeout: float = flag(
-        300, "Seconds that requests wait for a lost worker before they fail.", ge=0, le=86_400
+        300,
+        "Seconds that requests wait for a lost worker whose load does not advance.",
+        ge=0,
+        le=86_400,
     )
     drain_timeout: float = flag(
         30, "Seconds that open requests may go on after SIGTERM.", ge=0, le=86_400

@@ -1,5 +1,7 @@
 """What workers say about themselves, for /health, /cluster and /metrics."""
 
+import math
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -28,12 +30,15 @@ class Status:
     host: str | None = None
     build: str | None = None  # its member's
     progress: float = 0.0  # of loading, from 0 to 1
+    read_to: int = 0  # its position in the convoy that reads the checkpoint
+    stopping: bool = False  # Serve has asked it to
     error: str | None = None
     isa: str | None = None
     cpus: tuple[int, ...] = ()
     numa_node: int | None = None
     numa_bound: bool = False
     resident_bytes: int | None = None
+    gpu_bytes: tuple[tuple[int, int], ...] = ()  # each GPU that it has, and how much of it
     notices: tuple[str, ...] = ()  # what to change on its host
     warnings: tuple[str, ...] = ()  # the latest that it has logged
     last_exit: str | None = None  # why the process before this one ended, if nobody asked it to
@@ -53,6 +58,31 @@ class Report:
     member: Member
     status: Status
     counters: Mapping[str, Any] = field(default_factory=dict)
+
+
+class LoadWatch:
+    """Tells a load that advances from one that is stuck, or that dies and starts again."""
+
+    def __init__(self) -> None:
+        self._furthest: dict[str, float] = {}  # since each worker was last loaded
+        self.advanced_at = -math.inf
+
+    def look(self, statuses: Mapping[str, Status]) -> bool:
+        """Whether one has got further than before."""
+        advanced = False
+        for name, status in statuses.items():
+            if status.share and not status.share.wanted:
+                continue  # an expert host that has yet to be told what to load
+            if status.progress >= 1:
+                self._furthest.pop(name, None)
+            elif status.progress > self._furthest.get(name, 0):
+                self._furthest[name], self.advanced_at = status.progress, time.monotonic()
+                advanced = True
+        return advanced
+
+
+def by_name(reports: Sequence[Report]) -> dict[str, Status]:
+    return {report.member.name: report.status for report in reports}
 
 
 def can_serve(reports: Sequence[Report]) -> bool:

@@ -109,5 +109,6 @@ GpuSizes = Annotated[
     tuple[ByteSize, ...], BeforeValidator(_one_for_each_card), AfterValidator(_leave_room)
 ]
 DiskSize = Annotated[ByteSize, AfterValidator(_with_a_unit)]
+MemorySize = Annotated[DiskSize, Field(gt=0)]
 LocalPath = Annotated[Path, AfterValidator(_anchored)]
 Key = Annotated[str, AfterValidator(fit_for_a_header)]

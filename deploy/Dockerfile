@@ -3,7 +3,8 @@
 #   docker build -f deploy/Dockerfile -t moeray:cuda --build-arg DEVICE=cuda .
 ARG DEVICE=cpu
 
-FROM debian:bookworm-slim AS cpu
+# One release of Ubuntu for both: Ray refuses to join nodes whose Pythons differ.
+FROM ubuntu:24.04 AS cpu
 ENV EXTRAS=""
 ENV PACKAGES=""
 
@@ -40,6 +41,11 @@ WORKDIR /home/moeray
 ENV HOME=/home/moeray \
     PATH=/opt/moeray/bin:$PATH \
     XDG_CACHE_HOME=/var/cache/moeray
+
+# Compiled GPU kernels go to that volume too.
+ENV TRITON_HOME=/var/cache/moeray \
+    FLASHINFER_WORKSPACE_BASE=/var/cache/moeray \
+    CUDA_CACHE_PATH=/var/cache/moeray/cuda
 
 # For `ray start`, what `moeray serve` sets for its own Ray: cluster/embedded/environment.py.
 ENV RAY_USAGE_STATS_ENABLED=0 \

@@ -20,7 +20,7 @@ rayTokenSecret: "" # a Secret whose `auth_token` guards Ray; without one, KubeRa
 # The flags of `moeray serve`, as in {max_context: 131072, kv_dtype: q8}.
 settings: {}
 
-loadSeconds: 3600 # a main pod that does not serve by then is restarted
+loadSeconds: 3600 # a main pod that neither serves nor loads any further for this long is restarted
 drainSeconds: 120 # how long open requests may go on when a pod is stopped
 upgradeStrategy: None # or NewCluster, which needs a second set of machines
 
@@ -36,7 +36,8 @@ main:
   gpus: 0
 
 # One pod each, as in {name: a, cpu: 32, memory: 256Gi}. Add new ones at the end.
-# Like `head` and `main`, each also takes image, nodeSelector, tolerations and runtimeClassName.
+# Like `head` and `main`, each also takes image, env, capabilities, nodeSelector, tolerations and
+# runtimeClassName.
 expertHosts: []
 expertReplicas: 1 # how many of them hold each expert
 

@@ -7,3 +7,7 @@ class UserError(Exception):
 
 class ExpertsUnavailable(Exception):
     """An expert worker died or missed its deadline. The step is void, and safe to retry."""
+
+
+class ExpertsLoading(ExpertsUnavailable):
+    """Their replacement has got further than ever before, so it is worth waiting for."""

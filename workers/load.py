@@ -7,6 +7,7 @@ from typing import TypeAlias
 from moeray.kernels.cpu import CpuOps, ThreadPool
 from moeray.kernels.matrix import Arena
 from moeray.workers.checkpoints.checkpoint import Checkpoint
+from moeray.workers.checkpoints.convoy import Reader, drop_cached
 from moeray.workers.checkpoints.weights import Progress, WeightLoader
 from moeray.workers.engine.drafts.drafter import Drafter
 from moeray.workers.experts.shard import ExpertShard
@@ -27,18 +28,20 @@ def load_model(
     workers: ExpertWorkers | None = None,
     gpus: Sequence[str] = (),
     progress: Progress | None = None,
+    reader: Reader | None = None,
 ) -> LoadedModel:
-    """Without `workers`, the routed experts are loaded into this process.
+    """Without `workers`, the routed experts are loaded into this process, by `reader` if given.
 
     `gpus` has a device, as torch names it, for each of the plan's cards.
     """
     if plan.cards:
         from moeray.workers.gpu import load as on_gpus  # the CPU path never imports torch
 
-        on_gpus.reserve(plan, gpus)  # before the experts, whose load can take many minutes
+        on_gpus.reserve(plan, gpus)
     if workers is None:
         layers = plan.host_layers(checkpoint.spec)
-        shard = ExpertShard(checkpoint, threads, 0, 1, plan.quantize, progress, layers)
+        passed = reader.reach_tensor if reader else drop_cached
+        shard = ExpertShard(checkpoint, threads, 0, 1, plan.quantize, progress, layers, (), passed)
         workers = InProcessWorker(shard, for_gpu=bool(plan.cards))
     weights = WeightLoader(checkpoint, CpuOps(threads), threads, plan.quantize, progress)
     model: LoadedModel
@@ -51,6 +54,9 @@ def load_model(
         model = Decoder(
             weights, workers.experts, plan.capacity, workers.remote, counters=workers.counters
         )
+        workers.finish_loading()
+    if reader:
+        reader.close()
     checkpoint.require_unchanged()  # last, since a load can take many minutes
     return model
 

@@ -51,6 +51,7 @@ class Buffer:
 
     width: int
     dtype: Literal["float32", "int32"] = "float32"
+    carried: bool = False  # a later layer reads what an earlier one left in it
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The routes for operators: /health, /cluster and /metrics."""
 
+import time
 from typing import Any
 
 from fastapi import APIRouter
@@ -8,17 +9,20 @@ from starlette.responses import JSONResponse, Response
 
 from moeray.cluster.api.backend import Backend
 from moeray.cluster.api.metrics import Metrics
-from moeray.cluster.status import Report, can_serve
+from moeray.cluster.status import LoadWatch, Report, by_name, can_serve
+
+ADVANCING_SECONDS = 60
 
 
 def operations_routes(backend: Backend, metrics: Metrics) -> APIRouter:
-    routes = APIRouter()
+    routes, loads = APIRouter(), LoadWatch()
 
     @routes.get("/health")
     @routes.head("/health", include_in_schema=False)
-    async def health() -> Response:
+    async def health(allow_loading: bool = False) -> Response:
         """Needs no key, so it names no process, path or error."""
         reports = backend.reports()
+        loads.look(by_name(reports))
         degraded = [
             {"name": r.member.name, "state": r.status.state, "progress": r.status.progress}
             for r in reports
@@ -26,6 +30,8 @@ def operations_routes(backend: Backend, metrics: Metrics) -> APIRouter:
         ]
         if can_serve(reports):
             return JSONResponse({"status": "degraded" if degraded else "ok", "degraded": degraded})
+        if allow_loading and time.monotonic() - loads.advanced_at < ADVANCING_SECONDS:
+            return JSONResponse({"status": "loading", "degraded": degraded})
         return JSONResponse({"status": "unavailable", "degraded": degraded}, 503)
 
     @routes.get("/cluster")

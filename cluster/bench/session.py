@@ -1,7 +1,6 @@
 """A server that lives for one run of a suite."""
 
 import json
-import math
 import sys
 from dataclasses import asdict
 from functools import partial
@@ -10,7 +9,7 @@ from typing import Any
 
 from moeray.cluster.api.listener import listen
 from moeray.cluster.bench.client import Client
-from moeray.cluster.bench.suite import HEADING, Suite
+from moeray.cluster.bench.suite import HEADING, Ceilings, Suite
 from moeray.cluster.embedded.launcher import host
 from moeray.cluster.planning.config import ServerConfig, prepare
 from moeray.cluster.settings import Settings
@@ -18,25 +17,26 @@ from moeray.kernels.ceilings import ceilings
 from moeray.kernels.cpu import ThreadPool
 from moeray.workers.engine.store.background import Background
 from moeray.workers.errors import UserError
-from moeray.workers.planning.rates import Rates, Speeds
+from moeray.workers.planning.demands import Demands
 
 
 def run(settings: Settings, suite: Suite, json_path: Path | None) -> None:
     config = prepare(_private(settings))
     suite.require_context(config.card.context)
     report: dict[str, Any] = {"model": config.card.name, "machine": None, "results": []}
-    rates = None
+    limits = None
     if not settings.gpus:
         report["machine"] = machine = _measure_machine(config)
         memory, cpu = machine["read_bytes_per_second"], machine["int8_ops_per_second"]
         print(f"{machine['isa']}: reads {memory / 1e9:.1f} GB/s, computes {cpu / 1e9:.0f} GOP/s")
-        speeds = Speeds(memory, cpu, gpu_memory=math.nan, gpu=math.nan, pcie=math.nan)
-        rates = Rates(config.checkpoint, config.plan, speeds)
+        limits = Ceilings(
+            Demands(config.checkpoint, settings.quantize, settings.kv_dtype), memory, cpu
+        )
     _write(report, json_path)
 
     def measure(url: str) -> None:
         print(f"\n{HEADING}", flush=True)
-        for row in suite.run(Client(url, settings.api_key), config.card.vocab_size, rates):
+        for row in suite.run(Client(url, settings.api_key), config.card.vocab_size, limits):
             print(row, flush=True)
             report["results"].append(asdict(row))
             _write(report, json_path)

@@ -14,7 +14,7 @@ from moeray.cluster.bench.workloads import (
     whole_pages,
 )
 from moeray.workers.errors import UserError
-from moeray.workers.planning.rates import Rates
+from moeray.workers.planning.demands import Demands
 
 HEADING = "Work     Streams    Depth   Tokens/s    Ceiling   Share"
 
@@ -28,6 +28,30 @@ class Row(Result):
         if self.ceiling is None:
             return line
         return f"{line}{self.ceiling:>11.1f}{self.best / self.ceiling:>8.0%}"
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    """The tokens per second that a CPU's bandwidth and arithmetic allow."""
+
+    needs: Demands
+    memory: float
+    cpu: float
+
+    def of(self, workload: Workload, depth: int) -> float:
+        needs, streams = self.needs, workload.streams
+        products = (needs.others.operations + needs.experts.operations) / self.cpu
+        if workload.is_prefill:  # of which only the last token goes through the head
+            attending = needs.attention_operations(depth + workload.prompt_tokens // 2)
+            return 1 / (products + attending / self.cpu)
+        depth += workload.new_tokens // 2
+        read = (
+            needs.others.nbytes + needs.head.nbytes + needs.experts.nbytes * needs.touched(streams)
+        )
+        attention = max(
+            needs.state_bytes(depth) / self.memory, needs.attention_operations(depth) / self.cpu
+        )
+        return 1 / (max(read / streams / self.memory, products) + attention)
 
 
 class Suite:
@@ -44,17 +68,11 @@ class Suite:
                 f"{context}. Lower --depths, or raise --max-context."
             )
 
-    def run(self, client: Client, vocab_size: int, rates: Rates | None) -> Iterator[Row]:
+    def run(self, client: Client, vocab_size: int, ceilings: Ceilings | None) -> Iterator[Row]:
         token_ids = TOKEN_IDS if vocab_size >= TOKEN_IDS.stop else range(vocab_size)
         for tokens in self._depths:
             depth = Depth(client, tokens, token_ids)
             for workload in self._workloads:
                 result = depth.measure(workload, self._repeats)
-                limit = ceiling(rates, workload, result.depth) if rates else None
+                limit = ceilings.of(workload, result.depth) if ceilings else None
                 yield Row(**asdict(result), ceiling=limit)
-
-
-def ceiling(rates: Rates, workload: Workload, depth: int) -> float:
-    if workload.is_prefill:
-        return rates.prefill(depth).tokens_per_second
-    return rates.cpu_streams(depth + workload.new_tokens // 2, workload.streams).tokens_per_second

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from moeray.kernels.cpu import ThreadPool
-from moeray.workers.errors import ExpertsUnavailable
+from moeray.workers.errors import ExpertsLoading, ExpertsUnavailable
 from moeray.workers.experts.tcp.client import Table, TcpExperts
 from moeray.workers.experts.workers import ExpertWorkers
 from moeray.workers.spec import ModelSpec
@@ -17,6 +17,7 @@ class ExpertHosts(ExpertWorkers):
         self._tcp = TcpExperts(spec, threads.invariant)
         super().__init__(self._tcp.on(threads), remote=True)
         self.table: Table | None = None  # any thread may set it
+        self.advancing = False  # the same: a host has loaded more since the last `reconnect`
         self._report = report
         report(stalled=True)
 
@@ -35,4 +36,6 @@ class ExpertHosts(ExpertWorkers):
         if not self.refresh():
             time.sleep(RETRY_SECONDS)
             why = " ".join(self._tcp.failures.values())
-            raise ExpertsUnavailable(why or "no host holds some of the experts")
+            advancing, self.advancing = self.advancing, False
+            error = ExpertsLoading if advancing else ExpertsUnavailable
+            raise error(why or "no host holds some of the experts")

@@ -74,6 +74,8 @@ class Peer:
             updates = _stream(self._actor, _watch_status)
             with contextlib.suppress(Unreachable):
                 for _ in range(WATCH_BEATS):
+                    if self._closed:
+                        return ray.cancel(updates)
                     self._hear(self.receive(updates, SILENT_SECONDS))
 
     def _find(self) -> Any:
@@ -104,8 +106,15 @@ def call_replica(application: str, name: str, method: str, timeout: float) -> An
     raise Unreachable(f"{name} is not running")
 
 
-def _replicas(application: str, name: str) -> Iterator[Any]:
-    prefix = f"SERVE_REPLICA::{application}#{name}#"
+def statuses_in(application: str) -> Iterator[Status]:
+    """Of all its workers that answer."""
+    for call in [_stream(actor, _run_method, "status") for actor in _replicas(application)]:
+        with contextlib.suppress(Unreachable):
+            yield _receive(application, call, SILENT_SECONDS)
+
+
+def _replicas(application: str, name: str = "") -> Iterator[Any]:
+    prefix = f"SERVE_REPLICA::{application}#{name and f'{name}#'}"
     for entry in ray.util.list_named_actors(all_namespaces=True):
         if isinstance(entry, dict) and entry["name"].startswith(prefix):
             with contextlib.suppress(ValueError):  # it has just died

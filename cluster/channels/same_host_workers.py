@@ -6,12 +6,14 @@ from typing import Any
 from moeray.cluster.channels.object_refs import ObjectRefExperts
 from moeray.cluster.channels.peer import Peer, Unreachable
 from moeray.cluster.placement import Member, Placement
+from moeray.cluster.status import LoadWatch
 from moeray.kernels.cpu import ThreadPool
-from moeray.workers.errors import ExpertsUnavailable
+from moeray.workers.errors import ExpertsLoading, ExpertsUnavailable
 from moeray.workers.experts.callback import CallbackExperts
 from moeray.workers.experts.mailbox import MailboxExperts
 from moeray.workers.experts.staging import StageOrder
 from moeray.workers.experts.workers import ExpertWorkers
+from moeray.workers.spec import ModelSpec
 
 RETRY_SECONDS = 0.2
 STAGE_SECONDS = 30
@@ -19,30 +21,42 @@ STAGE_SECONDS = 30
 
 class SameHostWorkers(ExpertWorkers):
     def __init__(
-        self, placement: Placement, member: Member, threads: ThreadPool, use_mailbox: bool
+        self,
+        placement: Placement,
+        member: Member,
+        spec: ModelSpec,
+        threads: ThreadPool,
+        use_mailbox: bool,
     ) -> None:
-        """Waits for as long as the expert workers take to load."""
         self.client, self.version = member.index, placement.version
         self._peers = [Peer(expert) for expert in placement.of("expert")]
-        self._object_refs = ObjectRefExperts(self._peers)
+        self._object_refs = ObjectRefExperts(self._peers, member.index, spec, threads)
         self._mailbox: MailboxExperts | None = None
-        while (addresses := self._addresses()) is None:
-            time.sleep(0.05)
-        self._attached = addresses
+        self._attached: list[Any] = []
+        self._loads = LoadWatch()
         if use_mailbox:
+            shares_cores = placement.shares_cores(member)
             self._mailbox = MailboxExperts(
-                addresses,
-                member.index,
-                placement.version,
-                threads,
-                placement.shares_cores(member),
-                self._object_refs,
+                [], member.index, placement.version, threads, shares_cores, self._object_refs
             )
         super().__init__(self._mailbox or CallbackExperts(threads, self._object_refs))
 
     @property
     def addresses(self) -> list[Any]:
-        return self._attached if self._mailbox else []
+        return self._attached
+
+    @property
+    def mailboxes(self) -> int:
+        return len(self._peers) if self._mailbox else 0
+
+    @property
+    def loaded(self) -> bool:
+        return self._addresses() is not None
+
+    def finish_loading(self) -> None:
+        while not self.loaded or len(self._attached) < self.mailboxes:
+            time.sleep(0.05)
+            self.refresh()
 
     def stage(self, order: StageOrder) -> None:
         try:
@@ -59,7 +73,8 @@ class SameHostWorkers(ExpertWorkers):
 
     def refresh(self) -> None:
         """Between steps: follow any expert worker that has restarted."""
-        addresses = self._addresses()
+        if addresses := self._addresses():
+            self._look()
         if self._mailbox and addresses and addresses != self._attached:
             self._mailbox.attach(addresses)
             self._attached = addresses
@@ -71,8 +86,11 @@ class SameHostWorkers(ExpertWorkers):
                 peer.call("status", timeout=2)
         except Unreachable as error:
             time.sleep(RETRY_SECONDS)
-            raise ExpertsUnavailable(str(error)) from error
+            raise (ExpertsLoading if self._look() else ExpertsUnavailable)(str(error)) from error
         self.refresh()
+
+    def _look(self) -> bool:
+        return self._loads.look({peer.member.name: peer.status for peer in self._peers})
 
     def _addresses(self) -> list[Any] | None:
         statuses = [peer.status for peer in self._peers]

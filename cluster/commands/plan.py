@@ -1,12 +1,9 @@
 """`moeray plan`."""
 
-import tempfile
-from functools import partial
-from pathlib import Path
 from typing import Annotated
 
 import typer
-from pydantic import ByteSize, TypeAdapter, ValidationError
+from pydantic import ValidationError
 
 from moeray.cluster.commands.flags import takes_settings
 from moeray.cluster.settings import DeploySettings, Settings
@@ -14,12 +11,8 @@ from moeray.workers.errors import UserError
 
 # A server of a few years ago.
 CORES = 32
-CORE_GB_PER_SECOND = 7.0
+CORE_GB_PER_SECOND, SOCKET_GB_PER_SECOND = 7.0, 200.0
 CORE_TOPS = 0.2
-
-
-def _size(text: str) -> int:
-    return TypeAdapter(ByteSize).validate_python(text)
 
 
 def _rate(help: str) -> typer.models.OptionInfo:
@@ -29,10 +22,6 @@ def _rate(help: str) -> typer.models.OptionInfo:
 @takes_settings()
 def plan(
     settings: Settings,
-    memory: Annotated[
-        int | None,
-        typer.Option(parser=_size, metavar="SIZE", help="Plan for another host, with this RAM."),
-    ] = None,
     cores: Annotated[
         int | None,
         typer.Option(
@@ -51,11 +40,17 @@ def plan(
     ] = None,
     memory_bandwidth: Annotated[
         float | None,
-        _rate(f"Assume this many GB/s from RAM. Default: {CORE_GB_PER_SECOND:g} for each thread."),
+        _rate(
+            "Assume this many GB/s from RAM. Default: measured; for another host, "
+            f"{CORE_GB_PER_SECOND:g} a thread, up to {SOCKET_GB_PER_SECOND:g} a socket."
+        ),
     ] = None,
     cpu_tops: Annotated[
         float | None,
-        _rate(f"Assume this many 8-bit TOPS of the CPU. Default: {CORE_TOPS} for each thread."),
+        _rate(
+            f"Assume this many 8-bit TOPS of the CPU. Default: measured; for another host, "
+            f"{CORE_TOPS} for each thread."
+        ),
     ] = None,
     gpu_bandwidth: Annotated[float, _rate("Assume this many GB/s from the GPU's memory.")] = 900,
     gpu_tflops: Annotated[float, _rate("Assume this many bfloat16 TFLOPS of the GPU.")] = 150,
@@ -64,15 +59,21 @@ def plan(
 ) -> None:
     """Show what `serve` would put where, and how fast it could be.
 
-    It reads only the model's header. With --gpu-memory, no GPU needs to be there.
+    It reads only the model's header, and times this host's kernels for some seconds.
+    With --gpu-memory, no GPU needs to be there.
     With --memory, this host is not looked at.
     """
     from moeray.cluster.planning.config import prepare  # other commands need no kernels
     from moeray.cluster.planning.described_hosts import ExpertHost, shares_of, topology_of
     from moeray.cluster.planning.summary import summarize, summarize_hosts, summarize_rates
-    from moeray.workers.checkpoints.hub_headers import fetch_headers
+    from moeray.kernels.ceilings import ceilings
+    from moeray.kernels.cpu import ThreadPool
+    from moeray.workers.checkpoints.hub_headers import hollow_copies
+    from moeray.workers.machine.topology import discover
+    from moeray.workers.planning.measured import MeasuredCosts
     from moeray.workers.planning.rates import Hosts, Speeds
 
+    memory = settings.memory
     if memory is None and (cores or numa_nodes):
         raise UserError("--cores and --numa-nodes describe another host. Give its --memory too.")
     cores, numa_nodes = cores or settings.threads or CORES, numa_nodes or 1
@@ -86,26 +87,33 @@ def plan(
     if hosts:
         settings = DeploySettings(**settings.model_dump(), expert_hosts=True)
 
-    with tempfile.TemporaryDirectory() as folder:
+    topology = discover() if memory is None else topology_of(cores, numa_nodes)
+    with hollow_copies() as headers:
         config = prepare(
             settings,
             memory,
-            topology=None if memory is None else topology_of(cores, numa_nodes),
+            topology=topology,
             find_gpus=settings.gpu_memory is None,
-            fetch=partial(fetch_headers, Path(folder)),
+            fetch=headers,
         )
-    threads = settings.threads or len(
-        {c for member in config.placement.members for c in member.cpus}
-    )
+    cpus = sorted({cpu for member in config.placement.members for cpu in member.cpus})
+    sockets = len({cpu.socket for cpu in topology.cpus})
+    reading = 1e9 * min(CORE_GB_PER_SECOND * len(cpus), SOCKET_GB_PER_SECOND * sockets)
+    arithmetic, costs = 1e12 * CORE_TOPS * len(cpus), None
+    if memory is None and not (memory_bandwidth and cpu_tops):
+        threads = ThreadPool(cpus, settings.isa, settings.deterministic)
+        reading, arithmetic = ceilings(threads)
+        if not (memory_bandwidth or cpu_tops):
+            costs = MeasuredCosts(config.checkpoint, config.plan, threads)
     shares = shares_of(config, hosts) if hosts else []
     held = tuple((share.experts, 1e9 * share.host.bandwidth) for share in shares)
     speeds = Speeds(
-        memory=1e9 * (memory_bandwidth or CORE_GB_PER_SECOND * threads),
-        cpu=1e12 * (cpu_tops or CORE_TOPS * threads),
+        memory=1e9 * memory_bandwidth if memory_bandwidth else reading,
+        cpu=1e12 * cpu_tops if cpu_tops else arithmetic,
         gpu_memory=1e9 * gpu_bandwidth,
         gpu=1e12 * gpu_tflops,
         pcie=1e9 * pcie_bandwidth,
         hosts=Hosts(held, 1e9 * network_bandwidth) if held else None,
     )
     print(summarize(config, numbered_cpus=memory is None), *summarize_hosts(shares), sep="\n")
-    print(summarize_rates(config, speeds), *config.notices, sep="\n")
+    print(summarize_rates(config, speeds, costs), *config.notices, sep="\n")

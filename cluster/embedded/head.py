@@ -22,7 +22,6 @@ from ray.cluster_utils import Cluster
 from moeray.cluster.application import assemble
 from moeray.cluster.channels.peer import Unreachable, call_replica
 from moeray.cluster.embedded.process import ending
-from moeray.cluster.planning.preflight import OBJECT_STORE_BYTES
 
 APPLICATION = "moeray"
 REFUSE_SECONDS = 2
@@ -31,7 +30,7 @@ WATCH_SECONDS = 2
 FAREWELL_SECONDS = 0.2  # for the router to tell clients why their replies end
 
 
-def start_ray() -> Cluster:
+def start_ray(object_store_bytes: int) -> Cluster:
     """Only in a `private_environment`."""
     # With the dashboard off, its process would still start, only to gather usage statistics.
     Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign]
@@ -42,7 +41,7 @@ def start_ray() -> Cluster:
             "num_cpus": 0,
             "num_gpus": 0,
             "resources": {"TPU": 0},  # on finding one, Ray would ask a metadata server about it
-            "object_store_memory": OBJECT_STORE_BYTES,
+            "object_store_memory": object_store_bytes,
             "include_dashboard": False,
             "include_log_monitor": False,
             "no_monitor": True,
@@ -65,9 +64,11 @@ def main(folder: Path) -> None:
     config = pickle.loads((folder / "config").read_bytes())
     attention_workers = [member.name for member in config.placement.of("attention")]
     drain_seconds = config.settings.drain_timeout + CLOSE_SECONDS
-    cluster = start_ray()
+    cluster = start_ray(config.plan.object_store_bytes)
     serve.start(proxy_location="Disabled")
-    target = serve.RunTarget(assemble(config), name=APPLICATION, route_prefix=None)
+    target = serve.RunTarget(
+        assemble(config, config.placement.built()), name=APPLICATION, route_prefix=None
+    )
     try:
         serve.run_many([target])  # this does not wait for the weights
     except RuntimeError as error:  # which names the deployments, and not the cause

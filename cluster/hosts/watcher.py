@@ -12,6 +12,7 @@ from ray import serve
 from moeray.cluster.channels.peer import Peer, Unreachable
 from moeray.cluster.hosts.coordinator import Coordinator, Host
 from moeray.cluster.placement import HOST_WORKER_PREFIX, Member
+from moeray.cluster.status import LoadWatch
 
 TICK_SECONDS = 0.5
 TICKS_PER_LOOK = 4  # at Serve's list of applications
@@ -26,6 +27,7 @@ class HostWatcher:
         self._own = serve.get_replica_context().app_name
         self._workers: dict[str, list[Peer]] = {}
         self._leaving: set[str] = set()
+        self._loads = LoadWatch()
         threading.Thread(target=self._watch, name="hosts", daemon=True).start()
 
     def peers(self) -> list[Peer]:
@@ -72,7 +74,10 @@ class HostWatcher:
         }
         followed = [peer.status.table_version for peer in attention]
         wanted = self.coordinator.step(hosts, followed, time.monotonic())
+        advancing = self._loads.look({peer.member.name: peer.status for peer in self.peers()})
         for peer in attention:
+            if advancing and peer.status.stalled:
+                _tell(peer, "keep_waiting")
             if peer.status.table_version != self.coordinator.table.version:
                 _tell(peer, "follow", self.coordinator.table)
         for name, experts in wanted.items():

@@ -3,26 +3,35 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from moeray.cluster.api.model import Defaults, ModelCard
 from moeray.cluster.placement import Placement, place
 from moeray.cluster.planning.conflicts import require_compatible
-from moeray.cluster.planning.gpu_memory import usable_gpu_bytes
-from moeray.cluster.planning.notices import host_notices, model_notices, trade_notices
+from moeray.cluster.planning.gpu_memory import gpu_nodes, usable_gpu_bytes
+from moeray.cluster.planning.notices import (
+    host_notices,
+    model_notices,
+    slice_notices,
+    trade_notices,
+)
 from moeray.cluster.planning.preflight import advice, require_room_on_nodes
+from moeray.cluster.planning.room import Room
 from moeray.cluster.saved_text import read_file
 from moeray.cluster.settings import Settings
+from moeray.cluster.status import Status
 from moeray.cluster.text import ChatTemplate, Tokenizer
 from moeray.workers.checkpoints.checkpoint import Checkpoint, is_routed
 from moeray.workers.checkpoints.gguf_model import model_name
 from moeray.workers.checkpoints.hub import Fetch, fetch_whole, resolve
+from moeray.workers.checkpoints.hub_headers import hollow_copies
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.checkpoints.vocabulary import Vocabulary
 from moeray.workers.engine.context_shift import ContextShift
 from moeray.workers.errors import UserError
 from moeray.workers.experts.shard import require_experts
-from moeray.workers.machine.memory import NodeMemory, node_memory
+from moeray.workers.experts.slices import is_even
 from moeray.workers.machine.topology import Topology, discover
 from moeray.workers.planning.plan import Plan
 from moeray.workers.planning.planner import make_plan
@@ -37,7 +46,12 @@ class ServerConfig:
     placement: Placement
     plan: Plan
     notices: tuple[str, ...]
-    draft: Checkpoint | None = None
+    draft: Checkpoint | None
+    memory: int  # that it may use
+    gpu_bytes: list[int]
+
+    def replan(self, checkpoint: Checkpoint, settings: Settings) -> Plan:
+        return _plan(settings, checkpoint, self.draft, self.placement, self.gpu_bytes, self.memory)
 
     @property
     def host_layers(self) -> Sequence[int]:
@@ -70,11 +84,22 @@ def prepare(
     *,
     topology: Topology | None = None,
     find_gpus: bool = True,
-    fetch: Fetch = fetch_whole,
+    fetch: Fetch | None = None,
+    running: Sequence[Status] = (),
 ) -> ServerConfig:
-    """All but `settings` are for planning another machine, or a model that is not here."""
+    """`running` has the workers that it replaces. The rest plan another machine or an absent model.
+
+    Without `fetch`, a model is downloaded, unless its headers show that it would be refused.
+    """
+    if fetch is None:
+        again = partial(
+            prepare, settings, memory, topology=topology, find_gpus=find_gpus, running=running
+        )
+        with hollow_copies() as headers:
+            config = again(fetch=headers)
+        return again(fetch=fetch_whole) if headers.repos else config
     require_compatible(settings)
-    gpu_bytes = usable_gpu_bytes(settings, find_gpus)
+    gpu_bytes = usable_gpu_bytes(settings, find_gpus, running)
     chat_template = _read_template(settings.chat_template)
     mtp = settings.speculate == "mtp"
     trained, vocabulary = open_checkpoint(resolve(settings.model, fetch, mtp), mtp)
@@ -92,19 +117,25 @@ def prepare(
         attention_workers=len(settings.gpus) or settings.attention_workers,
         expert_workers=settings.expert_workers if holds_experts else 0,
         cache=settings.cache_size != 0,
-        gpu=bool(settings.gpus),
+        gpu_nodes=gpu_nodes(settings, find_gpus and memory is None),
+        # Under --deterministic the count of slices is in the prefix cache's keys.
+        is_even=lambda count: settings.deterministic or is_even(checkpoint, count),
     )
-    plan = _plan(settings, checkpoint, draft, placement, gpu_bytes, memory)
+    room = (
+        Room.here(settings.memory, running) if memory is None else Room.described(memory, topology)
+    )
+    plan = _plan(settings, checkpoint, draft, placement, gpu_bytes, room.available)
 
     notices = [
         *host_notices(settings, topology),
         *model_notices(settings, checkpoint.spec, vocabulary),
+        *slice_notices(checkpoint, placement),
         *trade_notices(settings, trained.spec.routing, checkpoint.spec.routing),
     ]
     if draft and (reach := draft.spec.max_context) < plan.capacity.context:
         notices.append(f"The draft model takes {reach:,} tokens. Longer requests get no drafts.")
     if memory is None:
-        notices += advice(placement)
+        notices += advice(placement, plan.object_store_bytes)
 
     name, *aliases = settings.served_model_name or [_default_name(settings.model)]
     context, vocab_size = plan.capacity.context, checkpoint.spec.vocab_size
@@ -119,8 +150,18 @@ def prepare(
         aliases=tuple(aliases),
         defaults=_defaults(settings),
     )
-    config = ServerConfig(settings, card, checkpoint, placement, plan, tuple(notices), draft)
-    require_room_on_nodes(placement, config.ram_bytes(), _nodes(topology, memory))
+    config = ServerConfig(
+        settings,
+        card,
+        checkpoint,
+        placement,
+        plan,
+        tuple(notices),
+        draft,
+        room.available,
+        gpu_bytes,
+    )
+    require_room_on_nodes(placement, config.ram_bytes(), room.nodes)
     return config
 
 
@@ -151,7 +192,7 @@ def _plan(
     draft: Checkpoint | None,
     placement: Placement,
     gpu_bytes: list[int],
-    memory: int | None,
+    memory: int,
 ) -> Plan:
     return make_plan(
         checkpoint,
@@ -167,14 +208,6 @@ def _plan(
         attention_workers=len(placement.of("attention")),
         available=memory,
     )
-
-
-def _nodes(topology: Topology, memory: int | None) -> dict[int, NodeMemory]:
-    """Another machine's memory is taken to be spread evenly."""
-    if memory is None:
-        return node_memory()
-    each = memory // max(len(topology.memory_nodes), 1)
-    return dict.fromkeys(topology.memory_nodes, NodeMemory(each, each))
 
 
 def _read_template(path: Path | None) -> str | None:

@@ -13,7 +13,9 @@ from moeray.workers.machine.topology import Cpu, Topology
 
 
 def topology_of(cores: int, nodes: int) -> Topology:
-    cpus = tuple(Cpu(core, core * nodes // cores) for core in range(cores))
+    """An even number of nodes is taken to lie on two sockets."""
+    sockets = 1 if nodes % 2 else 2
+    cpus = tuple(Cpu(at, at * nodes // cores, 0, at * sockets // cores) for at in range(cores))
     return Topology(cpus, frozenset(range(nodes)))
 
 

@@ -1,15 +1,22 @@
-"""How much of each GPU an attention worker gets."""
+"""How much of each GPU an attention worker gets, and where that GPU is."""
 
 import sys
 from collections import Counter
+from collections.abc import Sequence
 
 from moeray.cluster.settings import Settings
+from moeray.cluster.status import Status
 from moeray.workers.errors import UserError
 from moeray.workers.machine.cards import find_card
 
 
-def usable_gpu_bytes(settings: Settings, find_gpus: bool) -> list[int]:
-    """What every attention worker may use of its first GPU, its second..., if it has any."""
+def usable_gpu_bytes(
+    settings: Settings, find_gpus: bool, running: Sequence[Status] = ()
+) -> list[int]:
+    """What every attention worker may use of its first GPU, its second..., if it has any.
+
+    That includes what the `running` ones have, which it replaces.
+    """
     gpus = settings.gpus
     if not gpus:
         if settings.gpu_memory or settings.gpu_layers or settings.hot_experts:
@@ -25,7 +32,14 @@ def usable_gpu_bytes(settings: Settings, find_gpus: bool) -> list[int]:
         )
     uses = Counter(gpu for worker in gpus for gpu in worker)
     free = {gpu: find_card(gpu).free_bytes if find_gpus else sys.maxsize for gpu in uses}
+    for gpu, size in (each for status in running for each in status.gpu_bytes):
+        free[gpu] = free.get(gpu, 0) + size
     return [
         min(min(limits[at % len(limits)], free[own[at]]) // uses[own[at]] for own in gpus)
         for at in range(count)
     ]
+
+
+def gpu_nodes(settings: Settings, find_gpus: bool) -> list[int | None]:
+    """The NUMA node of each attention worker's first GPU."""
+    return [find_card(own[0]).numa_node if find_gpus else None for own in settings.gpus]

@@ -5,9 +5,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from moeray.cluster.api.listener import is_loopback
+from moeray.cluster.placement import Placement
 from moeray.cluster.settings import Settings
+from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.trades import differences
 from moeray.workers.checkpoints.vocabulary import Vocabulary
+from moeray.workers.experts.slices import imbalance, is_even
 from moeray.workers.machine.topology import Topology
 from moeray.workers.spec import ModelSpec, Routing
 
@@ -36,6 +39,16 @@ def model_notices(settings: Settings, spec: ModelSpec, vocabulary: Vocabulary) -
         )
     if settings.expert_workers and not spec.expert_layers:
         yield "This model has no routed experts, so no expert worker starts."
+
+
+def slice_notices(checkpoint: Checkpoint, placement: Placement) -> Iterator[str]:
+    experts = placement.of("expert")
+    if any(m.memory_nodes for m in experts) and not is_even(checkpoint, len(experts)):
+        yield (
+            f"The experts are too narrow for {len(experts)} even slices: the busiest worker gets "
+            f"{imbalance(checkpoint, len(experts)):.2f} times its share of a token. A lower "
+            "--expert-workers may decode faster."
+        )
 
 
 def trade_notices(settings: Settings, trained: Routing, traded: Routing) -> Iterator[str]:

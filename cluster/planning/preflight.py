@@ -9,9 +9,8 @@ from moeray.cluster.placement import Placement
 from moeray.workers.errors import UserError
 from moeray.workers.machine.memory import NodeMemory
 from moeray.workers.machine.topology import read_setting
-from moeray.workers.planning.plan import GB
+from moeray.workers.planning.plan import BLOCK_STORE_BYTES, GB
 
-OBJECT_STORE_BYTES = 512 << 20
 UNEVEN_CORES = 1.25
 
 
@@ -19,11 +18,13 @@ def require_room_on_nodes(
     placement: Placement, needs: Mapping[str, int], nodes: Mapping[int, NodeMemory]
 ) -> None:
     """A worker that is bound to a node is killed when that node is full, whatever others have."""
-    needed: Counter[int | None] = Counter()
+    needed: Counter[int] = Counter()
     for member in placement.members:
-        needed[member.numa_node] += needs.get(member.name, 0)
+        for node in member.memory_nodes:
+            needed[node] += needs.get(member.name, 0) // len(member.memory_nodes)
+    bound = {member.numa_node for member in placement.members}
     for node, memory in nodes.items():
-        if needed[node] > memory.available:
+        if node in bound and needed[node] > memory.available:
             raise UserError(
                 f"NUMA node {node} needs {needed[node] / GB:.1f} GB for its workers, but has "
                 f"{memory.available / GB:.1f} GB available. Free its memory, or use "
@@ -31,14 +32,16 @@ def require_room_on_nodes(
             )
 
 
-def advice(placement: Placement, root: Path = Path("/")) -> Iterator[str]:
+def advice(
+    placement: Placement, store_bytes: int = BLOCK_STORE_BYTES, root: Path = Path("/")
+) -> Iterator[str]:
     experts = placement.of("expert")
     if "[never]" in read_setting(root / "sys/kernel/mm/transparent_hugepage/enabled"):
         yield (
             "Huge pages are off, which slows decode. Run: "
             "echo madvise > /sys/kernel/mm/transparent_hugepage/enabled"
         )
-    bound = any(member.numa_node is not None for member in experts)
+    bound = any(member.memory_nodes for member in experts)
     if bound and read_setting(root / "proc/sys/kernel/numa_balancing") not in ("", "0"):
         yield "NUMA balancing is on, which stalls workers. Run: sysctl kernel.numa_balancing=0"
     cores = [len(member.cpus) for member in experts]
@@ -48,8 +51,8 @@ def advice(placement: Placement, root: Path = Path("/")) -> Iterator[str]:
             "sets the pace. Allow as many CPUs on each NUMA node."
         )
     shared = root / "dev/shm"
-    if not shared.is_dir() or shutil.disk_usage(shared).free < OBJECT_STORE_BYTES:
+    if not shared.is_dir() or shutil.disk_usage(shared).free < store_bytes:
         yield (
-            f"/dev/shm has under {OBJECT_STORE_BYTES >> 20} MiB free, so Ray passes cache blocks "
-            "and long prompts through the disk. With Docker, add --shm-size 1g."
+            f"/dev/shm has under {store_bytes >> 20} MiB free, so Ray passes cache blocks and long "
+            f"prompts through the disk. With Docker, add --shm-size {(store_bytes >> 30) + 1}g."
         )

@@ -8,10 +8,12 @@ from moeray.cluster.cache.limit import DEFAULT_CACHE_BYTES, limit_of
 from moeray.cluster.placement import Member
 from moeray.cluster.planning.config import ServerConfig
 from moeray.cluster.planning.described_hosts import Share
+from moeray.cluster.planning.gains import advise
 from moeray.cluster.settings import Settings
 from moeray.kernels.ops import PAGE_TOKENS
 from moeray.workers.engine.slots import most_running
 from moeray.workers.models.slots import slot_bytes
+from moeray.workers.planning.costs import Costs
 from moeray.workers.planning.plan import GB, CardPlan, Plan
 from moeray.workers.planning.rates import Rates, Speeds
 
@@ -87,10 +89,13 @@ def summarize_hosts(shares: Sequence[Share]) -> Iterator[str]:
                 yield f"{'':15}{size / GB:6.1f}  NUMA node {node}"
 
 
-def summarize_rates(config: ServerConfig, speeds: Speeds) -> str:
+def summarize_rates(config: ServerConfig, speeds: Speeds, costs: Costs | None = None) -> str:
+    """`costs` are those that were measured here, if any."""
     plan = config.plan
-    rates = Rates(config.checkpoint, plan, speeds)
-    machine = f"RAM {speeds.memory / GB:g} GB/s, CPU {speeds.cpu / 1e12:g} TOPS"
+    rates = Rates(config.checkpoint, plan, speeds, costs)
+    machine = f"RAM {speeds.memory / GB:.4g} GB/s, CPU {speeds.cpu / 1e12:.3g} TOPS"
+    if costs:
+        machine = f"this host's measured kernels and RAM ({speeds.memory / GB:.0f} GB/s)"
     if plan.cards:
         machine += (
             f", GPU {speeds.gpu_memory / GB:g} GB/s and {speeds.gpu / 1e12:g} TFLOPS, "
@@ -98,7 +103,7 @@ def summarize_rates(config: ServerConfig, speeds: Speeds) -> str:
         )
     if speeds.hosts:
         machine += f", network {speeds.hosts.network / GB:g} GB/s"
-    lines = [f"Ceilings for one stream, assuming {machine}:"]
+    lines = [f"Projected for one stream, with {machine}:"]
     for name, rate_at in (("prefill", rates.prefill), ("decode", rates.decode)):
         for depth in (0, plan.capacity.context):
             rate = rate_at(depth)
@@ -106,7 +111,7 @@ def summarize_rates(config: ServerConfig, speeds: Speeds) -> str:
                 f"  {name:<8}{rate.tokens_per_second:>10,.1f} tokens/s at token {depth:>7,}, "
                 f"bound by {rate.bound}"
             )
-    return "\n".join(lines)
+    return "\n".join([*lines, *advise(config, speeds)])
 
 
 def _slots(config: ServerConfig) -> str:
@@ -158,8 +163,12 @@ def _on_gpu(plan: Plan, card: CardPlan, gpu: int, host_layers: Sequence[int]) ->
 
 
 def _where(member: Member, numbered_cpus: bool) -> str:
-    runs = groupby(enumerate(sorted(member.cpus)), key=lambda pair: pair[1] - pair[0])
-    spans = [[cpu for _, cpu in run] for _, run in runs]
-    cpus = ",".join(f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans)
-    cores = f"CPU {cpus}" if numbered_cpus else f"{len(member.cpus)} cores"
-    return cores + ("" if member.numa_node is None else f", NUMA node {member.numa_node}")
+    cores = f"CPU {_ranges(member.cpus)}" if numbered_cpus else f"{len(member.cpus)} cores"
+    nodes = member.memory_nodes
+    return cores + (f", NUMA node{'s' * (len(nodes) > 1)} {_ranges(nodes)}" if nodes else "")
+
+
+def _ranges(numbers: Sequence[int]) -> str:
+    runs = groupby(enumerate(sorted(numbers)), key=lambda pair: pair[1] - pair[0])
+    spans = [[number for _, number in run] for _, run in runs]
+    return ",".join(f"{span[0]}-{span[-1]}" if span[1:] else str(span[0]) for span in spans)

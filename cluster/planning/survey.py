@@ -1,6 +1,7 @@
 """What an expert host can decide, or refuse, on its own machine before any weight loads."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from moeray.cluster.hosts.identity import experts_identity
 from moeray.cluster.placement import Placement, place
@@ -12,6 +13,7 @@ from moeray.workers.checkpoints.hub import resolve
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.checkpoints.trades import Trades
 from moeray.workers.experts.shard import expert_bytes
+from moeray.workers.experts.slices import is_even
 from moeray.workers.machine.memory import node_memory, total_bytes
 from moeray.workers.machine.topology import discover
 
@@ -34,7 +36,10 @@ def survey(settings: HostSettings) -> Survey:
     checkpoint = Trades(settings.experts_per_token).apply(checkpoint)
     topology = discover()
     threads = settings.threads or topology.default_threads
-    members = place(topology, threads=threads, expert_workers=settings.expert_workers).of("expert")
+    even = partial(is_even, checkpoint)
+    members = place(
+        topology, threads=threads, expert_workers=settings.expert_workers, is_even=even
+    ).of("expert")
     memory, nodes = settings.memory or USABLE_SHARE * total_bytes(), node_memory()
     for node in {member.numa_node for member in members if member.numa_node in nodes}:
         portion = sum(member.numa_node == node for member in members) / len(members)

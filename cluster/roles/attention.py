@@ -54,17 +54,29 @@ class AttentionWorker(Worker):
         settings, member, store = self._settings, self.member, None
         threads = ThreadPool(member.cpus, settings.isa, settings.deterministic)
         self.update(isa=threads.isa)
+        hasher, loader = self.join_convoy(self._checkpoint, readers=2)
         if caches := self.placement.of("cache"):
             self._store = store = CacheClient(settings.cache_dir, Peer(caches[0]))
             numerics = numerics_of(settings, threads.isa, len(self.placement.of("expert")))
-            self._seed = start_key_seed(self._checkpoint, settings.cache_dir, numerics)
+            self._seed = start_key_seed(self._checkpoint, settings.cache_dir, numerics, hasher)
+        else:
+            hasher.close()
         workers: ExpertWorkers | None = None
         if settings.hosted:
             workers = ExpertHosts(self._checkpoint.spec, threads, self.update)
         elif self.placement.of("expert"):
-            workers = SameHostWorkers(self.placement, member, threads, settings.transport == "auto")
+            spec, use_mailbox = self._checkpoint.spec, settings.transport == "auto"
+            workers = SameHostWorkers(self.placement, member, spec, threads, use_mailbox)
+        if workers:
+            loader.close()
         gpus = settings.devices(member.index)
-        model = load_model(self._checkpoint, self._plan, threads, workers, gpus, self.count_loaded)
+        used = (card.used_bytes for card in self._plan.cards)
+        self.update(
+            gpu_bytes=tuple(zip(settings.gpus[member.index], used, strict=True)) if gpus else ()
+        )
+        model = load_model(
+            self._checkpoint, self._plan, threads, workers, gpus, self.count_loaded, loader
+        )
         drafter = load_drafter(model, self._draft, self._plan, threads, gpus, self.count_loaded)
         drafter = drafter or (NgramDrafter() if settings.speculate == "ngram" else None)
         self._model_counters = model.counters
@@ -89,6 +101,11 @@ class AttentionWorker(Worker):
     def follow(self, table: Table) -> None:
         assert isinstance(self._workers, ExpertHosts)
         self._workers.table = table
+
+    def keep_waiting(self) -> None:
+        """An expert host has loaded more."""
+        assert isinstance(self._workers, ExpertHosts)
+        self._workers.advancing = True
 
     def page_form(self) -> PageForm:
         assert self._seed

@@ -1,53 +1,77 @@
 """An expert worker: one slice of every routed expert."""
 
-import time
+import hashlib
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from pathlib import Path
 
+from moeray.cluster.channels.object_refs import ObjectRefServer, Shared
+from moeray.cluster.placement import Member
 from moeray.cluster.roles.worker import Worker
-from moeray.cluster.settings import Settings
+from moeray.kernels import _native
 from moeray.kernels.cpu import ThreadPool
 from moeray.workers.checkpoints.checkpoint import Checkpoint
+from moeray.workers.checkpoints.quantize import Quantize
+from moeray.workers.checkpoints.stamp import Stamp
 from moeray.workers.experts.mailbox import MailboxServer
 from moeray.workers.experts.shard import ExpertShard
 from moeray.workers.experts.staging import StageOrder, Stager
 
 
+@dataclass(frozen=True)
+class ExpertSettings:
+    """All that an expert worker is told. It restarts for nothing else."""
+
+    checkpoint: Checkpoint
+    layers: Sequence[int]
+    quantize: Quantize
+    isa: str | None
+    deterministic: bool
+    clients: int
+
+    def identity(self, member: Member) -> str:
+        checkpoint, spec = self.checkpoint, self.checkpoint.spec
+        facts = (
+            {**vars(self), "checkpoint": (checkpoint.files, [s[:2] for s in checkpoint.stamps])},
+            (spec.hidden, spec.routing.experts, spec.routing.active, spec.activation),
+            member,
+            Stamp.of(Path(_native.__file__)),  # another install may speak another protocol
+        )
+        return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+
+
 class ExpertWorker(Worker):
-    def __init__(
-        self,
-        settings: Settings,
-        checkpoint: Checkpoint,
-        layers: Sequence[int],
-        checkpoint_bytes: int,
-    ) -> None:
+    def __init__(self, settings: ExpertSettings, checkpoint_bytes: int) -> None:
         super().__init__(checkpoint_bytes)
         self._settings = settings
-        self._checkpoint = checkpoint
-        self._layers = layers
 
     def start(self) -> None:
-        threads = ThreadPool(self.member.cpus, self._settings.isa, self._settings.deterministic)
+        settings, member = self._settings, self.member
+        threads = ThreadPool(member.cpus, settings.isa, settings.deterministic)
         self.update(isa=threads.isa)
+        [reader] = self.join_convoy(settings.checkpoint, readers=1)
         self._shard = shard = ExpertShard(
-            self._checkpoint,
+            settings.checkpoint,
             threads,
-            self.member.index,
-            self.member.count,
-            self._settings.quantize,
+            member.index,
+            member.count,
+            settings.quantize,
             self.count_loaded,
-            self._layers,
+            settings.layers,
+            passed=reader.reach_tensor,
         )
-        self._checkpoint.require_unchanged()  # last, since a load can take many minutes
+        reader.close()
+        settings.checkpoint.require_unchanged()  # last, since a load can take many minutes
         self._stager = Stager(shard)
-        clients = len(self.placement.of("attention"))
-        self._mailbox = MailboxServer(shard, clients, self.placement.version)
+        self._by_ref = [ObjectRefServer(shard) for _ in range(settings.clients)]
+        self._mailbox = MailboxServer(shard, settings.clients, self.placement.version)
         self.update(address=self._mailbox.address)
 
-    def compute(self, layer: int, batch: tuple[Any, Any, Any]) -> tuple[Any, float]:
-        """This slice's sums, and the seconds that they took."""
-        began = time.monotonic()
-        return self._mailbox.compute(layer, *batch), time.monotonic() - began
+    def connect(self, client: int, inputs: Shared) -> Shared:
+        return self._by_ref[client].connect(inputs)
+
+    def compute(self, client: int, number: int, layer: int, tokens: int) -> float:
+        return self._by_ref[client].compute(number, layer, tokens)
 
     def counters(self) -> dict[str, float]:
         return super().counters() | self._shard.counters()

@@ -14,11 +14,14 @@ from moeray.kernels.ceilings import read_rate
 from moeray.kernels.cpu import ThreadPool
 from moeray.workers.errors import ExpertsUnavailable
 from moeray.workers.experts.mailbox import MailboxServer
-from moeray.workers.experts.shard import ExpertShard
+from moeray.workers.experts.shard import ExpertShard, expert_bytes
 from moeray.workers.experts.tcp.server import HostServer
 from moeray.workers.models.step import Capacity
 
 IDLE_SECONDS = 0.2
+LEAD_BYTES = (
+    4 << 30
+)  # of experts that it may be ahead of the others by, since all read the same rows
 UNNEEDED_SECONDS = 10  # without a word from the router, after which a leaving worker goes
 
 
@@ -38,30 +41,39 @@ class HostExpertWorker(Worker):
         threads = ThreadPool(member.cpus, settings.isa)
         given = settings.memory_bandwidth
         bandwidth = 1e9 * given / member.count if given else read_rate(threads)
+        share = member.index, member.count, settings.quantize
         self._shard = ExpertShard(
-            survey.checkpoint, threads, member.index, member.count, settings.quantize, experts=()
+            survey.checkpoint, threads, *share, experts=(), passed=lambda _: None
         )
+        self._others = [Peer(other) for other in self.placement.of("expert") if other != member]
         self._server: HostServer | MailboxServer
         if member.index:
             self._server = MailboxServer(self._shard, 1, 0, tokens=Capacity.step_tokens)
         else:
             self._server = HostServer(self._shard, self.host, settings.shares_cores)
-            self._siblings = [Peer(other) for other in self.placement.of("expert")[1:]]
+            self._siblings = self._others
         self._share = Share(settings.serves, survey.identity, survey.room, bandwidth)
         self.update(isa=threads.isa, address=self._server.address, share=self._share)
 
     def keep_up(self) -> None:
         """One expert at a time, so that a change of mind wastes little."""
+        cached: set[int] = set()  # those that it has read, and that others may have yet to
+        lead = max(2, LEAD_BYTES // expert_bytes(self._survey.checkpoint, None))
         while True:
             self._attach_siblings()
             wanted, held = self._wanted, self._shard.held
-            if wanted != held:
-                self._shard.hold(wanted & held | set(sorted(wanted - held)[:1]))
+            for expert in cached - self._awaited(wanted):
+                self._shard.drop_cached(expert)
+                cached.remove(expert)
+            more = set(sorted(wanted - held)[: len(cached) < lead])
+            if more or held - wanted:
+                self._shard.hold(wanted & held | more)
                 self._survey.checkpoint.require_unchanged()
+                cached |= more
             held = self._shard.held
             progress = len(wanted & held) / len(wanted) if wanted else 1.0
             self.update(share=replace(self._share, wanted=wanted, held=held), progress=progress)
-            if self._wanted == held:
+            if not more:
                 time.sleep(IDLE_SECONDS)
 
     def hold(self, experts: frozenset[int]) -> None:
@@ -70,6 +82,11 @@ class HostExpertWorker(Worker):
     def counters(self) -> dict[str, float]:
         held = {"held_experts": len(self._shard.held)}
         return super().counters() | self._shard.counters() | held
+
+    def _awaited(self, wanted: frozenset[int]) -> set[int]:
+        """Those that another worker of this host has yet to load."""
+        shares = [peer.status.share for peer in self._others if peer.status.ready]
+        return {expert for share in shares if share for expert in wanted - share.held}
 
     def _attach_siblings(self) -> None:
         addresses = [peer.status.address for peer in self._siblings]

@@ -14,10 +14,14 @@ import ray
 from ray import serve
 from ray.serve._private import replica
 
-from moeray.cluster.channels.peer import Peer
+from moeray.cluster.channels.loaders import OtherLoaders
+from moeray.cluster.channels.peer import POLL_SECONDS, Peer
 from moeray.cluster.logs import WorkerLog
 from moeray.cluster.placement import Member, Placement, Role
+from moeray.cluster.redeploy import await_end
 from moeray.cluster.status import Status
+from moeray.workers.checkpoints.checkpoint import Checkpoint
+from moeray.workers.checkpoints.convoy import END, Convoy, Reader
 from moeray.workers.errors import UserError
 from moeray.workers.machine.memory import resident_bytes
 from moeray.workers.machine.topology import bind, discover
@@ -41,20 +45,20 @@ class Worker:
         self._expected_bytes = checkpoint_bytes
         self._loaded_bytes = 0
         self._log: WorkerLog | None = None
+        self._convoy: Convoy | None = None
         confine_replica_port(self.host)
 
     def reconfigure(self, table: dict[str, Any]) -> None:
-        if self._status.state != "starting":
-            if table != self._table:
-                raise UserError("A live worker cannot change its placement. Redeploy the model.")
-            return
-        self._table: dict[str, Any] = table
+        """A worker that a change leaves running only learns who its new peers are."""
         self.placement = Placement.model_validate(table).on(discover())
+        if self._status.state != "starting":
+            return
         self.member = self.placement.member(serve.get_replica_context().deployment)
         self._log = WorkerLog(self.member.build)
         self.update(last_exit=self._log.exit.previous)
+        member = self.member
         self.update(
-            state="loading", **self.member.model_dump(include={"build", "cpus", "numa_node"})
+            state="loading", build=member.build, cpus=member.cpus, numa_node=member.numa_node
         )
         threading.Thread(target=self._start, name="load", daemon=True).start()
 
@@ -63,7 +67,11 @@ class Worker:
             raise RuntimeError(status.error)
 
     def status(self) -> Status:
-        return dataclasses.replace(self._status, warnings=self._log.warnings if self._log else ())
+        return dataclasses.replace(
+            self._status,
+            warnings=self._log.warnings if self._log else (),
+            read_to=self._convoy.position if self._convoy else 0,
+        )
 
     def counters(self) -> dict[str, float]:
         return {"resident_bytes": resident_bytes()}
@@ -72,11 +80,25 @@ class Worker:
         """Get ready to serve. Runs on a thread that is already bound to its cores."""
         raise NotImplementedError
 
+    def join_convoy(self, checkpoint: Checkpoint, readers: int) -> list[Reader]:
+        """Each reader must be closed. Until then, the host's other workers keep pace with it."""
+        others = OtherLoaders(self.placement, self.member)
+        self._convoy = convoy = Convoy(checkpoint, readers, others.slowest)
+
+        def leave() -> None:
+            while convoy.drop_passed() < END:
+                time.sleep(POLL_SECONDS)
+            others.close()
+
+        threading.Thread(target=leave, name="convoy", daemon=True).start()
+        return convoy.readers
+
     def keep_up(self) -> None:
         """What that thread goes on to do once the worker is ready."""
 
     async def __del__(self) -> None:
         """Serve calls this before it stops a replica, and limits its time."""
+        self.update(stopping=True)
         if self._log and self._status.state != "failed":
             self._log.exit.clear()
         await self.finish()
@@ -99,12 +121,18 @@ class Worker:
 
     def count_loaded(self, more_bytes: int) -> None:
         self._loaded_bytes += more_bytes
-        self.update(progress=min(round(self._loaded_bytes / self._expected_bytes, 2), 0.99))
+        self.update(progress=min(round(self._loaded_bytes / self._expected_bytes, 4), 0.9999))
+
+    def _bind(self) -> None:
+        self.update(numa_bound=bind(self.member.cpus, self.member.memory_nodes))
+        if self.member.memory_nodes and not self._status.numa_bound:
+            log.warning("Its memory cannot be bound to NUMA nodes. A container needs SYS_NICE.")
 
     def _start(self) -> None:
         try:
             if self.member.cpus:
-                self.update(numa_bound=bind(self.member.cpus, self.member.numa_node))
+                await_end(self.placement.predecessors)
+                self._bind()
             self.start()
             self.update(state="ready", progress=1.0)
             self.keep_up()

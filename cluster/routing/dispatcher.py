@@ -12,7 +12,7 @@ from moeray.cluster.channels.link_client import LinkClient
 from moeray.cluster.channels.stream import SHUTTING_DOWN, Stream, Unavailable
 from moeray.cluster.routing.affinity import Affinity, Trace
 from moeray.cluster.routing.journal import Journal
-from moeray.cluster.status import Report, can_serve
+from moeray.cluster.status import LoadWatch, Report, by_name, can_serve
 from moeray.workers.engine.messages import Event, QueueFull, Request
 from moeray.workers.errors import UserError
 
@@ -38,12 +38,13 @@ class Dispatcher:
         self._linking = asyncio.Lock()
         self._carried: set[asyncio.Task[None]] = set()  # the loop holds tasks only weakly
         self._waiting = 0
-        self._has_loaded = False
+        self._has_loaded, self._loads = False, LoadWatch()
         self._watching: asyncio.Task[None] | None = None
 
     def observe(self, reports: Sequence[Report]) -> None:
         """The first load may end, and a worker die, before any request has come."""
         self._has_loaded = self._has_loaded or can_serve(reports)
+        self._loads.look(by_name(reports))
 
     async def open(self, request: Request, live: bool, session: str) -> Stream:
         """Before the first load has ended a request is refused. Later it waits out a restart."""
@@ -99,7 +100,8 @@ class Dispatcher:
                     deadline = time.monotonic() + self._recovery
                 if self.draining:
                     raise Unavailable(SHUTTING_DOWN)
-                if time.monotonic() >= deadline:
+                self.observe(self._reports())
+                if time.monotonic() >= max(deadline, self._loads.advanced_at + self._recovery):
                     raise Unavailable(
                         f"No attention worker has answered for {self._recovery:g} seconds. "
                         "See /health, then retry."

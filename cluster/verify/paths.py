@@ -21,7 +21,7 @@ from moeray.workers.engine.job import Job
 from moeray.workers.engine.messages import Request
 from moeray.workers.engine.sampling import Floats, Sampler
 from moeray.workers.engine.stepper import Stepper
-from moeray.workers.models.step import Capacity, Model, Page, Span
+from moeray.workers.models.step import Capacity, Model, Page, Progress, Span
 
 REPLY_TOKENS = 32
 ODD_CHUNK = 100
@@ -247,6 +247,9 @@ class Narrowed:
 
     def forward(self, spans: Sequence[Span]) -> Floats:
         return self._model.forward(spans)
+
+    def advance(self, progress: Progress, layers: int) -> Floats | None:
+        return self._model.advance(progress, layers)
 
     def read_page(self, page: int) -> Page:
         return self._model.read_page(page)

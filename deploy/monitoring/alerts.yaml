@@ -1,6 +1,10 @@
 groups:
   - name: moeray
     rules:
+      # It is further than it has lately been at its lowest. A restart takes it back to 0.
+      - record: moeray:worker_loading
+        expr: moeray_worker_loaded_ratio > min_over_time(moeray_worker_loaded_ratio[5m])
+
       - alert: MoerayUnreachable
         expr: up{job="moeray"} == 0 or absent(up{job="moeray"})
         for: 2m
@@ -10,16 +14,16 @@ groups:
 
       - alert: MoerayUnavailable
         # Loading a large model takes a long time, and is no fault while it advances.
-        expr: >
-          moeray_healthy == 0
-          unless on (instance) (delta(moeray_worker_loaded_ratio[5m]) > 0 and moeray_worker_up == 0)
+        expr: moeray_healthy == 0 unless on (instance) moeray:worker_loading
         for: 2m
         labels: { severity: critical }
         annotations:
           summary: Requests cannot be served, and nothing is loading. /cluster has the errors.
 
       - alert: MoerayStalled
-        expr: moeray_num_requests_running > 0 and increase(moeray_steps_total[5m]) == 0
+        expr: >
+          moeray_num_requests_running > 0 and increase(moeray_steps_total[5m]) == 0
+          unless on (instance) moeray:worker_loading
         for: 1m
         labels: { severity: critical }
         annotations:
@@ -32,7 +36,8 @@ groups:
           summary: "Accepted requests ended as {{ $labels.finished_reason }}. See the server's log."
 
       - alert: MoerayWorkerDown
-        expr: moeray_worker_up == 0 unless delta(moeray_worker_loaded_ratio[5m]) > 0
+        # Attention is not ready before the experts are, and those wait for each other.
+        expr: moeray_worker_up == 0 unless on (instance) moeray:worker_loading
         for: 5m
         labels: { severity: warning }
         annotations:

@@ -15,6 +15,7 @@ main:
   cpu: 60
   memory: 480Gi
   gpus: 1
+  capabilities: [SYS_NICE] # for binding memory to NUMA nodes under a seccomp profile
   tolerations:
     - { key: nvidia.com/gpu, operator: Exists, effect: NoSchedule }
 podMonitor:

@@ -17,8 +17,8 @@ moeray-node: main
 labels:
   moeray-node: {{ .node }}
 rayStartParams:
-  # Ray would otherwise claim 30% of the memory.
-  object-store-memory: "536870912"
+  # Ray would otherwise claim 30% of the memory. Long prompts cross to the experts through main's.
+  object-store-memory: {{ $main | ternary "2147483648" "536870912" | quote }}
 template:
   metadata:
     labels:
@@ -58,7 +58,11 @@ template:
         image: {{ .own.image | default $values.image | quote }}
         securityContext:
           allowPrivilegeEscalation: false
-          capabilities: { drop: [ALL] }
+          capabilities:
+            drop: [ALL]
+            {{- with .own.capabilities }}
+            add: {{ toJson . }}
+            {{- end }}
         resources:
           # Limits alone make the pod Guaranteed, which the kubelet can give cores of its own.
           limits:
@@ -67,12 +71,18 @@ template:
             {{- with .own.gpus }}
             nvidia.com/gpu: {{ quote . }}
             {{- end }}
-        {{- if not (or $values.noApiKey $values.apiKeyFile) }}
+        {{- $keyed := not (or $values.noApiKey $values.apiKeyFile) }}
+        {{- if or $keyed .own.env }}
         env:
+          {{- if $keyed }}
           # The settings are read on whichever node Serve picks to build the application.
           - name: MOERAY_API_KEY
             valueFrom:
               secretKeyRef: { name: {{ quote $values.apiKeySecret }}, key: api-key }
+          {{- end }}
+          {{- with .own.env }}
+          {{- toYaml . | nindent 10 }}
+          {{- end }}
         {{- end }}
         {{- if $head }}
         ports:
@@ -86,13 +96,13 @@ template:
           - { name: cache, mountPath: /var/cache/moeray }
           {{- end }}
         {{- end }}
-        # KubeRay adds a liveness probe that asks only Ray. Its readiness probe for workers would
-        # wait for Serve's proxy, which is off.
+        # To the others KubeRay adds a liveness probe that asks only Ray. Its readiness probe for
+        # workers would wait for Serve's proxy, which is off.
         {{- if $main }}
         ports:
           - { name: api, containerPort: 8000 }
-        startupProbe:
-          httpGet: { path: /health, port: api }
+        livenessProbe:
+          httpGet: { path: "/health?allow_loading=true", port: api }
           timeoutSeconds: 5
           periodSeconds: 10
           failureThreshold: {{ div (add $values.loadSeconds 9) 10 }}

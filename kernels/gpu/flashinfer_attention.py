@@ -67,7 +67,7 @@ class Latent:
             ),
             num_heads=self._heads.count,
             head_dim_ckv=self._heads.value_dims,
-            head_dim_kpe=self._heads.rope_dims,
+            head_dim_kpe=self._heads.rope_dims or 0,
             page_size=PAGE_TOKENS,
             causal=True,
             sm_scale=self._heads.scale,

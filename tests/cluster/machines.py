@@ -10,7 +10,7 @@ def write_files(root, files):
     return root
 
 
-def machine(root, cores, gib):
+def machine(root, cores, gib, sockets=1):
     """A NUMA node for each entry. A core has two threads; half the memory holds cached files."""
     files, total = {}, sum(cores)
     for node, (count, size) in enumerate(zip(cores, gib, strict=True)):
@@ -30,5 +30,6 @@ def machine(root, cores, gib):
         files[f"cpu/cpu{cpu}/topology/thread_siblings_list"] = (
             f"{cpu % total},{cpu % total + total}"
         )
+        files[f"cpu/cpu{cpu}/topology/physical_package_id"] = cpu % total * sockets // total
     write_files(root / "devices/system", files)
     return root

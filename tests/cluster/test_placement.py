@@ -1,12 +1,20 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from moeray.cluster.placement import place
+from moeray.cluster.planning.notices import slice_notices
+from moeray.workers.checkpoints.checkpoint import Checkpoint
+from moeray.workers.checkpoints.stored import StoredTensor
+from moeray.workers.experts.slices import imbalance, is_even
+from moeray.workers.machine.cards import numa_node_of
 from moeray.workers.machine.topology import bind, discover
-from tests.cluster.machines import machine
+from tests.cluster.machines import machine, write_files
+from tests.workers.engine.fakes import SPEC
 
 
 @pytest.fixture
@@ -84,9 +92,71 @@ def test_each_node_with_cores_gets_one_worker_on_all_of_them(tmp_path, cores, gi
 
 def test_a_gpus_worker_keeps_cores_to_itself_unless_they_are_few(tmp_path):
     topology = discover(machine(tmp_path, [8, 8], [64, 64]), range(32))
-    assert members(topology, "attention", gpu=True) == [([7, 15], None)]
-    assert members(topology, "expert", gpu=True) == [([*range(7)], 0), ([*range(8, 15)], 1)]
-    assert members(topology, "attention", 4, gpu=True) == [([0, 1, 8, 9], None)]
+    assert members(topology, "attention", gpu_nodes=[None]) == [([7, 15], None)]
+    assert members(topology, "expert", gpu_nodes=[None]) == [([*range(7)], 0), ([*range(8, 15)], 1)]
+    assert members(topology, "attention", 4, gpu_nodes=[None]) == [([0, 1, 8, 9], None)]
+
+
+@pytest.mark.parametrize(("node", "cores"), [(5, [142, 143]), (0, [22, 23])])
+def test_a_gpus_worker_runs_on_its_cards_node(tmp_path, node, cores):
+    sysfs = machine(tmp_path, [24] * 8, [96] * 8, sockets=2)
+    write_files(sysfs, {"bus/pci/devices/0000:c1:00.0/numa_node": node})
+    found = numa_node_of("00000000:C1:00.0", sysfs)
+    assert members(discover(sysfs, range(384)), "attention", gpu_nodes=[found]) == [(cores, node)]
+
+
+def test_a_card_whose_node_is_unknown(tmp_path):
+    write_files(tmp_path, {"bus/pci/devices/0000:c1:00.0/numa_node": -1})
+    assert numa_node_of("00000000:C1:00.0", tmp_path) is None
+
+
+def test_attention_spreads_its_memory_over_the_nodes_that_read_it(tmp_path):
+    topology = discover(machine(tmp_path, [4] * 4, [64, 64, 0, 64]), range(32))
+    [attention] = place(topology, threads=16).of("attention")
+    assert attention.memory_nodes == (0, 1, 3)
+
+
+@pytest.mark.parametrize("active", [8, 10])
+@pytest.mark.parametrize(
+    ("width", "format", "workers"),
+    [
+        (2048, "Q4_K", 8),
+        (512, "Q4_K", 2),
+        (512, "IQ2_S", 2),
+        (512, "MXFP4", 8),
+        (512, "FP8", 4),
+        (640, "Q5_0", 8),
+    ],
+)
+def test_nodes_join_up_for_experts_that_are_too_narrow(tmp_path, width, format, workers, active):
+    down = StoredTensor(tmp_path, 0, format, 2048, width)
+    spec = replace(SPEC, routing=replace(SPEC.routing, experts=512, active=active))
+    checkpoint = Checkpoint((), spec, {"blk.0.ffn_down_exps.0": down})
+    topology = discover(machine(tmp_path, [24] * 8, [96] * 8, sockets=2), range(384))
+    experts = place(topology, threads=192, is_even=partial(is_even, checkpoint)).of("expert")
+    assert len(experts) == workers and imbalance(checkpoint, workers) <= 1.2
+    assert [node for member in experts for node in member.memory_nodes] == list(range(8))
+    forced = place(topology, threads=192, expert_workers=8)
+    assert bool([*slice_notices(checkpoint, forced)]) == (workers < 8)
+
+
+def test_no_default_worker_spans_sockets(tmp_path):
+    topology = discover(machine(tmp_path, [8] * 6, [96] * 6, sockets=2), range(96))
+    experts = place(topology, threads=48, is_even=lambda _: False).of("expert")
+    assert [member.memory_nodes for member in experts] == [(0, 1, 2), (3, 4, 5)]
+
+
+def test_the_kernel_takes_an_interleaving():
+    def bound():
+        granted, maps = (
+            bind([cpu.id], [cpu.node, cpu.node + 1]),
+            Path("/proc/thread-self/numa_maps"),
+        )
+        return granted, maps.exists() and "interleave:" in maps.read_text()
+
+    cpu = discover().cpus[0]
+    granted, observed = ThreadPoolExecutor(1).submit(bound).result()
+    assert granted == observed
 
 
 def test_members_follow_a_replaced_pod_to_its_cpus(sysfs):
@@ -104,7 +174,7 @@ def test_the_kernel_takes_the_binding_and_passes_it_to_new_threads():
         return os.sched_getaffinity(0), maps.exists() and f"bind:{cpu.node}" in maps.read_text()
 
     def bound():
-        refused, granted = bind([cpu.id], 1000), bind([cpu.id], cpu.node)
+        refused, granted = bind([cpu.id], [1000]), bind([cpu.id], [cpu.node])
         return refused, granted, ThreadPoolExecutor(1).submit(observe).result()
 
     refused, granted, observed = ThreadPoolExecutor(1).submit(bound).result()

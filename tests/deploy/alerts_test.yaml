@@ -34,6 +34,25 @@ tests:
           - { labels: '{alertname="MoerayUnavailable", instance="a"}', value: 1 }
           - { labels: '{alertname="MoerayWorkerDown", instance="a", worker="w"}', value: 1 }
 
+  - name: nor is a reload that attention waits for, or the load of an expert host that is up
+    interval: 1m
+    input_series:
+      - *up
+      - { series: 'moeray_healthy{instance="a"}', values: 1x9 0x50 }
+      - { series: 'moeray_worker_up{instance="a", worker="expert"}', values: 1x9 0x50 }
+      - { series: 'moeray_worker_loaded_ratio{instance="a", worker="expert"}', values: 1x9 0+0.01x50 }
+      - { series: 'moeray_worker_up{instance="a", worker="attention"}', values: 1x9 0x50 }
+      - { series: 'moeray_worker_loaded_ratio{instance="a", worker="attention"}', values: 1x9 0.99x50 }
+      - { series: 'moeray_num_requests_running{instance="a", worker="other"}', values: 1x60 }
+      - { series: 'moeray_steps_total{instance="a", worker="other"}', values: 0+1x9 9x50 }
+      - { series: 'moeray_healthy{instance="b"}', values: 0x60 }
+      - { series: 'moeray_worker_up{instance="b", worker="host"}', values: 1x60 }
+      - { series: 'moeray_worker_loaded_ratio{instance="b", worker="host"}', values: 1 0+0.01x59 }
+    promql_expr_test:
+      - { expr: *firing, eval_time: 3m, exp_samples: [] }
+      - { expr: *firing, eval_time: 13m, exp_samples: [] }
+      - { expr: *firing, eval_time: 50m, exp_samples: [] }
+
   - name: an engine that is stuck, and not one that is busy or idle
     interval: 1m
     input_series:

@@ -34,7 +34,13 @@ VALUES = EXAMPLES | {
             "reasoning": False,
             "speculate": "mtp",
         },
-        "main": {"gpus": 2, "runtimeClassName": "nvidia", "nodeSelector": {"gpu": "true"}},
+        "main": {
+            "gpus": 2,
+            "runtimeClassName": "nvidia",
+            "nodeSelector": {"gpu": "true"},
+            "capabilities": ["SYS_NICE"],
+            "env": [{"name": "HF_TOKEN", "value": "a: b"}],
+        },
         "expertHosts": [HOST | {"retired": True}, HOST | {"name": "7", "image": "moeray:other"}],
         "podMonitor": {"enabled": True, "labels": {"release": "watch"}},
     },
@@ -164,9 +170,13 @@ def test_no_default_lowers_the_limit_that_a_cache_remembers(helm):
         assert DeploySettings(**args).cache_size is None
 
 
-def test_probes_allow_an_hours_load_and_need_no_proxy(release):
-    startup = release.containers["main"]["startupProbe"]
-    assert startup["periodSeconds"] * startup["failureThreshold"] >= 3600
+def test_probes_allow_any_load_that_advances_and_need_no_proxy(release):
+    main = release.containers["main"]
+    assert "startupProbe" not in main
+    assert main["livenessProbe"]["httpGet"]["path"] == "/health?allow_loading=true"
+    assert (
+        main["livenessProbe"]["periodSeconds"] * main["livenessProbe"]["failureThreshold"] >= 3600
+    )
     assert all(
         "readinessProbe" in release.containers[node] for node in release.pods.keys() - {"head"}
     )
@@ -202,6 +212,9 @@ def test_values_reach_the_settings(helm):
     assert main.model == host.model == "/models/a: folder/#1"
     assert (host.node, host.quantize, host.speculate) == ("experts-7", "q4", "mtp")
     assert release.containers[host.node]["image"] == "moeray:other"
+    own = release.containers["main"]
+    assert own["securityContext"]["capabilities"] == {"drop": ["ALL"], "add": ["SYS_NICE"]}
+    assert own["env"][1:] == [{"name": "HF_TOKEN", "value": "a: b"}]
 
 
 def test_adding_and_retiring_hosts_restarts_nothing(helm):

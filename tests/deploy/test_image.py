@@ -6,7 +6,8 @@ from pathlib import Path
 from moeray.cluster.embedded.environment import PRIVATE, UNDISTURBED
 
 ROOT = Path(__file__).parents[2]
-FINAL_STAGE = (ROOT / "deploy/Dockerfile").read_text().rpartition("\nFROM ")[2].replace("\\\n", "")
+DOCKERFILE = (ROOT / "deploy/Dockerfile").read_text()
+FINAL_STAGE = DOCKERFILE.rpartition("\nFROM ")[2].replace("\\\n", "")
 
 
 def test_ray_start_gets_the_launchers_switches():
@@ -23,3 +24,13 @@ def test_the_build_context_has_every_package():
     linked = {link.resolve().name for link in (ROOT / "src/moeray").iterdir() if link.is_symlink()}
     assert linked and linked <= set(kept)
     assert all((ROOT / path).exists() for path in kept)
+
+
+def test_both_images_have_one_python():
+    cpu, cuda = re.findall(r"^FROM \S*ubuntu:?([\d.]+) AS (?:cpu|cuda)$", DOCKERFILE, re.MULTILINE)
+    assert cpu == cuda
+
+
+def test_compiled_gpu_kernels_go_to_the_caches_volume():
+    for name in ("TRITON_HOME", "FLASHINFER_WORKSPACE_BASE", "CUDA_CACHE_PATH"):
+        assert f" {name}=/var/cache/moeray" in FINAL_STAGE

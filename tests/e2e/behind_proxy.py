@@ -14,7 +14,7 @@ from moeray.cluster.settings import DeploySettings
 from tests.cluster.scripted import eventually, openai_client
 
 model, port = sys.argv[1:]
-cluster = start_ray()
+cluster = start_ray(1 << 29)
 serve.start(http_options={"host": "127.0.0.1", "port": int(port)})
 serve.run(build(DeploySettings(model=model, served_model_name="test")))
 client = openai_client(f"http://127.0.0.1:{port}", "none")

@@ -1,5 +1,6 @@
 """`serve deploy` of the configs in deploy/, on three Ray nodes. Each test leaves them whole."""
 
+import contextlib
 import os
 import signal
 import time
@@ -89,6 +90,56 @@ def test_one_machine(cluster, models):
     assert cluster.http.get("/cluster", headers={"x-api-key": ""}).status_code == 401
     assert set(cluster.workers()) == {"router", "attention-0", "expert-0", "cache"}
     assert_serves_right(cluster, models.reference("v3"))
+
+
+def one_machine(cluster, **args):
+    key = str(cluster.network.home / "key")
+    cluster.deploy("serve.yaml", drain_timeout=PATIENCE, host="0.0.0.0", api_key_file=key, **args)
+
+
+def replaced(cluster, before):
+    eventually(lambda: cluster.pids().get("router") not in (None, before["router"]), PATIENCE)
+    cluster.settle()
+    return {name for name, pid in cluster.pids().items() if pid != before[name]}
+
+
+def test_other_settings_and_a_refusal_keep_the_experts(cluster, models):
+    before, expected = cluster.pids(), reply(cluster)
+    template = cluster.network.home / "template"
+    template.write_text("{{ messages[0].content }}")
+    changes = {"max_context": 2048, "cache_size": "1GB", "chat_template": str(template)}
+    assert reply(cluster, midway=lambda: one_machine(cluster, **changes)) == expected
+    assert replaced(cluster, before) == {"router", "attention-0", "cache"}
+    assert cluster.http.get("/v1/models").json()["data"][0]["max_model_len"] == 2048
+
+    before = cluster.pids()
+    one_machine(cluster, max_context=1 << 30)
+    eventually(lambda: "DEPLOY_FAILED" in cluster.network.serve("status"), PATIENCE)
+    assert cluster.pids() == before and cluster.health() == "ok"
+    one_machine(cluster, **changes)
+    assert "expert-0" not in replaced(cluster, before)
+    assert_serves_right(cluster, models.reference("v3"))
+
+
+def test_a_new_model_loads_once_the_old_one_has_gone(cluster, models):
+    before = cluster.pids()
+    with cluster.complete([5], 4000, stream=True) as lingering:
+        next(lingering)
+        one_machine(cluster, model=str(models.folder("v2")))
+        while (new := cluster.workers().get("expert-0", {})).get("pid") in (
+            None,
+            before["expert-0"],
+        ) or not new["progress"]:
+            time.sleep(0.05)
+        assert not any(map(is_alive, (before["expert-0"], before["attention-0"])))
+    assert replaced(cluster, before) == before.keys()
+    assert_serves_right(cluster, models.reference("v2"))
+
+
+def is_alive(pid):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def test_deleting_the_application_lets_a_cache_transfer_finish(cluster):

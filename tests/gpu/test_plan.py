@@ -1,10 +1,6 @@
-import os
 import re
 import sys
-from dataclasses import replace
 
-import gguf
-import numpy as np
 import pytest
 import torch
 
@@ -23,25 +19,8 @@ RAM = 512 * GB
 @pytest.fixture(scope="module")
 def v3_file(tmp_path_factory):
     """DeepSeek-V3's header at Q4_K_M, before a hole of 400 GB."""
-    shape = replace(make_model.SHAPES["v3-slice"], layers=61, dense_layers=3, vocab=129_280)
-    path = tmp_path_factory.mktemp("v3") / "v3.gguf"
-    writer, total = gguf.GGUFWriter(path, "deepseek2"), 0
-    make_model.add_hyperparameters(writer, shape)
-    make_model.add_tokenizer(writer, shape.vocab)
-    for name, dims, kind in make_model.tensors(shape):
-        if down := re.match(r"blk\.(\d+)\.ffn_down", name):  # as llama.cpp's recipe has it
-            layer = int(down[1])
-            if layer < 7 or layer >= 53 or (layer - 7) % 3 == 2:
-                kind = gguf.GGMLQuantizationType.Q6_K
-        block, size = gguf.GGML_QUANT_SIZES[kind]
-        total += (nbytes := int(np.prod(dims)) // block * size)
-        writer.add_tensor_info(name, dims, np.dtype(np.float32), nbytes, kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_ti_data_to_file()
-    writer.close()
-    assert total == pytest.approx(404 * GB, rel=0.01)  # the published files' size
-    os.truncate(path, path.stat().st_size + total + 64)
+    make_model.write_hollow_v3(path := tmp_path_factory.mktemp("v3") / "v3.gguf")
+    assert path.stat().st_size == pytest.approx(404 * GB, rel=0.01)  # the published files' size
     return path
 
 

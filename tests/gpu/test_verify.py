@@ -22,7 +22,7 @@ def test_the_plain_path_also_without_a_gpu(device, tiny, few_programs, monkeypat
 
     load_as_served_on(device, monkeypatch, edit)
     monkeypatch.setattr(
-        "moeray.cluster.planning.config.usable_gpu_bytes", lambda s, _: s.gpu_memory or []
+        "moeray.cluster.planning.config.usable_gpu_bytes", lambda s, *_: s.gpu_memory or []
     )
     monkeypatch.setattr(paths, "script_at", lambda tokens, _: paths.Script.of(tokens, 16, 18))
     monkeypatch.setattr(paths, "ENGINE_PATHS", ())

@@ -2,27 +2,27 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+import shutil
+from collections.abc import Callable, Iterable, Sequence
 from glob import escape
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TypeAlias
 
-from huggingface_hub import list_repo_files, snapshot_download
+from huggingface_hub import RepoFile, list_repo_files, list_repo_tree, snapshot_download
 from huggingface_hub.constants import HF_HUB_CACHE
 from huggingface_hub.file_download import repo_folder_name
 
 from moeray.workers.checkpoints.gguf_model import first_shards, model_name, open_gguf, shards
 from moeray.workers.checkpoints.hub_errors import asking_hub
-from moeray.workers.checkpoints.hub_headers import fetch_headers
+from moeray.workers.checkpoints.hub_headers import hollow_copies, name_and_revision
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.checkpoints.safetensors_model import INDEX, read_config, weight_files
 from moeray.workers.checkpoints.templates import TEMPLATE_FILES
 from moeray.workers.errors import UserError
 
-_HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?<!\.gguf)(?::([\w.-]+))?", re.ASCII)
+_HUB_NAME = re.compile(
+    r"(\w[\w.-]*/\w[\w.-]*(?<!\.gguf)(?:@\w[\w.-]*(?:/\w[\w.-]*)*)?)(?::([\w.-]+))?", re.ASCII
+)
 _SETTINGS_FILES = (
     INDEX,
     *TEMPLATE_FILES.values(),
@@ -40,26 +40,43 @@ Fetch: TypeAlias = Callable[[str, Sequence[str]], Path]  # a repository's files,
 
 
 def fetch_whole(repo: str, names: Sequence[str]) -> Path:
+    """`repo` may end in `@revision`, here and below."""
     if names and names[0].endswith(".gguf"):
-        with _hollow(repo) as folder:
-            open_gguf(fetch_headers(folder, repo, names) / names[0])
+        with hollow_copies() as fetch:
+            open_gguf(fetch(repo, names) / names[0])
+    _require_disk(repo, names)
+    name, revision = name_and_revision(repo)
     with asking_hub(repo):
-        return Path(snapshot_download(repo, allow_patterns=[escape(name) for name in names]))
+        patterns = [escape(each) for each in names]
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
 
 
-@contextmanager
-def _hollow(repo: str) -> Iterator[Path]:
-    """A folder for headers, by which a model is refused before its weights are downloaded."""
-    with TemporaryDirectory() as folder:
-        try:
-            yield Path(folder)
-        except UserError as error:
-            raise UserError(str(error).replace(folder, repo)) from None
+def _require_disk(repo: str, names: Sequence[str]) -> None:
+    (name, revision), root = name_and_revision(repo), _cache_of(repo)
+    with asking_hub(repo):
+        tree = list(list_repo_tree(name, revision=revision, recursive=True))
+    needed = 0
+    for file in tree:
+        if isinstance(file, RepoFile) and file.path in names:
+            begun = root.glob(f"blobs/{file.lfs.sha256 if file.lfs else file.blob_id}*")
+            needed += file.size - max((blob.stat().st_size for blob in begun), default=0)
+    free = shutil.disk_usage(next(filter(os.path.exists, (root, *root.parents)))).free
+    if needed > free:
+        raise UserError(
+            f"{repo} needs {needed / 1e9:.1f} GB more of disk, but {HF_HUB_CACHE} has "
+            f"{free / 1e9:.1f} GB free. Make room, or set HF_HOME to a folder on another disk."
+        )
+
+
+def _cache_of(repo: str) -> Path:
+    name, _ = name_and_revision(repo)
+    return Path(HF_HUB_CACHE, repo_folder_name(repo_id=name, repo_type="model"))
 
 
 def resolve(model: str, fetch: Fetch = fetch_whole, mtp: bool = False) -> Path:
     """The path of `model`: a path, `owner/name`, or `owner/name:Q4_K_M` for one of its GGUFs.
 
+    `@revision` after the name picks a branch, a tag or a commit.
     A model that is whole in the cache is used without any request. With `mtp`, one that has no
     multi-token prediction layer is not downloaded.
     """
@@ -82,17 +99,18 @@ def resolve(model: str, fetch: Fetch = fetch_whole, mtp: bool = False) -> Path:
     except OSError as error:
         raise UserError(f"The hub's cache cannot be read: {error}. Check its access.") from None
     if mtp:
-        with _hollow(repo) as folder:
-            open_checkpoint(_download(repo, quant, partial(fetch_headers, folder)), mtp)
+        with hollow_copies() as headers:
+            open_checkpoint(_download(repo, quant, headers), mtp)
     return _download(repo, quant, fetch)
 
 
 def _cached(repo: str, quant: str | None) -> Path | None:
     # `snapshot_download` cannot say whether the files that matter here are all present.
-    root = Path(HF_HUB_CACHE, repo_folder_name(repo_id=repo, repo_type="model"))
-    if not (main := root / "refs" / "main").exists():
+    root, (_, revision) = _cache_of(repo), name_and_revision(repo)
+    named = root / "refs" / revision
+    folder = root / "snapshots" / (named.read_text().strip() if named.is_file() else revision)
+    if not folder.is_dir():
         return None
-    folder = root / "snapshots" / main.read_text().strip()
     # transformers fetches the weights without the tokenizer, and the reverse.
     settings = folder / "config.json", folder / "tokenizer_config.json"
     if not quant and all(map(Path.exists, (*settings, *weight_files(folder)))):
@@ -104,8 +122,9 @@ def _cached(repo: str, quant: str | None) -> Path | None:
 
 
 def _download(repo: str, quant: str | None, fetch: Fetch) -> Path:
+    owned, revision = name_and_revision(repo)
     with asking_hub(repo):
-        names = list_repo_files(repo)
+        names = list_repo_files(owned, revision=revision)
     if not quant and (INDEX in names or "model.safetensors" in names):
         # The weights come last: a model may be refused first, and with them the cache is whole.
         folder = fetch(repo, [name for name in _SETTINGS_FILES if name in names])

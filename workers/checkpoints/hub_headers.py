@@ -1,11 +1,12 @@
 """Stand-ins for a hub model's files: their headers, then holes. That is enough for planning."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from huggingface_hub import HfFileSystem
 
@@ -17,8 +18,38 @@ GGUF_GUESSES = (1 << 20, 8 << 20, 16 << 20, 64 << 20)  # a GGUF header does not 
 SAFETENSORS_LIMIT = 100_000_000  # the format's own
 
 
-def fetch_headers(folder: Path, repo: str, names: Iterable[str]) -> Path:
+class HollowCopies:
     """A `fetch` for `resolve`. Files that hold no weights are copied whole."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.repos: dict[str, Path] = {}  # those that it has fetched from
+
+    def __call__(self, repo: str, names: Iterable[str]) -> Path:
+        own = self.repos.setdefault(repo, self._folder / f"model-{len(self.repos)}")
+        return _fetch_headers(own, repo, names)
+
+
+@contextmanager
+def hollow_copies() -> Iterator[HollowCopies]:
+    """For refusing a model before its weights are downloaded. Errors name the repository."""
+    with TemporaryDirectory() as folder:
+        fetch = HollowCopies(Path(folder))
+        try:
+            yield fetch
+        except UserError as error:
+            message = str(error)
+            for repo, own in fetch.repos.items():
+                message = message.replace(str(own), repo)
+            raise UserError(message) from None
+
+
+def name_and_revision(repo: str) -> tuple[str, str]:
+    name, _, revision = repo.partition("@")
+    return name, revision or "main"
+
+
+def _fetch_headers(folder: Path, repo: str, names: Iterable[str]) -> Path:
     hub = HfFileSystem()
     with ThreadPoolExecutor(8) as threads:
         list(threads.map(partial(_hollow_copy, hub, repo, folder), names))
@@ -30,7 +61,8 @@ def _hollow_copy(hub: HfFileSystem, repo: str, folder: Path, name: str) -> None:
         raise UserError(f"{repo} names a file outside itself: {name}. Choose another model.")
     with asking_hub(repo):
         path.parent.mkdir(parents=True, exist_ok=True)
-        remote = hub.open(f"{repo}/{name}", cache_type="none")
+        owned, revision = name_and_revision(repo)
+        remote = hub.open(f"{owned}/{name}", revision=revision, cache_type="none")
     with remote, path.open("wb", 0) as copy:
 
         def take(count: int = -1) -> bytes:

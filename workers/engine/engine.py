@@ -32,7 +32,7 @@ class Engine:
 
     The engine's thread calls the hooks: `emit` with each step's events, `refresh` about once a
     second between steps, and `reconnect` from a step that lost its experts until it stops raising
-    ExpertsUnavailable. Requests wait `recovery` seconds for that.
+    ExpertsUnavailable. Requests wait `recovery` seconds for that, from the last ExpertsLoading.
     """
 
     def __init__(
@@ -81,7 +81,7 @@ class Engine:
                 self._inbox.put(partial(self._stepper.add, job, sampler))
 
     def cancel(self, request_id: str) -> None:
-        """End a request after the step in progress. Its full pages stay cached."""
+        """End a request at the next pause. Its full pages stay cached."""
         with self._lock:
             if job := self._open.get(request_id):
                 self._inbox.put(partial(self._stepper.cancel, job))

@@ -12,6 +12,8 @@ from moeray.workers.engine.context_shift import ContextShift, longest_request
 from moeray.workers.engine.keys import page_key, root_key
 from moeray.workers.engine.messages import Finish, Request
 
+DOUBLE_COST_DEPTH = 8192  # where attention costs about as much as all the rest
+
 _arrivals = itertools.count()
 
 
@@ -34,7 +36,8 @@ class Job:
         self.computed = 0  # leading tokens whose KV is committed to `pages`
         self.cached_tokens = 0
         self.restoring = False  # waiting for the store
-        self.token_seconds: float | None = None  # what a token of its last chunk cost
+        self.cancelled = False  # it stays only until its paused step has ended
+        self.last_chunk: tuple[int, float] | None = None  # its tokens and seconds
         self._reached = 0  # the most that `computed` has been
         self._limit = self._storable = longest_request(context, context_shift is not None)
         if request.max_tokens is not None:
@@ -49,6 +52,11 @@ class Job:
     @property
     def remaining(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def work_left(self) -> float:
+        """What its remaining tokens cost, roughly, in tokens at the start of a prompt."""
+        return self.remaining * (1 + (self.computed + self.remaining / 2) / DOUBLE_COST_DEPTH)
 
     @property
     def full_pages(self) -> int:
@@ -95,7 +103,7 @@ class Job:
 
     def advance(self, computed: int, *, reused: bool) -> None:
         if reused:
-            self.token_seconds = None  # further in, a token costs more
+            self.last_chunk = None  # further in, a token costs more
             self.cached_tokens += max(0, min(computed, len(self.request.prompt)) - self._reached)
         self.computed = computed
         self._reached = max(self._reached, computed)

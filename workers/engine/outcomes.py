@@ -3,10 +3,10 @@
 import logging
 from dataclasses import replace
 
+from moeray.workers.engine.batch import Chunk
 from moeray.workers.engine.job import Job
 from moeray.workers.engine.messages import Event, Finish, Score, Stats
 from moeray.workers.engine.sampling import Floats, Sampler, logprobs
-from moeray.workers.engine.scheduler import Chunk
 
 log = logging.getLogger(__name__)
 

@@ -1,11 +1,13 @@
 """Which tokens the next step computes, and in which pages. No tensors, no I/O, no clock."""
 
+import sys
 from bisect import bisect
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from moeray.kernels.ops import PAGE_TOKENS, pages_for
+from moeray.workers.engine.batch import Batch, Chunk
+from moeray.workers.engine.chunk_costs import ChunkCosts
 from moeray.workers.engine.context_shift import ContextShift
 from moeray.workers.engine.job import Job, by_precedence
 from moeray.workers.engine.pages import PagePool
@@ -13,30 +15,9 @@ from moeray.workers.engine.slots import SlotPool, most_running
 from moeray.workers.engine.snapshot_places import prompt_place
 from moeray.workers.models.step import Capacity
 
-STALL_SECONDS = 0.75  # how long a step may take while a stream waits for it
-SMALLEST_CHUNK = 8  # also the first one beside a stream, which measures the prompt's cost
-
-
-@dataclass(frozen=True, slots=True)
-class Chunk:
-    job: Job
-    start: int
-    stop: int
-    draft: Sequence[int] = ()  # guesses that are computed after a stream's token
-
-    @property
-    def end(self) -> int:
-        return self.stop + len(self.draft)
-
-    @property
-    def ends_prompt(self) -> bool:
-        return self.stop == len(self.job.tokens)
-
-    @property
-    def logits(self) -> int:
-        """How many of its last tokens need them. One always does, to vouch for its pages."""
-        unscored = self.job.unscored
-        return max(1, self.stop - unscored.start) if unscored else 1 + len(self.draft)
+STREAMS_SHARE = 0.25  # of the time, while there are prompts to compute
+JOINING_WORK = 33  # prompts with no more than this left share the streams' step
+MOST_PAUSED = 4  # steps, each of which keeps a copy of its residual
 
 
 class Scheduler:
@@ -46,10 +27,12 @@ class Scheduler:
     that is all the other needs, so nobody starts later for having been passed.
     """
 
-    def __init__(self, capacity: Capacity, has_slots: bool = False) -> None:
+    def __init__(self, capacity: Capacity, has_slots: bool = False, layers: int = 1) -> None:
         self.pool = PagePool(capacity.pages)
         self.waiting: list[Job] = []
         self.running: list[Job] = []  # by precedence
+        self.paused: list[Batch] = []
+        self.costs = ChunkCosts(layers)
         self.preemptions = 0
         self._step_tokens, self._step_logits = capacity.step_tokens, capacity.step_logits
         self.max_spans = min(capacity.step_spans, capacity.step_logits, capacity.step_tokens)
@@ -59,7 +42,7 @@ class Scheduler:
             self.max_running = min(self.max_running, most_running(capacity.slots))
         self.unresumable_tokens = 0
         self._refused: set[Job] = set()  # not worth sizing again until pages change hands
-        self._decode_seconds = 0.0
+        self._owed_seconds = 0.0  # to the streams
 
     def add(self, job: Job) -> None:
         if self.slots and job.request.max_tokens == 0:  # it is only after its prompt's snapshot
@@ -86,40 +69,67 @@ class Scheduler:
             admitted.append(job)
         return admitted
 
-    def plan(self) -> list[Chunk]:
-        """One token for each stream, then prompts, shortest first, in what is left of the step."""
+    def plan(self) -> Batch | None:
+        """A token for each stream, or a turn for the prompt with the least work left."""
+        busy = self._paused_jobs()
+        if self.slots:
+            for job in self.slots.loans.keys() - busy:  # from a step that did not count
+                self.slots.recall(job)
         self._grow()
-        ready = [job for job in self.running if not job.restoring]
-        chunks = [Chunk(job, job.computed, job.computed + 1) for job in ready if job.remaining == 1]
-        tokens = self._step_tokens - len(chunks)
-        seconds = max(STALL_SECONDS, 2 * self._decode_seconds) if chunks else None
-        spare_logits = self._step_logits - len(ready)  # beyond the one that each job may need
-        under_way: set[bytes] = set()
-        for job in sorted((job for job in ready if job.remaining > 1), key=lambda j: j.remaining):
-            self._reuse(job)
-            if self._would_repeat(job, chunks, under_way):
-                continue
-            count = min(job.remaining, tokens)
-            if seconds is None and count < job.remaining and any(c.ends_prompt for c in chunks):
-                seconds = STALL_SECONDS  # that one's first token waits for this step
-            if job.unscored:
-                count = min(count, job.unscored.start - job.computed + 1 + spare_logits)
-            if seconds is not None:
-                affordable = int(seconds / job.token_seconds) if job.token_seconds else 0
-                count = min(count, max(affordable, SMALLEST_CHUNK))
-            if self.slots:
-                count = self.slots.lend(job, job.computed + count, rewinds=False) - job.computed
-                if not count:
-                    continue
-            if seconds is not None:
-                seconds -= count * (job.token_seconds or 0)
-            chunks.append(Chunk(job, job.computed, job.computed + count))
-            spare_logits -= chunks[-1].logits - 1
-            under_way.update(job.keys[job.full_pages : pages_for(job.computed + count)])
-            tokens -= count
-            if tokens == 0 or (seconds is not None and job.remaining > count):
-                break
-        return chunks
+        busy = self._paused_jobs()
+        ready = [job for job in self.running if not (job.restoring or job.cancelled or job in busy)]
+        streams = [
+            Chunk(job, job.computed, job.computed + 1) for job in ready if job.remaining == 1
+        ]
+        prompts = sorted((job for job in ready if job.remaining > 1), key=lambda job: job.work_left)
+        if not self.paused and sum(job.work_left for job in prompts) <= JOINING_WORK:
+            self._owed_seconds = 0
+            chunks = streams + self._chunks(prompts, len(streams))
+            return Batch(chunks) if chunks else None
+        if streams and self._owed_seconds > 0:
+            return Batch(streams)
+        first = min(self.paused, key=lambda batch: batch.work_left, default=None)
+        if first:
+            room = len(self.paused) < MOST_PAUSED
+            prompts = [job for job in prompts if room and job.work_left < first.work_left]
+        if chunks := self._chunks(prompts, beside_streams=bool(streams)):
+            self.paused.append(first := Batch(chunks, pauses=True))
+        return first or (Batch(streams) if streams else None)
+
+    def measure(self, batch: Batch, seconds: float) -> None:
+        """A batch has had a turn of that length."""
+        if not batch.pauses:
+            self._owed_seconds -= seconds
+        elif any(job.remaining == 1 and not job.restoring for job in self.running):
+            self._owed_seconds += seconds * STREAMS_SHARE / (1 - STREAMS_SHARE)
+        else:
+            self._owed_seconds = 0
+
+    def finish(self, batch: Batch) -> None:
+        """Its last layer is done, and its chunks are about to be committed."""
+        self.drop(batch)
+        if batch.pauses and len(batch.chunks) == 1:
+            [chunk] = batch.chunks
+            self.costs.measure(chunk.job, chunk.stop - chunk.start, batch.seconds)
+
+    def drop(self, batch: Batch) -> None:
+        if batch in self.paused:
+            self.paused.remove(batch)
+            if self.slots:  # it may have borrowed the last ones
+                self._refused.clear()
+
+    def paused_chunk(self, job: Job) -> Chunk | None:
+        return next((c for batch in self.paused for c in batch.chunks if c.job is job), None)
+
+    def wind_down(self, job: Job, chunk: Chunk) -> None:
+        """A cancelled job's paused step goes on when nothing else has to.
+
+        Otherwise a client whose timeout is shorter than a step would never get any further.
+        """
+        job.cancelled, job.arrival = True, sys.maxsize
+        while len(job.pages) > pages_for(chunk.stop):
+            self.pool.release(job.pages.pop())
+        self._refused.clear()
 
     def make_room(self, job: Job, drafted: int) -> bool:
         """Give a job pages for a draft, if no other job has to yield them."""
@@ -128,15 +138,6 @@ class Scheduler:
                 return False
             job.pages.append(self.pool.allocate())
         return True
-
-    def measure(self, chunks: Sequence[Chunk], seconds: float) -> None:
-        """Learn from a step's duration. Cost grows with depth, so each job keeps its own."""
-        prompts = [chunk for chunk in chunks if chunk.stop - chunk.start > 1]
-        if not (prompts or any(chunk.draft for chunk in chunks)):
-            self._decode_seconds = seconds
-        tokens = sum(chunk.stop - chunk.start for chunk in prompts)
-        for chunk in prompts:
-            chunk.job.token_seconds = seconds / tokens
 
     def commit(self, job: Job, computed: int) -> range:
         """Count KV that a step put in the job's pages. Returns the places of those it filled."""
@@ -175,6 +176,7 @@ class Scheduler:
 
     def _release(self, job: Job) -> None:
         (self.running if job.running else self.waiting).remove(job)
+        self.paused = [b for b in self.paused if all(c.job is not job for c in b.chunks)]
         if job.running and self.slots:
             self.slots.release(job)
         self._give_back(job, 0)
@@ -212,11 +214,50 @@ class Scheduler:
             self.pool.release(job.pages.pop())
         job.found = kept
 
-    def _would_repeat(self, job: Job, chunks: Sequence[Chunk], under_way: set[bytes]) -> bool:
-        """Whether the step already computes what the job needs next, and could then reuse."""
-        if self.slots:
-            return any(self.slots.awaits(job, chunk.job) for chunk in chunks)
-        return job.full_pages < job.reusable_pages and job.keys[job.full_pages] in under_way
+    def _paused_jobs(self) -> set[Job]:
+        return {chunk.job for batch in self.paused for chunk in batch.chunks}
+
+    def _chunks(
+        self, prompts: Sequence[Job], streams: int = 0, beside_streams: bool = False
+    ) -> list[Chunk]:
+        """A chunk of the first prompt, and any others whose ends would not keep it waiting long."""
+        chunks: list[Chunk] = []
+        under_way = [chunk for batch in self.paused for chunk in batch.chunks]
+        tokens, work = 0, 0.0
+        # Beyond the one that each job may need.
+        spare_logits = self._step_logits - streams - len(prompts)
+        for job in prompts:
+            self._reuse(job)
+            if self._would_repeat(job, under_way + chunks):
+                continue
+            most = self._step_tokens - streams
+            most = self.costs.beside_streams(job, most) if beside_streams else most
+            count = min(job.remaining, most - tokens)
+            if count <= 0 or (
+                chunks and (count < job.remaining or work + job.work_left > self._step_tokens)
+            ):
+                break
+            if job.unscored:
+                count = min(count, job.unscored.start - job.computed + 1 + spare_logits)
+            if self.slots:
+                count = self.slots.lend(job, job.computed + count, rewinds=False) - job.computed
+            if count:
+                chunks.append(Chunk(job, job.computed, job.computed + count))
+                spare_logits -= chunks[-1].logits - 1
+                tokens, work = tokens + count, work + job.work_left
+        return chunks
+
+    def _would_repeat(self, job: Job, chunks: Sequence[Chunk]) -> bool:
+        """Whether those compute what the job needs next, and could then reuse."""
+        place = job.full_pages
+        if self.slots and any(self.slots.awaits(job, chunk.job) for chunk in chunks):
+            return True
+        return place < job.reusable_pages and any(
+            chunk.job.full_pages <= place < pages_for(chunk.stop)
+            and chunk.job.keys[place : place + 1] == [job.keys[place]]
+            and (chunk.job.cancelled or not self.slots)
+            for chunk in chunks
+        )
 
     def _preempt(self, job: Job) -> None:
         self._release(job)
@@ -234,6 +275,8 @@ class Scheduler:
 
     def _fits(self, job: Job, leaving: Sequence[Job] = ()) -> bool:
         if len(self.running) - len(leaving) >= self.max_running:
+            return False
+        if self.slots and not (leaving or self.slots.pool.free):  # paused steps have them
             return False
         holders, released = self.pool.holders, Counter(p for other in leaving for p in other.pages)
         freed = sum(holders[page] == count for page, count in released.items())
@@ -266,6 +309,8 @@ class Scheduler:
     def _grow(self) -> None:
         """Give a page to each job that has outgrown its own, at the cost of the last in line."""
         for job in self.running:  # only the list's end is ever removed
+            if job.cancelled:
+                continue
             if self.slots and not job.restoring:
                 self._go_without_snapshot(job, self.slots)
             while job.running and len(job.tokens) > len(job.pages) * PAGE_TOKENS:

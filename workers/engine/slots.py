@@ -153,10 +153,6 @@ class SlotPool:
                 held.kept = place
                 self.unsaved.append(snapshot)
 
-    def recall_all(self) -> None:
-        for job in list(self.loans):
-            self.recall(job)
-
     def recall(self, job: Job) -> None:
         """Its span does not count."""
         if loan := self.loans.pop(job, None):

@@ -9,21 +9,23 @@ from dataclasses import replace
 from itertools import accumulate
 
 from moeray.kernels.ops import PAGE_TOKENS, pages_for
+from moeray.workers.engine.batch import Batch, Chunk
+from moeray.workers.engine.chunk_costs import PAUSE_SECONDS
 from moeray.workers.engine.drafts.drafter import Drafter, Kept
 from moeray.workers.engine.drafts.speculator import Speculator
 from moeray.workers.engine.job import Job
 from moeray.workers.engine.messages import Event, Finish, Stats
 from moeray.workers.engine.outcomes import ending, events_of
 from moeray.workers.engine.sampling import Floats, Sampler
-from moeray.workers.engine.scheduler import STALL_SECONDS, Chunk, Scheduler
+from moeray.workers.engine.scheduler import Scheduler
 from moeray.workers.engine.slots import SlotPool
 from moeray.workers.engine.store.blocks import BlockStore
 from moeray.workers.engine.store.restorer import Restorer
 from moeray.workers.engine.store.saver import Saver
 from moeray.workers.engine.store.seeded_store import SeededStore
-from moeray.workers.errors import ExpertsUnavailable
+from moeray.workers.errors import ExpertsLoading, ExpertsUnavailable
 from moeray.workers.models.pages import erase_from, shift_back
-from moeray.workers.models.step import Model, Span
+from moeray.workers.models.step import Model, Progress, Span
 
 RECOVERY_SECONDS = 300.0
 FAULTS_IN_A_ROW = 5  # after which the model, and not a request, is taken to be broken
@@ -41,8 +43,10 @@ class Stepper:
         reconnect: Callable[[], None] | None = None,
         recovery: float = RECOVERY_SECONDS,
         drafter: Drafter | None = None,
+        clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        self.scheduler = Scheduler(model.capacity, model.spec.has_sequence_state)
+        spec, self._clock = model.spec, clock
+        self.scheduler = Scheduler(model.capacity, spec.has_sequence_state, spec.main_layers)
         self.speculator = Speculator(drafter, self.scheduler) if drafter else None
         self._model = model
         self._reconnect, self._recovery = reconnect, recovery
@@ -70,38 +74,45 @@ class Stepper:
         self._totals.shifted_tokens += job.length - len(job.tokens)
 
     def cancel(self, job: Job) -> list[Event]:
-        return [self._end(job, "cancelled")] if job in self._samplers else []
+        if job not in self._samplers or job.cancelled:
+            return []
+        if chunk := self.scheduler.paused_chunk(job):
+            self.scheduler.wind_down(job, chunk)
+            return [ending(job, "cancelled")]
+        return self._end(job, "cancelled")
 
     def step(self) -> list[Event]:
+        """A whole step, or some layers of a long one."""
+        scheduler = self.scheduler
         if self._lost_at is not None and (error := call_hook(self._reconnect)):
             return self._wait_for_experts(error)
-        if self.scheduler.slots:
-            self.scheduler.slots.recall_all()  # from a step that did not count
-        for job in [job for job in self.scheduler.running if job.overflows]:
+        for job in [j for j in self._samplers if j.cancelled and not scheduler.paused_chunk(j)]:
+            self._remove(job)
+        for job in [job for job in scheduler.running if job.overflows]:
             self._shift(job)
         self._admit()
-        chunks = self.scheduler.plan()
+        batch = scheduler.plan()
         self._last_seconds = RESTORE_SECONDS
-        if not chunks:
+        if not batch:
             return []
         try:
             if self.speculator:
-                chunks = self.speculator.propose(chunks)
-            started = time.perf_counter()
-            spans = [span_of(chunk, self.scheduler.slots) for chunk in chunks]
-            logits = self._model.forward(spans)
+                batch.chunks = self.speculator.propose(batch.chunks)
+            logits = self._run(batch)
         except ExpertsUnavailable as error:
             log.warning("A step is void: %s", error)
+            scheduler.drop(batch)
             self._totals.voided_steps += 1
             return self._wait_for_experts(error)
         except Exception as error:
-            return self._fault(chunks, error)
-        self._last_seconds = time.perf_counter() - started
-        self._lost_at, self._faults = None, 0
+            return self._fault(batch.chunks, error)
+        self._lost_at = None
+        if logits is None:
+            return []
+        self._faults = 0
         self._totals.steps += 1
-        self._totals.step_seconds += self._last_seconds
-        self.scheduler.measure(chunks, self._last_seconds)
-        return self._conclude(chunks, spans, logits)
+        scheduler.finish(batch)
+        return self._conclude(batch, logits)
 
     def save(self) -> None:
         self._hand_over_snapshots()
@@ -121,7 +132,7 @@ class Stepper:
         scheduler = self.scheduler
         stats = replace(
             self._totals,
-            running=len(scheduler.running),
+            running=sum(not job.cancelled for job in tuple(scheduler.running)),
             used_pages=scheduler.pool.size - scheduler.pool.free,
             preemptions=scheduler.preemptions,
             unresumable_tokens=scheduler.unresumable_tokens,
@@ -133,6 +144,26 @@ class Stepper:
             stats.restored_tokens = self._restorer.tokens
             stats.store_errors = self._saver.errors + self._restorer.errors
         return stats
+
+    def _run(self, batch: Batch) -> Floats | None:
+        """Its logits, or None if it has paused."""
+        began = self._clock()
+        if not batch.progress:
+            batch.progress = Progress([span_of(c, self.scheduler.slots) for c in batch.chunks])
+        progress = batch.progress
+        logits = None if batch.pauses else self._model.forward(progress.spans)
+        layers = 1
+        while logits is None and layers:
+            logits = self._model.advance(progress, layers)
+            # Layers differ, so it trusts their mean only for as many again.
+            spent = self._clock() - began
+            affordable = (PAUSE_SECONDS - spent) * progress.layer / (batch.seconds + spent + 1e-9)
+            layers = max(0, min(int(affordable), progress.layer))
+        self._last_seconds = self._clock() - began
+        batch.seconds += self._last_seconds
+        self._totals.step_seconds += self._last_seconds
+        self.scheduler.measure(batch, self._last_seconds)
+        return logits
 
     def _hand_over_snapshots(self) -> None:
         if slots := self.scheduler.slots:
@@ -158,16 +189,19 @@ class Stepper:
             for job in admitted:
                 self._restorer.start(job)
             if self._restorer.busy:  # restoring gets as much time as computing does
-                self._restorer.pump(min(self._last_seconds, STALL_SECONDS / 2))
+                self._restorer.pump(min(self._last_seconds, PAUSE_SECONDS / 2))
 
-    def _conclude(self, chunks: list[Chunk], spans: list[Span], logits: Floats) -> list[Event]:
+    def _conclude(self, batch: Batch, logits: Floats) -> list[Event]:
         """The drafter sees a step between its sampling and the sharing of its pages."""
+        assert batch.progress
+        chunks, spans = batch.chunks, batch.progress.spans
         failures, outcomes, kept, row = [], [], [], 0
         ends = accumulate(chunk.logits for chunk in chunks)
         for chunk, span, end in zip(chunks, spans, ends, strict=True):
             job, own = chunk.job, logits[end - chunk.logits : end]
             if math.isfinite(own.max()) and math.isfinite(own.min()):
-                events = events_of(chunk, own, self._samplers[job], self._totals)
+                sampler = self._samplers[job]
+                events = [] if job.cancelled else events_of(chunk, own, sampler, self._totals)
                 stop = chunk.stop + max(0, len(events) - 1)
                 outcomes.append((job, stop, events))
                 snapshots = [each for each in span.snapshots if each[0] <= stop]
@@ -176,7 +210,7 @@ class Stepper:
                 failures.append(chunk)
             row += chunk.end - chunk.start
         if self.speculator:
-            self.speculator.learn(chunks, kept, self._last_seconds)
+            self.speculator.learn(chunks, kept, batch.seconds)
         events = [event for chunk in failures for event in self._discard(chunk)]
         return events + [event for outcome in outcomes for event in self._commit(*outcome)]
 
@@ -185,7 +219,7 @@ class Stepper:
         filled = self.scheduler.commit(job, stop)
         if filled and self._saver:
             self._saver.add(job, filled)
-        if events and events[-1].finish:
+        if job.cancelled or (events and events[-1].finish):
             self._remove(job)
         elif self._restorer and (not events or events[-1].token is None):
             # So that a damaged block or a slow moment costs only this chunk of the prompt.
@@ -206,11 +240,11 @@ class Stepper:
             f"The model gave NaN or infinite logits at token {chunk.stop}. "
             "Its weights may be damaged: check the checkpoint's files."
         )
-        return [self._end(job, "error", reason)]
+        return self._end(job, "error", reason)
 
-    def _end(self, job: Job, finish: Finish, error: str | None = None) -> Event:
+    def _end(self, job: Job, finish: Finish, error: str | None = None) -> list[Event]:
         self._remove(job)
-        return ending(job, finish, error)
+        return [] if job.cancelled else [ending(job, finish, error)]
 
     def _remove(self, job: Job) -> None:
         self.scheduler.remove(job)
@@ -225,18 +259,22 @@ class Stepper:
 
     def _wait_for_experts(self, error: ExpertsUnavailable) -> list[Event]:
         """Nothing was committed, so the next step does the same work again."""
-        self._lost_at = self._lost_at or time.monotonic()
-        if time.monotonic() - self._lost_at < self._recovery:
+        if self._lost_at is None or isinstance(error, ExpertsLoading):
+            self._lost_at = self._clock()
+        if self._clock() - self._lost_at < self._recovery:
             return []
         reason = f"The expert workers are not answering ({error}). See /health, then retry."
-        return [self._end(job, "unavailable", reason) for job in list(self._samplers)]
+        return [
+            end for job in list(self._samplers) for end in self._end(job, "unavailable", reason)
+        ]
 
     def _fault(self, chunks: list[Chunk], error: Exception) -> list[Event]:
         self._faults += 1
         if self._faults == FAULTS_IN_A_ROW:
             raise error
         log.error("A step failed", exc_info=error)
-        return [self._end(chunk.job, "error", f"The model failed: {error!r}") for chunk in chunks]
+        reason = f"The model failed: {error!r}"
+        return [end for chunk in chunks for end in self._end(chunk.job, "error", reason)]
 
 
 def span_of(chunk: Chunk, slots: SlotPool | None) -> Span:

@@ -18,6 +18,7 @@ from moeray.workers.errors import ExpertsUnavailable
 from moeray.workers.experts.callback import CallbackExperts
 from moeray.workers.experts.shard import ExpertShard
 from moeray.workers.models.experts import Experts
+from moeray.workers.spec import ModelSpec
 
 SLOTS_PER_CLIENT = 2
 SLOT_ACTIVATION_BYTES = 8 << 20
@@ -62,6 +63,10 @@ class Mailbox:
         return _native.Slot(self.memory(client, lane), self.shape)
 
 
+def slot_tokens(spec: ModelSpec) -> int:
+    return min(SLOT_ACTIVATION_BYTES // (4 * spec.hidden), 4096)
+
+
 def _whole_pages(size: int) -> int:
     return -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
 
@@ -71,9 +76,8 @@ class MailboxServer:
         self, shard: ExpertShard, clients: int, placement: int, tokens: int | None = None
     ) -> None:
         """A slot holds `tokens`. Its memory costs nothing until it is used."""
-        self._shard = shard
         width, active = shard.spec.hidden, shard.spec.routing.active
-        tokens = tokens or min(SLOT_ACTIVATION_BYTES // (4 * width), 4096)
+        tokens = tokens or slot_tokens(shard.spec)
         slot_bytes = _whole_pages(_native.SlotShape(tokens, width, active).bytes)
         name = f"moeray-mailbox-{secrets.token_hex(8)}"
         self._file = os.fdopen(os.memfd_create(name), "rb+", buffering=0)
@@ -87,18 +91,6 @@ class MailboxServer:
             for client in range(clients)
             for lane in range(SLOTS_PER_CLIENT)
         ]
-
-    def compute(
-        self,
-        layer: int,
-        hidden: NDArray[np.float32],
-        ids: NDArray[np.int32],
-        weights: NDArray[np.float32],
-    ) -> NDArray[np.float32]:
-        """For batches that came another way. Requests in the slots get turns in between."""
-        out = np.empty(hidden.shape, np.float32)
-        self._shard.compute(layer, hidden, ids, weights, out)
-        return out
 
     def close(self) -> None:
         self._servers.clear()
@@ -118,11 +110,12 @@ class MailboxExperts:
         large: Experts | None = None,
         timeout: float = TIMEOUT_SECONDS,
     ) -> None:
-        self._client = client
+        self._client, self._cpu = client, threads.cpus[0]
         self._native = _native.MailboxClient(threads, placement, shares_cores, timeout)
         self._large = CallbackExperts(threads, large) if large else self._native
-        self._slot_tokens = min(address.tokens for address in addresses)
-        self.attach(addresses)
+        self._slot_tokens = 0
+        if addresses:
+            self.attach(addresses)
 
     @property
     def calls(self) -> int:
@@ -139,7 +132,11 @@ class MailboxExperts:
     def attach(self, addresses: Sequence[Address]) -> None:
         """Between steps: follow workers that have restarted."""
         mailboxes = [Mailbox(address) for address in addresses]
-        self._native.attach([(box.slot(self._client, 0), box.file, box) for box in mailboxes])
+        self._slot_tokens = min(address.tokens for address in addresses)
+        self._native.attach(
+            [(box.slot(self._client, 0), box.file, box) for box in mailboxes],
+            [self._cpu in address.cpus for address in addresses],
+        )
 
     def submit(self, layer: int, hidden: Tensor, ids: Tensor, weights: Tensor) -> None:
         self._carrier(hidden).submit(layer, hidden, ids, weights)

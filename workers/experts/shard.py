@@ -5,7 +5,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import islice
@@ -18,11 +18,13 @@ from moeray.kernels import _native
 from moeray.kernels.cpu import ThreadPool
 from moeray.kernels.matrix import FORMATS, Matrix, allocate, pack, packed_bytes
 from moeray.workers.checkpoints.checkpoint import Checkpoint
+from moeray.workers.checkpoints.convoy import advise, drop_cached
 from moeray.workers.checkpoints.quantize import Quantize, packed_format
 from moeray.workers.checkpoints.stored import StoredTensor
 from moeray.workers.checkpoints.weights import Progress
 from moeray.workers.errors import ExpertsUnavailable, UserError
-from moeray.workers.experts.packed import BIAS_NAMES
+from moeray.workers.experts.packed import BIAS_NAMES, PART_NAMES
+from moeray.workers.experts.slices import expert_slice
 
 READ_AHEAD = 8  # matrices that the disk fetches while earlier ones are packed
 Held: TypeAlias = dict[tuple[int, int], list[Any]]  # by layer and expert: gate, up, down and biases
@@ -51,20 +53,11 @@ class Part:
         return self.stored.raw()[:, start : start + size]
 
 
-def expert_slice(down: StoredTensor, expert: int, index: int, count: int) -> range:
-    """A worker's share of the intermediate dimension, in whole blocks. Remainders rotate."""
-    block = FORMATS[down.format].block
-    each, left_over = divmod(down.columns // block, count)
-    sizes = [each + ((worker - expert * left_over) % count < left_over) for worker in range(count)]
-    first = sum(sizes[:index])
-    return range(first * block, (first + sizes[index]) * block)
-
-
 def _parts(
     checkpoint: Checkpoint, layer: int, expert: int, index: int, count: int, quantize: Quantize
 ) -> Iterator[Part]:
     """Its gate, up and down."""
-    names = [f"blk.{layer}.ffn_{part}_exps.{expert}" for part in ("gate", "up", "down")]
+    names = [f"blk.{layer}.{name}.{expert}" for name in PART_NAMES]
     share = expert_slice(checkpoint.tensors[names[2]], expert, index, count)
     for name in names:
         stored = checkpoint.tensors[name]
@@ -84,12 +77,16 @@ def shard_bytes(
     experts: Collection[int] | None = None,
 ) -> int:
     spec = checkpoint.spec
-    return sum(
-        part.nbytes
-        for layer in (spec.expert_layers if layers is None else layers)
-        for expert in (range(spec.routing.experts) if experts is None else experts)
-        for part in _parts(checkpoint, layer, expert, index, count, quantize)
-    )
+    total = 0
+    for layer in spec.expert_layers if layers is None else layers:
+        sizes: dict[object, int] = {}  # the slices repeat
+        for expert in range(spec.routing.experts) if experts is None else experts:
+            tensors = (checkpoint.tensors[f"blk.{layer}.{name}.{expert}"] for name in PART_NAMES)
+            if (kind := (expert % count, *(tensor.format for tensor in tensors))) not in sizes:
+                parts = _parts(checkpoint, layer, expert, index, count, quantize)
+                sizes[kind] = sum(part.nbytes for part in parts)
+            total += sizes[kind]
+    return total
 
 
 def require_experts(checkpoint: Checkpoint) -> None:
@@ -112,6 +109,7 @@ class ExpertShard:
     """Slice `index` of `count`. The results of all the slices add up to the experts' sum.
 
     It starts out holding `experts`, or all. An id stands for that expert in every layer.
+    It reads in the files' order, and tells `passed` of each tensor that it is done with.
     """
 
     def __init__(
@@ -124,6 +122,7 @@ class ExpertShard:
         progress: Progress | None = None,
         layers: Iterable[int] | None = None,
         experts: Collection[int] | None = None,
+        passed: Callable[[StoredTensor], None] = drop_cached,
     ) -> None:
         self.spec = spec = checkpoint.spec
         self.threads, self.count = threads, count
@@ -131,7 +130,7 @@ class ExpertShard:
         self.held: frozenset[int] = frozenset()
         self.native = _native.Shard(spec.hidden, {}, spec.activation)
         self._checkpoint, self._index, self._quantize = checkpoint, index, quantize
-        self._progress = progress
+        self._progress, self._passed = progress, passed
         self._matrices: Held = {}
         self._loaded_bytes = 0
         self._changing = threading.Lock()
@@ -170,6 +169,12 @@ class ExpertShard:
         """Raises ExpertsUnavailable if `ids` names an expert that is not held."""
         self.native.compute(self.threads, layer, hidden, ids, weights, out)
 
+    def drop_cached(self, expert: int) -> None:
+        """From the page cache, once every slice of it has been loaded."""
+        for layer in self.layers:
+            for part in _parts(self._checkpoint, layer, expert, 0, 1, None):
+                drop_cached(part.stored)
+
     def counters(self) -> dict[str, float]:
         """Since it started, whichever transport brought the calls."""
         names = "expert_calls", "expert_tokens", "expert_seconds", "expert_bytes"
@@ -178,25 +183,26 @@ class ExpertShard:
 
     def _load(self, experts: list[int]) -> Held:
         share = self._index, self.count, self._quantize
+        files = {path: at for at, path in enumerate(self._checkpoint.files)}
         parts = [
-            (layer, expert, part)
+            (layer, expert, at, part)
             for layer in self.layers
             for expert in experts
-            for part in _parts(self._checkpoint, layer, expert, *share)
+            for at, part in enumerate(_parts(self._checkpoint, layer, expert, *share))
         ]
+        parts.sort(key=lambda each: (files[each[3].stored.path], each[3].stored.offset))
         # Each id has a mapping of its own, which goes back to the system with its last matrix.
         sizes = dict.fromkeys(experts, 0)
-        for _, expert, part in parts:
+        for _, expert, _, part in parts:
             sizes[expert] += part.nbytes
         free = {expert: allocate(size) for expert, size in sizes.items()}
 
-        matrices: Held = {}
-        raws = _read_ahead([part for _, _, part in parts])
-        for layer, expert, part in parts:
+        matrices: Held = {(layer, id): [None] * 3 for layer in self.layers for id in experts}
+        raws = _read_ahead([part for *_, part in parts])
+        for layer, expert, at, part in parts:
             memory, free[expert] = free[expert][: part.nbytes], free[expert][part.nbytes :]
-            matrices.setdefault((layer, expert), []).append(self._pack(part, next(raws), memory))
-            # Now that they are unmapped: cached pages would crowd out the weights' huge pages.
-            _advise(part.stored, os.POSIX_FADV_DONTNEED)
+            matrices[layer, expert][at] = self._pack(part, next(raws), memory)
+            self._passed(part.stored)  # which is unmapped by now
             size = part.stored.nbytes * part.columns // part.stored.columns
             self._loaded_bytes += size
             if self._progress:
@@ -232,7 +238,7 @@ def _read_ahead(parts: list[Part]) -> Iterator[NDArray[np.uint8]]:
     """Readers wait for the disk and join scales to codes, so the pinned threads only pack."""
 
     def read(part: Part) -> NDArray[np.uint8]:
-        _advise(part.stored, os.POSIX_FADV_WILLNEED)
+        advise(part.stored.path, part.stored.offset, part.stored.extent, os.POSIX_FADV_WILLNEED)
         raw = part.raw()
         raw[:, :: mmap.PAGESIZE].max(initial=0)
         return raw
@@ -243,12 +249,6 @@ def _read_ahead(parts: list[Part]) -> Iterator[NDArray[np.uint8]]:
         while started:
             started.extend(islice(later, 1))
             yield started.popleft().result()
-
-
-def _advise(tensor: StoredTensor, advice: int) -> None:
-    if tensor.nbytes:  # a length of zero would mean the rest of the file
-        with tensor.path.open("rb", buffering=0) as file:
-            os.posix_fadvise(file.fileno(), tensor.offset, tensor.extent, advice)
 
 
 _native.raise_when_unavailable(ExpertsUnavailable)

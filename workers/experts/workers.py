@@ -25,6 +25,19 @@ class ExpertWorkers:
         """Their mailboxes as of now; none if the transport has none."""
         return ()
 
+    @property
+    def mailboxes(self) -> int:
+        """How many `addresses` there are once they have loaded."""
+        return len(self.addresses)
+
+    @property
+    def loaded(self) -> bool:
+        """Whether `finish_loading` would return at once."""
+        return True
+
+    def finish_loading(self) -> None:
+        """Attention's weights come first, so that a fault there shows before these have loaded."""
+
     def stage(self, order: StageOrder) -> None:
         """Return once every worker has written its slices, or raise ExpertsUnavailable."""
         raise ExpertsUnavailable("These experts cannot be copied to a GPU.")
@@ -48,6 +61,14 @@ class InProcessWorker(ExpertWorkers):
     @property
     def addresses(self) -> Sequence[Address]:
         return [server.address for server in self._servers]
+
+    @property
+    def loaded(self) -> bool:
+        return len(self._shard.held) == self._shard.spec.routing.experts
+
+    def finish_loading(self) -> None:
+        if not self.loaded:
+            self._shard.hold(range(self._shard.spec.routing.experts))
 
     def stage(self, order: StageOrder) -> None:
         self._stager.stage(order)

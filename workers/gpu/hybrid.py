@@ -37,7 +37,7 @@ class HybridExperts:
     ) -> None:
         self._ops, self._experts = ops, spec.routing.experts
         self._layers, self.residents, self.ring = layers, residents, ring
-        self._relay, self.mailbox = relay, mailbox
+        self.relay, self.mailbox = relay, mailbox
         self.hot = HotExperts(spec, residents, ring, ops.device)
         self._elsewhere = ops.zeros((step_tokens, spec.routing.active), "int32")
         self._nowhere = ops.zeros((self._experts,), "int32") - 1
@@ -78,8 +78,8 @@ class HybridExperts:
         if resident and resident.complete:
             return None
         if tokens <= GRAPH_TOKENS:
-            return self.mailbox or self._relay
-        return self._relay if tokens < self.stream_from else None
+            return self.mailbox or self.relay
+        return self.relay if tokens < self.stream_from else None
 
     def _stream(self, layer: int, resident: ResidentExperts | None, parts: Parts) -> None:
         own = self._layers[layer]

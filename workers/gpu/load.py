@@ -30,13 +30,15 @@ def load_on_gpus(
 ) -> GpuModel:
     """Without `stream_from`, it is measured."""
     spec, step_tokens = source.spec, plan.capacity.step_tokens
-    cards = zip(plan.cards, map(torch.device, devices), strict=True)
+    cards = list(zip(plan.cards, map(torch.device, devices), strict=True))
+
+    def layers_on_host(card: CardPlan) -> list[int]:
+        return [layer for layer in card.packed if card.places.get(layer) != spec.routing.experts]
 
     def load(card: CardPlan, device: torch.device) -> GpuDecoder:
         select(device)
-        count = spec.routing.experts
-        on_host = [layer for layer in card.packed if card.places.get(layer) != count]
-        mailbox = GpuMailbox(workers, device) if on_host and workers.addresses else None
+        count, on_host = spec.routing.experts, layers_on_host(card)
+        mailbox = GpuMailbox(workers, device) if on_host and workers.mailboxes else None
         graphs = device.type == "cuda" and (mailbox or not on_host)
         ops = CudaOps(
             device, card.scratch_bytes, GRAPH_TOKENS if graphs else 0, device.type == "cuda"
@@ -50,21 +52,32 @@ def load_on_gpus(
             residents[layer] = resident = ResidentExperts(
                 layer, card.packed[layer], places, count, device
             )
-            if layer in plan.host_layers(spec):
-                resident.fetch(ring, resident.held.tolist(), resident.held.tolist())
-            else:
+            if layer not in plan.host_layers(spec):
                 resident.load(weights.layer(layer))
 
         relay = Relay(ops, workers.experts)
         layers = {at: LayerExperts(weights.layer(at), own) for at, own in card.packed.items()}
         experts = HybridExperts(ops, spec, step_tokens, layers, residents, ring, relay, mailbox)
-        if stream_from is not None:
-            experts.stream_from = stream_from
-        elif on_host and not workers.remote:  # before the KV pool takes the room that this needs
-            experts.stream_from = measure_threshold(ops, experts, spec, on_host[0], step_tokens)
         return GpuDecoder(weights, experts, plan.capacity, held=card.layers)
 
-    return GpuModel([load(*card) for card in cards], workers.counters)
+    def connect(part: GpuDecoder, card: CardPlan) -> None:
+        select(part.ops.device)
+        experts, on_host = part.experts, layers_on_host(card)
+        for layer, resident in experts.residents.items():
+            if layer in plan.host_layers(spec):
+                resident.fetch(experts.ring, resident.held.tolist(), resident.held.tolist())
+        if stream_from is not None:
+            experts.stream_from = stream_from
+        elif on_host and not workers.remote:
+            experts.stream_from = measure_threshold(part, on_host[0])
+
+    model = GpuModel([load(*card) for card in cards], workers.counters)
+    if not workers.loaded:
+        model.rehearse()
+    workers.finish_loading()
+    for part, card in zip(model.parts, plan.cards, strict=True):
+        connect(part, card)
+    return model
 
 
 def reserve(plan: Plan, devices: Sequence[str]) -> None:

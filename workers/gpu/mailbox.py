@@ -9,7 +9,7 @@ from triton import cdiv
 
 from moeray.kernels.gpu import exchange
 from moeray.workers.errors import ExpertsUnavailable
-from moeray.workers.experts.mailbox import Mailbox
+from moeray.workers.experts.mailbox import Address, Mailbox
 from moeray.workers.experts.workers import ExpertWorkers
 from moeray.workers.gpu.pinned import Pinned
 
@@ -29,9 +29,9 @@ class GpuMailbox:
     def __init__(self, workers: ExpertWorkers, device: torch.device) -> None:
         self._workers, self._device = workers, device
         self._milliseconds = round(DEADLINE_SECONDS * 1000)
-        self._peers = torch.zeros(len(workers.addresses), dtype=torch.int64, device=device)
+        self._peers = torch.zeros(workers.mailboxes, dtype=torch.int64, device=device)
         self._failed = torch.zeros(1, dtype=torch.int32, device=device)
-        self._attach()
+        self._addresses: list[Address] = []
 
     @contextmanager
     def polled(self) -> Iterator[None]:

@@ -13,7 +13,7 @@ from moeray.kernels.ops import PAGE_TOKENS, pages_for
 from moeray.workers.gpu.hybrid import HybridExperts
 from moeray.workers.models.decoder import Decoder
 from moeray.workers.models.split import SplitModel
-from moeray.workers.models.step import Span
+from moeray.workers.models.step import Progress, Span
 
 WARM_UP_TOKENS = (1, 2, 8, 32, 128, EXPAND_TOKENS)  # each takes other kernels
 
@@ -24,11 +24,10 @@ class GpuDecoder(Decoder):
     ops: CudaOps
     experts: HybridExperts
 
-    def forward(
-        self, spans: Sequence[Span], residual: NDArray[np.float32] | None = None
-    ) -> NDArray[np.float32]:
-        with self.stepping(sum(len(span.tokens) for span in spans)):
-            return super().forward(spans, residual)
+    def advance(self, progress: Progress, layers: int) -> NDArray[np.float32] | None:
+        tokens = sum(len(span.tokens) for span in progress.spans)
+        with self.stepping(tokens, begins=progress.layer == self.held.start):
+            return super().advance(progress, layers)
 
     def as_run(self, spans: Sequence[Span]) -> Sequence[Span]:
         small = sum(len(span.tokens) for span in spans) <= GRAPH_TOKENS
@@ -37,10 +36,10 @@ class GpuDecoder(Decoder):
         return spans
 
     @contextmanager
-    def stepping(self, tokens: int) -> Iterator[None]:
+    def stepping(self, tokens: int, begins: bool = True) -> Iterator[None]:
         select(self.ops.device)  # it is a setting of each thread
         experts = self.experts
-        if experts.residents:
+        if experts.residents and begins:
             experts.hot.before_step(tokens)
         mailbox = experts.mailbox if tokens <= GRAPH_TOKENS else None
         with mailbox.polled() if mailbox else nullcontext():
@@ -56,17 +55,25 @@ class GpuModel(SplitModel):
         super().__init__(parts)
         self._host_counters = host_counters
 
+    def rehearse(self) -> None:
+        """Steps without the host's experts, so that a faulty kernel shows while those load."""
+        relays = [part.experts.relay for part in self.parts]
+        for part in self.parts:
+            part.experts.relay = Absent()
+        for span in self._trial_spans(fewest=GRAPH_TOKENS + 1):
+            self.forward([span])
+            self._forget()
+        for part, relay in zip(self.parts, relays, strict=True):
+            part.experts.relay = relay
+
     def warm_up(self) -> None:
         """Compile the kernels now, and not during the first request. It dirties the first pages."""
-        limit = min(self.capacity.context, self.capacity.step_tokens)
-        for tokens in (tokens for tokens in WARM_UP_TOKENS if tokens <= limit):
-            span = Span([0] * tokens, 0, range(pages_for(tokens)))
+        for span in self._trial_spans():
             self.forward([span])
             if layer := self.mtp:
                 layer.follow([span], [0])
                 layer.guess([Span([0], 1, [0])], layer.last_hidden[:1])
-            for part in self.parts:  # one token over and over must not make its experts hot
-                part.experts.hot.forget()
+            self._forget()
 
     def counters(self) -> dict[str, float]:
         experts = [part.experts for part in self.parts]
@@ -78,6 +85,27 @@ class GpuModel(SplitModel):
             "gpu_stream_from": min(e.stream_from for e in experts),
             "gpu_graphs": sum(len(part.ops.graphs) for part in self.parts),
         }
+
+    def _trial_spans(self, fewest: int = 1) -> list[Span]:
+        limit = min(self.capacity.context, self.capacity.step_tokens)
+        return [
+            Span([0] * n, 0, range(pages_for(n))) for n in WARM_UP_TOKENS if fewest <= n <= limit
+        ]
+
+    def _forget(self) -> None:
+        """One token over and over must not make its experts hot."""
+        for part in self.parts:
+            part.experts.hot.forget()
+
+
+class Absent:
+    """An `Experts` whose sums are zero."""
+
+    def submit(self, *_: object) -> None:
+        pass
+
+    def wait(self, out: torch.Tensor) -> None:
+        out.zero_()
 
 
 def _singly(span: Span) -> Iterator[Span]:

@@ -38,7 +38,7 @@ class ResidentExperts:
         self, layer: int, packed: PackedExpert, places: int, experts: int, device: torch.device
     ) -> None:
         self._layer, self._packed = layer, packed
-        self.rows = torch.empty((places, packed.nbytes), dtype=torch.uint8, device=device)
+        self.rows = torch.zeros((places, packed.nbytes), dtype=torch.uint8, device=device)
         self.complete = places == experts
         self.held = np.arange(places, dtype=np.int32)  # each place's expert
         self.members = torch.empty(places, dtype=torch.int32, device=device)  # the same

@@ -6,10 +6,8 @@ from collections.abc import Callable
 import torch
 
 from moeray.kernels.gpu.limits import GRAPH_TOKENS
-from moeray.kernels.gpu.ops import CudaOps
-from moeray.workers.gpu.hybrid import HybridExperts
+from moeray.workers.gpu.model import GpuDecoder
 from moeray.workers.planning.plan import RELAY_TOKENS
-from moeray.workers.spec import ModelSpec
 
 
 def crossing(relayed: Callable[[int], float], streamed: float, most: int) -> int:
@@ -23,14 +21,13 @@ def crossing(relayed: Callable[[int], float], streamed: float, most: int) -> int
     return max(round(between), GRAPH_TOKENS + 1)
 
 
-def measure_threshold(
-    ops: CudaOps, experts: HybridExperts, spec: ModelSpec, layer: int, step_tokens: int
-) -> int:
+def measure_threshold(decoder: GpuDecoder, layer: int) -> int:
     """Times both ways through one layer, with evenly spread routing."""
-    most, routing = min(step_tokens, RELAY_TOKENS), spec.routing
-    hidden = torch.randn(most, spec.hidden, device=ops.device)
+    ops, experts, routing = decoder.ops, decoder.experts, decoder.spec.routing
+    most = min(decoder.capacity.step_tokens, RELAY_TOKENS)
+    hidden, out = decoder.workspace.hidden(most).normal_(), decoder.workspace.update(most)
     weights, ids = torch.rand(most, routing.experts, device=ops.device).topk(routing.active)
-    inputs, out = (hidden, ids.int(), weights), torch.empty_like(hidden)
+    inputs = hidden, ids.int(), weights
 
     def seconds(tokens: int, stream_from: int) -> float:
         experts.stream_from, runs = stream_from, []

@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 from importlib.util import find_spec
+from pathlib import Path
 
 from moeray.kernels.gpu.limits import OLDEST_ARCHITECTURE
 from moeray.workers.errors import UserError
+from moeray.workers.machine.topology import read_setting
 
 _PACKAGES = {"torch": "torch", "triton": "triton", "pynvml": "nvidia-ml-py"}  # by module
 
@@ -14,6 +16,7 @@ class Card:
     name: str
     architecture: tuple[int, int]
     free_bytes: int
+    numa_node: int | None = None
 
     def require_supported(self) -> None:
         if self.architecture < OLDEST_ARCHITECTURE:
@@ -21,6 +24,12 @@ class Card:
                 f"The {self.name} has compute capability {'.'.join(map(str, self.architecture))}, "
                 "but the kernels need 8.0 (RTX 30 series, A100) or later. Use --device cpu."
             )
+
+
+def numa_node_of(address: str, sysfs: Path = Path("/sys")) -> int | None:
+    """Of a PCI device, if the firmware says. NVML writes its domain with eight digits."""
+    node = read_setting(sysfs / "bus/pci/devices" / address[-12:].lower() / "numa_node")
+    return int(node) if node.isdigit() else None
 
 
 def find_card(index: int) -> Card:
@@ -48,8 +57,9 @@ def find_card(index: int) -> Card:
         pynvml.nvmlInit()
         handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{found.uuid}")
         free = pynvml.nvmlDeviceGetMemoryInfo(handle).free
+        node = numa_node_of(pynvml.nvmlDeviceGetPciInfo(handle).busId)
     except pynvml.NVMLError:  # as for a MIG slice. Asking CUDA leaves a context on the card.
-        free, _ = torch.cuda.mem_get_info(index)
-    card = Card(found.name, (found.major, found.minor), free)
+        free, node = torch.cuda.mem_get_info(index)[0], None
+    card = Card(found.name, (found.major, found.minor), free, node)
     card.require_supported()
     return card

@@ -7,10 +7,12 @@ from pathlib import Path
 import psutil
 
 from moeray.workers.machine.cgroups import MEMBERSHIP, enclosing
+from moeray.workers.machine.topology import read_setting
 
 # For cgroup versions 2 and 1: the limit, and the use that cannot be reclaimed.
 LIMITS = {"memory.max": ("anon", "shmem"), "memory.limit_in_bytes": ("total_rss", "total_shmem")}
 CGROUPS = Path("/sys/fs/cgroup")
+ARC_STATS = Path("/proc/spl/kstat/zfs/arcstats")
 RECLAIMABLE = ("MemFree", "Active(file)", "Inactive(file)", "SReclaimable")
 
 
@@ -20,10 +22,12 @@ class NodeMemory:
     available: int
 
 
-def available_bytes(membership: Path = MEMBERSHIP, root: Path = CGROUPS) -> int:
+def available_bytes(
+    membership: Path = MEMBERSHIP, root: Path = CGROUPS, arc: Path = ARC_STATS
+) -> int:
     """The least that the host and any enclosing cgroup have left. Cached files count as free."""
     room = [limit - used for limit, used in _limits(membership, root)]
-    return max(min([psutil.virtual_memory().available, *room]), 0)
+    return max(min([psutil.virtual_memory().available + zfs_cache_bytes(arc), *room]), 0)
 
 
 def total_bytes(membership: Path = MEMBERSHIP, root: Path = CGROUPS) -> int:
@@ -34,12 +38,19 @@ def resident_bytes() -> int:
     return psutil.Process().memory_info().rss
 
 
-def node_memory(sysfs: Path = Path("/sys")) -> dict[int, NodeMemory]:
-    nodes = {}
-    for path in sysfs.glob("devices/system/node/node[0-9]*/meminfo"):
+def zfs_cache_bytes(arc: Path = ARC_STATS) -> int:
+    """What ZFS gives back when memory runs short. The kernel counts it as used."""
+    stats = {row[0]: row[-1] for row in map(str.split, read_setting(arc).splitlines())}
+    return max(int(stats.get("size", 0)) - int(stats.get("c_min", 0)), 0)
+
+
+def node_memory(sysfs: Path = Path("/sys"), arc: Path = ARC_STATS) -> dict[int, NodeMemory]:
+    nodes, paths = {}, list(sysfs.glob("devices/system/node/node[0-9]*/meminfo"))
+    for path in paths:
         rows = [line.split() for line in path.read_text().splitlines() if line.endswith("kB")]
         sizes = {name.rstrip(":"): int(kib) << 10 for _, _, name, kib, _ in rows}
-        available = sum(sizes.get(name, 0) for name in RECLAIMABLE)
+        free = sum(sizes.get(name, 0) for name in RECLAIMABLE) + zfs_cache_bytes(arc) // len(paths)
+        available = min(free, sizes["MemTotal"])
         nodes[int(path.parent.name.removeprefix("node"))] = NodeMemory(sizes["MemTotal"], available)
     return nodes
 

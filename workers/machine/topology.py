@@ -11,7 +11,7 @@ from pathlib import Path
 from moeray.workers.machine.cgroups import MEMBERSHIP, enclosing
 
 SET_MEMPOLICY = {"x86_64": 238, "aarch64": 237}  # libc has no wrapper for this system call
-MPOL_BIND = 2
+MPOL_BIND, MPOL_INTERLEAVE = 2, 3
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class Cpu:
     id: int
     node: int
     sibling: int = 0  # 0 for the first allowed thread of its physical core, 1 for the next...
+    socket: int = 0
 
 
 @dataclass(frozen=True)
@@ -33,13 +34,13 @@ class Topology:
         return min(cores, self.quota or cores)
 
     def pick(self, threads: int) -> list[Cpu]:
-        """Whole cores before hyperthreads, evenly from each node. Sorted by node."""
+        """Whole cores before hyperthreads, evenly from each node. Sorted by socket and node."""
         peers: dict[tuple[int, int], list[Cpu]] = {}
         for cpu in self.cpus:
             peers.setdefault((cpu.sibling, cpu.node), []).append(cpu)
         turn = {cpu: at for group in peers.values() for at, cpu in enumerate(group)}
         chosen = sorted(self.cpus, key=lambda cpu: (cpu.sibling, turn[cpu], cpu.node))[:threads]
-        return sorted(chosen, key=lambda cpu: (cpu.node, turn[cpu], cpu.sibling))
+        return sorted(chosen, key=lambda cpu: (cpu.socket, cpu.node, turn[cpu], cpu.sibling))
 
 
 def discover(
@@ -58,26 +59,31 @@ def discover(
     for cpu in sorted(allowed):
         siblings = _read_list(system / f"cpu/cpu{cpu}/topology/thread_siblings_list")
         earlier = sum(other < cpu and other in allowed for other in siblings)
-        cpus.append(Cpu(cpu, node_of.get(cpu, 0), earlier))
+        socket = int(read_setting(system / f"cpu/cpu{cpu}/topology/physical_package_id") or 0)
+        cpus.append(Cpu(cpu, node_of.get(cpu, 0), earlier, socket))
     memory_nodes = frozenset(_read_list(system / "node/has_memory"))
     quotas = map(_read_quota, enclosing("cpu", membership, sysfs / "fs/cgroup"))
     return Topology(tuple(cpus), memory_nodes, min(filter(None, quotas), default=None))
 
 
-def bind(cpus: Sequence[int], node: int | None) -> bool:
-    """Confine this thread, and those it starts, to `cpus` and to the memory of `node`.
+def bind(cpus: Sequence[int], nodes: Sequence[int]) -> bool:
+    """Confine this thread, and those it starts, to `cpus` and to the memory of `nodes`.
+
+    Its pages are dealt to several nodes in turn, since all of their cores will read them.
 
     False if the kernel refuses to bind memory, as Docker does without CAP_SYS_NICE. Pages
     then go to the node of the thread that first touches them.
     """
     os.sched_setaffinity(0, cpus)
-    if node is None:
+    if not nodes:
         return False
-    words = node // 64 + 1
+    words = max(nodes) // 64 + 1
     mask = (ctypes.c_ulong * words)()
-    mask[node // 64] = 1 << node % 64
+    for node in nodes:
+        mask[node // 64] |= 1 << node % 64
+    policy = MPOL_INTERLEAVE if nodes[1:] else MPOL_BIND
     number, bits = SET_MEMPOLICY[platform.machine()], ctypes.c_ulong(64 * words + 1)
-    return bool(ctypes.CDLL(None).syscall(number, MPOL_BIND, mask, bits) == 0)
+    return bool(ctypes.CDLL(None).syscall(number, policy, mask, bits) == 0)
 
 
 def read_setting(path: Path) -> str:

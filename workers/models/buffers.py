@@ -12,7 +12,7 @@ from moeray.kernels.matrix import PANEL_ROWS
 from moeray.kernels.ops import Batch, Ops, Tensor
 from moeray.workers.models.mixers.mixer import MixerBuffers
 from moeray.workers.models.rope import RotaryEmbedding
-from moeray.workers.models.step import Capacity, Span
+from moeray.workers.models.step import Capacity, Progress, Span
 from moeray.workers.spec import Buffer, HyperConnections, MixerSpec, ModelSpec, Rope
 
 
@@ -56,7 +56,8 @@ def _decoder_buffers(spec: ModelSpec) -> dict[str, Buffer]:
     defers, wide = bool(spec.routing.deferred), spec.residual_dims
     rank, reads, writes = _stream_widths(spec)
     return {
-        **dict.fromkeys(("residual", "normed"), Buffer(wide)),
+        "residual": Buffer(wide, carried=True),
+        "normed": Buffer(wide),
         **dict.fromkeys(("hidden", "update"), Buffer(spec.hidden)),
         "read_rank": Buffer(rank),
         "read_gates": Buffer(spec.stream_dims if spec.tables else reads),
@@ -66,9 +67,9 @@ def _decoder_buffers(spec: ModelSpec) -> dict[str, Buffer]:
         "joined": Buffer(2 * spec.hidden * spec.mtp),
         "expert_logits": Buffer(spec.routing.experts),
         "expert_ids": Buffer(spec.routing.active, "int32"),
-        "expert_weights": Buffer(spec.routing.active),
-        "late_hidden": Buffer(spec.hidden * defers),
-        "late_ids": Buffer(spec.routing.active * defers, "int32"),
+        "expert_weights": Buffer(spec.routing.active, carried=defers),
+        "late_hidden": Buffer(spec.hidden * defers, carried=defers),
+        "late_ids": Buffer(spec.routing.active * defers, "int32", carried=defers),
     }
 
 
@@ -123,6 +124,14 @@ class Workspace:
             (name, dtype): ops.zeros((tokens, width), dtype)
             for (name, dtype), width in _mixer_widths(spec).items()
         }
+        carried = {n: self._per_token[n] for n, b in _decoder_buffers(spec).items() if b.carried}
+        self._carried = carried | {
+            name: self._for_mixers[name, buffer.dtype]
+            for mixer in set(spec.mixers)
+            for name, buffer in mixer.buffers().items()
+            if buffer.carried and buffer.width
+        }
+        self.paused: Progress | None = None  # the step whose values it holds for a later layer
         self._ropes = [
             (rope, RotaryEmbedding(rope), ops.zeros((tokens, rope.dims))) for rope in _ropes(spec)
         ]
@@ -149,6 +158,7 @@ class Workspace:
                 f"{ends[-1]} tokens, {len(spans)} spans and {len(rows)} logits exceed {limit}"
             )
 
+        self.vacate()
         positions = np.concatenate([np.arange(s.start, s.stop, dtype=np.int32) for s in spans])
         pages = page_table(spans)
 
@@ -173,12 +183,32 @@ class Workspace:
             for tokens, logits in zip(pairwise(cuts), pairwise(logit_cuts), strict=True)
         ]
 
+    def vacate(self) -> None:
+        """Let a paused step keep what it still needs."""
+        if progress := self.paused:
+            tokens, read = sum(len(span.tokens) for span in progress.spans), self._ops.read
+            progress.carried = {n: read(x[:tokens]).copy() for n, x in self._carried.items()}
+        self.paused = None
+
+    def resume(self, progress: Progress, spans: Sequence[Span], parts: int) -> list[Buffers]:
+        """`load`, with what the step has carried."""
+        if self.paused is progress:
+            self.paused = None
+        views = self.load(spans, parts)
+        for name, values in progress.carried.items():
+            self._ops.write(values, self._carried[name][: len(values)])
+        progress.carried = {}
+        return views
+
     def residual(self, tokens: int) -> Tensor:
         """That of all the parts."""
         return self._per_token["residual"][:tokens]
 
     def hidden(self, tokens: int) -> Tensor:
         return self._per_token["hidden"][:tokens]
+
+    def update(self, tokens: int) -> Tensor:
+        return self._per_token["update"][:tokens]
 
     def ngrams(self, tokens: int) -> Tensor:
         return self._per_token["ngrams"][:tokens]

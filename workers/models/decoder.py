@@ -17,7 +17,7 @@ from moeray.workers.models.pages import Pages
 from moeray.workers.models.pipelined import OneStep
 from moeray.workers.models.residual import each_stream, load_residual
 from moeray.workers.models.slots import Slots
-from moeray.workers.models.step import Capacity, Page, Span
+from moeray.workers.models.step import Capacity, Page, Progress, Span
 from moeray.workers.models.weights import WeightSource
 
 OVERLAP_TOKENS = 64  # each half reads the weights for itself, which smaller steps do not repay
@@ -45,10 +45,10 @@ class Decoder:
         self.experts, self.counters = experts, counters
         self.overlap_from = OVERLAP_TOKENS if overlap else capacity.step_tokens + 1
         self.held = held = held or range(spec.layers)
-        self._begins, self._ends = held.start == 0, held.stop == spec.layers
-        drafts = spec.mtp and self._ends
-        self._embedding = weights.matrix("token_embd") if self._begins or drafts else None
-        if self._ends:
+        begins, ends = held.start == 0, held.stop == spec.layers
+        drafts = spec.mtp and ends
+        self._embedding = weights.matrix("token_embd") if begins or drafts else None
+        if ends:
             tied = self._embedding if weights.tied_head else None
             self._last, self._head = (
                 load_residual(weights, "output"),
@@ -61,11 +61,11 @@ class Decoder:
         self._ngrams = {
             t.layer: NgramLayer(weights, t, state[t.layer]) for t in spec.tables if t.layer in held
         }
-        self._workspace = Workspace(self.ops, spec, capacity)
+        self.workspace = Workspace(self.ops, spec, capacity)
         self.mtp: MtpLayer | None = None
         if drafts:
-            ends = self._embedding, self._last, self._head
-            shared = Shared(*ends, self._workspace, experts, self.stepping)
+            outer = self._embedding, self._last, self._head
+            shared = Shared(*outer, self.workspace, experts, self.stepping)
             self.mtp = MtpLayer(weights, capacity, state[spec.main_layers], shared)
 
     def stepping(self, tokens: int) -> AbstractContextManager[None]:
@@ -76,50 +76,61 @@ class Decoder:
         """The same tokens, in the spans that suit the device."""
         return spans
 
-    def forward(
-        self, spans: Sequence[Span], residual: NDArray[np.float32] | None = None
-    ) -> NDArray[np.float32]:
-        """A later part takes the `residual`, which an earlier one returns in place of logits."""
-        tokens = sum(len(span.tokens) for span in spans)
-        for span in spans:
+    def forward(self, spans: Sequence[Span]) -> NDArray[np.float32]:
+        logits = self.advance(Progress(spans), self.spec.layers)
+        assert logits is not None
+        return logits
+
+    def advance(self, progress: Progress, layers: int) -> NDArray[np.float32] | None:
+        ops, workspace, last = self.ops, self.workspace, max(self._layers) + 1
+        run = range(progress.layer, min(progress.layer + layers, last))
+        spans, tokens = progress.spans, sum(len(span.tokens) for span in progress.spans)
+        for span in spans if run.start == self.held.start else ():
             if span.source is not None:
                 self._slots.copy(span.source, span.slot)
-        for ngrams in self._ngrams.values():
-            self.ops.write(ngrams.look_up(spans), self._workspace.ngrams(tokens)[:, ngrams.columns])
+        for layer, ngrams in self._ngrams.items():
+            if layer in run:
+                ops.write(ngrams.look_up(spans), workspace.ngrams(tokens)[:, ngrams.columns])
         spans = self.as_run(spans)
-        parts = self._workspace.load(spans, 2 if tokens >= self.overlap_from else 1)
-        if residual is not None:
-            self.ops.write(residual, self._workspace.residual(tokens))
+        parts = workspace.resume(progress, spans, 2 if tokens >= self.overlap_from else 1)
 
         def work() -> None:
             experts = OneStep(self.experts) if len(parts) > 1 else self.experts
             # The first half stays ahead, so the second finds its keys in the cache.
-            for _ in zip_longest(*(self.run_layers(part, experts) for part in parts)):
+            for _ in zip_longest(*(self.run_layers(run, part, experts) for part in parts)):
                 pass
 
         lengths = [(len(span.tokens), span.stop) for span in spans]
         rows = [len(part.logits) for part in parts]
-        self.ops.run((len(spans), tokens, *rows), lengths, work)
-        if not self._ends:
-            return self.ops.read(self._workspace.residual(tokens))
-        logits = self.ops.read(self._workspace.logits(sum(rows)))
+        ops.run((len(spans), tokens, run, *rows), lengths, work)
+        progress.layer = run.stop
+        if run.stop < self.spec.main_layers:
+            workspace.paused = progress
+            if run.stop == last:  # the next part goes on with it
+                workspace.vacate()
+            ops.read(parts[0].tokens)  # so that a GPU's time counts as this turn's
+            return None
+        logits = ops.read(workspace.logits(sum(rows)))
         if self.spec.logit_scale != 1:
             logits *= self.spec.logit_scale
         return logits
 
-    def run_layers(self, b: Buffers, experts: Experts) -> Iterator[None]:
-        """The forward pass. It pauses wherever the routed experts are at work."""
+    def run_layers(self, run: range, b: Buffers, experts: Experts) -> Iterator[None]:
+        """Those layers of the forward pass. It yields wherever the routed experts are at work."""
         ops, spec = self.ops, self.spec
-        for stream in each_stream(spec, b.residual) if self._begins else ():
+        for stream in each_stream(spec, b.residual) if run.start == 0 else ():
             ops.embed(self._embedding, b.tokens, spec.embedding_scale, stream)
-        for index, layer in self._layers.items():
+        for index in run:
+            layer = self._layers[index]
+            if spec.defers(index - 1):
+                experts.submit(index - 1, b.late_hidden, b.late_ids, b.expert_weights)
             if index in self._ngrams:
                 self._ngrams[index].add(ops, b)
             layer.extend_cache(ops, b)
             layer.mix(ops, b)
             yield from layer.feed_forward(ops, b, experts)
 
-        if self._ends and (rows := len(b.logits)):
+        if run.stop == spec.main_layers and (rows := len(b.logits)):
             ops.gather(b.residual, b.logit_rows, b.normed[:rows])
             self._last.read(ops, b, b.normed[:rows], b.hidden[:rows])
             ops.project(b.hidden[:rows], (self._head, b.logits))

@@ -37,7 +37,7 @@ class Layer:
         self._mixer_residual.write(ops, b)
 
     def feed_forward(self, ops: Ops, b: Buffers, experts: Experts) -> Iterator[None]:
-        """It pauses wherever the routed experts are at work."""
+        """It yields wherever the routed experts are at work. The caller submits deferred ones."""
         spec, index = self._spec, self._index
 
         def join() -> None:
@@ -66,6 +66,4 @@ class Layer:
             yield
             experts.wait(b.update)
             self._router.add_biases(ops, b)
-            if spec.defers(index):
-                experts.submit(index, hidden, b.late_ids, weights)
             join()

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moeray.workers.models.decoder import Decoder
-from moeray.workers.models.step import Page, Span
+from moeray.workers.models.step import Page, Progress, Span
 
 
 class SplitModel:
@@ -24,10 +24,16 @@ class SplitModel:
         return {}
 
     def forward(self, spans: Sequence[Span]) -> NDArray[np.float32]:
-        result = self.parts[0].forward(spans)
-        for part in self.parts[1:]:
-            result = part.forward(spans, result)
-        return result
+        logits = self.advance(Progress(spans), self.spec.layers)
+        assert logits is not None
+        return logits
+
+    def advance(self, progress: Progress, layers: int) -> NDArray[np.float32] | None:
+        stop, logits = progress.layer + layers, None
+        for part in self.parts:
+            if progress.layer < stop and progress.layer in part.held:
+                logits = part.advance(progress, stop - progress.layer)
+        return logits
 
     def read_page(self, page: int) -> Page:
         pieces = [part.read_page(page) for part in self.parts]

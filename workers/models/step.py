@@ -1,7 +1,7 @@
 """What the engine asks of a model."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -36,6 +36,16 @@ class Span:
         return self.start + len(self.tokens)
 
 
+@dataclass(eq=False, slots=True)
+class Progress:
+    """A step that is taken some layers at a time."""
+
+    spans: Sequence[Span]
+    layer: int = 0  # the next
+    # What that needs of the earlier ones, while other steps have the model's buffers.
+    carried: dict[str, NDArray[Any]] = field(default_factory=dict)
+
+
 @dataclass(frozen=True)
 class Capacity:
     """The sizes that a model's buffers are allocated for."""
@@ -65,6 +75,12 @@ class Model(Protocol):
         The result is valid until the next call. Only the spans' own positions are written, so a
         step that raises ExpertsUnavailable is undone by not counting it. That also holds for a
         slot, if its span has a `source` or at most REWIND_TOKENS.
+        """
+
+    def advance(self, progress: Progress, layers: int) -> NDArray[np.float32] | None:
+        """`forward` through at most that many more layers. The last one gives the logits.
+
+        Steps of other sequences may run in between. They change nothing of the result.
         """
 
     def read_page(self, page: int) -> Page: ...

@@ -1,7 +1,8 @@
 """What a model must read and compute, whatever the machine."""
 
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from moeray.kernels.kv import KvDtype, row_bytes
 from moeray.kernels.matrix import packed_bytes
@@ -14,6 +15,7 @@ from moeray.workers.models.slots import snapshot_bytes
 class Matrices:
     nbytes: int = 0
     operations: float = 0  # for one token
+    weights: Counter[str] = field(default_factory=Counter)  # by packed format
 
 
 class Demands:
@@ -24,6 +26,7 @@ class Demands:
     ) -> None:
         self._checkpoint, self._quantize, self._kv_dtype = checkpoint, quantize, kv_dtype
         self._mixers, routing = checkpoint.spec.mixers, checkpoint.spec.routing
+        self.layers = checkpoint.spec.main_layers
         self._used = routing.active / max(routing.experts, 1)
         self.experts = self.matrices(is_routed)
         self.experts.operations *= self._used
@@ -37,6 +40,7 @@ class Demands:
                 format = packed_format(tensor, self._quantize)
                 total.nbytes += packed_bytes(format, tensor.rows, tensor.columns)
                 total.operations += 2 * tensor.rows * tensor.columns
+                total.weights[format] += tensor.rows * tensor.columns
         return total
 
     def touched(self, tokens: int) -> float:
@@ -47,9 +51,11 @@ class Demands:
         """One token's. Dense MLA takes fewer once a step has `expanded` its keys."""
         return sum(mixer.operations(depth, expanded) for mixer in self._mixers)
 
-    def expanding_operations(self, depth: int) -> int:
-        """One step's."""
-        return depth * sum(mixer.expanding_operations() for mixer in self._mixers)
+    def step_attention(self, tokens: int, depth: int) -> int:
+        """One sequence's operations in a step, which expands dense MLA's keys if that pays."""
+        expanding = (depth + tokens) * sum(mixer.expanding_operations() for mixer in self._mixers)
+        plain, expanded = (self.attention_operations(depth + tokens // 2, e) for e in (False, True))
+        return min(tokens * plain, tokens * expanded + expanding)
 
     def state_bytes(self, depth: int) -> int:
         """That one token reads."""

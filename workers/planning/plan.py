@@ -8,9 +8,10 @@ from moeray.workers.models.step import Capacity
 from moeray.workers.spec import ModelSpec
 
 GB = 10**9
-RUNTIME_BYTES = 5 * GB // 2  # Ray, its object store and the Python processes
+RUNTIME_BYTES = 5 * GB // 2  # Ray and the Python processes, with the next
+BLOCK_STORE_BYTES = 512 << 20  # of the object store, for KV blocks on their way to the cache
 DRAFT_STEP_TOKENS = 512
-RELAY_TOKENS = 1024
+RELAY_TOKENS = 1024  # the most that go to the expert workers at once
 RING_SLOTS = 4
 RING_HEADER_BYTES = 4096  # a group's expert ids
 CUDA_BYTES = 800 << 20  # on a GPU: the context, kernels, graphs and small temporaries
@@ -83,11 +84,16 @@ class Plan:
     attention_bytes: int = 0  # one worker's weights, buffers and slots
     kv_bytes: int = 0  # one worker's pool, whose pages take memory only once they are used
     expert_bytes: tuple[int, ...] = ()  # by expert worker; by attention worker if there are none
+    crossing_bytes: int = 0  # in the object store: the inputs and sums of large batches
+
+    @property
+    def object_store_bytes(self) -> int:
+        return BLOCK_STORE_BYTES + self.crossing_bytes
 
     @property
     def total_bytes(self) -> int:
         attention = self.attention_workers * (self.attention_bytes + self.kv_bytes)
-        return attention + sum(self.expert_bytes) + RUNTIME_BYTES
+        return attention + sum(self.expert_bytes) + self.crossing_bytes + RUNTIME_BYTES
 
     @property
     def resident_expert_bytes(self) -> int:

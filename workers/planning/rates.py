@@ -1,11 +1,22 @@
-"""The token rates that a machine's bandwidth and arithmetic allow. They are ceilings."""
+"""How long a step takes on a machine, and what it waits for."""
 
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from math import comb
 
 from moeray.workers.checkpoints.checkpoint import Checkpoint
+from moeray.workers.experts.mailbox import slot_tokens
+from moeray.workers.experts.slices import imbalance
+from moeray.workers.planning.costs import AssumedCosts, Costs
 from moeray.workers.planning.demands import Demands
-from moeray.workers.planning.plan import Plan
+from moeray.workers.planning.plan import RELAY_TOKENS, Plan
+
+# docs/full-size.md has the measurements.
+STEP_SECONDS = 5e-4  # the engine's and the router's work
+HAND_OVER_SECONDS, BELL_SECONDS = 2e-5, 3e-6  # at a layer's experts; and for each worker
+RAY_SECONDS, CALL_SECONDS = 1e-3, 3e-4  # the same by object refs
+READING_SHARE = 0.6  # of a part's time, from which the memory counts as its limit
 
 
 @dataclass(frozen=True)
@@ -44,86 +55,110 @@ class Rate:
 class Rates:
     """Routing is taken to be even, which is the worst case for hot experts."""
 
-    def __init__(self, checkpoint: Checkpoint, plan: Plan, speeds: Speeds) -> None:
-        self._plan, self._speeds = plan, speeds
-        self._spec = checkpoint.spec
-        self._needs = needs = Demands(checkpoint, plan.quantize, plan.capacity.kv_dtype)
-        self._experts = needs.experts
-        self._dense_bytes = needs.others.nbytes + needs.head.nbytes
-        # Of a prompt, only the last token goes through the head.
-        self._dense_operations = needs.others.operations
+    def __init__(
+        self, checkpoint: Checkpoint, plan: Plan, speeds: Speeds, costs: Costs | None = None
+    ) -> None:
+        """Without `costs`, the CPU's follow from its speeds."""
+        self._plan, self._speeds, self._spec = plan, speeds, checkpoint.spec
+        self._needs = Demands(checkpoint, plan.quantize, plan.capacity.kv_dtype)
+        self._assumed = AssumedCosts(self._needs, speeds.memory, speeds.cpu)
+        self._costs = costs or self._assumed
+        self._workers = len(plan.expert_bytes) if plan.crossing_bytes else 0
+        self._imbalance = imbalance(checkpoint, max(self._workers, 1))
 
     def decode(self, depth: int) -> Rate:
         """One stream, with `depth` tokens before it."""
-        plan, speeds = self._plan, self._speeds
-        kv_bytes, used = self._needs.state_bytes(depth), self._needs.touched(1)
-        own, memory, arithmetic, resident = "RAM bandwidth", speeds.memory, speeds.cpu, 0
-        if plan.cards:
-            own, memory, arithmetic = "GPU bandwidth", speeds.gpu_memory, speeds.gpu
-            resident = plan.resident_expert_bytes
-        cold = (self._experts.nbytes - resident) * used
-        experts = cold / self._at_hosts(speeds.memory, reading=True)
-        rest = (self._dense_bytes + resident * used) / memory
-        attention = max(kv_bytes / memory, self._needs.attention_operations(depth) / arithmetic)
-        if (routing := self._spec.routing).deferred and (plan.cards or speeds.hosts):
-            experts -= min(experts * routing.deferred / routing.active, rest + attention)
-        seconds = {"RAM bandwidth": experts, "attention": attention}
-        seconds[own] = seconds.get(own, 0) + rest
-        return Rate(seconds | self._network())
-
-    def cpu_streams(self, depth: int, streams: int) -> Rate:
-        """Several streams in all, which read the weights that they share once a step."""
-        speeds = self._speeds
-        touched = self._needs.touched(streams)
-        reading = (self._dense_bytes + self._experts.nbytes * touched) / streams / speeds.memory
-        products = (self._dense_operations + self._experts.operations) / speeds.cpu
-        seconds, cause = max((reading, "RAM bandwidth"), (products, "CPU arithmetic"))
-        return Rate({cause: seconds, "attention": self.decode(depth).seconds["attention"]})
+        return Rate(self.step([(1, depth)]))
 
     def prefill(self, depth: int) -> Rate:
         """Full steps, with `depth` tokens before them."""
-        plan, speeds = self._plan, self._speeds
-        step = plan.capacity.step_tokens
-        attention = self._needs.attention_operations(depth + step // 2)
-        relayed = self._experts.operations / self._at_hosts(speeds.cpu)
-        if not plan.cards:
-            products = self._dense_operations / speeds.cpu + relayed
-            seconds = {"CPU arithmetic": products, "attention": attention / speeds.cpu}
-            return Rate(seconds | self._network())
-        cold = 1 - plan.resident_expert_bytes / max(self._experts.nbytes, 1)
-        passes = 2 if self._spec.routing.deferred else 1
-        streamed = max(
-            (passes * self._experts.nbytes * cold / step / speeds.pcie, "PCIe"),
-            (self._experts.operations / speeds.gpu, "experts on the GPU"),
+        tokens = min(self._plan.capacity.step_tokens, self._plan.capacity.context)
+        return Rate({cause: each / tokens for cause, each in self.step([(tokens, depth)]).items()})
+
+    def step(self, spans: Sequence[tuple[int, int]]) -> dict[str, float]:
+        """Seconds by what is waited for. A span is its count of tokens, and its depth."""
+        tokens, routing = sum(count for count, _ in spans), self._spec.routing
+        seconds = self._on_gpu(spans) if self._plan.cards else self._on_cpu(spans)
+        way = self._at_workers(tokens)
+        if self._plan.cards and not self._speeds.hosts:
+            way = min(way, self._streamed(tokens), key=lambda way: sum(way.values()))
+        if routing.deferred and tokens == len(spans) and (self._plan.cards or self._speeds.hosts):
+            cause = max(way, key=way.__getitem__)
+            way[cause] -= min(way[cause] * routing.deferred / routing.active, sum(seconds.values()))
+        total: Counter[str] = Counter()
+        for part in (seconds, way, {"the engine": STEP_SECONDS}):
+            total.update(part)
+        return dict(total)
+
+    def _on_cpu(self, spans: Sequence[tuple[int, int]]) -> dict[str, float]:
+        needs, tokens = self._needs, sum(count for count, _ in spans)
+        dense = self._costs.dense(tokens) + self._assumed.products(needs.head, len(spans))
+        reading = (needs.others.nbytes + needs.head.nbytes) / self._speeds.memory
+        attention = sum(self._costs.attention(*span) for span in spans)
+        return {_cause(dense, reading): dense, "attention": attention}
+
+    def _on_gpu(self, spans: Sequence[tuple[int, int]]) -> dict[str, float]:
+        needs, speeds, tokens = self._needs, self._speeds, sum(count for count, _ in spans)
+        resident = self._plan.resident_expert_bytes * needs.touched(tokens)
+        reading = (needs.others.nbytes + needs.head.nbytes + resident) / speeds.gpu_memory
+        products = tokens * needs.others.operations / speeds.gpu
+        dense, cause = max((reading, "GPU bandwidth"), (products, "GPU arithmetic"))
+        attention = sum(
+            max(
+                needs.state_bytes(depth) / speeds.gpu_memory,
+                needs.step_attention(n, depth) / speeds.gpu,
+            )
+            for n, depth in spans
         )
-        ways = [(relayed * cold, "CPU arithmetic")] * bool(cold)
-        fastest, cause = min(ways if ways and speeds.hosts else [*ways, streamed])
-        seconds = {
-            cause: fastest,
-            "GPU arithmetic": self._dense_operations / speeds.gpu,
-            "attention": self._gpu_prefill_attention(depth, step) / speeds.gpu,
-        }
-        return Rate(seconds | self._network())
+        return {cause: dense, "attention": attention}
 
-    def _at_hosts(self, speed: float, reading: bool = False) -> float:
-        """Of all the experts' hosts together: the one that takes longest sets it."""
-        if not (hosts := self._speeds.hosts):
-            return speed
-        experts = self._spec.routing.experts
-        return min((own if reading else speed) * experts / n for n, own in hosts.shares if n)
+    def _at_workers(self, tokens: int) -> dict[str, float]:
+        needs, speeds, cold = self._needs, self._speeds, self._cold_share()
+        read = cold * needs.experts.nbytes * needs.touched(tokens)
+        if hosts := speeds.hosts:  # the one that takes longest sets the pace
+            share, memory = max(
+                ((count / self._spec.routing.experts, own) for count, own in hosts.shares),
+                key=lambda host: host[0] * replace(self._assumed, memory=host[1]).experts(tokens),
+            )
+            seconds = cold * share * replace(self._assumed, memory=memory).experts(tokens)
+            return {
+                _cause(seconds, share * read / memory): seconds,
+                "the network": self._network(tokens, hosts),
+            }
+        seconds = cold * self._costs.experts(tokens)
+        uneven = 1 + (self._imbalance - 1) / tokens**0.5
+        return {_cause(seconds, read / speeds.memory): seconds * uneven} | self._crossing(tokens)
 
-    def _network(self) -> dict[str, float]:
+    def _crossing(self, tokens: int) -> dict[str, float]:
+        """The tokens are copied once, and each worker's sums are read and added up."""
+        spec, workers = self._spec, self._workers
+        layers = len(self._plan.host_layers(spec)) * bool(workers)
+        copying = (workers + 3) * tokens * 4 * spec.hidden / self._speeds.memory
+        if tokens <= slot_tokens(spec):
+            return {"hand-overs": layers * (HAND_OVER_SECONDS + workers * BELL_SECONDS + copying)}
+        calls = -(-tokens // RELAY_TOKENS) * (RAY_SECONDS + workers * CALL_SECONDS)
+        return {"object refs": layers * (calls + copying)}
+
+    def _streamed(self, tokens: int) -> dict[str, float]:
+        experts, speeds = self._needs.experts, self._speeds
+        passes = 2 if self._spec.routing.deferred else 1
+        seconds, cause = max(
+            (passes * experts.nbytes * self._cold_share() / speeds.pcie, "PCIe"),
+            (tokens * experts.operations / speeds.gpu, "experts on the GPU"),
+        )
+        return {cause: seconds}
+
+    def _cold_share(self) -> float:
+        return 1 - self._plan.resident_expert_bytes / max(self._needs.experts.nbytes, 1)
+
+    def _network(self, tokens: int, hosts: Hosts) -> float:
         """A token goes in float32 to each host that has one of its experts, and comes back."""
-        spec, plan = self._spec, self._plan
-        if not (hosts := self._speeds.hosts):
-            return {}
+        spec = self._spec
         experts, active = spec.routing.experts, spec.routing.active
         asked = sum(1 - comb(experts - n, active) / comb(experts, active) for n, _ in hosts.shares)
-        layers = plan.host_layers(spec)
-        return {"the network": len(layers) * asked * 2 * 4 * spec.hidden / hosts.network}
+        layers = len(self._plan.host_layers(spec))
+        return tokens * layers * asked * 2 * 4 * spec.hidden / hosts.network
 
-    def _gpu_prefill_attention(self, depth: int, step: int) -> float:
-        """One token's operations. A step of dense MLA expands every key once."""
-        needs = self._needs
-        expanding = needs.expanding_operations(depth + step)
-        return needs.attention_operations(depth + step // 2, expanded=True) + expanding / step
+
+def _cause(seconds: float, reading: float) -> str:
+    return "RAM bandwidth" if reading >= READING_SHARE * seconds else "CPU arithmetic"

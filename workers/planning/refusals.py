@@ -47,7 +47,7 @@ def _on_host(plan: Plan, kv: str, available: int) -> str:
         "routed experts": sum(plan.expert_bytes),
         own: plan.attention_workers * plan.attention_bytes,
         kv: plan.attention_workers * plan.kv_bytes,
-        "Ray and Python": RUNTIME_BYTES,
+        "Ray and Python": RUNTIME_BYTES + plan.crossing_bytes,
     }
     return _shortfall("of the host's memory" if plan.cards else "of memory", available, parts)
 

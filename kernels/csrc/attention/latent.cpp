@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <climits>
 
+#include "attention/splits.h"
 #include "core/numbers.h"
 #include "weights/projections.h"
 
@@ -56,6 +57,11 @@ class LatentAttention {
   }
 
  private:
+  struct Results {
+    Rows<float> rows;
+    float* log_sums = nullptr;
+  };
+
   // Expanding a key costs the same for any number of queries, and makes each of them cheaper.
   // But every key is then expanded and scored, chosen or not.
   bool worth_expanding(const Piece& piece) const {
@@ -92,17 +98,48 @@ class LatentAttention {
     project_heads(cpu_, mixed, up_.value, out_.slice(first, tokens));
   }
 
+  // A head's pages are dealt to that many tasks, so that the threads finish together. Sharing out
+  // its tokens would have each task expand every key.
+  int splits_of(const Piece& piece) const {
+    const int threads = cpu_.splitting_threads(), heads = queries_.heads;
+    const int pages = ceil_div(piece.length(), kPageTokens);
+    const auto time = [&](int splits) {
+      return ceil_div(heads * splits, threads) * (ceil_div(pages, splits) + 1);
+    };
+    int best = 1;
+    for (int splits = 2; splits <= std::min(pages, ceil_div(3 * threads, heads)); ++splits) {
+      if (time(splits) < 0.9 * time(best)) best = splits;
+    }
+    return best;
+  }
+
   // Turns one page at a time into a head's keys and values.
   void expanded(const Piece& piece) const {
-    const int wanted = ceil_div(cpu_.threads.size(), queries_.heads);
+    const int heads = queries_.heads, splits = splits_of(piece);
+    const int wanted = splits > 1 ? 1 : std::max(cpu_.threads.size() / heads, 1);
     const int size = ceil_div(piece.tokens, std::max(wanted, ceil_div(piece.tokens, 1024)));
     const int parts = ceil_div(piece.tokens, size);
     const Rows<uint64_t> seen = masks(piece);
-    cpu_.threads.run(parts * queries_.heads, [&](int task) {
-      const int skipped = task % parts * size;
+    const size_t rows = size_t(heads) * piece.tokens;  // of a split: [heads][tokens]
+    thread_local Scratch scratch;
+    float* partials = splits > 1 ? scratch.take<float>(splits * rows * (out_.dims + 1)) : nullptr;
+    float* log_sums = partials ? partials + splits * rows * out_.dims : nullptr;
+    cpu_.threads.run(splits * heads * parts, [&](int task) {
+      const int skipped = task % parts * size, head = task / parts % heads;
+      const int split = task / parts / heads;
       Rows<uint64_t> own = seen;
       if (own.data) own.data += skipped;
-      attend_head(piece.part(skipped, std::min(size, piece.tokens - skipped)), task / parts, own);
+      const Piece part = piece.part(skipped, std::min(size, piece.tokens - skipped));
+      const size_t row = split * rows + size_t(head) * piece.tokens + skipped;
+      Results results{{out_.at(part.first_token, head), part.tokens, out_.dims, out_.token_stride}};
+      if (partials)
+        results = {{partials + row * out_.dims, part.tokens, out_.dims, out_.dims}, log_sums + row};
+      attend_head(part, head, own, split, splits, results);
+    });
+    if (!partials) return;
+    cpu_.threads.run(rows, [&](size_t row) {
+      const Splits each{splits, rows, partials + row * out_.dims, log_sums + row};
+      each.merge(out_.dims, out_.at(piece.first_token + row % piece.tokens, row / piece.tokens));
     });
   }
 
@@ -123,14 +160,15 @@ class LatentAttention {
     return seen;
   }
 
-  void attend_head(const Piece& piece, int head, Rows<uint64_t> seen) const {
+  void attend_head(const Piece& piece, int head, Rows<uint64_t> seen, int split, int splits,
+                   Results results) const {
     const Attention& kernel = cpu_.kernels.attention;
     std::vector<int32_t> positions(piece.tokens);
     std::vector<float*> queries(piece.tokens), outs(piece.tokens);
     for (int t = 0; t < piece.tokens; ++t) {
       positions[t] = piece.first_position + t;
       queries[t] = queries_.at(piece.first_token + t, head);
-      outs[t] = out_.at(piece.first_token + t, head);
+      outs[t] = results.rows[t];
     }
     thread_local Scratch state, page;
     const int stride = queries_.dims + out_.dims;
@@ -138,14 +176,14 @@ class LatentAttention {
                     state.take(kernel.state_bytes(piece.tokens, queries_.dims, out_.dims))};
     uint16_t* keys = page.take<uint16_t>(kPageTokens * stride);
     kernel.start(q, queries.data(), scale_);
-    for (int place = 0, pages = ceil_div(piece.length(), kPageTokens); place < pages; ++place) {
-      const Keys cached = cache_.read(cpu_.kernels, piece.pages, place, piece.length(), place + 1,
-                                      {0, rank_ + rope_, 0, rank_});
+    for (int place = split; place * kPageTokens < piece.length(); place += splits) {
+      const Keys cached = cache_.read(cpu_.kernels, piece.pages, place, piece.length(),
+                                      place + splits, {0, rank_ + rope_, 0, rank_});
       expand(cached, head, {keys, cached.count, stride, stride});
       kernel.attend(q, {keys, keys + queries_.dims, stride, cached.first_position, cached.count,
                         cached.upcoming, seen.data ? seen[place] : nullptr});
     }
-    kernel.finish(q, outs.data(), nullptr);
+    kernel.finish(q, outs.data(), results.log_sums);
   }
 
   // A row of `out` is the key's nope and rope parts, and then the value.

@@ -4,13 +4,16 @@
 #include <cmath>
 #include <numbers>
 
+#include "attention/splits.h"
+
 namespace moeray {
 namespace {
 
-constexpr int kTileRows = 64, kMostTileRows = 256;
+constexpr int kFewestTileRows = 16, kTileRows = 64, kMostTileRows = 256;
+constexpr int kSplitPages = 4;  // with fewer, smaller tiles are the cheaper way to more tasks
 constexpr int kTileStateBytes = 256 << 10;  // half of the smallest L2 cache
 constexpr int kDeepPositions = 2048;
-constexpr int kWantedTasks = 256;  // a constant, so that sums do not depend on the thread count
+constexpr int kWantedTasks = 256, kTasksPerThread = 4;
 // In invariant mode a page's split depends on its place alone, however many tiles there are.
 constexpr int kFixedSplits = 16, kFixedStripePages = 8;
 constexpr size_t kFixedWaveTiles = 64;  // bounds the memory for their partial results
@@ -73,7 +76,11 @@ class PagedAttention {
   }
 
   void split() {
-    const int most = cpu_.invariant ? kFixedSplits : ceil_div(kWantedTasks, tiles_.size());
+    const int threads = cpu_.splitting_threads();
+    const int wanted = std::max(kWantedTasks, kTasksPerThread * threads);
+    const int most = cpu_.invariant ? kFixedSplits : ceil_div(wanted, tiles_.size());
+    size_t all_pages = 0;
+    for (const Tile& tile : tiles_) all_pages += ceil_div(tile.length, kPageTokens);
     size_t floats = 0;
     for (Tile& tile : tiles_) {
       // Starting and ending a split costs a part of a page's time, so longer sequences get more.
@@ -81,6 +88,9 @@ class PagedAttention {
       const int fitted = std::max(ceil_div(pages, most), int(std::sqrt(pages)));
       tile.stripe_pages = cpu_.invariant ? kFixedStripePages : fitted;
       tile.splits = std::min(ceil_div(pages, tile.stripe_pages), most);
+      // Where that leaves threads idle, each gets one task of equal length.
+      const int fair = std::min<size_t>(pages, size_t(threads) * pages / all_pages);
+      if (fair > 1 && tile.splits < 2 * fair) tile.splits = fair, tile.stripe_pages = 1;
       tile.first_task = tasks_;
       tile.partials = floats;
       tasks_ += tile.splits;
@@ -148,18 +158,9 @@ class PagedAttention {
   }
 
   void merge(const Tile& tile, int row) const {
-    float largest = -INFINITY, total = 0;
-    for (int s = 0; s < tile.splits; ++s) largest = std::max(largest, log_sums(tile, s)[row]);
-    const auto weight = [&](int s) { return std::exp2(log_sums(tile, s)[row] - largest); };
-    for (int s = 0; s < tile.splits; ++s) total += weight(s);
-    total += std::exp2(sink(tile, row) - largest);
-    float* out = row_of(out_, tile, row);
-    const int dims = out_.dims;
-    std::fill_n(out, dims, 0.f);
-    for (int s = 0; s < tile.splits; ++s) {
-      const float share = weight(s) / total, *part = partial(tile, s, row);
-      for (int i = 0; i < dims; ++i) out[i] += share * part[i];
-    }
+    const Splits splits{tile.splits, size_t(tile.rows), partial(tile, 0, row),
+                        log_sums(tile, 0) + row};
+    splits.merge(out_.dims, row_of(out_, tile, row), sink(tile, row));
   }
 
   Cpu& cpu_;
@@ -180,6 +181,24 @@ int tile_rows(const Cpu& cpu, const Piece& piece, int key_dims, int value_dims) 
     return kTileRows;
   const int fitting = kTileStateBytes / (2 * key_dims + 4 * value_dims) / 32 * 32;
   return std::clamp(fitting, kTileRows, kMostTileRows);
+}
+
+// The most rows in a tile that still leave each thread a task.
+int affordable_rows(const Cpu& cpu, std::span<const Piece> pieces, int key_heads, int share) {
+  if (cpu.threads.size() <= kFewThreads) return kMostTileRows;
+  const auto tasks = [&](int rows) {
+    size_t count = 0;
+    for (const Piece& piece : pieces) {
+      const int pages = ceil_div(piece.length(), kPageTokens);
+      const int splits = cpu.invariant ? std::min(ceil_div(pages, kFixedStripePages), kFixedSplits)
+                                       : ceil_div(pages, kSplitPages);
+      count += size_t(key_heads) * ceil_div(piece.tokens * share, rows) * splits;
+    }
+    return count;
+  };
+  int rows = kMostTileRows;
+  while (rows > kFewestTileRows && tasks(rows) < size_t(cpu.threads.size())) rows /= 2;
+  return rows;
 }
 
 }  // namespace
@@ -240,10 +259,11 @@ void attend_pages(Cpu& cpu, Heads queries, const Cache& cache, KeyHeads key_head
                   std::span<const Piece> pieces, float scale, Heads out, Sinks sinks) {
   require(sinks.empty() || sinks.size() == size_t(queries.heads), "each head needs a sink");
   const int share = queries.heads / key_heads.count;
+  const int affordable = affordable_rows(cpu, pieces, key_heads.count, share);
   std::vector<Tile> tiles;
   for (const Piece& piece : pieces) {
     require(piece.window || cache.rows == kPageTokens, "attention needs a row for each token");
-    const int most = tile_rows(cpu, piece, queries.dims, out.dims);
+    const int most = std::min(affordable, tile_rows(cpu, piece, queries.dims, out.dims));
     for (int head = 0; head < key_heads.count; ++head) {
       for (int row = 0; row < piece.tokens * share; row += most) {
         const int rows = std::min(most, piece.tokens * share - row);

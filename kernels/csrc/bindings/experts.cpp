@@ -1,6 +1,8 @@
 // Routed experts, and the mailbox that reaches them.
 #include "bindings/experts.h"
 
+#include "transport/sums.h"
+
 namespace moeray {
 namespace {
 
@@ -75,8 +77,11 @@ void bind_mailbox(nb::module_& m) {
       .def_prop_ro("wait_seconds", &Client::wait_seconds)
       .def_prop_ro("transport_seconds", &Client::transport_seconds)
       .def("attach",
-           [](Client& client, nb::list slots_and_files) {
-             client.attach(peers_of(slots_and_files));
+           [](Client& client, nb::list slots_and_files, nb::list neighbours) {
+             auto peers = peers_of(slots_and_files);
+             for (size_t i = 0; i < peers.size(); ++i)
+               peers[i].neighbour = nb::cast<bool>(neighbours[i]);
+             client.attach(std::move(peers));
              client.memory = slots_and_files;
            })
       .def("submit",
@@ -124,6 +129,13 @@ void bind_experts(nb::module_& m) {
                            Rows<float> sum) { shard.compute(cpu, layer, inputs, sum); },
                        routed_of(hidden, ids, weights), rows_of(out));
       });
+  m.def("add_up", [](Device& device, nb::tuple parts, Object out) {
+    Held<std::vector<Rows<float>>> held{{}, parts};
+    for (nb::handle part : parts) held.view.push_back(rows_of<const float>(nb::borrow(part)).view);
+    device.perform(
+        [](Cpu& cpu, const auto& each, Rows<float> sum) { add_up(cpu.threads, each, sum); }, held,
+        rows_of(out));
+  });
   bind_mailbox(m);
   bind_hosts(m);
 }

@@ -31,6 +31,23 @@ void call(Device& device, nb::callable function) {
   });
 }
 
+// The seconds in all, and each job's tasks and seconds.
+nb::tuple simulate(Device& device, const Recorded& program, int threads) {
+  std::vector<ThreadPool::Job> jobs;
+  std::chrono::duration<double> spent;
+  const std::function<void()> work = [&] {
+    const auto began = std::chrono::steady_clock::now();
+    jobs = device.threads.simulate(threads, [&] {
+      for (const auto& operation : program.operations) operation();
+    });
+    spent = std::chrono::steady_clock::now() - began;
+  };
+  device.run({&work, 1});
+  nb::list listed;
+  for (const auto& [tasks, seconds] : jobs) listed.append(nb::make_tuple(tasks, seconds));
+  return nb::make_tuple(spent.count(), listed);
+}
+
 void read_memory(Device& device, nb::object array) {
   constexpr int piece = 1 << 20;
   device.perform(
@@ -63,6 +80,8 @@ NB_MODULE(_native, m) {
       .def("record", record)
       .def("run", [](Device& device, const Recorded& program) { device.run(program.operations); })
       .def("call", call)
+      .def("simulate", simulate)
+      .def("wake_ups", [](const Device& device) { return device.threads.wake_ups(); })
       .def("read_memory", read_memory)
       .def("multiply_registers", multiply_registers);
   bind_matrices(m);

@@ -17,6 +17,8 @@ namespace moeray {
 std::vector<std::string> usable_isas();
 const Kernels& kernels_of(const std::string& isa);
 
+constexpr int kFewThreads = 16;
+
 struct Cpu {
   Cpu(std::vector<int> cpus, const std::string& isa)
       : kernels(kernels_of(isa)), threads(std::move(cpus)) {}
@@ -24,6 +26,11 @@ struct Cpu {
   const Kernels& kernels;
   ThreadPool threads;
   bool invariant = false;  // attention sums a token alike, whatever shares its step
+
+  // How many threads a sum may be split for. Up to kFewThreads, their number changes no result.
+  int splitting_threads() const {
+    return invariant || threads.size() <= kFewThreads ? 1 : threads.size();
+  }
 };
 
 // Memory that is kept from call to call. Declare it thread_local.

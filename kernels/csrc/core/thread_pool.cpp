@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <string>
+#include <utility>
 
 #include "core/futex.h"
 #include "core/views.h"
@@ -16,6 +17,8 @@ using namespace std::chrono_literals;
 constexpr auto kSpin = 1ms;  // outlasts the serial work between jobs, and a GPU's layer
 // Long enough for the next owner of the core to be woken, since waking a halted core is slow.
 constexpr auto kLinger = 10us;
+constexpr int kChildren = 4;
+constexpr int kNeighbours = 8;
 
 bool pin(pthread_t thread, int cpu) {
   cpu_set_t only;
@@ -26,9 +29,11 @@ bool pin(pthread_t thread, int cpu) {
 
 }  // namespace
 
-ThreadPool::ThreadPool(std::vector<int> cpus) : cpus_(std::move(cpus)), shares_(cpus_.size()) {
+ThreadPool::ThreadPool(std::vector<int> cpus)
+    : cpus_(std::move(cpus)), size_(cpus_.size()), shares_(cpus_.size()) {
   require(!cpus_.empty(), "a thread pool needs at least one CPU");
-  for (int cpu : cpus_) require(cpu >= 0 && cpu < CPU_SETSIZE, "a CPU number is out of range");
+  for (auto cpu = cpus_.begin(); cpu != cpus_.end(); ++cpu)
+    places_.push_back(Sleepers::place(*cpu, std::count(cpus_.begin(), cpu, *cpu)));
   try {
     const Pin first(*this);
     for (size_t i = 1; i < cpus_.size(); ++i) {
@@ -45,7 +50,7 @@ ThreadPool::~ThreadPool() { stop(); }
 
 void ThreadPool::stop() {
   stopping_ = true;
-  rouse();
+  for (int place : places_) sleepers_.wake(place);
   for (auto& worker : workers_) worker.join();
 }
 
@@ -58,10 +63,49 @@ void ThreadPool::Pin::leave() { sched_setaffinity(0, sizeof before_, &before_); 
 
 void ThreadPool::rouse() {
   if (rest_at_.load() != Clock::time_point::max()) rest_at_ = Clock::time_point::max();
-  if (asleep_.load() && asleep_.exchange(0)) wake_all(asleep_);
+  if (asleep_.load() && asleep_.exchange(false)) ++alarms_, wake_children(0);
 }
 
-void ThreadPool::rest() { rest_at_ = Clock::now() + kLinger; }
+void ThreadPool::rest() {
+  twins_ = nullptr;
+  rest_at_ = Clock::now() + kLinger;
+}
+
+void ThreadPool::hand_over(const Twins& twins) {
+  twins_ = &twins;
+  rest_at_ = Clock::now();
+}
+
+void ThreadPool::wake_twin(const Twins& twins, int thread) {
+  for (const Sleepers& other : twins) {
+    if (other.wake(places_[thread])) ++shares_[thread].wake_ups;
+  }
+}
+
+void ThreadPool::wake_children(int thread) {
+  const int first = kChildren * thread + 1, end = std::min<int>(first + kChildren, cpus_.size());
+  for (int child = first; child < end; ++child) {
+    if (sleepers_.wake(places_[child])) ++shares_[thread].wake_ups;
+  }
+}
+
+std::vector<uint64_t> ThreadPool::wake_ups() const {
+  std::vector<uint64_t> counts;
+  for (const Share& share : shares_) counts.push_back(share.wake_ups);
+  return counts;
+}
+
+std::vector<ThreadPool::Job> ThreadPool::simulate(int threads, const std::function<void()>& work) {
+  require(threads > 0 && workers_.empty(), "only a pool of one thread can simulate others");
+  std::vector<Job> jobs;
+  struct Restore {
+    ThreadPool& pool;
+    ~Restore() { pool.simulated_ = nullptr, pool.size_ = 1; }
+  } restore{*this};
+  simulated_ = &jobs, size_ = threads;
+  work();
+  return jobs;
+}
 
 std::optional<int> ThreadPool::Share::take_first() {
   for (Range left = tasks; left.first < left.end;) {
@@ -80,30 +124,41 @@ std::optional<ThreadPool::Range> ThreadPool::Share::take_half() {
 
 void ThreadPool::run_job(int count, const void* task, Call call) {
   if (count <= 1 || workers_.empty()) {
+    const auto began = simulated_ ? Clock::now() : Clock::time_point{};
     for (int index = 0; index < count; ++index) call(task, index);
+    if (simulated_)
+      simulated_->push_back({count, std::chrono::duration<double>(Clock::now() - began).count()});
     return;
   }
   const uint32_t ticket = next_ticket_++;
   for (uint32_t now; (now = serving_.load()) != ticket;) sleep_while(serving_, now);
 
   task_ = task, call_ = call;
-  unfinished_.store(count, std::memory_order_relaxed);
+  given_ += count;
   const auto start = [&](int64_t thread) -> int { return (thread * count - 1) / size() + 1; };
   // The caller has task 0 in hand.
   for (int i = 0; i < size(); ++i) {
-    shares_[i].tasks.store({i ? start(i) : 1, start(i + 1)}, std::memory_order_release);
+    const Range share{i ? start(i) : 1, start(i + 1)};
+    if (share.first < share.end) shares_[i].tasks.store(share, std::memory_order_release);
   }
   rouse();
   help(0, 0);
-  for (int spins = 0; unfinished_.load(std::memory_order_acquire); ++spins) {
+  for (int spins = 0; done() != given_; ++spins) {
     spins < 4096 ? relax() : std::this_thread::yield();
   }
 
   if (++serving_ != next_ticket_.load()) wake_all(serving_);
 }
 
+uint64_t ThreadPool::done() const {
+  uint64_t sum = 0;
+  for (const Share& share : shares_) sum += share.done.load(std::memory_order_acquire);
+  return sum;
+}
+
+// Only the caller looks at every share. Others look at their neighbours', and at a few beyond.
 std::optional<int> ThreadPool::take_over(int thread) {
-  for (int i = 1; i < size(); ++i) {
+  for (int i = 1; i < size(); i += thread && i >= kNeighbours ? i : 1) {
     if (const auto half = shares_[(thread + i) % size()].take_half()) {
       shares_[thread].tasks.store({half->first + 1, half->end}, std::memory_order_release);
       return half->first;
@@ -119,28 +174,33 @@ void ThreadPool::help(int thread, int first) {
     call_(task_, *task);
     if (!(task = shares_[thread].take_first())) task = take_over(thread);
   }
-  unfinished_.fetch_sub(done, std::memory_order_release);
+  shares_[thread].done.fetch_add(done, std::memory_order_release);
 }
 
 void ThreadPool::work(int thread) {
   pthread_setname_np(pthread_self(), "moeray-threads");
+  std::atomic<uint32_t>& word = sleepers_[places_[thread]];
   auto idle_since = Clock::now();
-  while (!stopping_) {
+  auto rested = Clock::time_point::max();  // a twin wakes it before its pool has been roused
+  for (uint32_t alarms = 0; !stopping_; relax()) {
+    const uint32_t heard = std::exchange(alarms, alarms_.load());
+    if (heard != alarms && rest_at_.load() == Clock::time_point::max()) wake_children(thread);
     if (const auto task = shares_[thread].take_first()) {
       help(thread, *task);
       idle_since = Clock::now();
     }
-    relax();
-    const auto rest_at = rest_at_.load();
-    if (Clock::now() < std::min(idle_since + kSpin, rest_at)) continue;
-    asleep_ = 1;
+    const auto rest_at = rest_at_.load(), now = Clock::now();
+    const bool told = now >= rest_at && rest_at != rested;
+    if (!told && now < idle_since + kSpin) continue;
+    word = 1;  // first, since its twin may preempt it and hand the core back
+    if (!asleep_.load()) asleep_ = true;
+    if (const Twins* twins = twins_.load(); told && twins) wake_twin(*twins, thread);
+    if (told) rested = rest_at;
     const Range left = shares_[thread].tasks;
-    if (left.first == left.end && rest_at_.load() == rest_at && !stopping_) sleep_while(asleep_, 1);
+    if (left.first == left.end && rest_at_.load() == rest_at && !stopping_) sleep_while(word, 1);
+    word = 0;
     idle_since = Clock::now();
   }
-  // This thread may have set the flag again just as another was falling asleep on it.
-  asleep_ = 0;
-  wake_all(asleep_);
 }
 
 }  // namespace moeray

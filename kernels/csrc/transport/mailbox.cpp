@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "core/futex.h"
+#include "transport/sums.h"
 
 namespace moeray {
 namespace {
@@ -58,8 +59,11 @@ SlotServer::SlotServer(Slot slot, uint32_t placement, Cpu& cpu, const Shard& sha
       placement_(placement),
       cpu_(cpu),
       shard_(shard),
+      twins_(cpu.threads.add_twins(1)),
       thread_([this] { serve(); }),
-      heart_([this] { beat(); }) {}
+      heart_([this] { beat(); }) {
+  slot_.header().server = cpu.threads.id();
+}
 
 SlotServer::~SlotServer() {
   stopping_ = 1;
@@ -79,6 +83,7 @@ void SlotServer::serve() {
   const ThreadPool::Pin pin(cpu_.threads);
   SlotHeader& header = slot_.header();
   Clock::time_point spin_until;
+  Sleepers::Id client = 0;
   while (true) {
     const uint32_t bell = header.bell, sequence = header.sequence;
     if (stopping_) return;
@@ -87,13 +92,16 @@ void SlotServer::serve() {
       const auto began = Clock::now();
       header.status = answer();
       header.nanoseconds = (Clock::now() - began) / std::chrono::nanoseconds(1);
-      if (header.shares_cores) {
-        cpu_.threads.rest();
+      const bool shares_cores = header.shares_cores;
+      if (shares_cores) {
+        if (client != header.client) twins_.front().mirror(client = header.client);
+        cpu_.threads.hand_over(twins_);
       } else {
         spin_until = Clock::now() + kSpin;
       }
       header.answered = sequence;
       wake_all(header.answered);
+      if (shares_cores) cpu_.threads.wake_twin(twins_);  // last, since it may take the core
     } else if (header.polled || Clock::now() < spin_until) {
       std::this_thread::yield();  // the other slots' threads have this core too
     } else {
@@ -117,22 +125,31 @@ Status SlotServer::answer() {
   return Status::kDone;
 }
 
+void MailboxClient::attach(std::vector<Peer> peers) {
+  peers_ = std::move(peers);
+  if (!twins_ || twins_->size() != peers_.size()) twins_ = &pool_.add_twins(peers_.size());
+  auto twin = twins_->begin();
+  for (const Peer& peer : peers_) twin++->mirror(peer.slot.header().server);
+}
+
 void MailboxClient::submit(int layer, const Routed& inputs) {
   const auto began = Clock::now();
   const auto& [hidden, ids, weights] = inputs;
+  std::vector<Rows<float>> copies;
   for (const Peer& peer : peers_) {
     const auto& [tokens, width, active] = peer.slot.shape;
     require(hidden.count <= tokens && hidden.dims == width && ids.count == hidden.count &&
                 ids.dims == active && weights.count == hidden.count && weights.dims == active,
             "the request does not fit the mailbox");
     const Routed slot = peer.slot.inputs(hidden.count);
-    copy(pool_, hidden, slot.hidden);
+    copies.push_back(slot.hidden);
     copy(pool_, ids, slot.ids);
     copy(pool_, weights, slot.weights);
     SlotHeader& header = peer.slot.header();
     header.layer = layer, header.tokens = hidden.count, header.placement = placement_;
-    header.shares_cores = shares_cores_;
+    header.shares_cores = shares_cores_, header.client = pool_.id();
   }
+  copy_to_each(pool_, hidden, copies);
   open_tokens_ = hidden.count;
   // On shared cores, two pools at work would only preempt each other.
   if (!shares_cores_) post();
@@ -143,9 +160,10 @@ void MailboxClient::submit(int layer, const Routed& inputs) {
 void MailboxClient::post() {
   ++calls_;
   posted_ = Clock::now();
-  for (const Peer& peer : peers_) {
-    ++peer.slot.header().sequence;
-    peer.slot.ring();
+  for (bool neighbours : {false, true}) {  // which may take the core at once
+    for (const Peer& peer : peers_) {
+      if (peer.neighbour == neighbours) ++peer.slot.header().sequence, peer.slot.ring();
+    }
   }
 }
 
@@ -154,32 +172,34 @@ void MailboxClient::wait(Rows<float> out) {
           "out must have the shape of a submitted request");
   open_tokens_ = -1;
   const auto began = Clock::now();
-  if (shares_cores_) pool_.rest(), post();
-  std::chrono::nanoseconds longest{};
+  if (shares_cores_) pool_.hand_over(*twins_), post();
+  // Once its own core is free again it polls, since the others are about to answer too.
   for (const Peer& peer : peers_) {
-    await(peer, began);
+    if (shares_cores_ && peer.neighbour) await(peer, began, began);
+  }
+  const auto poll_until = Clock::now() + (shares_cores_ ? kSpin : kPoll);
+  std::chrono::nanoseconds longest{};
+  std::vector<Rows<float>> parts;
+  for (const Peer& peer : peers_) {
+    await(peer, began, poll_until);
     longest = std::max(longest, std::chrono::nanoseconds(peer.slot.header().nanoseconds.load()));
+    parts.push_back(peer.slot.out(out.count));
   }
   pool_.rouse();
-  pool_.run_light(out.count, out.dims * peers_.size(), [&](int t) {
-    std::copy_n(peers_[0].slot.out(out.count)[t], out.dims, out[t]);
-    for (size_t i = 1; i < peers_.size(); ++i) {
-      std::transform(out[t], out[t] + out.dims, peers_[i].slot.out(out.count)[t], out[t],
-                     std::plus{});
-    }
-  });
+  add_up(pool_, parts, out);
   const auto ended = Clock::now();
   wait_seconds_ += seconds(ended - began);
   transport_seconds_ += seconds(ended - std::clamp(posted_ + longest, began, ended));
 }
 
-void MailboxClient::await(const Peer& peer, Clock::time_point began) const {
+void MailboxClient::await(const Peer& peer, Clock::time_point began,
+                          Clock::time_point poll_until) const {
   SlotHeader& header = peer.slot.header();
   uint32_t pulse = header.pulse;
   int silent = 0;
   for (uint32_t answered; (answered = header.answered) != header.sequence;) {
     const auto waited = Clock::now() - began;
-    if (!shares_cores_ && waited < kPoll) {
+    if (began + waited < poll_until) {
       waited < kSpin ? relax() : std::this_thread::yield();
       continue;
     }

@@ -32,12 +32,14 @@ struct SlotHeader {
   std::atomic<uint32_t> tokens;                 // 8
   std::atomic<uint32_t> placement;              // 12
   std::atomic<uint32_t> polled;                 // 16
-  std::atomic<uint32_t> shares_cores;           // 20: the server's threads sleep after replying
+  std::atomic<uint32_t> shares_cores;           // 20: after replying, the server hands them over
   std::atomic<uint32_t> bell;                   // 24: a futex; to ring, add one and wake it
+  std::atomic<Sleepers::Id> client;             // 32: its thread pool
   alignas(128) std::atomic<uint32_t> answered;  // 128: a futex
   std::atomic<Status> status;                   // 132
   std::atomic<uint64_t> nanoseconds;            // 136: that the answer took
   std::atomic<uint32_t> pulse;                  // 144
+  std::atomic<Sleepers::Id> server;             // 152
 };
 
 struct SlotShape {
@@ -83,6 +85,7 @@ class SlotServer {
   uint32_t placement_;
   Cpu& cpu_;
   const Shard& shard_;
+  ThreadPool::Twins& twins_;
   std::atomic<uint32_t> stopping_ = 0;  // a futex
   std::thread thread_, heart_;
 };
@@ -93,6 +96,7 @@ class MailboxClient {
   struct Peer {
     Slot slot;
     int file;
+    bool neighbour = true;  // it may compute on the caller's own CPU
   };
 
   MailboxClient(ThreadPool& threads, uint32_t placement, bool shares_cores, double timeout_seconds)
@@ -101,7 +105,7 @@ class MailboxClient {
         shares_cores_(shares_cores),
         timeout_(timeout_seconds) {}
 
-  void attach(std::vector<Peer> peers) { peers_ = std::move(peers); }
+  void attach(std::vector<Peer> peers);
   void submit(int layer, const Routed& inputs);
   void wait(Rows<float> out);  // throws Unavailable
   uint64_t calls() const { return calls_; }
@@ -112,13 +116,15 @@ class MailboxClient {
 
  private:
   void post();
-  void await(const Peer& peer, std::chrono::steady_clock::time_point began) const;
+  void await(const Peer& peer, std::chrono::steady_clock::time_point began,
+             std::chrono::steady_clock::time_point poll_until) const;
 
   ThreadPool& pool_;
   uint32_t placement_;
   bool shares_cores_;
   std::chrono::duration<double> timeout_;
   std::vector<Peer> peers_;
+  ThreadPool::Twins* twins_ = nullptr;
   int open_tokens_ = -1;
   std::chrono::steady_clock::time_point posted_;
   std::atomic<uint64_t> calls_ = 0;

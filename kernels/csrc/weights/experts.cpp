@@ -12,7 +12,7 @@ namespace moeray {
 namespace {
 
 // Pairs are served in waves of about this many, which bounds the scratch memory.
-constexpr int kWavePairs = 384;
+constexpr int kWavePairs = 384, kThreadPairs = 16;
 
 // Tokens that one expert serves in one pass over its weights.
 struct Group {
@@ -53,13 +53,18 @@ class Wave {
     scratch_ = scratch.take(bytes);
   }
 
-  void add(Rows<float> x, Rows<float> out) {
+  // With `apart`, no token is in two groups.
+  void add(Rows<float> x, Rows<float> out, bool apart) {
     cpu_.threads.run_light(pairs_, x.dims, [&](int pair) { prepare_input(x, pair); });
     cpu_.threads.run(panels_, [&](int panel) { gate_and_up(panel); });
     cpu_.threads.run_light(pairs_, groups_[0].expert->gate.rows,
                            [&](int pair) { prepare_down(pair); });
-    // A task owns its columns of `out`, and adds the experts in order.
     const int panels = out.dims / kPanelRows;
+    if (cpu_.threads.size() > kFewThreads && apart) {
+      return cpu_.threads.run(groups_.size() * panels,
+                              [&](int task) { down(groups_[task / panels], task % panels, out); });
+    }
+    // A task owns its columns of `out`, and adds the experts in order.
     const int together = std::clamp(panels / (16 * cpu_.threads.size()), 1, 4);
     cpu_.threads.run(ceil_div(panels, together), [&](int task) {
       for (const Group& g : groups_) {
@@ -148,7 +153,7 @@ std::span<Queue> empty_queues(size_t count) {
 }
 
 void serve(Cpu& cpu, std::span<const Queue> queues, Activation activation, Rows<float> x,
-           Rows<float> out) {
+           Rows<float> out, bool apart = false) {
   require(out.count == x.count && out.dims == x.dims, "out must have the input's shape");
   std::vector<Group> groups;
   for (const auto& [expert, tokens, weights] : queues) {
@@ -159,9 +164,10 @@ void serve(Cpu& cpu, std::span<const Queue> queues, Activation activation, Rows<
     }
   }
   cpu.threads.run_light(out.count, out.dims, [&](int t) { std::fill_n(out[t], out.dims, 0.f); });
+  const int wave_pairs = std::max(kWavePairs, kThreadPairs * cpu.threads.size());
   for (auto first = groups.begin(), end = first; first != groups.end(); first = end) {
-    for (int pairs = 0; end != groups.end() && pairs < kWavePairs; ++end) pairs += end->count;
-    Wave(cpu, {first, end}, activation).add(x, out);
+    for (int pairs = 0; end != groups.end() && pairs < wave_pairs; ++end) pairs += end->count;
+    Wave(cpu, {first, end}, activation).add(x, out, apart);
   }
 }
 
@@ -239,7 +245,7 @@ void mlp(Cpu& cpu, const Expert& expert, Activation activation, Rows<float> x, R
   for (int t = 0; t < x.count; ++t) all[0].tokens.push_back(t);
   all[0].weights.assign(x.count, 1.f);
   all[0].expert = &expert;
-  serve(cpu, all, activation, x, out);
+  serve(cpu, all, activation, x, out, true);
 }
 
 }  // namespace moeray

@@ -2,17 +2,52 @@
 
 #include <algorithm>
 #include <cstring>
+#include <functional>
 
 namespace moeray {
 namespace {
 
 constexpr int kMostProjections = 8;
+constexpr int kSliceColumns = 512;  // whole blocks of every format
+constexpr int kFewestSlices = 4;    // that repay adding up their sums
 
 void copy_rows(const PanelRow* rows, int tokens, int width, float* out, ptrdiff_t stride) {
   for (int t = 0; t < tokens; ++t, out += stride) {
     width == kPanelRows ? std::memcpy(out, rows[t], sizeof(PanelRow))
                         : std::memcpy(out, rows[t], width * sizeof(float));
   }
+}
+
+// For a matrix with few rows, such as a router, whose panels would leave most threads idle.
+void project_in_slices(Cpu& cpu, Rows<float> x, const Projection& projection, int most) {
+  const auto& [matrix, out] = projection;
+  const Product& product = cpu.kernels.products[matrix.format];
+  const int width = ceil_div(ceil_div(x.dims, kSliceColumns), most) * kSliceColumns;
+  const int slices = ceil_div(x.dims, width), panels = matrix.panels();
+  const int size = group_size(x.count), groups = ceil_div(x.count, size);
+  const ptrdiff_t stride = panels * kPanelRows;
+  thread_local Scratch scratch;
+  float* partials = scratch.take<float>(size_t(x.count) * slices * stride);
+  cpu.threads.run(groups * slices * panels, [&](int task) {
+    const int panel = task % panels, slice = task / panels % slices;
+    const int first = task / panels / slices * size, tokens = std::min(size, x.count - first);
+    const int column = slice * width, columns = std::min(width, x.dims - column);
+    thread_local Scratch own;
+    std::byte* prepared = own.take(product.group_bytes(columns, tokens));
+    for (int t = 0; t < tokens; ++t)
+      product.prepare(x[first + t] + column, columns, t, tokens, prepared);
+    alignas(64) PanelRow rows[kGroupTokens];
+    product.multiply(matrix.panel(panel) + matrix.layout().panel_bytes(column), columns, prepared,
+                     tokens, rows);
+    float* to = partials + (size_t(first) * slices + slice) * stride + panel * kPanelRows;
+    copy_rows(rows, tokens, kPanelRows, to, slices * stride);
+  });
+  cpu.threads.run_light(x.count, slices * out.dims, [&](int t) {
+    const float* part = partials + size_t(t) * slices * stride;
+    std::copy_n(part, out.dims, out[t]);
+    for (int slice = 1; slice < slices; ++slice)
+      std::transform(out[t], out[t] + out.dims, part += stride, out[t], std::plus{});
+  });
 }
 
 }  // namespace
@@ -34,6 +69,9 @@ void project(Cpu& cpu, Rows<float> x, std::span<const Projection> projections) {
     offsets[matrix.format] = group_bytes;
     group_bytes += cpu.kernels.products[matrix.format].group_bytes(x.dims, size);
   }
+  const int slices = cpu.splitting_threads() / std::max(groups * panels, 1);
+  if (projections.size() == 1 && slices >= kFewestSlices && x.dims >= kFewestSlices * kSliceColumns)
+    return project_in_slices(cpu, x, projections[0], slices);
   thread_local Scratch scratch;
   std::byte* prepared = scratch.take(groups * group_bytes);
 
@@ -62,14 +100,17 @@ void project(Cpu& cpu, Rows<float> x, std::span<const Projection> projections) {
 void project_heads(Cpu& cpu, Heads x, const Matrix& matrix, Heads out) {
   const Product& product = cpu.kernels.products[matrix.format];
   const int panels = out.dims / kPanelRows;
-  cpu.threads.run(x.heads, [&](int head) {
+  const int parts =
+      std::clamp(ceil_div(2 * cpu.threads.size(), std::max(x.heads, 1)), 1, std::max(panels, 1));
+  cpu.threads.run(x.heads * parts, [&](int task) {
+    const int head = task / parts, part = task % parts;
     thread_local Scratch scratch;
     std::byte* prepared = scratch.take(product.group_bytes(matrix.columns, x.tokens));
     for (int t = 0; t < x.tokens; ++t) {
       product.prepare(x.at(t, head), matrix.columns, t, x.tokens, prepared);
     }
     alignas(64) PanelRow rows[kGroupTokens];
-    for (int i = 0; i < panels; ++i) {
+    for (int i = part * panels / parts; i < (part + 1) * panels / parts; ++i) {
       product.multiply(matrix.panel(head * panels + i), matrix.columns, prepared, x.tokens, rows);
       copy_rows(rows, x.tokens, kPanelRows, out.at(0, head) + i * kPanelRows, out.token_stride);
     }

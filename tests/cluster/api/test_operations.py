@@ -21,6 +21,20 @@ def test_health_says_whether_requests_can_be_served(scripted, role, code):
     assert scripted.http.head("/health").status_code == code
 
 
+def test_a_probe_may_allow_for_a_load_that_advances(monkeypatch):
+    with ScriptedServer() as server:
+
+        def probe(progress):
+            server.statuses["expert"] = Status("loading", progress=progress)
+            return server.http.get(
+                "/health?allow_loading=true", headers={"x-api-key": ""}
+            ).status_code
+
+        assert [probe(0), probe(0.25), probe(0.25)] == [503, 200, 200]
+        monkeypatch.setattr("moeray.cluster.api.operations.ADVANCING_SECONDS", 0)
+        assert probe(0.25) == 503
+
+
 def test_cluster_keeps_a_workers_address_secret(scripted):
     scripted.statuses["attention"] = Status("ready", 7, address="sesame")
     response = scripted.http.get("/cluster")

@@ -48,5 +48,5 @@ def test_advice_says_what_to_change(tmp_path, monkeypatch, files, shared, allowe
     sysfs = machine(tmp_path / "sys", cores=[8, 8], gib=[64, 64])
     good = {HUGE_PAGES: "always [madvise] never", BALANCING: 0, "dev/shm/file": ""}
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=shared))
-    notices = list(advice(placed(sysfs, allowed), write_files(tmp_path, good | files)))
+    notices = list(advice(placed(sysfs, allowed), root=write_files(tmp_path, good | files)))
     assert all(words in notice for words, notice in zip(said, notices, strict=True))

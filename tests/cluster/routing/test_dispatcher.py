@@ -179,6 +179,21 @@ def test_requests_are_refused_during_the_load_and_later_wait_for_a_stated_time(m
     asyncio.run(run())
 
 
+def test_a_request_waits_for_as_long_as_a_replacement_keeps_loading():
+    async def run():
+        asking = asyncio.create_task(workers.ask())
+        while workers.statuses[0].ready or not workers.dispatcher._waiting:
+            await asyncio.sleep(0.01)
+        for step in range(1, 30):
+            workers.statuses[0] = Status("loading", progress=step / 30)
+            await asyncio.sleep(0.1)
+        workers.start(0)
+        return await asking
+
+    workers = Workers(1, recovery=1.5).start(0, dies_at=5)
+    assert tokens(asyncio.run(run())) == expected(REQUEST)
+
+
 def test_a_worker_that_is_dead_or_full_is_passed_over():
     workers = Workers(3).start(1, max_requests=0).start(2)
     workers.statuses[0] = Status("ready", address=LinkAddress("127.0.0.1", free_port(), b""))

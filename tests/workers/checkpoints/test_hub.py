@@ -34,6 +34,16 @@ import sys
 from moeray.cluster.cli import app
 app(["plan", sys.argv[1], "--memory", "64GB", "--served-model-name", "it"])
 """
+PREPARE = """
+import shutil, sys, types
+from moeray.cluster.planning.config import prepare
+from moeray.cluster.settings import Settings
+from moeray.workers.errors import UserError
+try:
+    print(prepare(Settings(model=sys.argv[1], memory="5GB")).checkpoint.files[0])
+except UserError as error:
+    print(error)
+"""
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -47,9 +57,11 @@ class Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
         path = unquote(urlsplit(self.path).path)
         files = self.server.files
-        name = re.sub(f"^/{REPO}/resolve/({COMMIT}|main)/", "", path)
+        name = re.sub(f"^/{REPO}/resolve/({COMMIT}|{self.server.revision})/", "", path)
         self.server.requests.append(name)
-        if path.startswith(f"/api/models/{REPO}/tree/"):
+        if re.search("/(tree|revision)/main", path) and self.server.revision != "main":
+            body = b""
+        elif path.startswith(f"/api/models/{REPO}/tree/"):
             body = self.tree(files)
         elif path.startswith(f"/api/models/{REPO}"):
             body = json.dumps({"id": REPO, "sha": COMMIT}).encode()
@@ -88,6 +100,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self, home):
         super().__init__(("127.0.0.1", 0), Handler)
         self.home, self.files, self.requests, self.sent = home, {}, [], 0
+        self.revision = "main"  # the only one
 
     def publish(self, folder):
         self.files |= {file.name: file.read_bytes() for file in folder.iterdir()}
@@ -188,6 +201,31 @@ def test_planning_reads_only_the_headers(hub, models, gguf):
     assert not list(hub.home.rglob("blobs"))
 
 
+def test_a_model_that_does_not_fit_is_refused_before_it_downloads(hub, models):
+    hub.publish(models.folder("v2"))
+    assert "but 1.0 GB is available" in hub.resolve(REPO, PREPARE.replace("5GB", "1GB"))
+    assert not list(hub.home.rglob("blobs"))
+    assert Path(hub.resolve(REPO, PREPARE)).read_bytes() == hub.files["model.safetensors"]
+
+
+def test_so_is_one_that_the_disk_has_no_room_for(hub, models):
+    hub.publish(models.folder("v2"))
+    free = len(hub.files["model.safetensors"]) - 1
+    full = f"shutil.disk_usage = lambda _: types.SimpleNamespace(free={free})\ntry:"
+    assert "GB more of disk" in hub.resolve(REPO, PREPARE.replace("try:", full))
+    assert not list(hub.home.rglob("*.safetensors"))
+
+
+@pytest.mark.parametrize("revision", ["v1.0", "refs/pr/3", COMMIT])
+def test_a_revision(hub, models, revision):
+    hub.files, hub.revision = {"v3-F16.gguf": models.gguf("v3").read_bytes()}, revision
+    assert "could not be downloaded" in hub.resolve(REPO)
+    assert "it: 3 layers" in hub.resolve(f"{REPO}@{revision}", PLAN)
+    path = Path(hub.resolve(f"{REPO}@{revision}:F16"))
+    assert path.read_bytes() == hub.files["v3-F16.gguf"]
+    assert hub.resolve(f"{REPO}@{revision}") == str(path) and hub.requests == []
+
+
 def test_a_name_that_the_hub_does_not_know(hub):
     message = hub.resolve("nobody/nothing")
     assert "could not be downloaded" in message and "Check the name" in message
@@ -206,7 +244,9 @@ def test_a_local_path_wins_over_a_hub_name(tmp_path, monkeypatch):
     assert resolve(REPO) == tmp_path / REPO
 
 
-@pytest.mark.parametrize("name", ["models/absent.gguf", "/absent/model", "absent", "./a/b", "~x/y"])
+@pytest.mark.parametrize(
+    "name", ["models/absent.gguf", "/absent/model", "absent", "./a/b", "~x/y", "a/b@../c"]
+)
 def test_a_mistyped_path_is_not_sent_to_the_hub(name):
     with pytest.raises(UserError, match="does not exist"):
         resolve(name)

@@ -4,6 +4,7 @@ import threading
 import zlib
 from collections import Counter
 from concurrent.futures import Future
+from dataclasses import replace
 from queue import SimpleQueue
 
 import numpy as np
@@ -45,7 +46,10 @@ def logits_of(rows):
 class FakeModel:
     spec = SPEC
 
-    def __init__(self, pages=64, context=4096, step_tokens=256, step_spans=8):
+    def __init__(self, pages=64, context=4096, step_tokens=256, step_spans=8, layers=1):
+        """With several layers, each takes a second, so a step pauses after every one."""
+        self.spec = replace(self.spec, mixers=self.spec.mixers * layers)
+        self.now, self._layers = 0.0, layers
         self.capacity = Capacity(pages, context, step_tokens, step_spans, step_spans)
         self.cache = np.full((pages, PAGE_TOKENS, 2), 7, np.uint16)
         self.steps = []  # each step's (start, count) pairs
@@ -55,7 +59,22 @@ class FakeModel:
     def computed(self):
         return sum(count for step in self.steps for _, count in step)
 
+    def advance(self, progress, layers):
+        self.now += layers * (self._layers > 1)
+        progress.layer += layers
+        if progress.layer >= self._layers:
+            return self.forward(progress.spans)
+        for span in progress.spans:
+            self.scribble(span)
+        return None
+
+    def scribble(self, span):
+        """On all that the span may write."""
+        for at in range(span.start, span.stop):
+            self.cache[span.pages[at // PAGE_TOKENS], at % PAGE_TOKENS] = 3
+
     def forward(self, spans):
+        self.now += 0.125
         assert len(spans) <= self.capacity.step_spans
         assert sum(len(span.tokens) for span in spans) <= self.capacity.step_tokens
         for span in spans:
@@ -112,6 +131,8 @@ class Driver:
 
     def __init__(self, model=None, store=None, seed=None, context_shift=None, **options):
         self.model, self.context_shift = model or FakeModel(), context_shift
+        if isinstance(self.model, FakeModel):
+            options.setdefault("clock", lambda: self.model.now)
         self.stepper = Stepper(self.model, store, seed or seed_of(), **options)
         self.events = {}
 

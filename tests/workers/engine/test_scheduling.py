@@ -7,8 +7,8 @@ import pytest
 from moeray.kernels.ops import PAGE_TOKENS
 from moeray.workers.engine.job import Job
 from moeray.workers.engine.messages import Sampling
-from moeray.workers.engine.scheduler import SMALLEST_CHUNK, STALL_SECONDS, Scheduler
-from moeray.workers.errors import ExpertsUnavailable
+from moeray.workers.engine.scheduler import Scheduler
+from moeray.workers.errors import ExpertsLoading, ExpertsUnavailable
 from moeray.workers.models.step import Capacity
 from tests.workers.engine.fakes import Driver, FakeModel, expected, prompt_of, request_of
 
@@ -121,48 +121,19 @@ def test_a_short_prompt_does_not_wait_for_a_long_one():
     assert len(driver.tokens("short")) == 1
 
 
-def test_a_first_token_waits_for_no_full_chunk_of_another_prompt():
+def test_a_first_token_waits_for_no_chunk_of_a_long_prompt():
     scheduler = Scheduler(Capacity(pages=400, context=20_000))
     scheduler.waiting += [Job(request_of("", prompt_of(n, n)), 20_000) for n in (9000, 20, 300)]
     scheduler.admit()
-    assert [chunk.stop for chunk in scheduler.plan()] == [20, 300, SMALLEST_CHUNK]
+    assert [chunk.stop for chunk in scheduler.plan().chunks] == [20, 300]
 
 
-def test_a_cost_measured_before_a_cache_hit_is_not_trusted_after_it():
-    scheduler = Scheduler(Capacity(pages=400, context=20_000))
-    scheduler.waiting += [Job(request_of("", prompt_of(n, n)), 20_000) for n in (1, 9000)]
-    _, prompt = scheduler.admit()
-    scheduler.measure(scheduler.plan(), 0.01)
-    scheduler.attach(prompt, 100)
-    scheduler.resume(prompt)
-    assert scheduler.plan()[1].stop == 6400 + SMALLEST_CHUNK
-
-
-def test_chunks_beside_a_stream_follow_the_measured_cost():
-    scheduler = Scheduler(Capacity(pages=400, context=20_000))
-    stream, prompt = (Job(request_of("", prompt_of(n), None), 20_000) for n in (1, 16_000))
-    scheduler.waiting += [stream, prompt]
-    scheduler.admit()
-    steps = []
-    while prompt.remaining > 1:
-        chunks = scheduler.plan()
-        assert [chunk.job for chunk in chunks] == [stream, prompt]
-        start, stop = chunks[1].start, chunks[1].stop
-        seconds = 0.02 + (stop - start) * (0.002 + stop * 1e-6)  # dearer with depth
-        scheduler.measure(chunks, seconds)
-        for chunk in chunks:
-            scheduler.commit(chunk.job, chunk.stop)
-        stream.append(0)
-        steps.append((stop - start, seconds))
-    assert steps[0][0] == SMALLEST_CHUNK
-    assert all(0.8 * STALL_SECONDS < seconds < 1.2 * STALL_SECONDS for _, seconds in steps[2:-1])
-
-
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(40))
 def test_any_traffic_gives_the_plain_answers_and_returns_every_page(seed):
     rng = random.Random(seed)
     pages = rng.randint(5, 12)
-    model = FakeModel(pages, pages * PAGE_TOKENS, rng.choice([5, 48, 200]), rng.randint(1, 6))
+    limits = rng.choice([5, 48, 200]), rng.randint(1, 6)
+    model = FakeModel(pages, pages * PAGE_TOKENS, *limits, layers=rng.choice([1, 3, 5]))
     driver, jobs, cancelled = Driver(model), [], set()
 
     def lose_experts(spans, logits):
@@ -203,9 +174,10 @@ def test_a_void_step_is_retried_after_a_reconnect():
 
 def test_experts_that_stay_away_end_every_request_but_not_the_engine():
     def fail(*_):
+        driver.model.now += 1
         raise ExpertsUnavailable("shard 1 is dead")
 
-    driver = Driver(FakeModel(step_spans=1), reconnect=fail, recovery=0.01)
+    driver = Driver(FakeModel(step_spans=1), reconnect=fail, recovery=5)
     driver.model.after_step = fail
     driver.run(request_of("running", prompt_of(100)), request_of("waiting", prompt_of(9)))
     for id in ("running", "waiting"):
@@ -213,6 +185,21 @@ def test_experts_that_stay_away_end_every_request_but_not_the_engine():
         assert "shard 1 is dead" in driver.last(id).error
     driver.model.after_step = lambda *_: None
     assert driver.answer(request_of("a", prompt_of(100))) == 0
+
+
+def test_requests_wait_for_as_long_as_the_experts_keep_loading():
+    def lose(*_):
+        if driver.model.now < 100:
+            raise ExpertsUnavailable
+
+    def reconnect():
+        driver.model.now += 1
+        if driver.model.now < 100:
+            raise ExpertsUnavailable if int(driver.model.now) % 4 else ExpertsLoading
+
+    driver = Driver(reconnect=reconnect, recovery=5)
+    driver.model.after_step = lose
+    driver.answer(request_of("a", prompt_of(100)))
 
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf, -np.inf])

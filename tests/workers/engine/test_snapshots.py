@@ -35,8 +35,8 @@ class RecurrentModel(FakeModel):
 
     spec = replace(SPEC, mixers=(*SPEC.mixers, DeltaNetSpec(1, 1, 32, 2, 0)))
 
-    def __init__(self, pages=400, context=20_000, step_tokens=1024, slots=24):
-        super().__init__(pages, context, step_tokens)
+    def __init__(self, pages=400, context=20_000, step_tokens=1024, slots=24, layers=1):
+        super().__init__(pages, context, step_tokens, layers=layers)
         self.capacity = replace(self.capacity, slots=slots)
         self.slots = [{} for _ in range(slots)]
         self.wrong, self.copies = [], 0
@@ -57,6 +57,11 @@ class RecurrentModel(FakeModel):
             for at, slot in span.snapshots:
                 self.slots[slot] = {at: digest(text[:at])}
         return super().forward(spans)
+
+    def scribble(self, span):
+        super().scribble(span)
+        for slot in (span.slot, *(slot for _, slot in span.snapshots)):
+            self.slots[slot] = {}
 
     def read_snapshot(self, slot):
         [pair] = self.slots[slot].items()
@@ -270,7 +275,9 @@ def test_warming_stores_the_snapshot_before_the_opening_whatever_else_is_there(t
 def test_any_mix_of_requests_faults_and_shortages(tmp_path, seed):
     rng, texts = random.Random(seed), {}
     slots = rng.choice([4, 6, 12])
-    model = RecurrentModel(rng.choice([24, 60]), 1500, rng.choice([40, 300, 1024]), slots)
+    model = RecurrentModel(
+        rng.choice([24, 60]), 1500, rng.choice([40, 300, 1024]), slots, layers=1 + seed % 3
+    )
     store = DiskStore(tmp_path, rng.choice([30_000, 1 << 40])) if seed % 4 else None
     driver, jobs = eager(Oracle(texts), model, store), []
 

@@ -10,7 +10,7 @@ from moeray.kernels.cpu import CpuOps, ThreadPool
 from moeray.workers.errors import ExpertsUnavailable
 from moeray.workers.experts.mailbox import MailboxExperts, MailboxServer
 from moeray.workers.experts.shard import ExpertShard
-from tests.workers.experts.calls import CPUS, assert_answers, request
+from tests.workers.experts.calls import CPUS, assert_answers, eventually, request
 
 PLACEMENT = 5
 
@@ -48,7 +48,7 @@ def test_a_recorded_step_sends_what_does_not_fit_a_slot_the_other_way(servers, w
             self.asked = asked
 
         def wait(self, out):
-            out[:] = sum(server.compute(*self.asked) for server in servers)
+            whole.compute(*self.asked, out)
 
     threads, large = ThreadPool(CPUS), Large()
     experts = MailboxExperts([s.address for s in servers], 0, PLACEMENT, threads, True, large)
@@ -62,6 +62,20 @@ def test_a_recorded_step_sends_what_does_not_fit_a_slot_the_other_way(servers, w
         whole.compute(layer, hidden, ids, weights, expected)
         np.testing.assert_allclose(got, expected, atol=1e-3 * np.abs(expected).max())
     assert experts.calls == 0
+
+
+@pytest.mark.skipif(len(CPUS) < 2, reason="the first CPU's twin is the caller")
+def test_threads_wake_their_twins_on_the_other_side(checkpoint, whole):
+    shard, threads = ExpertShard(checkpoint, ThreadPool(CPUS[:2])), ThreadPool(CPUS[:2])
+    server = MailboxServer(shard, 1, 0)
+    experts = MailboxExperts([server.address], 0, 0, threads, True)
+
+    def both_have():
+        assert_answers(experts, whole, 100)
+        return threads.wake_ups()[1] and shard.threads.wake_ups()[1]  # it has no children
+
+    eventually(both_have)
+    server.close()
 
 
 def test_another_placement_is_refused(servers, whole):

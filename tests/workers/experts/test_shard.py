@@ -12,7 +12,8 @@ from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.checkpoints.stored import StoredTensor
 from moeray.workers.errors import ExpertsUnavailable
 from moeray.workers.experts.in_process import InProcessExperts
-from moeray.workers.experts.shard import ExpertShard, expert_bytes, expert_slice, shard_bytes
+from moeray.workers.experts.shard import ExpertShard, expert_bytes, shard_bytes
+from moeray.workers.experts.slices import expert_slice
 from tests.workers.experts.calls import CPUS, answer, request
 
 

@@ -3,7 +3,8 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from moeray.workers.machine.memory import available_bytes
+from moeray.workers.machine.memory import available_bytes, node_memory
+from tests.cluster.machines import GIB, machine
 
 HOST = 1000
 
@@ -30,3 +31,13 @@ def test_the_tightest_limit_counts(tmp_path, monkeypatch, membership, files, exp
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert available_bytes(tmp_path / "membership", tmp_path) == expected
+
+
+def test_what_zfs_can_give_back_counts_as_free(tmp_path, monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=HOST))
+    rows = "13 1 0x01 123 33456 2 3", "name type data", f"c_min 4 {GIB}", f"size 4 {9 * GIB}"
+    (arc := tmp_path / "arcstats").write_text("\n".join(rows))
+    (tmp_path / "membership").write_text("0::/\n")
+    assert available_bytes(tmp_path / "membership", tmp_path, arc) == HOST + 8 * GIB
+    nodes = node_memory(machine(tmp_path, [2, 2], [64, 64]), arc)
+    assert [node.available for node in nodes.values()] == [52 * GIB] * 2

@@ -6,11 +6,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from moeray.workers.engine.batch import Chunk
 from moeray.workers.engine.drafts.acceptance import AcceptanceRates
 from moeray.workers.engine.drafts.costs import MOST_TOKENS, Costs
 from moeray.workers.engine.drafts.drafter import Drafter, Guess, Kept
 from moeray.workers.engine.job import Job
-from moeray.workers.engine.scheduler import Chunk, Scheduler
+from moeray.workers.engine.scheduler import Scheduler
 
 HOPELESS = 0.05  # a token with a lower chance is not even considered
 PROBE_SHARE = 0.01  # of the time may go to guesses that only measure the odds

@@ -3,9 +3,8 @@
 import hashlib
 import json
 import logging
-import os
-from collections.abc import Sequence
 from concurrent.futures import Future
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,9 +13,9 @@ import xxhash
 from moeray.kernels.kv import KvDtype
 from moeray.kernels.ops import PAGE_TOKENS
 from moeray.workers.checkpoints.checkpoint import Checkpoint
+from moeray.workers.checkpoints.convoy import Convoy, Reader
 from moeray.workers.checkpoints.quantize import Quantize
 from moeray.workers.checkpoints.stamp import Stamp
-from moeray.workers.checkpoints.stored import StoredTensor
 from moeray.workers.engine.store.background import Background
 from moeray.workers.engine.store.facts import model_facts
 from moeray.workers.machine.private_files import write_private
@@ -24,6 +23,7 @@ from moeray.workers.spec import Facts, unless_default
 
 # Raise this when KV values change meaning or precision: a new page layout, quantizer or rope.
 NUMERICS_VERSION = 1
+PIECE_BYTES = 16 << 20  # the thread must win the interpreter's lock back after each
 
 log = logging.getLogger(__name__)
 
@@ -49,13 +49,18 @@ class Numerics:
         return facts | unless_default(kv_dtype=(self.kv_dtype, "bf16"))
 
 
-def start_key_seed(checkpoint: Checkpoint, cache_dir: Path, numerics: Numerics) -> Future[bytes]:
-    """Compute the seed in the background. Started before the load, it shares the load's reads."""
+def start_key_seed(
+    checkpoint: Checkpoint, cache_dir: Path, numerics: Numerics, reader: Reader | None = None
+) -> Future[bytes]:
+    """Compute the seed in the background. With a `reader`, it shares the load's reads."""
 
     def key_seed() -> bytes:
-        memos = cache_dir / "fingerprints"
+        with closing(reader or Convoy(checkpoint).readers[0]) as own:
+            digests = [
+                file_digest(path, cache_dir / "fingerprints", own) for path in checkpoint.files
+            ]
         facts = {
-            "weights": [file_digest(path, memos, checkpoint.table) for path in checkpoint.files],
+            "weights": digests,
             "spec": model_facts(checkpoint.spec),
             "numerics": NUMERICS_VERSION,
             "page_tokens": PAGE_TOKENS,
@@ -69,7 +74,7 @@ def start_key_seed(checkpoint: Checkpoint, cache_dir: Path, numerics: Numerics) 
     return seed
 
 
-def file_digest(path: Path, memos: Path, table: Sequence[StoredTensor] = ()) -> str:
+def file_digest(path: Path, memos: Path, reader: Reader) -> str:
     """A hash of every byte, since a fine-tune may differ in few. Remembered until a write."""
     with path.open("rb") as file:
         identity = (str(path.resolve()), *Stamp.of(file.fileno()))
@@ -80,14 +85,10 @@ def file_digest(path: Path, memos: Path, table: Sequence[StoredTensor] = ()) -> 
         except OSError:
             pass
         digest = xxhash.xxh3_128()
-        # Large pieces, because the thread must win the interpreter's lock back after each.
-        piece = memoryview(bytearray(16 << 20))
+        piece = memoryview(bytearray(PIECE_BYTES))
         while count := file.readinto(piece):
             digest.update(piece[:count])
-            start = file.tell() - count
-            if any(s.path == path and 0 <= start - s.offset <= s.nbytes - count for s in table):
-                # The load never reads these, and they would crowd out its huge pages.
-                os.posix_fadvise(file.fileno(), start, count, os.POSIX_FADV_DONTNEED)
+            reader.reach(path, file.tell())
     try:
         write_private(memo, [digest.digest()])
     except OSError as error:

@@ -149,6 +149,8 @@ class Restorer:
         def loaded(blocks: list[Block]) -> None:
             if not blocks:
                 return self.start(job, job.full_pages, goal - 1)
+            if not slots.pool.free:  # until a paused step gives some back
+                return self._await(job, self._threads.submit(lambda: blocks), loaded)
             slot = slots.pool.allocate()
             try:
                 self._model.write_snapshot(slot, blocks[0].arrays[SNAPSHOT])

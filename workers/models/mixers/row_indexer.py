@@ -39,8 +39,10 @@ class RowIndexerSpec:
             "index_queries": Buffer(self.heads * self.dims),
             "index_weights": Buffer(self.heads),
             "index": Buffer(self.dims),
-            "chosen": Buffer(self.top, "int32"),
-            "blocks": Buffer(self.candidates.blocks if self.candidates else 0, "int32"),
+            "chosen": Buffer(self.top, "int32", carried=True),
+            "blocks": Buffer(
+                self.candidates.blocks if self.candidates else 0, "int32", carried=True
+            ),
         }
 
     def facts(self) -> list[int]:

@@ -54,7 +54,7 @@ class SparseSpec(LatentSpec):
         return super().buffers() | {
             "index_queries": Buffer(self.indexer.heads * self.indexer.dims),
             "index_weights": Buffer(self.indexer.heads),
-            "chosen": Buffer(self.indexer.top, "int32"),
+            "chosen": Buffer(self.indexer.top, "int32", carried=True),
         }
 
     def paged_arrays(self) -> dict[str, PagedArray]:

@@ -141,9 +141,9 @@ def test_a_drafted_step_is_not_measured_as_a_prompt():
     driver = eager(oracle_for(REQUEST, share=1), model_of())
     job = driver.add(REQUEST)
     driver.step()
-    measured = job.token_seconds
+    measured = job.last_chunk
     driver.run()
-    assert job.token_seconds == measured
+    assert job.last_chunk == measured
 
 
 @pytest.mark.parametrize("where", ["model", "extend", "follow"])

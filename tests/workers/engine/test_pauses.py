@@ -1,0 +1,100 @@
+"""Steps that pause between layers, on a model whose layers take a second each."""
+
+import pytest
+
+from moeray.workers.engine.chunk_costs import USEFUL_PARTS, ChunkCosts
+from moeray.workers.engine.job import Job
+from moeray.workers.engine.scheduler import MOST_PAUSED, STREAMS_SHARE
+from tests.workers.engine.fakes import Driver, FakeModel, expected, prompt_of, request_of
+from tests.workers.engine.test_snapshots import RecurrentModel
+
+LAYERS = 20
+LONG = request_of("long", prompt_of(1000))
+
+
+@pytest.fixture(params=[FakeModel, RecurrentModel])
+def driver(request):
+    """Its pool holds the long prompt only once."""
+    return Driver(request.param(pages=20, step_tokens=256, layers=LAYERS))
+
+
+def test_a_short_request_is_served_within_a_step_of_a_long_one(driver):
+    job, short = driver.add(LONG), request_of("short", prompt_of(40, seed=1))
+    driver.step()
+    driver.add(short)
+    while not driver.events["short"] or not driver.last("short").finish:
+        driver.step()
+    assert job.computed == 0 and driver.tokens("short") == expected(short)
+    assert driver.run().tokens("long") == expected(LONG)
+    assert driver.model.computed == 1000 + 3 + 40 + 3
+
+
+def test_a_stream_gets_its_share_of_the_time_after_every_layer(driver):
+    driver.add(request_of("stream", [1], 200))
+    driver.step()
+    driver.add(LONG)
+    began, counts = driver.model.now, []
+    for _ in range(50):
+        driver.step()
+        counts.append(len(driver.tokens("stream")))
+    assert all(counts[at + 2] > counts[at] for at in range(len(counts) - 2))
+    share = 0.125 * counts[-1] / (driver.model.now - began)
+    assert share == pytest.approx(STREAMS_SHARE, abs=0.02)
+
+
+def test_a_client_that_gives_up_within_each_step_still_gets_further(driver):
+    for _ in range(4 * LAYERS // 3):
+        job = driver.add(LONG)
+        for _ in range(3):
+            driver.step()
+        assert [event.finish for event in driver.stepper.cancel(job)] == ["cancelled"]
+        assert driver.stepper.cancel(job) == [] and driver.stepper.stats().running == 0
+        driver.check_accounting()
+    assert driver.answer(LONG) == 960
+    assert driver.model.computed < 1000 + 64 and driver.stepper.stats().used_pages == 0
+
+
+def test_a_cancelled_step_gives_way_to_any_other_request(driver):
+    job = driver.add(request_of("cancelled", prompt_of(300, seed=1)))
+    driver.step()
+    driver.stepper.cancel(job)
+    began = driver.model.now
+    driver.add(request_of("other", prompt_of(1270, seed=2), 1))  # which needs every page
+    while not driver.events["other"]:
+        driver.step()
+    assert driver.model.now - began < 5 * (LAYERS + 1) and not driver.events["cancelled"]
+    assert driver.run().stepper.stats().used_pages == 0
+
+
+def test_few_steps_are_paused_at_once():
+    driver, most = Driver(FakeModel(layers=LAYERS)), 0
+    requests = [request_of(str(n), prompt_of(400 - 40 * n, n)) for n in range(8)]
+    for request in requests:
+        driver.add(request)
+        driver.step()
+        most = max(most, len(driver.stepper.scheduler.paused))
+    driver.run()
+    assert most == MOST_PAUSED and all(driver.tokens(r.id) == expected(r) for r in requests)
+
+
+def sizes_beside_a_stream(layers, fixed, token):
+    costs, job, sizes = ChunkCosts(layers), Job(LONG, 4096), [4]
+    for _ in range(30):
+        costs.measure(job, sizes[-1], fixed + token * sizes[-1])
+        sizes.append(costs.beside_streams(job, 1024))
+    return costs, sorted(sizes[-9:])[4]
+
+
+def test_chunks_stay_whole_where_their_layers_are_brief():
+    assert sizes_beside_a_stream(61, fixed=1, token=0.005)[1] == 1024
+
+
+def test_chunks_shrink_until_their_layers_are_brief():
+    assert sizes_beside_a_stream(24, fixed=0.1, token=0.05)[1] == pytest.approx(238, abs=1)
+
+
+@pytest.mark.parametrize("fixed", [0.3, 1, 1.5])
+def test_chunks_do_not_shrink_to_where_their_fixed_cost_wastes_the_machine(fixed):
+    costs, size = sizes_beside_a_stream(2, fixed, token=0.012)
+    assert costs.fixed_seconds == pytest.approx(fixed)
+    assert size == pytest.approx(USEFUL_PARTS * fixed / 0.012, abs=1)
