@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from moeray.kernels.cpu import CpuOps, ThreadPool
+from moeray.kernels.cpu import ThreadPool
 from moeray.kernels.ops import pages_for
 from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.open import open_checkpoint
@@ -24,7 +24,7 @@ from moeray.workers.checkpoints.weights import WeightLoader
 from moeray.workers.experts.shard import ExpertShard
 from moeray.workers.models.decoder import Decoder
 from moeray.workers.models.step import Capacity, Progress, Span
-from moeray.workers.planning.measured import NoExperts, blank
+from moeray.workers.planning.measured import NoExperts, Written, blank
 
 Jobs = list[tuple[int, float]]  # each one's tasks and seconds
 
@@ -56,7 +56,7 @@ def simulated(pool: ThreadPool, threads: int, work: Callable[[], object]) -> Ope
     return Operation(threads, seconds - sum(each for _, each in jobs), jobs)
 
 
-class Tracing(CpuOps):
+class Tracing(Written):
     def __init__(self, pool: ThreadPool, threads: int) -> None:
         super().__init__(pool)
         self.operations: dict[str, Operation] = {}
@@ -92,8 +92,6 @@ def trace_layer(
         decoder = Decoder(weights, NoExperts(), capacity, held=range(layer, layer + 1))
         held = np.unique(ids).tolist()
         shard = ExpertShard(zeros, pool, 0, workers, None, None, [layer], held, lambda _: None)
-    for page in pages:
-        decoder.write_page(page, decoder.read_page(page))
     decoder.advance(Progress([Span([0] * tokens, depth, pages, logits=0)], layer), 1)
     hidden, out = np.ones((2, tokens, spec.hidden), np.float32)
     call = partial(shard.compute, layer, hidden, ids, np.ones(ids.shape, np.float32), out)

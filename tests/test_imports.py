@@ -19,7 +19,7 @@ ROWS = {
         "planning",
         "api",
         "routing",
-        "hosts logs",
+        "hosts logs redeploy",
         "channels",
         "cache status settings",
         "fields",

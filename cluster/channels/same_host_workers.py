@@ -1,6 +1,7 @@
 """An attention worker's connection to the expert workers, which outlives their restarts."""
 
 import time
+from contextlib import suppress
 from typing import Any
 
 from moeray.cluster.channels.object_refs import ObjectRefExperts
@@ -9,11 +10,9 @@ from moeray.cluster.placement import Member, Placement
 from moeray.cluster.status import LoadWatch
 from moeray.kernels.cpu import ThreadPool
 from moeray.workers.errors import ExpertsLoading, ExpertsUnavailable
-from moeray.workers.experts.callback import CallbackExperts
 from moeray.workers.experts.mailbox import MailboxExperts
 from moeray.workers.experts.staging import StageOrder
 from moeray.workers.experts.workers import ExpertWorkers
-from moeray.workers.spec import ModelSpec
 
 RETRY_SECONDS = 0.2
 STAGE_SECONDS = 30
@@ -24,26 +23,23 @@ class SameHostWorkers(ExpertWorkers):
         self,
         placement: Placement,
         member: Member,
-        spec: ModelSpec,
         threads: ThreadPool,
         use_mailbox: bool,
     ) -> None:
         self.client, self.version = member.index, placement.version
         self._peers = [Peer(expert) for expert in placement.of("expert")]
-        self._object_refs = ObjectRefExperts(self._peers, member.index, spec, threads)
+        own = member.index, placement.version, threads, placement.shares_cores(member)
+        self._object_refs = ObjectRefExperts(self._peers, *own)
         self._mailbox: MailboxExperts | None = None
         self._attached: list[Any] = []
         self._loads = LoadWatch()
         if use_mailbox:
-            shares_cores = placement.shares_cores(member)
-            self._mailbox = MailboxExperts(
-                [], member.index, placement.version, threads, shares_cores, self._object_refs
-            )
-        super().__init__(self._mailbox or CallbackExperts(threads, self._object_refs))
+            self._mailbox = MailboxExperts([], *own, self._object_refs)
+        super().__init__(self._mailbox or self._object_refs)
 
     @property
     def addresses(self) -> list[Any]:
-        return self._attached
+        return self._attached if self._mailbox else []
 
     @property
     def mailboxes(self) -> int:
@@ -51,12 +47,13 @@ class SameHostWorkers(ExpertWorkers):
 
     @property
     def loaded(self) -> bool:
-        return self._addresses() is not None
+        return bool(self._attached)
 
     def finish_loading(self) -> None:
-        while not self.loaded or len(self._attached) < self.mailboxes:
+        while not self.loaded:
             time.sleep(0.05)
-            self.refresh()
+            with suppress(ExpertsUnavailable):  # one has died again
+                self.refresh()
 
     def stage(self, order: StageOrder) -> None:
         try:
@@ -75,8 +72,10 @@ class SameHostWorkers(ExpertWorkers):
         """Between steps: follow any expert worker that has restarted."""
         if addresses := self._addresses():
             self._look()
-        if self._mailbox and addresses and addresses != self._attached:
-            self._mailbox.attach(addresses)
+        if addresses and addresses != self._attached:
+            self._object_refs.attach(addresses)
+            if self._mailbox:
+                self._mailbox.attach(addresses)
             self._attached = addresses
 
     def reconnect(self) -> None:

@@ -65,8 +65,7 @@ class AttentionWorker(Worker):
         if settings.hosted:
             workers = ExpertHosts(self._checkpoint.spec, threads, self.update)
         elif self.placement.of("expert"):
-            spec, use_mailbox = self._checkpoint.spec, settings.transport == "auto"
-            workers = SameHostWorkers(self.placement, member, spec, threads, use_mailbox)
+            workers = SameHostWorkers(self.placement, member, threads, settings.transport == "auto")
         if workers:
             loader.close()
         gpus = settings.devices(member.index)

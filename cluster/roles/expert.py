@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from moeray.cluster.channels.object_refs import ObjectRefServer, Shared
+from moeray.cluster.channels.object_refs import StoredSlot
 from moeray.cluster.placement import Member
 from moeray.cluster.roles.worker import Worker
 from moeray.kernels import _native
@@ -63,15 +63,14 @@ class ExpertWorker(Worker):
         reader.close()
         settings.checkpoint.require_unchanged()  # last, since a load can take many minutes
         self._stager = Stager(shard)
-        self._by_ref = [ObjectRefServer(shard) for _ in range(settings.clients)]
+        self._stored = [StoredSlot.put(shard.spec) for _ in range(settings.clients)]
         self._mailbox = MailboxServer(shard, settings.clients, self.placement.version)
+        for stored in self._stored:
+            self._mailbox.serve(stored.mapped())
         self.update(address=self._mailbox.address)
 
-    def connect(self, client: int, inputs: Shared) -> Shared:
-        return self._by_ref[client].connect(inputs)
-
-    def compute(self, client: int, number: int, layer: int, tokens: int) -> float:
-        return self._by_ref[client].compute(number, layer, tokens)
+    def stored_slot(self, client: int) -> StoredSlot:
+        return self._stored[client]
 
     def counters(self) -> dict[str, float]:
         return super().counters() | self._shard.counters()

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from moeray.workers.checkpoints.open import open_checkpoint
-from moeray.workers.experts.callback import CallbackExperts
 from moeray.workers.experts.shard import ExpertShard
+from tests.support.callback import CallbackExperts
 from tests.support.gguf_files import LAYOUTS
 from tests.support.oracle import INT8_LIMITS, assert_right, logprobs, random_tokens, top5_errors
 from tests.support.quants import GGUF_TYPES

@@ -39,6 +39,8 @@ def test_object_refs_alone_and_a_dead_raylet(models, tmp_path):
         assert server.metric("object_ref_calls_total") > server.metric("mailbox_calls_total") == 0
         waited, steps = map(server.metric, ["expert_wait_seconds_total", "step_seconds_total"])
         assert 0 < server.metric("transport_seconds_total") < waited < steps
+        server.recover_from(server.kill("expert-0"))
+        assert_serves_right(server, models.reference("v2"), seed=1)
         next(process for process in server.processes() if process.name() == "raylet").kill()
         assert server.stop(0) == 1
         last = server.output.splitlines()[-1]

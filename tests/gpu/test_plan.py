@@ -102,11 +102,11 @@ def test_spare_memory_becomes_context_and_then_hot_experts(v3):
 
 def test_rates_follow_from_the_published_sizes(v3):
     plan = make_plan(v3, [24 * GB], max_context=CONTEXT, hot_experts=0, available=RAM)
-    rates = Rates(v3, plan, Speeds(200e9, 1e12, 1e20, 1e20, 25e9))
+    rates = Rates(v3, plan, Speeds(200e9, 3e12, 1e20, 1e20, 25e9))
     experts = 400 * GB  # 654B weights at 4.9 bits
     decode, prefill = rates.decode(0), rates.prefill(0)
     assert (decode.bound, prefill.bound) == ("RAM bandwidth", "PCIe")
-    assert decode.tokens_per_second == pytest.approx(200e9 / (experts / 32), rel=0.02)
+    assert decode.seconds["RAM bandwidth"] == pytest.approx(experts / 32 / 200e9, rel=0.02)
     streamed = plan.capacity.step_tokens * 25e9 / experts
     assert prefill.tokens_per_second == pytest.approx(streamed, rel=0.02)
 
@@ -157,7 +157,7 @@ def test_the_plan_shows_each_expert_host(moeray, v3_file):
 
 def test_the_command_plans_for_the_cpu(moeray, tiny):
     shown = moeray("plan", tiny[0]).output
-    assert "expert-0" in shown and "RAM bandwidth" in shown and "cuda" not in shown
+    assert "expert-0" in shown and "measured kernels" in shown and "cuda" not in shown
 
 
 @pytest.mark.parametrize(

@@ -62,26 +62,29 @@ def test_one_token_at_depth_4k_gives_each_thread_a_task(wide, heads, kv_heads, r
     assert wide.tasks[0] == THREADS
 
 
-@pytest.mark.parametrize("tokens", [1, 5, 100])
+@pytest.mark.parametrize("tokens", [1, 5, 16])
 @pytest.mark.parametrize("format", ["F32", "Q4_K", "Q8_0", "FP8"])
 def test_a_matrix_with_few_rows_is_cut_by_its_columns_too(wide, format, tokens, rng):
     matrix, values = weights(format, 70, 4096 + 256, rng)
     x, out = exact_inputs(rng, tokens, 4096 + 256), np.full((tokens, 70), np.nan, np.float32)
-    wide.project(x, (matrix, out))
-    assert wide.tasks[0] >= 3 * 9 and error(out, x @ values.T) < 5e-3
+    other, its_values = weights("Q6_K", 32, 4096 + 256, rng)
+    wide.project(x, (matrix, out), (other, its_out := np.empty((tokens, 32), np.float32)))
+    assert wide.tasks[0] >= 4 * 6 and error(out, x @ values.T) < 5e-3
+    assert error(its_out, x @ its_values.T) < 5e-3
 
 
-def test_a_dense_feed_forward_keeps_its_bits(ops, wide, rng):
+@pytest.mark.parametrize("tokens", [1, 7, 500])
+def test_a_dense_feed_forward_is_right(ops, wide, tokens, rng):
     [packed], _ = make_experts([["Q4_K", "Q4_K", "Q6_K"]], rng)
-    x = rng.standard_normal((500, 256), np.float32)
+    x = rng.standard_normal((tokens, 256), np.float32)
     few, many = np.empty((2, *x.shape), np.float32)
     ops.mlp(x, *packed, SWIGLU, few)
     wide.mlp(x, *packed, SWIGLU, many)
     np.testing.assert_array_equal(few, many)
-    assert wide.tasks[-1] == 6 * 8
+    assert wide.tasks[-1] == 8 * (6 if tokens == 500 else 1)
 
 
-def test_no_thread_wakes_more_than_four():
+def test_no_thread_wakes_more_than_four_at_a_time():
     threads, memory = ThreadPool((CPUS * THREADS)[:THREADS]), np.zeros(THREADS << 20, np.uint8)
     most, everyone = 0, 0
     for _ in range(5):
@@ -90,4 +93,4 @@ def test_no_thread_wakes_more_than_four():
         threads.read_memory(memory)
         made = threads.wake_ups() - before
         most, everyone = max(most, made.max()), everyone + made.sum()
-    assert most == 4 and everyone > 5 * 4
+    assert 4 <= most <= 2 * 4 and everyone > 5 * 8  # it is roused for the call, and for the job

@@ -7,6 +7,7 @@ import secrets
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +16,6 @@ from moeray.kernels import _native
 from moeray.kernels.cpu import ThreadPool
 from moeray.kernels.ops import Tensor
 from moeray.workers.errors import ExpertsUnavailable
-from moeray.workers.experts.callback import CallbackExperts
 from moeray.workers.experts.shard import ExpertShard
 from moeray.workers.models.experts import Experts
 from moeray.workers.spec import ModelSpec
@@ -86,11 +86,15 @@ class MailboxServer:
         path = f"/proc/{os.getpid()}/fd/{self._file.fileno()}"
         self.address = Address(path, name, tokens, width, active, tuple(shard.threads.cpus))
         mailbox = Mailbox(self.address)
-        self._servers = [
-            _native.SlotServer(mailbox.slot(client, lane), placement, shard.threads, shard.native)
-            for client in range(clients)
-            for lane in range(SLOTS_PER_CLIENT)
-        ]
+        self._shard, self._placement = shard, placement
+        self._servers: list[_native.SlotServer] = []
+        for client, lane in product(range(clients), range(SLOTS_PER_CLIENT)):
+            self.serve(mailbox.slot(client, lane))
+
+    def serve(self, slot: "_native.Slot") -> None:
+        """Also one that lies elsewhere. The slots take turns at the threads."""
+        shard = self._shard
+        self._servers.append(_native.SlotServer(slot, self._placement, shard.threads, shard.native))
 
     def close(self) -> None:
         self._servers.clear()
@@ -98,7 +102,7 @@ class MailboxServer:
 
 
 class MailboxExperts:
-    """An `Experts`. Batches that do not fit a slot go to `large`."""
+    """An `Experts`. Batches that do not fit a slot go to `large`, which is native too."""
 
     def __init__(
         self,
@@ -112,7 +116,7 @@ class MailboxExperts:
     ) -> None:
         self._client, self._cpu = client, threads.cpus[0]
         self._native = _native.MailboxClient(threads, placement, shares_cores, timeout)
-        self._large = CallbackExperts(threads, large) if large else self._native
+        self._large = large or self._native
         self._slot_tokens = 0
         if addresses:
             self.attach(addresses)

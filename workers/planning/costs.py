@@ -10,7 +10,7 @@ from moeray.workers.planning.demands import Demands, Matrices
 UNPACKING, LOOKING_UP = 3, 20  # once a pass; the latter for formats with a codebook
 INTEGER_PRODUCT, FLOAT_PRODUCT = 2, 6  # for each token
 ATTENTION_OPERATION = 2  # which has 16 bits
-LAYER_SECONDS = 1e-4  # of work that only one thread can do, and of waiting for the others
+LAYER_SECONDS = 1.5e-4  # of work that only one thread can do, and of waiting for the others
 
 
 class Costs(Protocol):

@@ -9,13 +9,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise, starmap
 from pathlib import Path
+from statistics import median_low
 from tempfile import NamedTemporaryFile
 
 import numpy as np
 
 from moeray.kernels.cpu import CpuOps, ThreadPool
 from moeray.kernels.matrix import Arena, allocate
-from moeray.kernels.ops import pages_for
+from moeray.kernels.ops import Tensor, pages_for
 from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.stored import StoredTensor
 from moeray.workers.checkpoints.weights import WeightLoader
@@ -31,10 +32,18 @@ EXPERT_TOKENS = (1, 2, 4, 8, 16, 32, 64, 96, 192)  # at one expert
 STEP_TOKENS = (1, 8, 64)
 DEPTH = 4096  # what lies beyond is scaled by the mixers' counts of operations
 FLUSH_BYTES, THREAD_FLUSH_BYTES = 1 << 30, 16 << 20  # more than the CPUs' caches hold
-MOST_RUNS, ENOUGH_SECONDS = 4, 0.2
+MOST_RUNS, ENOUGH_SECONDS = 5, 0.2
 
 
-class Stopwatch(CpuOps):
+class Written(CpuOps):
+    """Memory that was never written would all be one page of zeros, which the CPU caches."""
+
+    def zeros(self, shape: tuple[int, ...], dtype: str = "float32") -> Tensor:
+        (array := super().zeros(shape, dtype)).fill(0)
+        return array
+
+
+class Stopwatch(Written):
     """Times a step's operations from cold caches, as when it is one layer of many."""
 
     def __init__(self, threads: ThreadPool) -> None:
@@ -54,7 +63,7 @@ class Stopwatch(CpuOps):
             began = time.perf_counter()
             self.threads.run(program)
             runs.append(time.perf_counter() - began)
-        self.seconds = min(runs)
+        self.seconds = median_low(runs)
         return self.seconds
 
 
@@ -163,11 +172,12 @@ class MeasuredCosts:
             decoder.advance(Progress([span], run.start), len(run))
             return watch.seconds
 
-        for page in pages:  # unwritten ones would all be one page of zeros, which the CPU caches
-            decoder.write_page(page, decoder.read_page(page))
         shallow = {n: seconds(n, 0) for n in (*(n for n in STEP_TOKENS if n < full), full)}
-        deep = {tokens: seconds(tokens, depth) for tokens in (1, full)}
-        return Layers(count, self._spec.mixers[run.start : run.stop], shallow, depth, deep)
+        mixers = self._spec.mixers[run.start : run.stop]
+        # A recurrent layer costs the same at any depth, and cannot go back to one.
+        grows = any(mixer.operations(depth) > mixer.operations(0) for mixer in mixers)
+        deep = {n: seconds(n, depth) if grows else shallow[n] for n in (1, full)}
+        return Layers(count, mixers, shallow, depth, deep)
 
 
 @contextmanager

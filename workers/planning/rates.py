@@ -10,12 +10,12 @@ from moeray.workers.experts.mailbox import slot_tokens
 from moeray.workers.experts.slices import imbalance
 from moeray.workers.planning.costs import AssumedCosts, Costs
 from moeray.workers.planning.demands import Demands
-from moeray.workers.planning.plan import RELAY_TOKENS, Plan
+from moeray.workers.planning.plan import Plan
 
 # docs/full-size.md has the measurements.
 STEP_SECONDS = 5e-4  # the engine's and the router's work
 HAND_OVER_SECONDS, BELL_SECONDS = 2e-5, 3e-6  # at a layer's experts; and for each worker
-RAY_SECONDS, CALL_SECONDS = 1e-3, 3e-4  # the same by object refs
+COPYING_SHARE = 0.45  # of the rate of reading
 READING_SHARE = 0.6  # of a part's time, from which the memory counts as its limit
 
 
@@ -130,14 +130,12 @@ class Rates:
         return {_cause(seconds, read / speeds.memory): seconds * uneven} | self._crossing(tokens)
 
     def _crossing(self, tokens: int) -> dict[str, float]:
-        """The tokens are copied once, and each worker's sums are read and added up."""
+        """The tokens are copied to each worker's node, and each worker's sums are added up."""
         spec, workers = self._spec, self._workers
         layers = len(self._plan.host_layers(spec)) * bool(workers)
-        copying = (workers + 3) * tokens * 4 * spec.hidden / self._speeds.memory
-        if tokens <= slot_tokens(spec):
-            return {"hand-overs": layers * (HAND_OVER_SECONDS + workers * BELL_SECONDS + copying)}
-        calls = -(-tokens // RELAY_TOKENS) * (RAY_SECONDS + workers * CALL_SECONDS)
-        return {"object refs": layers * (calls + copying)}
+        copying = 2 * (workers + 1) * tokens * 4 * spec.hidden / self._speeds.memory
+        seconds = HAND_OVER_SECONDS + workers * BELL_SECONDS + copying / COPYING_SHARE
+        return {"hand-overs" if tokens <= slot_tokens(spec) else "object refs": layers * seconds}
 
     def _streamed(self, tokens: int) -> dict[str, float]:
         experts, speeds = self._needs.experts, self._speeds

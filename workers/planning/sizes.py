@@ -54,10 +54,10 @@ class Sizes:
         own, page = self._beside_cards(plan) if cards else self._on_cpu(plan, choice.drafts)
         layers = [self._shards(choice.quantize, layer) for layer in plan.host_layers(spec)]
         shards = tuple(sum(sizes[at] for sizes in layers) for at in range(self._slices))
-        batches = choice.attention_workers * (1 + self._slices) if self._expert_workers else 0
+        slots = choice.attention_workers * (self._expert_workers or 0)
         return replace(
             plan,
-            crossing_bytes=batches * RELAY_TOKENS * 4 * (spec.hidden + 2 * spec.routing.active),
+            crossing_bytes=slots * RELAY_TOKENS * 8 * (spec.hidden + spec.routing.active),
             attention_bytes=own,
             kv_bytes=choice.pages * page,
             expert_bytes=shards if self._expert_workers else shards * choice.attention_workers,

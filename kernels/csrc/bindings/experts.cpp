@@ -1,8 +1,6 @@
 // Routed experts, and the mailbox that reaches them.
 #include "bindings/experts.h"
 
-#include "transport/sums.h"
-
 namespace moeray {
 namespace {
 
@@ -129,13 +127,6 @@ void bind_experts(nb::module_& m) {
                            Rows<float> sum) { shard.compute(cpu, layer, inputs, sum); },
                        routed_of(hidden, ids, weights), rows_of(out));
       });
-  m.def("add_up", [](Device& device, nb::tuple parts, Object out) {
-    Held<std::vector<Rows<float>>> held{{}, parts};
-    for (nb::handle part : parts) held.view.push_back(rows_of<const float>(nb::borrow(part)).view);
-    device.perform(
-        [](Cpu& cpu, const auto& each, Rows<float> sum) { add_up(cpu.threads, each, sum); }, held,
-        rows_of(out));
-  });
   bind_mailbox(m);
   bind_hosts(m);
 }

@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "core/futex.h"
-#include "transport/sums.h"
+#include "core/sums.h"
 
 namespace moeray {
 namespace {

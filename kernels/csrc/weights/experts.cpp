@@ -171,6 +171,26 @@ void serve(Cpu& cpu, std::span<const Queue> queues, Activation activation, Rows<
   }
 }
 
+// As separate products, which can be cut into more tasks than the gate has panels.
+void mlp_in_steps(Cpu& cpu, const Expert& expert, Activation activation, Rows<float> x,
+                  Rows<float> out) {
+  const int width = expert.gate.rows;
+  thread_local Scratch scratch;
+  float* memory = scratch.take<float>(3 * size_t(x.count) * width);
+  const auto part = [&](int i) {
+    return Rows<float>{memory + i * x.count * width, x.count, width, width};
+  };
+  const Rows<float> gate = part(0), up = part(1), gated = part(2);
+  const Projection both[] = {{expert.gate, gate}, {expert.up, up}};
+  project(cpu, x, both);
+  cpu.threads.run_light(x.count, 4 * width, [&](int t) {
+    const auto rows = [&](Rows<float> of) { return reinterpret_cast<const PanelRow*>(of[t]); };
+    cpu.kernels.gate(rows(gate), rows(up), width / kPanelRows, activation, gated[t], kPanelRows);
+  });
+  const Projection down{expert.down, out};
+  project(cpu, gated, {&down, 1});
+}
+
 }  // namespace
 
 void Expert::check(int width) const {
@@ -241,6 +261,8 @@ void Shard::compute(Cpu& cpu, int layer, const Routed& inputs, Rows<float> out) 
 
 void mlp(Cpu& cpu, const Expert& expert, Activation activation, Rows<float> x, Rows<float> out) {
   expert.check(x.dims);
+  if (x.count <= kSlicedTokens && expert.gate.panels() < cpu.splitting_threads() / 2)
+    return mlp_in_steps(cpu, expert, activation, x, out);
   const std::span<Queue> all = empty_queues(1);
   for (int t = 0; t < x.count; ++t) all[0].tokens.push_back(t);
   all[0].weights.assign(x.count, 1.f);

@@ -2,14 +2,15 @@
 
 #include <algorithm>
 #include <cstring>
-#include <functional>
+
+#include "core/sums.h"
 
 namespace moeray {
 namespace {
 
 constexpr int kMostProjections = 8;
-constexpr int kSliceColumns = 512;  // whole blocks of every format
-constexpr int kFewestSlices = 4;    // that repay adding up their sums
+constexpr int kSliceStep = 256;  // columns: whole blocks of every format
+constexpr int kSumSteps = 6;     // adding up slices takes as long as this many of them
 
 void copy_rows(const PanelRow* rows, int tokens, int width, float* out, ptrdiff_t stride) {
   for (int t = 0; t < tokens; ++t, out += stride) {
@@ -18,36 +19,49 @@ void copy_rows(const PanelRow* rows, int tokens, int width, float* out, ptrdiff_
   }
 }
 
-// For a matrix with few rows, such as a router, whose panels would leave most threads idle.
-void project_in_slices(Cpu& cpu, Rows<float> x, const Projection& projection, int most) {
-  const auto& [matrix, out] = projection;
-  const Product& product = cpu.kernels.products[matrix.format];
-  const int width = ceil_div(ceil_div(x.dims, kSliceColumns), most) * kSliceColumns;
-  const int slices = ceil_div(x.dims, width), panels = matrix.panels();
-  const int size = group_size(x.count), groups = ceil_div(x.count, size);
+// Into how many runs of columns to cut each panel, so that the threads finish together.
+int slices_for(const Cpu& cpu, Rows<float> x, int panels) {
+  const int threads = cpu.splitting_threads(), steps = ceil_div(x.dims, kSliceStep);
+  const auto time = [&](int slices) {
+    const int rounds = ceil_div(panels * slices, threads);
+    return rounds * (ceil_div(steps, slices) + 1) + (slices > 1) * kSumSteps;
+  };
+  int best = 1;
+  for (int slices = 2; threads > 1 && x.count <= kSlicedTokens && slices <= steps / 2; ++slices) {
+    if (time(slices) < time(best)) best = slices;
+  }
+  return best;
+}
+
+void project_in_slices(Cpu& cpu, Rows<float> x, std::span<const Projection> projections, int panels,
+                       int slices) {
+  const int steps = ceil_div(x.dims, kSliceStep);
   const ptrdiff_t stride = panels * kPanelRows;
   thread_local Scratch scratch;
-  float* partials = scratch.take<float>(size_t(x.count) * slices * stride);
-  cpu.threads.run(groups * slices * panels, [&](int task) {
-    const int panel = task % panels, slice = task / panels % slices;
-    const int first = task / panels / slices * size, tokens = std::min(size, x.count - first);
-    const int column = slice * width, columns = std::min(width, x.dims - column);
+  float* partials = scratch.take<float>(slices * x.count * stride);
+  cpu.threads.run(panels * slices, [&](int task) {
+    const int slice = task % slices, first = slice * steps / slices * kSliceStep;
+    const int columns = std::min((slice + 1) * steps / slices * kSliceStep, x.dims) - first;
+    int panel = task / slices;
+    float* to = partials + slice * x.count * stride + panel * kPanelRows;
+    const Projection* p = projections.data();
+    for (; panel >= p->matrix.panels(); ++p) panel -= p->matrix.panels();
+    const Product& product = cpu.kernels.products[p->matrix.format];
     thread_local Scratch own;
-    std::byte* prepared = own.take(product.group_bytes(columns, tokens));
-    for (int t = 0; t < tokens; ++t)
-      product.prepare(x[first + t] + column, columns, t, tokens, prepared);
+    std::byte* prepared = own.take(product.group_bytes(columns, x.count));
+    for (int t = 0; t < x.count; ++t) product.prepare(x[t] + first, columns, t, x.count, prepared);
     alignas(64) PanelRow rows[kGroupTokens];
-    product.multiply(matrix.panel(panel) + matrix.layout().panel_bytes(column), columns, prepared,
-                     tokens, rows);
-    float* to = partials + (size_t(first) * slices + slice) * stride + panel * kPanelRows;
-    copy_rows(rows, tokens, kPanelRows, to, slices * stride);
+    const uint8_t* weights = p->matrix.panel(panel) + p->matrix.layout().panel_bytes(first);
+    product.multiply(weights, columns, prepared, x.count, rows);
+    copy_rows(rows, x.count, kPanelRows, to, stride);
   });
-  cpu.threads.run_light(x.count, slices * out.dims, [&](int t) {
-    const float* part = partials + size_t(t) * slices * stride;
-    std::copy_n(part, out.dims, out[t]);
-    for (int slice = 1; slice < slices; ++slice)
-      std::transform(out[t], out[t] + out.dims, part += stride, out[t], std::plus{});
-  });
+  for (const auto& [matrix, out] : projections) {
+    std::vector<Rows<float>> parts;
+    for (int slice = 0; slice < slices; ++slice)
+      parts.push_back({partials + slice * x.count * stride, x.count, matrix.rows, stride});
+    add_up(cpu.threads, parts, out);
+    partials += matrix.panels() * kPanelRows;
+  }
 }
 
 }  // namespace
@@ -69,9 +83,8 @@ void project(Cpu& cpu, Rows<float> x, std::span<const Projection> projections) {
     offsets[matrix.format] = group_bytes;
     group_bytes += cpu.kernels.products[matrix.format].group_bytes(x.dims, size);
   }
-  const int slices = cpu.splitting_threads() / std::max(groups * panels, 1);
-  if (projections.size() == 1 && slices >= kFewestSlices && x.dims >= kFewestSlices * kSliceColumns)
-    return project_in_slices(cpu, x, projections[0], slices);
+  if (const int slices = slices_for(cpu, x, panels); slices > 1)
+    return project_in_slices(cpu, x, projections, panels, slices);
   thread_local Scratch scratch;
   std::byte* prepared = scratch.take(groups * group_bytes);
 

@@ -7,6 +7,8 @@
 
 namespace moeray {
 
+constexpr int kSlicedTokens = 16;  // up to this many, threads may share a panel's columns
+
 struct Projection {
   Matrix matrix;
   Rows<float> out;

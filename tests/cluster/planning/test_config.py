@@ -52,7 +52,7 @@ def test_a_dense_model_gets_no_expert_workers(models):
     assert not config.placement.of("expert") and not any(config.plan.expert_bytes)
     assert any("no routed experts" in notice for notice in config.notices)
     assert "3 layers, dense, " in summarize(config)
-    assert "bound by RAM bandwidth" in summarize_rates(config, Speeds(*[1e10] * 5))
+    assert "bound by RAM bandwidth" in summarize_rates(config, Speeds(1e8, *[1e10] * 4))
 
 
 def test_mtp_adds_a_layer_that_expert_hosts_must_hold_too(models, tmp_path):

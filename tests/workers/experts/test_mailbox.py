@@ -8,6 +8,7 @@ import pytest
 
 from moeray.kernels.cpu import CpuOps, ThreadPool
 from moeray.workers.errors import ExpertsUnavailable
+from moeray.workers.experts.in_process import InProcessExperts
 from moeray.workers.experts.mailbox import MailboxExperts, MailboxServer
 from moeray.workers.experts.shard import ExpertShard
 from tests.workers.experts.calls import CPUS, assert_answers, eventually, request
@@ -43,14 +44,7 @@ def test_slices_add_up_for_clients_that_ask_at_once(servers, whole, shares_cores
 
 
 def test_a_recorded_step_sends_what_does_not_fit_a_slot_the_other_way(servers, whole):
-    class Large:
-        def submit(self, *asked):
-            self.asked = asked
-
-        def wait(self, out):
-            whole.compute(*self.asked, out)
-
-    threads, large = ThreadPool(CPUS), Large()
+    threads, large = whole.threads, InProcessExperts(whole)
     experts = MailboxExperts([s.address for s in servers], 0, PLACEMENT, threads, True, large)
     layer, hidden, ids, weights = request(whole.spec, servers[0].address.tokens + 1)
     ids[1:] = -1

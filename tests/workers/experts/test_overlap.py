@@ -4,13 +4,13 @@ import pytest
 from moeray.kernels.cpu import ThreadPool
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.errors import ExpertsUnavailable
-from moeray.workers.experts.callback import CallbackExperts
 from moeray.workers.experts.in_process import InProcessExperts
 from moeray.workers.experts.mailbox import MailboxExperts, MailboxServer
 from moeray.workers.experts.shard import ExpertShard
 from moeray.workers.models.decoder import OVERLAP_TOKENS
 from moeray.workers.models.step import Span
 from tests.support import oracle, running
+from tests.support.callback import CallbackExperts
 from tests.workers.experts.calls import CPUS, eventually
 
 TOKENS = np.random.default_rng(0).integers(3, 200, 3 * OVERLAP_TOKENS).tolist()

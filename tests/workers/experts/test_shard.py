@@ -69,7 +69,8 @@ def test_hold_loads_only_the_missing_and_unmaps_the_rest(checkpoint):
 def test_a_failed_hold_changes_nothing(checkpoint, tmp_path):
     name = f"blk.{checkpoint.spec.layers - 1}.ffn_down_exps.3"
     tensors = {**checkpoint.tensors, name: replace(checkpoint.tensors[name], path=tmp_path / "no")}
-    shard = ExpertShard(replace(checkpoint, tensors=tensors), ThreadPool(CPUS), experts=[0])
+    broken = replace(checkpoint, tensors=tensors, files=(*checkpoint.files, tmp_path / "no"))
+    shard = ExpertShard(broken, ThreadPool(CPUS), experts=[0])
     before = ask(shard, 0)
     for experts, error in ([2, 3], OSError), ([-1], ValueError), ([1000], ValueError):
         with pytest.raises(error):

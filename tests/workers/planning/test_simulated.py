@@ -76,7 +76,7 @@ def plan(*args):
 def test_the_plan_says_what_the_default_context_costs(v3):
     shown = plan(v3, "--gpu-memory", "24GB", "--memory", "512GB", "--cores", 64)
     assert "RAM 200 GB/s" in shown
-    assert float(re.search(r"most to gain is from --max-context \d+: (\S+) times", shown)[1]) > 1.5
+    assert float(re.search(r"most to gain is from --max-context \d+: (\S+) times", shown)[1]) > 1.3
 
 
 def test_the_plan_names_hardware_where_no_flag_would_help(v3):

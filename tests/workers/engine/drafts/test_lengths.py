@@ -5,7 +5,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from moeray.workers.engine import stepper
 from moeray.workers.engine.drafts import speculator
 from moeray.workers.engine.drafts.costs import Costs
 from tests.workers.engine.drafts.drafters import Oracle
@@ -28,8 +27,7 @@ def text():
 def run(monkeypatch, text):
     """Returns the tokens per step of one token, and each step's size."""
     clock, rng = SimpleNamespace(now=0.0), random.Random(0)
-    for module in (stepper, speculator):
-        monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr(speculator, "time", SimpleNamespace(perf_counter=lambda: clock.now))
 
     def run(cost, right, round_cost=0.0):
         class Timed(Oracle):
@@ -41,7 +39,9 @@ def run(monkeypatch, text):
         def pass_time(spans, _):
             clock.now += cost(len(spans[0].tokens)) / cost(1) * rng.uniform(0.9, 1.1)
 
-        driver = Driver(FakeModel(step_spans=16), drafter=Timed({"a": text}))
+        driver = Driver(
+            FakeModel(step_spans=16), drafter=Timed({"a": text}), clock=lambda: clock.now
+        )
         driver.model.after_step = pass_time
         driver.run(REQUEST)
         return REQUEST.max_tokens / clock.now, [count for [(_, count)] in driver.model.steps]

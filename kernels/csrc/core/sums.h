@@ -1,4 +1,4 @@
-// Moving a step's activations to the expert workers, and adding up what comes back.
+// Copying rows to several places, and adding up partial sums, on all threads.
 #pragma once
 
 #include <span>

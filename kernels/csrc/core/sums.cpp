@@ -1,4 +1,4 @@
-#include "transport/sums.h"
+#include "core/sums.h"
 
 #include <algorithm>
 #include <functional>

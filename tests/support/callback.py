@@ -1,4 +1,4 @@
-"""Experts whose transport is written in Python."""
+"""Experts that a test writes in Python."""
 
 from moeray.kernels.cpu import ThreadPool
 from moeray.kernels.ops import Tensor
