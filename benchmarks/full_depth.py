@@ -34,7 +34,6 @@ def converse(server: Service, salt: str) -> list[int]:
             seed=1,
             logprobs=0,
             extra_body=extra,
-            timeout=3600,
         )
         repeated = max(repeated, known - reply.usage.prompt_tokens_details.cached_tokens)
         tokens += [int(token.partition(":")[2]) for token in reply.choices[0].logprobs.tokens]

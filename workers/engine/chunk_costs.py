@@ -12,7 +12,7 @@ from moeray.workers.engine.job import Job
 
 PAUSE_SECONDS = 0.5  # how long a step runs before others get a turn, if its layers allow
 SMALLEST_CHUNK = 8
-USEFUL_PARTS = 5  # a chunk's tokens take at least this many times its fixed cost
+USEFUL_PARTS = 8  # a chunk's tokens take at least this many times its fixed cost
 APART = 1.5  # two chunks tell the fixed cost if their sizes differ by this factor
 ALIKE_CHUNKS = 8  # in a row, after which a smaller one measures it again
 

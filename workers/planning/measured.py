@@ -32,6 +32,7 @@ EXPERT_TOKENS = (1, 2, 4, 8, 16, 32, 64, 96, 192)  # at one expert
 STEP_TOKENS = (1, 8, 64)
 DEPTH = 4096  # what lies beyond is scaled by the mixers' counts of operations
 FLUSH_BYTES, THREAD_FLUSH_BYTES = 1 << 30, 16 << 20  # more than the CPUs' caches hold
+BACKGROUND_CORES = 0.2  # that Ray and the router take from a running server
 MOST_RUNS, ENOUGH_SECONDS = 5, 0.2
 
 
@@ -63,7 +64,7 @@ class Stopwatch(Written):
             began = time.perf_counter()
             self.threads.run(program)
             runs.append(time.perf_counter() - began)
-        self.seconds = median_low(runs)
+        self.seconds = median_low(runs) * (1 + BACKGROUND_CORES / len(self.threads.cpus))
         return self.seconds
 
 

@@ -93,7 +93,7 @@ def test_chunks_shrink_until_their_layers_are_brief():
     assert sizes_beside_a_stream(24, fixed=0.1, token=0.05)[1] == pytest.approx(238, abs=1)
 
 
-@pytest.mark.parametrize("fixed", [0.3, 1, 1.5])
+@pytest.mark.parametrize("fixed", [0.3, 0.8, 1.2])
 def test_chunks_do_not_shrink_to_where_their_fixed_cost_wastes_the_machine(fixed):
     costs, size = sizes_beside_a_stream(2, fixed, token=0.012)
     assert costs.fixed_seconds == pytest.approx(fixed)
