@@ -16,7 +16,13 @@ from moeray.cluster.placement import Member, Placement
 from moeray.cluster.planning.api_key import UNSEEN_SHELL, with_key
 from moeray.cluster.planning.config import ServerConfig, prepare
 from moeray.cluster.planning.survey import Survey, survey
-from moeray.cluster.redeploy import application_of, running_here, succeeding, with_version
+from moeray.cluster.redeploy import (
+    Application,
+    application_of,
+    running_here,
+    succeeding,
+    with_version,
+)
 from moeray.cluster.roles.attention import AttentionWorker
 from moeray.cluster.roles.cache import CacheService
 from moeray.cluster.roles.expert import ExpertSettings, ExpertWorker
@@ -95,7 +101,7 @@ def _proxy_host() -> str | None:
 
 
 def _prepare(
-    settings: DeploySettings, application: str | None, proxy_host: str | None
+    settings: DeploySettings, application: Application | None, proxy_host: str | None
 ) -> tuple[ServerConfig, Placement, Coordinator | None]:
     running = running_here(application, ray.util.get_node_ip_address())
     config = prepare(with_key(settings, proxy_host), running=running)
@@ -103,7 +109,8 @@ def _prepare(
     if not (config.settings.api_key or settings.no_api_key):
         notices.append(f"There is no API key, so only this host is served. {UNSEEN_SHELL}")
     config = replace(config, notices=tuple(notices))
-    identities = {m.name: _for_experts(config).identity(m) for m in config.placement.of("expert")}
+    experts, options = _for_experts(config), application.actor_options if application else None
+    identities = {m.name: experts.identity(m, options) for m in config.placement.of("expert")}
     # Again, since a download may have taken hours.
     running = running_here(application, ray.util.get_node_ip_address())
     placement = succeeding(config.placement, running, identities)
@@ -122,7 +129,7 @@ def _store_notices(needed: int) -> Iterator[str]:
         )
 
 
-def _survey(settings: HostSettings, application: str | None) -> tuple[Survey, Placement]:
+def _survey(settings: HostSettings, application: Application | None) -> tuple[Survey, Placement]:
     found = survey(settings)
     running = running_here(application, ray.util.get_node_ip_address())
     return found, succeeding(found.placement, running, {})

@@ -1,9 +1,10 @@
 """Changing a live application: which workers stay, and which must end before others load."""
 
 import contextlib
+import json
 import time
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import psutil
@@ -18,23 +19,29 @@ from moeray.cluster.status import Status
 WAIT_SECONDS = 0.1
 
 
-def application_of(settings: BaseModel) -> str | None:
-    """The application that is being built from these, which Serve does not tell its builder."""
+@dataclass(frozen=True)
+class Application:
+    name: str
+    actor_options: str  # if they change, Serve restarts the workers whatever their version
+
+
+def application_of(settings: BaseModel) -> Application | None:
+    """The one that is being built from these, which Serve does not tell its builder."""
     client = _get_global_client(raise_if_no_controller_running=False)
     for name, details in client.get_serve_details()["applications"].items() if client else ():
         config = details.get("deployed_app_config") or {}
         with contextlib.suppress(ValidationError):
-            if details["status"] == "DEPLOYING" and settings == type(settings)(
-                **config.get("args", {})
-            ):
-                return str(name)
+            theirs = type(settings)(**config.get("args", {}))
+            if details["status"] == "DEPLOYING" and theirs == settings:
+                options = config.get("runtime_env"), config.get("deployments")
+                return Application(name, json.dumps(options, sort_keys=True))
     return None
 
 
-def running_here(application: str | None, host: str) -> list[Status]:
+def running_here(application: Application | None, host: str) -> list[Status]:
     """Its workers on this host, with the memory that their end would free."""
     running = []
-    for status in statuses_in(application) if application else ():
+    for status in statuses_in(application.name) if application else ():
         if status.pid and status.host == host:
             with contextlib.suppress(psutil.Error):
                 memory = psutil.Process(status.pid).memory_info()

@@ -147,7 +147,7 @@ class Settings(BaseModel):
     )
     reasoning_effort: Effort | None = request_default("reasoning effort")
     transport: Literal["auto", "object-ref"] = flag(
-        "auto", "How activations reach the expert workers. object-ref, through Ray, is slower."
+        "auto", "With object-ref, small batches too reach the experts through Ray's store."
     )
     recovery_timeout: float = flag(
         300,

@@ -24,6 +24,13 @@ class Share:
 
 
 @dataclass(frozen=True)
+class HeldGpu:
+    index: int
+    tensor_bytes: int  # what CUDA takes beside them is not known
+    budget: int  # that it was planned with
+
+
+@dataclass(frozen=True)
 class Status:
     state: State = "starting"
     pid: int | None = None
@@ -38,7 +45,7 @@ class Status:
     numa_node: int | None = None
     numa_bound: bool = False
     resident_bytes: int | None = None
-    gpu_bytes: tuple[tuple[int, int], ...] = ()  # each GPU that it has, and how much of it
+    gpus: tuple[HeldGpu, ...] = ()
     notices: tuple[str, ...] = ()  # what to change on its host
     warnings: tuple[str, ...] = ()  # the latest that it has logged
     last_exit: str | None = None  # why the process before this one ended, if nobody asked it to

@@ -76,7 +76,8 @@ def _contexts(config: ServerConfig) -> Iterator[tuple[str, Checkpoint, Plan]]:
 
 def _others(config: ServerConfig) -> Iterator[tuple[str, Checkpoint, Plan]]:
     checkpoint = config.checkpoint
-    yield from _replanned(config, "--kv-dtype q8, which is less exact", kv_dtype="q8")
+    if not config.plan.cards:  # on a GPU it loses FlashInfer, which the rates do not know
+        yield from _replanned(config, "--kv-dtype q8, which is less exact", kv_dtype="q8")
     if not config.settings.quantize:
         yield from _replanned(config, "--quantize q8, which is less exact", quantize="q8")
     slow = {t.format for t in checkpoint.tensors.values() if _has_codebook(t.format)}

@@ -8,6 +8,7 @@ from moeray.cluster.settings import Settings
 from moeray.cluster.status import Status
 from moeray.workers.errors import UserError
 from moeray.workers.machine.cards import find_card
+from moeray.workers.planning.plan import CUDA_BYTES
 
 
 def usable_gpu_bytes(
@@ -32,8 +33,11 @@ def usable_gpu_bytes(
         )
     uses = Counter(gpu for worker in gpus for gpu in worker)
     free = {gpu: find_card(gpu).free_bytes if find_gpus else sys.maxsize for gpu in uses}
-    for gpu, size in (each for status in running for each in status.gpu_bytes):
-        free[gpu] = free.get(gpu, 0) + size
+    for gpu in uses:
+        held = [each for status in running for each in status.gpus if each.index == gpu]
+        least = free[gpu] + sum(each.tensor_bytes for each in held)
+        earlier = sum(each.budget for each in held)  # so that the same settings fit again
+        free[gpu] = max(least, min(earlier, least + len(held) * CUDA_BYTES))
     return [
         min(min(limits[at % len(limits)], free[own[at]]) // uses[own[at]] for own in gpus)
         for at in range(count)

@@ -13,7 +13,7 @@ from moeray.cluster.channels.same_host_workers import SameHostWorkers
 from moeray.cluster.planning.numerics import numerics_of
 from moeray.cluster.roles.worker import FLUSH_SECONDS, Worker, until
 from moeray.cluster.settings import Settings
-from moeray.cluster.status import Status
+from moeray.cluster.status import HeldGpu, Status
 from moeray.kernels.cpu import ThreadPool
 from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.vocabulary import Vocabulary
@@ -69,10 +69,9 @@ class AttentionWorker(Worker):
         if workers:
             loader.close()
         gpus = settings.devices(member.index)
-        used = (card.used_bytes for card in self._plan.cards)
-        self.update(
-            gpu_bytes=tuple(zip(settings.gpus[member.index], used, strict=True)) if gpus else ()
-        )
+        cards = zip(settings.gpus[member.index], self._plan.cards, strict=True) if gpus else ()
+        held = (HeldGpu(at, c.tensor_bytes + c.draft_bytes, c.gpu_bytes) for at, c in cards)
+        self.update(gpus=tuple(held))
         model = load_model(
             self._checkpoint, self._plan, threads, workers, gpus, self.count_loaded, loader
         )

@@ -29,12 +29,12 @@ class ExpertSettings:
     deterministic: bool
     clients: int
 
-    def identity(self, member: Member) -> str:
+    def identity(self, member: Member, actor_options: str | None) -> str:
         checkpoint, spec = self.checkpoint, self.checkpoint.spec
         facts = (
             {**vars(self), "checkpoint": (checkpoint.files, [s[:2] for s in checkpoint.stamps])},
             (spec.hidden, spec.routing.experts, spec.routing.active, spec.activation),
-            member,
+            (member, actor_options),
             Stamp.of(Path(_native.__file__)),  # another install may speak another protocol
         )
         return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]

@@ -62,10 +62,13 @@ class HostExpertWorker(Worker):
         while True:
             self._attach_siblings()
             wanted, held = self._wanted, self._shard.held
-            for expert in cached - self._awaited(wanted):
+            theirs = [s.share.held for peer in self._others if (s := peer.status).ready and s.share]
+            for expert in cached - {expert for own in theirs for expert in wanted - own}:
                 self._shard.drop_cached(expert)
                 cached.remove(expert)
-            more = set(sorted(wanted - held)[: len(cached) < lead])
+            # It catches up first, or two workers could each wait for the other.
+            behind = (wanted - held) & frozenset().union(*theirs)
+            more = set(sorted(behind or (wanted - held if len(cached) < lead else ()))[:1])
             if more or held - wanted:
                 self._shard.hold(wanted & held | more)
                 self._survey.checkpoint.require_unchanged()
@@ -82,11 +85,6 @@ class HostExpertWorker(Worker):
     def counters(self) -> dict[str, float]:
         held = {"held_experts": len(self._shard.held)}
         return super().counters() | self._shard.counters() | held
-
-    def _awaited(self, wanted: frozenset[int]) -> set[int]:
-        """Those that another worker of this host has yet to load."""
-        shares = [peer.status.share for peer in self._others if peer.status.ready]
-        return {expert for share in shares if share for expert in wanted - share.held}
 
     def _attach_siblings(self) -> None:
         addresses = [peer.status.address for peer in self._siblings]

@@ -1,6 +1,7 @@
 """What every role does alike: bind to its cores, load in the background, and say how it is."""
 
 import asyncio
+import contextlib
 import dataclasses
 import logging
 import math
@@ -86,8 +87,9 @@ class Worker:
         self._convoy = convoy = Convoy(checkpoint, readers, others.slowest)
 
         def leave() -> None:
-            while convoy.drop_passed() < END:
-                time.sleep(POLL_SECONDS)
+            with contextlib.suppress(OSError):  # which the load itself reports
+                while convoy.drop_passed() < END:
+                    time.sleep(POLL_SECONDS)
             others.close()
 
         threading.Thread(target=leave, name="convoy", daemon=True).start()

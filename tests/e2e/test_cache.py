@@ -36,7 +36,8 @@ def killed(models, tmp_path_factory):
             assert all(server.http.get(route).is_success for route in ("/health", "/v1/models"))
             assert server.metric("num_requests_running") == 1
         eventually(lambda: not server.metric("num_requests_running"))
-        assert server.metric("steps_total") < 3 and not server.metric("kv_cache_usage_perc")
+        eventually(lambda: not server.metric("kv_cache_usage_perc"))  # once its step has ended
+        assert server.metric("steps_total") < 3
         assert "2,944" in cache(server, "warm", "doc", request, "--as", "request")
         assert "No prefix is named" in cache(server, "pin", "absent")
         assert "Wrote" in cache(server, "export", "doc", folder / "doc.prefix")

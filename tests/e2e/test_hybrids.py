@@ -30,7 +30,8 @@ def test_its_state_outlives_each_worker_and_moves_with_a_prefix(tmp_path, family
         for worker in ("expert-1", "attention-0"):
             logprobs, killed = [], None
             for chunk in server.complete(PROMPT, 300, logprobs=1, stream=True):
-                logprobs += chunk.choices[0].logprobs.token_logprobs
+                if found := chunk.choices[0].logprobs:  # a heartbeat has none
+                    logprobs += found.token_logprobs
                 killed = killed or server.kill(worker)
             server.recover_from(killed)
             assert logprobs == first.token_logprobs

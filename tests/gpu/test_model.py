@@ -6,8 +6,9 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from moeray.workers.errors import ExpertsUnavailable
-from moeray.workers.models.step import Span
-from tests.gpu.rig import load, logits_in_chunks, save_tiny
+from moeray.workers.gpu.model import GpuDecoder
+from moeray.workers.models.step import Progress, Span
+from tests.gpu.rig import Hosts, load, logits_in_chunks, save_tiny
 from tests.support.deferral import deferring
 from tests.support.families import FAMILIES, random_model
 from tests.support.mixed import stitched, stitched_logprobs
@@ -149,6 +150,32 @@ def test_two_cards_share_the_expert_workers(device, tmp_path, few_programs, monk
     assert_right(expected, logits)
     assert_right(expected[-2:], logits[-2:])
     assert ({order.layer for order in hosts.orders}, hosts.experts.calls) == ({0, 1}, 0)
+
+
+def test_a_paused_step_goes_on_after_another(device, tiny, few_programs):
+    folder, reference = tiny
+    tokens, expected = oracle(reference, 18)
+    model, _ = load(folder, device, hot_experts=1)
+    progress = Progress([Span(tokens, 0, [0], logits=18)])
+    assert model.advance(progress, 1) is None
+    model.forward([Span([7], 0, [1])])
+    assert_right(expected, model.advance(progress, 1))
+
+
+@pytest.mark.usefixtures("few_programs")
+def test_its_kernels_run_before_it_waits_for_the_experts(device, tiny, monkeypatch):
+    def finish_loading(hosts):
+        seen.append((len(steps), hosts.experts.calls, len(hosts.orders)))
+
+    seen, steps, advance = [], [], GpuDecoder.advance
+    monkeypatch.setattr(GpuDecoder, "advance", lambda *args: steps.append(0) or advance(*args))
+    monkeypatch.setattr("moeray.workers.gpu.model.WARM_UP_TOKENS", (1, 17))
+    monkeypatch.setattr(Hosts, "loaded", False)
+    monkeypatch.setattr(Hosts, "finish_loading", finish_loading)
+    model, _ = load(tiny[0], device, hot_experts=1)
+    assert seen == [(1, 0, 0)]
+    tokens, expected = oracle(tiny[1], 17)
+    assert_right(expected, logits_in_chunks(model, tokens, [17]))
 
 
 def test_deferred_experts_join_late_from_the_card_ring_and_mailbox(device, tmp_path, few_programs):

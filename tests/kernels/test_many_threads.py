@@ -93,4 +93,4 @@ def test_no_thread_wakes_more_than_four_at_a_time():
         threads.read_memory(memory)
         made = threads.wake_ups() - before
         most, everyone = max(most, made.max()), everyone + made.sum()
-    assert 4 <= most <= 2 * 4 and everyone > 5 * 8  # it is roused for the call, and for the job
+    assert 4 <= most <= 3 * 4 and everyone > 5 * 12  # one call rouses it three times

@@ -4,13 +4,15 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Iterable, Sequence
-from glob import escape
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
-from huggingface_hub import RepoFile, list_repo_files, list_repo_tree, snapshot_download
+from huggingface_hub import RepoFile, hf_hub_download, list_repo_files, list_repo_tree
 from huggingface_hub.constants import HF_HUB_CACHE
 from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.utils.tqdm import tqdm
 
 from moeray.workers.checkpoints.gguf_model import first_shards, model_name, open_gguf, shards
 from moeray.workers.checkpoints.hub_errors import asking_hub
@@ -20,6 +22,7 @@ from moeray.workers.checkpoints.safetensors_model import INDEX, read_config, wei
 from moeray.workers.checkpoints.templates import TEMPLATE_FILES
 from moeray.workers.errors import UserError
 
+DOWNLOADS = 8
 _HUB_NAME = re.compile(
     r"(\w[\w.-]*/\w[\w.-]*(?<!\.gguf)(?:@\w[\w.-]*(?:/\w[\w.-]*)*)?)(?::([\w.-]+))?", re.ASCII
 )
@@ -41,14 +44,18 @@ Fetch: TypeAlias = Callable[[str, Sequence[str]], Path]  # a repository's files,
 
 def fetch_whole(repo: str, names: Sequence[str]) -> Path:
     """`repo` may end in `@revision`, here and below."""
-    if names and names[0].endswith(".gguf"):
+    if names[0].endswith(".gguf"):
         with hollow_copies() as fetch:
             open_gguf(fetch(repo, names) / names[0])
     _require_disk(repo, names)
     name, revision = name_and_revision(repo)
-    with asking_hub(repo):
-        patterns = [escape(each) for each in names]
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+    # File by file, since a mirror may list a newer commit than the one whose files it has.
+    with asking_hub(repo), ThreadPoolExecutor(DOWNLOADS) as threads:
+        first, *others = names
+        folder = Path(hf_hub_download(name, first, revision=revision)).parents[first.count("/")]
+        fetched = threads.map(partial(hf_hub_download, name, revision=folder.name), others)
+        list(tqdm(fetched, f"Fetching {repo}", len(names), initial=1, unit="file"))
+    return folder
 
 
 def _require_disk(repo: str, names: Sequence[str]) -> None:
@@ -105,7 +112,7 @@ def resolve(model: str, fetch: Fetch = fetch_whole, mtp: bool = False) -> Path:
 
 
 def _cached(repo: str, quant: str | None) -> Path | None:
-    # `snapshot_download` cannot say whether the files that matter here are all present.
+    # The hub's client cannot say whether the files that matter here are all present.
     root, (_, revision) = _cache_of(repo), name_and_revision(repo)
     named = root / "refs" / revision
     folder = root / "snapshots" / (named.read_text().strip() if named.is_file() else revision)
@@ -127,7 +134,7 @@ def _download(repo: str, quant: str | None, fetch: Fetch) -> Path:
         names = list_repo_files(owned, revision=revision)
     if not quant and (INDEX in names or "model.safetensors" in names):
         # The weights come last: a model may be refused first, and with them the cache is whole.
-        folder = fetch(repo, [name for name in _SETTINGS_FILES if name in names])
+        folder = fetch(repo, [name for name in _SETTINGS_FILES if name in names] or ["config.json"])
         config, family = read_config(folder)
         family.design(family.complete(config))
         return fetch(repo, [str(file.relative_to(folder)) for file in weight_files(folder)])

@@ -1,6 +1,5 @@
 """What a step computes."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -38,9 +37,3 @@ class Batch:
     pauses: bool = False
     progress: Progress | None = None  # once it has begun
     seconds: float = 0.0  # that it has run
-
-    @property
-    def work_left(self) -> float:
-        """That of the request in it that is nearest to its first token."""
-        wanted = (chunk.job.work_left for chunk in self.chunks if not chunk.job.cancelled)
-        return min(wanted, default=math.inf)

@@ -1,5 +1,6 @@
 """Which tokens the next step computes, and in which pages. No tensors, no I/O, no clock."""
 
+import math
 import sys
 from bisect import bisect
 from collections import Counter
@@ -71,11 +72,9 @@ class Scheduler:
 
     def plan(self) -> Batch | None:
         """A token for each stream, or a turn for the prompt with the least work left."""
-        busy = self._paused_jobs()
-        if self.slots:
-            for job in self.slots.loans.keys() - busy:  # from a step that did not count
-                self.slots.recall(job)
+        self._recall_loans()
         self._grow()
+        self._recall_loans()  # a job that it preempts takes its whole paused step with it
         busy = self._paused_jobs()
         ready = [job for job in self.running if not (job.restoring or job.cancelled or job in busy)]
         streams = [
@@ -88,10 +87,14 @@ class Scheduler:
             return Batch(chunks) if chunks else None
         if streams and self._owed_seconds > 0:
             return Batch(streams)
-        first = min(self.paused, key=lambda batch: batch.work_left, default=None)
-        if first:
-            room = len(self.paused) < MOST_PAUSED
-            prompts = [job for job in prompts if room and job.work_left < first.work_left]
+        work_left = {batch: self._least_work(batch, prompts) for batch in self.paused}
+        if first := min(work_left, key=work_left.__getitem__, default=None):
+            prompts = [job for job in prompts if job.work_left < work_left[first]]
+        if prompts and len(self.paused) >= MOST_PAUSED:
+            if unwanted := [batch for batch in self.paused if work_left[batch] == math.inf]:
+                self.drop(unwanted[-1])
+                return self.plan()
+            prompts = []
         if chunks := self._chunks(prompts, beside_streams=bool(streams)):
             self.paused.append(first := Batch(chunks, pauses=True))
         return first or (Batch(streams) if streams else None)
@@ -213,6 +216,18 @@ class Scheduler:
         while len(job.pages) > kept:  # last first, so that the pool evicts a prefix from its end
             self.pool.release(job.pages.pop())
         job.found = kept
+
+    def _recall_loans(self) -> None:
+        """Those of steps that did not count."""
+        if self.slots:
+            for job in self.slots.loans.keys() - self._paused_jobs():
+                self.slots.recall(job)
+
+    def _least_work(self, batch: Batch, prompts: Sequence[Job]) -> float:
+        """That is left to any request which is in a paused step, or waits for its pages."""
+        own = [chunk.job for chunk in batch.chunks if not chunk.job.cancelled]
+        waiting = [job for job in prompts if self._would_repeat(job, batch.chunks)]
+        return min((job.work_left for job in (*own, *waiting)), default=math.inf)
 
     def _paused_jobs(self) -> set[Job]:
         return {chunk.job for batch in self.paused for chunk in batch.chunks}

@@ -97,7 +97,7 @@ class Stepper:
             return []
         try:
             if self.speculator:
-                batch.chunks = self.speculator.propose(batch.chunks)
+                batch.chunks = self.speculator.propose(batch)
             logits = self._run(batch)
         except ExpertsUnavailable as error:
             log.warning("A step is void: %s", error)

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <string>
-#include <utility>
 
 #include "core/futex.h"
 #include "core/views.h"
@@ -89,6 +88,13 @@ void ThreadPool::wake_children(int thread) {
   }
 }
 
+void ThreadPool::pass_on_alarm(int thread) {
+  const uint32_t alarms = alarms_.load();
+  if (!thread || shares_[thread].alarms == alarms) return;
+  shares_[thread].alarms = alarms;
+  if (rest_at_.load() == Clock::time_point::max()) wake_children(thread);
+}
+
 std::vector<uint64_t> ThreadPool::wake_ups() const {
   std::vector<uint64_t> counts;
   for (const Share& share : shares_) counts.push_back(share.wake_ups);
@@ -133,6 +139,7 @@ void ThreadPool::run_job(int count, const void* task, Call call) {
   const uint32_t ticket = next_ticket_++;
   for (uint32_t now; (now = serving_.load()) != ticket;) sleep_while(serving_, now);
 
+  rouse();  // first, so that a thread wakes its children before it starts on a task
   task_ = task, call_ = call;
   given_ += count;
   const auto start = [&](int64_t thread) -> int { return (thread * count - 1) / size() + 1; };
@@ -141,7 +148,7 @@ void ThreadPool::run_job(int count, const void* task, Call call) {
     const Range share{i ? start(i) : 1, start(i + 1)};
     if (share.first < share.end) shares_[i].tasks.store(share, std::memory_order_release);
   }
-  rouse();
+  rouse();  // those that fell asleep meanwhile
   help(0, 0);
   for (int spins = 0; done() != given_; ++spins) {
     spins < 4096 ? relax() : std::this_thread::yield();
@@ -171,6 +178,7 @@ std::optional<int> ThreadPool::take_over(int thread) {
 void ThreadPool::help(int thread, int first) {
   int done = 0;
   for (std::optional task = first; task; ++done) {
+    pass_on_alarm(thread);
     call_(task_, *task);
     if (!(task = shares_[thread].take_first())) task = take_over(thread);
   }
@@ -182,9 +190,8 @@ void ThreadPool::work(int thread) {
   std::atomic<uint32_t>& word = sleepers_[places_[thread]];
   auto idle_since = Clock::now();
   auto rested = Clock::time_point::max();  // a twin wakes it before its pool has been roused
-  for (uint32_t alarms = 0; !stopping_; relax()) {
-    const uint32_t heard = std::exchange(alarms, alarms_.load());
-    if (heard != alarms && rest_at_.load() == Clock::time_point::max()) wake_children(thread);
+  for (; !stopping_; relax()) {
+    pass_on_alarm(thread);
     if (const auto task = shares_[thread].take_first()) {
       help(thread, *task);
       idle_since = Clock::now();

@@ -92,6 +92,7 @@ class ThreadPool {
     // Counts of its own: one for all would make the threads queue for it at the end of each job.
     alignas(128) std::atomic<uint64_t> done;
     std::atomic<uint64_t> wake_ups;
+    uint32_t alarms = 0;  // that it has passed on
 
     std::optional<int> take_first();
     std::optional<Range> take_half();
@@ -102,6 +103,7 @@ class ThreadPool {
   void help(int thread, int first);
   uint64_t done() const;
   void wake_children(int thread);
+  void pass_on_alarm(int thread);
   void work(int thread);
   void stop();
 

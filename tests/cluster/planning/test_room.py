@@ -4,11 +4,11 @@ from moeray.cluster.planning import gpu_memory, room
 from moeray.cluster.planning.config import prepare
 from moeray.cluster.planning.room import Room
 from moeray.cluster.settings import Settings
-from moeray.cluster.status import Status
+from moeray.cluster.status import HeldGpu, Status
 from moeray.workers.errors import UserError
 from moeray.workers.machine.cards import Card
 from moeray.workers.machine.memory import NodeMemory
-from moeray.workers.planning.plan import GB
+from moeray.workers.planning.plan import CUDA_BYTES, GB
 
 
 @pytest.fixture(autouse=True)
@@ -29,11 +29,14 @@ def test_the_workers_that_a_plan_replaces_make_room_for_it(models):
     assert prepare(settings, running=running).memory == 9 * GB
 
 
-def test_and_on_their_gpus(monkeypatch):
+@pytest.mark.parametrize(
+    ("budget", "usable"), [(20.5, 21), (21.5, 21.5), (24, 21 + CUDA_BYTES / GB)]
+)
+def test_and_on_their_gpus(monkeypatch, budget, usable):
     monkeypatch.setattr(gpu_memory, "find_card", lambda _: Card("card", (8, 6), GB))
-    running = [Status(gpu_bytes=((1, 20 * GB),)), Status(gpu_bytes=((0, 7 * GB),))]
+    running = [Status(gpus=(HeldGpu(gpu, 20 * GB, int(budget * GB)),)) for gpu in (0, 1)]
     settings = Settings(model="m", device="cuda:1")
-    assert gpu_memory.usable_gpu_bytes(settings, True, running) == [21 * GB]
+    assert gpu_memory.usable_gpu_bytes(settings, True, running) == [pytest.approx(usable * GB)]
 
 
 def test_stated_memory_counts_up_to_what_the_host_has(models):

@@ -1,10 +1,14 @@
 """Steps that pause between layers, on a model whose layers take a second each."""
 
+import random
+
 import pytest
 
 from moeray.workers.engine.chunk_costs import USEFUL_PARTS, ChunkCosts
+from moeray.workers.engine.drafts.costs import FreeCosts
 from moeray.workers.engine.job import Job
 from moeray.workers.engine.scheduler import MOST_PAUSED, STREAMS_SHARE
+from tests.workers.engine.drafts.drafters import Oracle
 from tests.workers.engine.fakes import Driver, FakeModel, expected, prompt_of, request_of
 from tests.workers.engine.test_snapshots import RecurrentModel
 
@@ -64,6 +68,72 @@ def test_a_cancelled_step_gives_way_to_any_other_request(driver):
         driver.step()
     assert driver.model.now - began < 5 * (LAYERS + 1) and not driver.events["cancelled"]
     assert driver.run().stepper.stats().used_pages == 0
+
+
+def seconds_to_a_token(driver, request):
+    began = driver.model.now
+    driver.add(request)
+    while not driver.events[request.id]:
+        driver.step()
+    return driver.model.now - began
+
+
+def test_a_request_that_is_sent_again_takes_over_its_cancelled_steps_place():
+    driver, short = (
+        Driver(FakeModel(400, 20_000, layers=LAYERS)),
+        request_of("b", prompt_of(200, 2)),
+    )
+    driver.add(request_of("long", prompt_of(10_000, 1)))
+    job = driver.add(request_of("a", short.prompt))
+    driver.step()
+    driver.stepper.cancel(job)
+    assert seconds_to_a_token(driver, short) < 2.2 * LAYERS
+
+
+def test_cancelled_steps_do_not_keep_a_request_out():
+    driver = Driver(FakeModel(400, layers=LAYERS))
+    for seed in range(MOST_PAUSED):
+        job = driver.add(request_of(str(seed), prompt_of(1000, seed)))
+        driver.step()
+        driver.stepper.cancel(job)
+    assert seconds_to_a_token(driver, request_of("short", prompt_of(10, 9))) < LAYERS + 1
+
+
+@pytest.mark.parametrize("recurrent", [False, True])
+def test_drafts_cancels_and_shortages_between_layers_leave_no_trace(recurrent):
+    for seed in range(150):
+        rng, texts, jobs = random.Random(seed), {}, []
+        sizes = {"pages": rng.choice([10, 12, 40]), "step_tokens": rng.choice([128, 512])}
+        model = (RecurrentModel if recurrent else FakeModel)(**sizes, layers=4)
+        driver = Driver(model, drafter=Flickering(texts, rng))
+        driver.stepper.speculator.costs = FreeCosts()
+        for turn in range(30):
+            for n in range(rng.choice([0, 0, 0, 0, 1, 3])):
+                length = rng.choice([60, 129, 257, rng.randint(1, 260)])
+                request = request_of(f"{turn}.{n}", prompt_of(300, rng.randrange(4))[:length], 8)
+                texts[request.id] = [*request.prompt, *expected(request)]
+                jobs.append(driver.add(request))
+            if jobs and rng.random() < 0.08:
+                driver.stepper.cancel(rng.choice(jobs))
+            driver.step()
+        driver.run()
+        for job in jobs:
+            found = [*job.request.prompt, *driver.tokens(job.request.id)]
+            assert found == texts[job.request.id][: len(found)], seed
+        assert not any(event.error for events in driver.events.values() for event in events)
+        slots = driver.stepper.scheduler.slots
+        assert not slots or slots.pool.free == slots.pool.size, seed
+
+
+class Flickering(Oracle):
+    """Its drafts differ from one call to the next."""
+
+    def __init__(self, texts, rng):
+        super().__init__(texts)
+        self._rng = rng
+
+    def extend(self, drafts):
+        return {j: guess for j, guess in super().extend(drafts).items() if self._rng.random() < 0.7}
 
 
 def test_few_steps_are_paused_at_once():

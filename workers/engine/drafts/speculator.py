@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from moeray.workers.engine.batch import Chunk
+from moeray.workers.engine.batch import Batch, Chunk
 from moeray.workers.engine.drafts.acceptance import AcceptanceRates
 from moeray.workers.engine.drafts.costs import MOST_TOKENS, Costs
 from moeray.workers.engine.drafts.drafter import Drafter, Guess, Kept
@@ -60,10 +60,11 @@ class Speculator:
         self._doubted: set[Job] = set()
         self._probe_seconds, self._probing = 0.0, True
 
-    def propose(self, chunks: list[Chunk]) -> list[Chunk]:
-        """The same chunks, with drafts if they are all streams' and those are likely to pay."""
+    def propose(self, batch: Batch) -> list[Chunk]:
+        """Its chunks, with drafts if they are all streams' and those are likely to pay."""
+        chunks = batch.chunks
         self._drafts, room = [], self._most_tokens - len(chunks)
-        if room <= 0 or any(chunk.job.remaining > 1 for chunk in chunks):
+        if room <= 0 or batch.pauses or any(chunk.job.remaining > 1 for chunk in chunks):
             return chunks
         self._drafts = drafts = [self._begin(chunk.job, room) for chunk in chunks]
         if self.costs.stale:
