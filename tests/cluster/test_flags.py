@@ -234,7 +234,7 @@ def test_commands_that_serve_nobody_need_no_key(models, monkeypatch, capsys):
     for flags in ("--host 0.0.0.0", "--host 0.0.0.0 --api-key-file absent"):
         line = f"'{models.folder('v2')}' {flags}"
         run(f"plan {line}")
-        assert "Ceilings" in capsys.readouterr().out
+        assert "Projected" in capsys.readouterr().out
         run(f"bench {line}")
         with pytest.raises(UserError, match="Lower --depth"):
             run(f"verify {line} --depth 99999")

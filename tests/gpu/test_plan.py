@@ -113,7 +113,7 @@ def test_rates_follow_from_the_published_sizes(v3):
     hosts = Hosts(((128, 200e9), (128, 100e9)), 1e9)
     rates = Rates(v3, plan, Speeds(1, 1e20, 1e20, 1e20, 1e20, hosts))
     network = 58 * 2 * 2 * 4 * 7168 / 1e9  # nearly every token goes to both
-    assert 1 / rates.prefill(0).tokens_per_second == pytest.approx(network, rel=0.01)
+    assert rates.prefill(0).seconds["the network"] == pytest.approx(network, rel=0.01)
     reading = experts / 32 / 2 / 100e9
     assert 1 / rates.decode(0).tokens_per_second == pytest.approx(reading + network, rel=0.02)
 

@@ -63,6 +63,8 @@ def load_on_gpus(
     def connect(part: GpuDecoder, card: CardPlan) -> None:
         select(part.ops.device)
         experts, on_host = part.experts, layers_on_host(card)
+        if experts.mailbox:
+            experts.mailbox.attach()
         for layer, resident in experts.residents.items():
             if layer in plan.host_layers(spec):
                 resident.fetch(experts.ring, resident.held.tolist(), resident.held.tolist())

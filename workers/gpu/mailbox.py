@@ -37,7 +37,7 @@ class GpuMailbox:
     def polled(self) -> Iterator[None]:
         """One step, which must have finished by the end. Raises if any of its sums is void."""
         if self._workers.addresses != self._addresses:
-            self._attach()
+            self.attach()
         if not all(box.is_served() for box in self._boxes):
             raise ExpertsUnavailable("An expert worker has stopped.")
         for slot in self._slots:
@@ -70,7 +70,8 @@ class GpuMailbox:
             num_warps=1,
         )  # fmt: skip
 
-    def _attach(self) -> None:
+    def attach(self) -> None:
+        """Once the workers have loaded. It follows their restarts by itself."""
         addresses, client = list(self._workers.addresses), self._workers.client
         boxes = [Mailbox(address) for address in addresses]
         self._pinned = [Pinned(box.memory(client, LANE), self._device) for box in boxes]
