@@ -210,7 +210,8 @@ class Run:
         seed.set_result(b"verify")
         self._model = Narrowed(model, replace(model.capacity, **limits))
         store = DiskStore(folder, sys.maxsize) if folder else None
-        self.stepper = Stepper(self._model, store, seed, drafter=drafter)
+        # Its clock stands still, so that the machine's speed does not decide which path is taken.
+        self.stepper = Stepper(self._model, store, seed, None, 0, drafter, clock=lambda: 0.0)
         if self.stepper.speculator:
             self.stepper.speculator.costs = FreeCosts()
 

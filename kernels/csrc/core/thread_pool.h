@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <functional>
 #include <list>
+#include <mutex>
 #include <optional>
 #include <thread>
 #include <vector>
@@ -56,7 +57,10 @@ class ThreadPool {
   void rest();   // none are, and others need the cores
 
   // They last as long as the pool, whose threads may look at them at any time.
-  Twins& add_twins(size_t count) { return all_twins_.emplace_back(count); }
+  Twins& add_twins(size_t count) {
+    const std::lock_guard lock(adding_);
+    return all_twins_.emplace_back(count);
+  }
   // Rests, and every thread but the caller wakes the twin on its CPU.
   void hand_over(const Twins& twins);
   void wake_twin(const Twins& twins, int thread = 0);
@@ -111,6 +115,7 @@ class ThreadPool {
   int size_;
   Sleepers sleepers_;
   std::list<Twins> all_twins_;
+  std::mutex adding_;
   std::vector<Job>* simulated_ = nullptr;
   std::vector<Share> shares_;
   std::vector<std::thread> workers_;

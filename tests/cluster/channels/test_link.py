@@ -120,13 +120,20 @@ def test_the_secret_is_never_sent(monkeypatch):
 
 def test_a_grammar_that_is_slow_to_compile_holds_up_no_other_request(monkeypatch):
     (server, engine), compiled = silent_worker(0), threading.Event()
-    real = engine.submit
-    monkeypatch.setattr(engine, "submit", lambda r: (r.guidance and compiled.wait(30), real(r)))
+    real, begun = engine.submit, threading.Event()
+
+    def submit(request):
+        if request.guidance:
+            begun.set()
+            compiled.wait(30)
+        real(request)
+
+    monkeypatch.setattr(engine, "submit", submit)
 
     async def run():
         link = await LinkClient.connect(server.address)
         slow = asyncio.create_task(link.open(request_of("a", [1], guidance=Guidance("g")), True))
-        await asyncio.sleep(0)
+        await asyncio.to_thread(begun.wait, 30)
         await link.open(request_of("b", [1]), live=True)
         assert not slow.done()
         slow.cancel()

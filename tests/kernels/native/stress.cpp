@@ -87,7 +87,7 @@ void check_attention(Cpu& cpu) {
   const Batch batch{positions, owners, {table.data(), 1, 3, 3}};
   store(cpu, rows_of(cached), batch, cache);
   attend_grouped(cpu, Heads::dense(queries.data(), tokens, 4, 64), cache, batch, 1,
-                 Heads::dense(out.data(), tokens, 4, 64));
+                 Heads::dense(out.data(), tokens, 4, 64), {});
   for (size_t i = 0; i < out.size(); ++i)
     require(std::fabs(out[i] - i / kWidth / 2.f) < 1e-3, "attention");
 }

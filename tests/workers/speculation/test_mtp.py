@@ -68,7 +68,7 @@ def replies(driver):
 @pytest.mark.parametrize(("family", "kv_dtype"), [("v3", "bf16"), ("glm", "q8"), ("glm-5", "q8")])
 def test_drafts_are_accepted_and_change_neither_the_text_nor_a_page(saved, family, kv_dtype):
     """The pool is too small for all three, so one is preempted."""
-    folder, requests = saved(family), [greedy(str(n), n, 40, seed=n) for n in (1, 60, 120)]
+    folder, requests = saved(family), [greedy(str(n), n, 40, seed=n) for n in (2, 60, 120)]
     driver = drafting(load(folder, kv_dtype=kv_dtype, pages=5))
     jobs = [driver.add(request) for request in requests]
     stats = driver.run().stepper.stats()
