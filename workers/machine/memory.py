@@ -46,10 +46,11 @@ def zfs_cache_bytes(arc: Path = ARC_STATS) -> int:
 
 def node_memory(sysfs: Path = Path("/sys"), arc: Path = ARC_STATS) -> dict[int, NodeMemory]:
     nodes, paths = {}, list(sysfs.glob("devices/system/node/node[0-9]*/meminfo"))
+    zfs_cache = zfs_cache_bytes(arc)
     for path in paths:
         rows = [line.split() for line in path.read_text().splitlines() if line.endswith("kB")]
         sizes = {name.rstrip(":"): int(kib) << 10 for _, _, name, kib, _ in rows}
-        free = sum(sizes.get(name, 0) for name in RECLAIMABLE) + zfs_cache_bytes(arc) // len(paths)
+        free = sum(sizes.get(name, 0) for name in RECLAIMABLE) + zfs_cache // len(paths)
         available = min(free, sizes["MemTotal"])
         nodes[int(path.parent.name.removeprefix("node"))] = NodeMemory(sizes["MemTotal"], available)
     return nodes
