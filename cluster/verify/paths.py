@@ -199,6 +199,7 @@ class Run:
         model: Model,
         folder: Path | None = None,
         drafter: Drafter | None = None,
+        recovery: float = 0,
         **limits: Any,
     ) -> None:
         blank = {name: np.zeros_like(array) for name, array in model.read_page(0).items()}
@@ -211,7 +212,7 @@ class Run:
         self._model = Narrowed(model, replace(model.capacity, **limits))
         store = DiskStore(folder, sys.maxsize) if folder else None
         # Its clock stands still, so that the machine's speed does not decide which path is taken.
-        self.stepper = Stepper(self._model, store, seed, None, 0, drafter, clock=lambda: 0.0)
+        self.stepper = Stepper(self._model, store, seed, None, recovery, drafter, clock=lambda: 0.0)
         if self.stepper.speculator:
             self.stepper.speculator.costs = FreeCosts()
 

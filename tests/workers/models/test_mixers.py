@@ -140,7 +140,7 @@ def test_a_void_step_leaves_no_trace(recurrent):
             raise ExpertsUnavailable("down")
         return result
 
-    model.forward, run = failing, paths.Run(model, step_tokens=50)
+    model.forward, run = failing, paths.Run(model, recovery=1, step_tokens=50)
     for _ in range(2):
         assert np.array_equal(expected, run.answer(SCRIPT))
     assert run.stepper.stats().voided_steps > 20
