@@ -65,9 +65,9 @@ class Parts:
             (stacks.down, self._inner, self._parts, None),
         ):
             if len(x) > VECTOR_TOKENS:
-                multiply_matrices(
-                    stack, x, out, activation, Groups(members, self._starts, self._pairs)
-                )
+                each = cdiv(len(self._pairs), len(self._starts) - 1)
+                groups = Groups(members, self._starts, self._pairs, each)
+                multiply_matrices(stack, x, out, activation, groups)
             else:
                 assert slots is not None
                 multiply_vectors(stack, x, out, activation, Choices(self._ids, slots))

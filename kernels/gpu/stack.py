@@ -67,6 +67,7 @@ class Groups:
     members: Tensor  # [matrices] int32: the expert that each matrix holds, or -1
     starts: Tensor  # [experts + 1], into `pairs`
     pairs: Tensor  # token * lanes + lane, ordered by expert
+    each: int  # about how many pairs a matrix has
 
 
 def multiply(stack: Stack, x: Tensor, out: Tensor, activation: Activation | None = None) -> None:
@@ -112,7 +113,7 @@ def multiply_matrices(
     groups: Groups | None = None,
 ) -> None:
     tokens, lanes = out.shape[:2]
-    each = tokens if groups is None else triton.cdiv(len(groups.pairs), len(groups.starts) - 1)
+    each = tokens if groups is None else groups.each
     rows, tile_tokens, columns, warps = matrix_tiles(stack, each)
     matrices = lanes if groups is None else len(groups.members)
     products.matrix_product[
