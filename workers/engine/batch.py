@@ -15,6 +15,10 @@ class Chunk:
     draft: Sequence[int] = ()  # guesses that are computed after a stream's token
 
     @property
+    def tokens(self) -> int:
+        return self.stop - self.start
+
+    @property
     def end(self) -> int:
         return self.stop + len(self.draft)
 

@@ -19,6 +19,7 @@ from moeray.workers.models.step import Capacity
 STREAMS_SHARE = 0.25  # of the time, while there are prompts to compute
 JOINING_WORK = 33  # prompts with no more than this left share the streams' step
 MOST_PAUSED = 4  # steps, each of which keeps a copy of its residual
+MOST_LONG = 2  # of those
 
 
 class Scheduler:
@@ -36,6 +37,7 @@ class Scheduler:
         self.costs = ChunkCosts(layers)
         self.preemptions = 0
         self._step_tokens, self._step_logits = capacity.step_tokens, capacity.step_logits
+        self._long_step_tokens = capacity.long_step_tokens
         self.max_spans = min(capacity.step_spans, capacity.step_logits, capacity.step_tokens)
         self.max_running = self.max_spans
         self.slots = SlotPool(capacity.slots) if has_slots else None
@@ -113,7 +115,7 @@ class Scheduler:
         self.drop(batch)
         if batch.pauses and len(batch.chunks) == 1:
             [chunk] = batch.chunks
-            self.costs.measure(chunk.job, chunk.stop - chunk.start, batch.seconds)
+            self.costs.measure(chunk.job, chunk.tokens, batch.seconds)
 
     def drop(self, batch: Batch) -> None:
         if batch in self.paused:
@@ -246,7 +248,10 @@ class Scheduler:
             if self._would_repeat(job, under_way + chunks):
                 continue
             most = self._step_tokens - streams
-            most = self.costs.beside_streams(job, most) if beside_streams else most
+            if not (chunks or streams) and self._takes_long_step(job):
+                most = self._long_step_tokens
+            elif beside_streams:
+                most = self.costs.beside_streams(job, most)
             count = min(job.remaining, most - tokens)
             if count <= 0 or (
                 chunks and (count < job.remaining or work + job.work_left > self._step_tokens)
@@ -261,6 +266,12 @@ class Scheduler:
                 spare_logits -= chunks[-1].logits - 1
                 tokens, work = tokens + count, work + job.work_left
         return chunks
+
+    def _takes_long_step(self, job: Job) -> bool:
+        """Streams do not shorten one: its cost is mostly fixed, and it pauses at every layer."""
+        long = [b for b in self.paused if b.chunks[0].tokens > self._step_tokens]
+        fitting = min(job.remaining, self._long_step_tokens)
+        return fitting > self._step_tokens and not job.unscored and len(long) < MOST_LONG
 
     def _would_repeat(self, job: Job, chunks: Sequence[Chunk]) -> bool:
         """Whether those compute what the job needs next, and could then reuse."""

@@ -108,7 +108,7 @@ class Stepper:
             return self._fault(batch.chunks, error)
         self._lost_at = None
         if logits is None:
-            return []
+            return self._progress_of(batch)
         self._faults = 0
         self._totals.steps += 1
         scheduler.finish(batch)
@@ -164,6 +164,17 @@ class Stepper:
         self._totals.step_seconds += self._last_seconds
         self.scheduler.measure(batch, self._last_seconds)
         return logits
+
+    def _progress_of(self, batch: Batch) -> list[Event]:
+        """A long step can take minutes, so its layers count as a share of its tokens."""
+        assert batch.progress
+        chunk, model = batch.chunks[0], self._model
+        job, share = chunk.job, batch.progress.layer / model.spec.main_layers
+        if chunk.tokens <= model.capacity.step_tokens or job.cancelled:
+            return []
+        done = chunk.start + int(share * chunk.tokens)
+        event = Event(job.request.id, cached_tokens=job.cached_tokens, computed=done)
+        return [event] if job.request.reports_progress else []
 
     def _hand_over_snapshots(self) -> None:
         if slots := self.scheduler.slots:

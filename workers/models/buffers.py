@@ -73,6 +73,20 @@ def _decoder_buffers(spec: ModelSpec) -> dict[str, Buffer]:
     }
 
 
+def carried_buffers(spec: ModelSpec) -> dict[str, Buffer]:
+    """What a layer leaves for later ones."""
+    buffers = [_decoder_buffers(spec), *(mixer.buffers() for mixer in set(spec.mixers))]
+    named = sorted((pair for own in buffers for pair in own.items()), key=lambda p: p[1].width)
+    return {name: buffer for name, buffer in named if buffer.carried and buffer.width}
+
+
+def lasting_buffers(spec: ModelSpec) -> dict[str, Buffer]:
+    """Those, and what a layer still needs once its routed experts have answered."""
+    own = _decoder_buffers(spec)
+    waiting = (name for name in ("write_gates", "expert_ids", "expert_weights") if own[name].width)
+    return carried_buffers(spec) | {name: own[name] for name in waiting}
+
+
 def _stream_widths(spec: ModelSpec) -> tuple[int, int, int]:
     if isinstance(streams := spec.streams, HyperConnections):
         return PANEL_ROWS * streams.parts(spec.hidden), 0, streams.weights
@@ -124,13 +138,9 @@ class Workspace:
             (name, dtype): ops.zeros((tokens, width), dtype)
             for (name, dtype), width in _mixer_widths(spec).items()
         }
-        carried = {n: self._per_token[n] for n, b in _decoder_buffers(spec).items() if b.carried}
-        self._carried = carried | {
-            name: self._for_mixers[name, buffer.dtype]
-            for mixer in set(spec.mixers)
-            for name, buffer in mixer.buffers().items()
-            if buffer.carried and buffer.width
-        }
+        named = {name: tensor for (name, _), tensor in self._for_mixers.items()} | self._per_token
+        self.lasting = {name: named[name] for name in lasting_buffers(spec)}
+        self._carried = {name: named[name] for name in carried_buffers(spec)}
         self.paused: Progress | None = None  # the step whose values it holds for a later layer
         self._ropes = [
             (rope, RotaryEmbedding(rope), ops.zeros((tokens, rope.dims))) for rope in _ropes(spec)

@@ -7,7 +7,7 @@ from itertools import zip_longest
 import numpy as np
 from numpy.typing import NDArray
 
-from moeray.kernels.ops import Ops
+from moeray.kernels.ops import Ops, Weights
 from moeray.workers.models.buffers import Buffers, Workspace
 from moeray.workers.models.experts import Experts
 from moeray.workers.models.layer import Layer
@@ -38,6 +38,7 @@ class Decoder:
         overlap: bool = False,
         held: range | None = None,
         counters: Callable[[], dict[str, float]] = dict,
+        embedding: Weights | None = None,
     ) -> None:
         self.spec = spec = weights.spec
         self.capacity = capacity
@@ -47,7 +48,7 @@ class Decoder:
         self.held = held = held or range(spec.layers)
         begins, ends = held.start == 0, held.stop == spec.layers
         drafts = spec.mtp and ends
-        self._embedding = weights.matrix("token_embd") if begins or drafts else None
+        self._embedding = embedding or (weights.matrix("token_embd") if begins or drafts else None)
         if ends:
             tied = self._embedding if weights.tied_head else None
             self._last, self._head = (
@@ -85,12 +86,7 @@ class Decoder:
         ops, workspace, last = self.ops, self.workspace, max(self._layers) + 1
         run = range(progress.layer, min(progress.layer + layers, last))
         spans, tokens = progress.spans, sum(len(span.tokens) for span in progress.spans)
-        for span in spans if run.start == self.held.start else ():
-            if span.source is not None:
-                self._slots.copy(span.source, span.slot)
-        for layer, ngrams in self._ngrams.items():
-            if layer in run:
-                ops.write(ngrams.look_up(spans), workspace.ngrams(tokens)[:, ngrams.columns])
+        self.prepare(spans, run)
         spans = self.as_run(spans)
         parts = workspace.resume(progress, spans, 2 if tokens >= self.overlap_from else 1)
 
@@ -110,7 +106,20 @@ class Decoder:
                 workspace.vacate()
             ops.read(parts[0].tokens)  # so that a GPU's time counts as this turn's
             return None
-        logits = ops.read(workspace.logits(sum(rows)))
+        return self.read_logits(sum(rows))
+
+    def prepare(self, spans: Sequence[Span], run: range) -> None:
+        """The host's share of those layers."""
+        for span in spans if run.start == self.held.start else ():
+            if span.source is not None:
+                self._slots.copy(span.source, span.slot)
+        for layer, ngrams in self._ngrams.items():
+            if layer in run:
+                rows = ngrams.look_up(spans)
+                self.ops.write(rows, self.workspace.ngrams(len(rows))[:, ngrams.columns])
+
+    def read_logits(self, rows: int) -> NDArray[np.float32]:
+        logits = self.ops.read(self.workspace.logits(rows))
         if self.spec.logit_scale != 1:
             logits *= self.spec.logit_scale
         return logits

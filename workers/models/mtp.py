@@ -57,6 +57,7 @@ class MtpLayer:
         self._ops = ops = weights.ops
         self._pages = [state[name] for name in spec.mixers[-1].paged_arrays()]
         self.uses_slots = bool(spec.mixers[-1].sequence_arrays())
+        self.step_tokens = capacity.step_tokens
         self._spares_from, self._shared = capacity.pages, shared
         self._layer = Layer(weights, spec.main_layers, state)
         own = weights.layer(spec.main_layers)

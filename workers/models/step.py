@@ -57,6 +57,8 @@ class Capacity:
     step_logits: int = 64
     kv_dtype: KvDtype = "bf16"
     slots: int = 12  # if the model has sequence state
+    # A step of one span may have this many, if they are more. It then goes a layer at a time.
+    long_step_tokens: int = 0
 
     @property
     def sequence_pages(self) -> int:

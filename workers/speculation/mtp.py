@@ -21,8 +21,9 @@ class MtpDrafter:
         self._latest: dict[Job, Kept] = {}
 
     def follow(self, kept: Sequence[Kept], seconds: float) -> None:
-        if kept:
-            self._latest.update({k.job: k for k in kept})
+        self._latest.update({k.job: k for k in kept})
+        # A long step has had each of its chunks followed, while that was in the buffers.
+        if kept and kept[0].stop - kept[0].start <= self._layer.step_tokens:
             spans = [self._span(k.job, k.job.tokens[k.start : k.stop], k.start, k) for k in kept]
             self._layer.follow(spans, [k.row for k in kept])
 
