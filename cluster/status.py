@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from moeray.cluster.placement import Member
+from moeray.kernels.gpu.backend import Backend
 
 State = Literal["starting", "loading", "ready", "draining", "silent", "failed", "down"]
 
@@ -46,6 +47,7 @@ class Status:
     numa_bound: bool = False
     resident_bytes: int | None = None
     gpus: tuple[HeldGpu, ...] = ()
+    attention: tuple[Backend, ...] = ()  # on its GPUs
     notices: tuple[str, ...] = ()  # what to change on its host
     warnings: tuple[str, ...] = ()  # the latest that it has logged
     last_exit: str | None = None  # why the process before this one ended, if nobody asked it to

@@ -19,6 +19,7 @@ from moeray.cluster.cache.prefix import Prefix
 from moeray.cluster.cli import app
 from moeray.cluster.settings import NODE_LABEL, Settings
 from moeray.cluster.status import Status
+from moeray.kernels.gpu.backend import Backend
 from moeray.workers.engine.messages import Stats
 from tests.cluster.cache.served import CachingServer
 from tests.workers.engine.fakes import FakeModel
@@ -141,7 +142,7 @@ def stored(server, folder):
 
 
 def answers(server):
-    server.statuses["cache"] = Status("loading")
+    server.statuses["cache"] = Status("loading", attention=(Backend("triton", ""),))
     get, post, name = server.http.get, server.http.post, {"name": "a"}
     responses = {
         "/health": get("/health"),

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any, ClassVar, Literal, TypeAlias
 
 from moeray.kernels.activation import SWIGLU, Activation
+from moeray.kernels.gpu.backend import AttentionKind, only_in_triton
 
 Precision: TypeAlias = Literal["any", "q8", "exact"]  # the coarsest that --quantize may choose
 Scoring: TypeAlias = Literal["softmax", "sigmoid", "sqrtsoftplus"]
@@ -138,9 +139,14 @@ class MixerSpec(ABC):
         """Of weights that it derives for the CPU's kernels."""
         return 0
 
+    def gpu_attention(self) -> AttentionKind | None:
+        """What decides its kernels there, if it is attention."""
+        return None
+
     def planned_on_gpu(self) -> bool:
         """Whether FlashInfer keeps a schedule for it."""
-        return False
+        kind = self.gpu_attention()
+        return kind is not None and not only_in_triton(kind)
 
     def gpu_scratch_bytes(self, step_tokens: int, context: int) -> int:
         return 0
@@ -301,6 +307,10 @@ class ModelSpec:
     def defers(self, layer: int) -> bool:
         """The last layer has none after it for late experts to join."""
         return bool(self.routing.deferred) and self.dense_layers <= layer < self.main_layers - 1
+
+    @property
+    def attention_kinds(self) -> list[AttentionKind]:
+        return list(dict.fromkeys(filter(None, (mixer.gpu_attention() for mixer in self.mixers))))
 
     @cached_property
     def has_sequence_state(self) -> bool:

@@ -59,14 +59,23 @@ def _describe(report: Report) -> dict[str, Any]:
         "state": status.state,
         "progress": status.progress,
         "restarts": status.restarts,
-        "error": error and error.encode(errors="replace").decode(),
+        "error": error and _text(error),
         "last_exit": status.last_exit,
         "warnings": status.warnings,
         "cpus": status.cpus or member.cpus,
         "numa_node": status.numa_node if status.cpus else member.numa_node,
         "numa_bound": status.numa_bound,
         "isa": status.isa,
+        "attention": [
+            {"kernels": each.kernels, "reason": _text(each.reason), "remedy": each.remedy}
+            for each in status.attention
+        ],
         "resident_bytes": status.resident_bytes,
         "experts": sorted(status.share.held) if status.share else None,
-        "notices": [notice.encode(errors="replace").decode() for notice in status.notices],
+        "notices": [_text(notice) for notice in status.notices],
     }
+
+
+def _text(message: str) -> str:
+    """A path in it may hold bytes that are no text."""
+    return message.encode(errors="replace").decode()

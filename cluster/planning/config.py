@@ -1,7 +1,7 @@
 """From settings to all that the workers are given."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -9,7 +9,12 @@ from pathlib import Path
 from moeray.cluster.api.model import Defaults, ModelCard
 from moeray.cluster.placement import Placement, place
 from moeray.cluster.planning.conflicts import require_compatible
-from moeray.cluster.planning.gpu_memory import gpu_nodes, usable_gpu_bytes
+from moeray.cluster.planning.gpu_memory import (
+    find_cards,
+    gpu_nodes,
+    require_gpu_flags_agree,
+    usable_gpu_bytes,
+)
 from moeray.cluster.planning.notices import (
     host_notices,
     model_notices,
@@ -22,6 +27,8 @@ from moeray.cluster.saved_text import read_file
 from moeray.cluster.settings import Settings
 from moeray.cluster.status import Status
 from moeray.cluster.text import ChatTemplate, Tokenizer
+from moeray.kernels.gpu.backend import Backend, choose_backend
+from moeray.kernels.gpu.toolchain import Architecture
 from moeray.workers.checkpoints.checkpoint import Checkpoint, is_routed
 from moeray.workers.checkpoints.gguf_model import model_name
 from moeray.workers.checkpoints.hub import Fetch, fetch_whole, resolve
@@ -32,9 +39,11 @@ from moeray.workers.engine.context_shift import ContextShift
 from moeray.workers.errors import UserError
 from moeray.workers.experts.shard import require_experts
 from moeray.workers.experts.slices import is_even
+from moeray.workers.machine.cards import Card
 from moeray.workers.machine.topology import Topology, discover
 from moeray.workers.planning.plan import Plan
 from moeray.workers.planning.planner import make_plan
+from moeray.workers.spec import ModelSpec
 from moeray.workers.speculation.vocabulary import require_same_tokens
 
 
@@ -49,6 +58,7 @@ class ServerConfig:
     draft: Checkpoint | None
     memory: int  # that it may use
     gpu_bytes: list[int]
+    attention: tuple[Backend, ...]  # on the GPUs
 
     def replan(self, checkpoint: Checkpoint, settings: Settings) -> Plan:
         return _plan(settings, checkpoint, self.draft, self.placement, self.gpu_bytes, self.memory)
@@ -99,7 +109,10 @@ def prepare(
             config = again(fetch=headers)
         return again(fetch=fetch_whole) if headers.repos else config
     require_compatible(settings)
-    gpu_bytes = usable_gpu_bytes(settings, find_gpus, running)
+    require_gpu_flags_agree(settings)
+    cards = find_cards(settings) if find_gpus else {}
+    cards_here = cards if memory is None else {}
+    gpu_bytes = usable_gpu_bytes(settings, cards, running)
     chat_template = _read_template(settings.chat_template)
     mtp = settings.speculate == "mtp"
     trained, vocabulary = open_checkpoint(resolve(settings.model, fetch, mtp), mtp)
@@ -117,7 +130,7 @@ def prepare(
         attention_workers=len(settings.gpus) or settings.attention_workers,
         expert_workers=settings.expert_workers if holds_experts else 0,
         cache=settings.cache_size != 0,
-        gpu_nodes=gpu_nodes(settings, find_gpus and memory is None),
+        gpu_nodes=gpu_nodes(settings, cards_here),
         # Under --deterministic the count of slices is in the prefix cache's keys.
         is_even=lambda count: settings.deterministic or is_even(checkpoint, count),
     )
@@ -160,9 +173,22 @@ def prepare(
         draft,
         room.available,
         gpu_bytes,
+        _attention(checkpoint.spec, plan, cards_here),
     )
     require_room_on_nodes(placement, config.ram_bytes(), room.nodes)
     return config
+
+
+def _attention(spec: ModelSpec, plan: Plan, cards: Mapping[int, Card]) -> tuple[Backend, ...]:
+    """Without `cards`, for another host."""
+    kinds = spec.attention_kinds if plan.cards else []
+    architectures: list[Architecture | None] = [card.architecture for card in cards.values()]
+    found = (
+        choose_backend(kind, plan.capacity.kv_dtype, architecture)
+        for kind in kinds
+        for architecture in architectures or [None]
+    )
+    return tuple(dict.fromkeys(found))
 
 
 def _defaults(settings: Settings) -> Defaults:

@@ -49,6 +49,9 @@ def summarize(config: ServerConfig, numbered_cpus: bool = True) -> str:
         rows[member.name] = _NEXT_LINE.join(lines)
     for member in placement.of("expert"):
         rows[member.name] = f"{_where(member, numbered_cpus)}: {ram[member.name] / GB:.1f} GB"
+    if config.attention:
+        sentences = [text for each in config.attention for text in (each.reason, each.remedy)]
+        rows["kernels"] = _printable(_NEXT_LINE.join(filter(None, sentences)))
     if table := config.checkpoint.table:
         rows["n-gram table"] = f"{sum(s.nbytes for s in table) / GB:.1f} GB, read from the disk"
     if draft := config.draft:

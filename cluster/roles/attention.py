@@ -2,7 +2,9 @@
 
 import asyncio
 import dataclasses
+from collections.abc import Callable
 from concurrent.futures import Future, wait
+from functools import partial
 
 from moeray.cluster.cache.export import PageForm
 from moeray.cluster.channels.cache_client import CacheClient
@@ -15,6 +17,7 @@ from moeray.cluster.roles.worker import FLUSH_SECONDS, Worker, until
 from moeray.cluster.settings import Settings
 from moeray.cluster.status import HeldGpu, Status
 from moeray.kernels.cpu import ThreadPool
+from moeray.kernels.gpu.backend import Backend
 from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.vocabulary import Vocabulary
 from moeray.workers.engine.engine import Engine
@@ -23,6 +26,7 @@ from moeray.workers.engine.store.fingerprint import start_key_seed
 from moeray.workers.experts.tcp.client import Table
 from moeray.workers.experts.workers import ExpertWorkers
 from moeray.workers.load import load_drafter, load_model
+from moeray.workers.models.backends import attention_backends
 from moeray.workers.models.slots import snapshot_bytes
 from moeray.workers.planning.plan import Plan
 from moeray.workers.speculation.ngram import NgramDrafter
@@ -49,6 +53,7 @@ class AttentionWorker(Worker):
         self._engine: Engine | None = None
         self._store: CacheClient | None = None
         self._seed: Future[bytes] | None = None
+        self._backends: Callable[[], tuple[Backend, ...]] = tuple
 
     def start(self) -> None:
         settings, member, store = self._settings, self.member, None
@@ -78,6 +83,7 @@ class AttentionWorker(Worker):
         drafter = load_drafter(model, self._draft, self._plan, threads, gpus, self.count_loaded)
         drafter = drafter or (NgramDrafter() if settings.speculate == "ngram" else None)
         self._model_counters = model.counters
+        self._backends = partial(attention_backends, model)  # a first step may yet change them
         self._any_page = model.read_page(0)
         link = LinkServer(self.host, self.member.name)
         self._workers = workers
@@ -116,7 +122,7 @@ class AttentionWorker(Worker):
     def status(self) -> Status:
         if self._engine and (failure := self._engine.stats().failure):
             self.update(state="failed", error=failure)
-        return super().status()
+        return dataclasses.replace(super().status(), attention=self._backends())
 
     def counters(self) -> dict[str, float]:
         assert self._engine

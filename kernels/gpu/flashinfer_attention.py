@@ -1,4 +1,4 @@
-"""FlashInfer's paged wrappers over our page table."""
+"""FlashInfer's paged wrappers over our page table, for the shapes that backend.py lets through."""
 
 import os
 import sysconfig
@@ -47,9 +47,6 @@ def reserve(batch: Batch) -> list[Tensor]:
 
 class Latent:
     def __init__(self, heads: Heads, batch: Batch, workspace: Tensor, replayed: bool) -> None:
-        # At some lengths, the kernel's tiles drop a key of a token whose heads they split.
-        if 128 % heads.count:
-            raise ValueError(f"it needs a head count that divides 128, not {heads.count}")
         self._heads, self._page_table = heads, batch.page_table
         hopper = torch.cuda.get_device_capability(workspace.device) == (9, 0)
         self._wrapper = flashinfer.mla.BatchMLAPagedAttentionWrapper(
@@ -81,8 +78,6 @@ class Latent:
 
 class Grouped:
     def __init__(self, heads: Heads, batch: Batch, workspace: Tensor, replayed: bool) -> None:
-        if heads.value_dims not in (64, 128, 256):
-            raise ValueError(f"it needs heads of 64, 128 or 256 values, not {heads.value_dims}")
         self._heads, self._page_table = heads, batch.page_table
         self._wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(
             workspace, "NHD", replayed, *(reserve(batch) if replayed else ()), backend="fa2"

@@ -88,21 +88,17 @@ def test_one_graph_serves_every_length(cuda, heads, kernels, random):
 @pytest.mark.parametrize(
     ("heads", "kv_dtype", "cause"),
     [
-        (LATENT, "bf16", "import of flashinfer"),
+        (LATENT, "bf16", "FlashInfer is not installed"),
         (ODD_LATENT, "bf16", "divides 128, not 20"),
         (LATENT, "q8", "--kv-dtype q8"),
     ],
     ids=["absent", "refuses", "q8"],
 )
-@pytest.mark.tools
 def test_the_fallback_is_announced_once(
     device, heads, kv_dtype, cause, random, monkeypatch, caplog
 ):
-    if "import" in cause:
+    if "installed" in cause:
         monkeypatch.setitem(sys.modules, "flashinfer", None)
-        monkeypatch.delitem(sys.modules, "moeray.kernels.gpu.flashinfer_attention", raising=False)
-    elif heads is ODD_LATENT:
-        pytest.importorskip("flashinfer")
     ops = CudaOps(device, 0, graph_tokens=0)
     with caplog.at_level(logging.WARNING, "moeray"):
         for _ in range(2):

@@ -103,8 +103,10 @@ def module(monkeypatch):
 
 def planned(heads, cache, batch, lengths, replayed):
     maker = AttentionMaker(CPU, flashinfer=True)
-    maker._settled[heads] = "flashinfer"  # so that a refusal is raised
-    return maker.planned(heads, cache, batch, lengths, replayed)
+    with mock.patch("moeray.kernels.gpu.backend.obstacle_for", return_value=None):  # such as nvcc
+        attention = maker.planned(heads, cache, batch, lengths, replayed)
+    assert maker.kernels == "flashinfer"  # or the log has its refusal
+    return attention
 
 
 @pytest.mark.parametrize("lengths", [DECODE, MIXED], ids=["decode", "mixed"])

@@ -178,7 +178,10 @@ def test_the_command_plans_for_the_cpu(moeray, tiny):
         ("--memory 8GB --cores 1 --numa-nodes 2", "Raise --cores"),
         ("--expert-host 8GB:0", "--expert-host, its nodes"),
         ("--gpu-memory 100MB", "on the GPU, but 0.1 GB is available"),
-        ("--device cuda:99", "no cuda:99" if torch.version.cuda else "built without CUDA"),
+        (
+            "--device cuda:99",
+            "no cuda:99|No NVIDIA driver" if torch.version.cuda else "built without CUDA",
+        ),
     ],
 )
 def test_bad_settings_are_refused(moeray, tiny, flags, message):

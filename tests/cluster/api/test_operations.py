@@ -7,6 +7,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from moeray.cluster.planning.config import prepare
 from moeray.cluster.settings import Settings
 from moeray.cluster.status import Status
+from moeray.kernels.gpu.backend import Backend
 from tests.cluster.scripted import CARD, ScriptedServer, eventually, openai_client
 
 
@@ -40,6 +41,13 @@ def test_cluster_keeps_a_workers_address_secret(scripted):
     response = scripted.http.get("/cluster")
     assert response.json()["workers"][1]["pid"] == 7
     assert "sesame" not in response.text
+
+
+def test_cluster_says_which_attention_runs(scripted):
+    backend = Backend("triton", "No /caf\udce9/nvcc.", "Install it.", fallback=True)
+    scripted.statuses["attention"] = Status("ready", attention=(backend,))
+    shown = scripted.http.get("/cluster").json()["workers"][1]["attention"]
+    assert shown == [{"kernels": "triton", "reason": "No /caf?/nvcc.", "remedy": "Install it."}]
 
 
 def test_metrics_count_requests():

@@ -32,11 +32,11 @@ def test_the_workers_that_a_plan_replaces_make_room_for_it(models):
 @pytest.mark.parametrize(
     ("budget", "usable"), [(20.5, 21), (21.5, 21.5), (24, 21 + CUDA_BYTES / GB)]
 )
-def test_and_on_their_gpus(monkeypatch, budget, usable):
-    monkeypatch.setattr(gpu_memory, "find_card", lambda _: Card("card", (8, 6), GB))
+def test_and_on_their_gpus(budget, usable):
+    cards = {1: Card("card", (8, 6), GB)}
     running = [Status(gpus=(HeldGpu(gpu, 20 * GB, int(budget * GB)),)) for gpu in (0, 1)]
     settings = Settings(model="m", device="cuda:1")
-    assert gpu_memory.usable_gpu_bytes(settings, True, running) == [pytest.approx(usable * GB)]
+    assert gpu_memory.usable_gpu_bytes(settings, cards, running) == [pytest.approx(usable * GB)]
 
 
 def test_stated_memory_counts_up_to_what_the_host_has(models):

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from moeray.kernels.gpu.backend import AttentionKind
 from moeray.kernels.ops import PAGE_TOKENS, CompressedRows, Ops, SlidingWindow, Tensor
 from moeray.workers.models.mixers.compressor import Compressor, CompressorSpec
 from moeray.workers.models.mixers.mixer import (
@@ -118,6 +119,9 @@ class CompressedSpec(MixerSpec):
         for compressor in self.compressors.values():
             arrays |= compressor.sequence_arrays()
         return arrays
+
+    def gpu_attention(self) -> AttentionKind:
+        return "a sliding window"
 
     def source_layer(self) -> int | None:
         return self.source

@@ -6,6 +6,7 @@ from typing import ClassVar, Literal, TypeAlias, TypeVar
 
 import numpy as np
 
+from moeray.kernels.gpu.backend import AttentionKind, HeadShape
 from moeray.kernels.ops import Ops, Tensor
 from moeray.workers.models.mixers.mixer import Mixer, MixerBuffers, by_head, unsupported_heads
 from moeray.workers.models.rope import rope_facts
@@ -102,8 +103,8 @@ class GroupedSpec(MixerSpec):
     def operations(self, depth: int, expanded: bool = False) -> int:
         return 4 * depth * self.heads * self.head_dims
 
-    def planned_on_gpu(self) -> bool:
-        return not self.sinks
+    def gpu_attention(self) -> AttentionKind:
+        return "sinks" if self.sinks else HeadShape(self.heads, self.head_dims)
 
     def gpu_scratch_bytes(self, step_tokens: int, context: int) -> int:
         return 4 * (step_tokens + 1) * self.heads * self.head_dims

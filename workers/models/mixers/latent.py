@@ -7,6 +7,7 @@ from typing import ClassVar, TypeVar
 
 import numpy as np
 
+from moeray.kernels.gpu.backend import AttentionKind, HeadShape
 from moeray.kernels.matrix import packed_bytes
 from moeray.kernels.ops import PAGE_TOKENS, LatentMatrices, Ops, Tensor
 from moeray.workers.models.mixers.mixer import (
@@ -125,8 +126,8 @@ class LatentSpec(MixerSpec):
     def cpu_only_bytes(self) -> int:
         return packed_bytes("BF16", self.expanded_dims, self.kv_rank)
 
-    def planned_on_gpu(self) -> bool:
-        return bool(self.rope.dims)
+    def gpu_attention(self) -> AttentionKind:
+        return HeadShape(self.heads, self.kv_rank, self.rope.dims)
 
     def gpu_scratch_bytes(self, step_tokens: int, context: int) -> int:
         # Expanding takes its matrix, some keys, and a number for each query.

@@ -6,6 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from moeray.kernels.gpu.backend import AttentionKind
 from moeray.kernels.ops import RING_ROWS, Ops, Tensor
 from moeray.workers.models.mixers.grouped import GroupedAttention, GroupedSpec
 from moeray.workers.models.mixers.mixer import MixerBuffers, by_head
@@ -53,8 +54,8 @@ class PooledSpec(GroupedSpec):
         "indexer.qk_proj": ("indexer.q_proj", "indexer.k_proj"),
     }
 
-    def planned_on_gpu(self) -> bool:
-        return False
+    def gpu_attention(self) -> AttentionKind:
+        return "an indexer"
 
     @property
     def key_rope(self) -> Rope:

@@ -3,6 +3,7 @@
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from moeray.kernels.gpu.backend import AttentionKind
 from moeray.kernels.ops import Ops, Tensor
 from moeray.workers.models.mixers.latent import LatentAttention, LatentSpec
 from moeray.workers.models.mixers.mixer import MixerBuffers, by_head, ring_array
@@ -21,8 +22,8 @@ class PooledLatentSpec(LatentSpec):
 
     indexer: PooledIndexerSpec = field(kw_only=True)
 
-    def planned_on_gpu(self) -> bool:
-        return False
+    def gpu_attention(self) -> AttentionKind:
+        return "an indexer"
 
     def tensors(self, hidden: int, found: Container[str]) -> dict[str, Weight]:
         heads, dims = self.indexer.heads, self.indexer.dims

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from moeray.kernels.gpu.backend import AttentionKind
 from moeray.kernels.ops import Ops, SlidingWindow, Tensor
 from moeray.workers.models.mixers.grouped import GroupedAttention, GroupedSpec
 from moeray.workers.models.mixers.mixer import MixerBuffers, ring_array
@@ -24,6 +25,9 @@ class SlidingSpec(GroupedSpec):
 
     def operations(self, depth: int, expanded: bool = False) -> int:
         return super().operations(min(depth, self.window))
+
+    def gpu_attention(self) -> AttentionKind:
+        return "a sliding window"
 
 
 class SlidingAttention(GroupedAttention[SlidingSpec]):

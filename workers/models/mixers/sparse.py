@@ -4,6 +4,7 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
+from moeray.kernels.gpu.backend import AttentionKind
 from moeray.kernels.gpu.limits import GRAPH_TOKENS
 from moeray.kernels.ops import Ops, Tensor
 from moeray.workers.models.mixers.latent import LatentAttention, LatentSpec
@@ -43,8 +44,8 @@ class SparseSpec(LatentSpec):
     # Some files give the layers that share an unused copy.
     spare_tensors: ClassVar[Sequence[str]] = (*LatentSpec.spare_tensors, *INDEXER_TENSORS)
 
-    def planned_on_gpu(self) -> bool:
-        return False
+    def gpu_attention(self) -> AttentionKind:
+        return "an indexer"
 
     def tensors(self, hidden: int, found: Container[str]) -> dict[str, Weight]:
         own = indexer_tensors(self.indexer.heads, self.indexer.dims, self.query_rank, hidden)
