@@ -34,6 +34,8 @@ class ThreadPool(_native.Device):
 
 
 class CpuOps:
+    on_host = True
+
     def __init__(self, threads: ThreadPool) -> None:
         self.threads = threads
         self._programs: dict[Hashable, _native.Program] = {}  # least recently used first
@@ -81,6 +83,9 @@ class CpuOps:
 
     def read(self, tensor: Tensor) -> NDArray[Any]:
         return tensor
+
+    def shortlist(self, logits: Tensor, count: int, sharpness: NDArray[Any]) -> Tensor:
+        raise NotImplementedError("The host samples from whole rows, where they lie.")
 
     def place(self, matrix: Matrix, groups: int = 1) -> Matrix:
         return matrix

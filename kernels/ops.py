@@ -132,6 +132,8 @@ class Router(Protocol):
 
 
 class Ops(Protocol):
+    on_host: bool  # `run` returns when it is done, and `read` copies nothing
+
     def zeros(self, shape: tuple[int, ...], dtype: str = "float32") -> Tensor:
         """`dtype` is float32, int32, uint8 or bfloat16 (which the host sees as uint16)."""
 
@@ -140,6 +142,14 @@ class Ops(Protocol):
 
     def read(self, tensor: Tensor) -> NDArray[Any]:
         """Wait for the device, and return the values. They may share the tensor's memory."""
+
+    def shortlist(self, logits: Tensor, count: int, sharpness: NDArray[Any]) -> Tensor:
+        """Unless `on_host`. For each row, as float32, one after the other:
+
+        the ids of `count` largest logits, in order; those logits; their least, the floor; the
+        row's least; and for each of the row's `sharpness`, [rows, sums] float32, the sum of
+        exp(sharpness * (logit - floor)) over the other tokens.
+        """
 
     def place(self, matrix: Matrix, groups: int = 1) -> Weights:
         """Several `groups` are for `project_groups`."""

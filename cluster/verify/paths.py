@@ -17,10 +17,12 @@ from moeray.kernels.kv import KvDtype
 from moeray.kernels.ops import PAGE_TOKENS, pages_for
 from moeray.workers.engine.drafts.costs import FreeCosts
 from moeray.workers.engine.drafts.drafter import Drafter, Guess, Kept
+from moeray.workers.engine.excerpt import ROUNDING
 from moeray.workers.engine.job import Job
 from moeray.workers.engine.messages import Request
 from moeray.workers.engine.sampling import Floats, Sampler
 from moeray.workers.engine.stepper import Stepper
+from moeray.workers.models.shortlist import Logits, Row, Shortlist, whole
 from moeray.workers.models.step import Capacity, Model, Page, Progress, Span
 
 REPLY_TOKENS = 32
@@ -153,6 +155,15 @@ def _reusable(script: Script) -> int:
     return (len(script.prompt) - 1) // PAGE_TOKENS * PAGE_TOKENS
 
 
+def _is_of_its_row(row: Shortlist) -> bool:
+    others = np.delete(row.whole, row.ids).astype(np.float64) - row.floor
+    return (
+        np.array_equal(row.logits, row.whole[row.ids])
+        and bool(np.all(others <= 0))
+        and abs(np.exp(others).sum() - row.rest) <= ROUNDING * (row.rest + len(row.ids))
+    )
+
+
 def _require(holds: bool, otherwise: str) -> None:
     if not holds:
         raise PathFailed(otherwise)
@@ -166,8 +177,10 @@ class Reader(Sampler):
         self.script = script
         self.rows: list[Floats] = []
 
-    def choose(self, logits: Floats, position: int) -> int:
-        self.rows.append(logits.copy())
+    def choose(self, row: Row, position: int) -> int:
+        if isinstance(row, Shortlist):
+            _require(_is_of_its_row(row), "a shortlist differs from its row of logits")
+        self.rows.append(whole(row).copy())
         return self.script.reply[position - len(self.script.prompt)]
 
 
@@ -250,7 +263,7 @@ class Narrowed:
     def forward(self, spans: Sequence[Span]) -> Floats:
         return self._model.forward(spans)
 
-    def advance(self, progress: Progress, layers: int) -> Floats | None:
+    def advance(self, progress: Progress, layers: int) -> Logits | None:
         return self._model.advance(progress, layers)
 
     def read_page(self, page: int) -> Page:

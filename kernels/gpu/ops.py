@@ -4,7 +4,6 @@ from collections.abc import Callable, Hashable, Sequence
 from math import gcd
 from typing import Any
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -19,7 +18,9 @@ from moeray.kernels.gpu.graphs import Graphs, Step
 from moeray.kernels.gpu.limits import GRAPH_TOKENS
 from moeray.kernels.gpu.recurrent_ops import RecurrentOps
 from moeray.kernels.gpu.scratch import Scratch
+from moeray.kernels.gpu.shortlist import shortlist
 from moeray.kernels.gpu.stack import VECTOR_TOKENS, LatentStacks, Stack, multiply
+from moeray.kernels.gpu.staging import Staging
 from moeray.kernels.matrix import Matrix
 from moeray.kernels.ops import LatentMatrices, Router
 
@@ -36,6 +37,8 @@ def sleeping_event(device: torch.device) -> Any:
 class CudaOps(AttentionOps, RecurrentOps):
     """The calling thread's current CUDA device must be `device`."""
 
+    on_host = False
+
     def __init__(
         self,
         device: torch.device,
@@ -48,16 +51,16 @@ class CudaOps(AttentionOps, RecurrentOps):
         self.graphs = Graphs()
         self._graph_tokens = graph_tokens
         self._idle = sleeping_event(device)
+        self._staging = Staging(device, sleeping_event(device))
 
     def zeros(self, shape: tuple[int, ...], dtype: str = "float32") -> Tensor:
         return torch.zeros(shape, dtype=getattr(torch, dtype), device=self.device)
 
     def write(self, values: NDArray[Any], out: Tensor) -> None:
-        source = torch.from_numpy(np.array(values))
+        source = self._staging.holding(values)
         if out.dtype == torch.bfloat16:
             source = source.view(out.dtype)
         if out.is_contiguous():
-            # A copy from pageable memory has taken its bytes by the time it returns.
             out.copy_(source, non_blocking=True)
             return
         rows = self.scratch.nbytes // out[0].nbytes  # or torch would allocate a copy of it all
@@ -67,8 +70,12 @@ class CudaOps(AttentionOps, RecurrentOps):
 
     def read(self, tensor: Tensor) -> NDArray[Any]:
         self.wait()
-        tensor = tensor.cpu()
-        return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+        host = self._staging.empty(tensor.shape, tensor.dtype).copy_(tensor)
+        return (host.view(torch.uint16) if host.dtype == torch.bfloat16 else host).numpy()
+
+    def shortlist(self, logits: Tensor, count: int, sharpness: NDArray[Any]) -> Tensor:
+        staged = self._staging.holding(sharpness)
+        return shortlist(logits, count, staged.to(self.device, non_blocking=True), self.scratch)
 
     def wait(self) -> None:
         """Asleep: the copy in `read` would spin, on a core that the expert workers need."""

@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 from llguidance import LLMatcher
@@ -46,7 +47,11 @@ class Guide:
         return None
 
     def allowed(self) -> NDArray[np.intp] | None:
-        """At least one token, in id order, or None for all."""
+        """At least one token, in id order, or None for all. It is computed once for each token."""
+        return self._allowed
+
+    @cached_property
+    def _allowed(self) -> NDArray[np.intp] | None:
         guidance, matcher = self._guidance, self._matcher
         if self._stage == "thinking":
             return self._in_thought()
@@ -66,6 +71,7 @@ class Guide:
         return np.flatnonzero(mask)
 
     def advance(self, token: int) -> None:
+        vars(self).pop("_allowed", None)
         guidance, matcher, text = self._guidance, self._matcher, self._spellings[token]
         if self._stage == "thinking":
             self._spent += 1

@@ -6,12 +6,13 @@ from dataclasses import replace
 from moeray.workers.engine.batch import Chunk
 from moeray.workers.engine.job import Job
 from moeray.workers.engine.messages import Event, Finish, Score, Stats
-from moeray.workers.engine.sampling import Floats, Sampler, logprobs
+from moeray.workers.engine.sampling import Sampler, logprobs
+from moeray.workers.models.shortlist import Logits, Row
 
 log = logging.getLogger(__name__)
 
 
-def events_of(chunk: Chunk, logits: Floats, sampler: Sampler, totals: Stats) -> list[Event]:
+def events_of(chunk: Chunk, logits: Logits, sampler: Sampler, totals: Stats) -> list[Event]:
     """An event for each position that the chunk settles, or one for a part of a prompt."""
     job = chunk.job
     request, scores = job.request, _scores_of(chunk, logits)
@@ -35,7 +36,7 @@ def events_of(chunk: Chunk, logits: Floats, sampler: Sampler, totals: Stats) -> 
     return [replace(events[0], prompt_scores=scores)] if scores else events
 
 
-def _generate(job: Job, logits: Floats, sampler: Sampler, totals: Stats) -> Event:
+def _generate(job: Job, logits: Row, sampler: Sampler, totals: Stats) -> Event:
     request = job.request
     if job.at_limit:
         return ending(job, "length")
@@ -56,7 +57,7 @@ def ending(job: Job, finish: Finish, error: str | None = None) -> Event:
     return Event(job.request.id, None, finish, job.cached_tokens, error=error)
 
 
-def _scores_of(chunk: Chunk, logits: Floats) -> list[Score]:
+def _scores_of(chunk: Chunk, logits: Logits) -> list[Score]:
     job = chunk.job
     return [
         logprobs(row, job.tokens[position + 1], job.request.sampling.logprobs or 0)

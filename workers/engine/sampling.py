@@ -8,12 +8,16 @@ import hashlib
 import itertools
 import math
 from collections import Counter, deque
+from contextlib import suppress
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
+from moeray.workers.engine.excerpt import Excerpt
 from moeray.workers.engine.guide import Guide
 from moeray.workers.engine.messages import Request, Sampling
+from moeray.workers.models.shortlist import Row, Shortlist, whole
 
 Floats = NDArray[np.float32]
 Ids = NDArray[np.intp]
@@ -30,10 +34,10 @@ def uniforms(key: bytes, count: int) -> NDArray[np.float64]:
 
 
 def group_maxima(values: Floats) -> Floats:
-    whole = len(values) // GROUPS * GROUPS
-    maxima = values[:whole].reshape(-1, GROUPS).max(axis=0, initial=-np.inf)
-    first = maxima[: len(values) - whole]
-    np.maximum(first, values[whole:], out=first)
+    even = len(values) // GROUPS * GROUPS
+    maxima = values[:even].reshape(-1, GROUPS).max(axis=0, initial=-np.inf)
+    first = maxima[: len(values) - even]
+    np.maximum(first, values[even:], out=first)
     return maxima
 
 
@@ -122,8 +126,13 @@ def draw_unfiltered(logits: Floats, temperature: float, key: bytes) -> int:
     return int(accepted[0])
 
 
-def logprobs(logits: Floats, token: int, count: int) -> tuple[float, list[tuple[int, float]]]:
+def logprobs(row: Row, token: int, count: int) -> tuple[float, list[tuple[int, float]]]:
     """The token's log probability, and the likeliest `count` tokens with theirs."""
+    if isinstance(row, Shortlist) and token in row.ids and Excerpt(row).has_likeliest(count):
+        total, own = row.log_total(), float(row.logits[row.ids.searchsorted(token)])
+        places = np.argsort(-row.logits, kind="stable")[:count]
+        return own - total, [(int(row.ids[p]), float(row.logits[p]) - total) for p in places]
+    logits = whole(row)
     total = float(logits.max()) + float(np.log(relative_weights(logits, 1).sum()))
     ids = largest(logits, count) if count else np.arange(0)
     ids = ids[np.argsort(-logits[ids], kind="stable")[:count]]
@@ -145,6 +154,10 @@ class Penalties:
         self._ids = np.array(list(seen), np.intp)
         self._seen = np.array(list(seen.values()), np.intp)
         self._counts = np.array([generated[token] for token in seen], np.float32)
+
+    @property
+    def tokens(self) -> int:
+        return len(self._ids)
 
     def count(self, token: int) -> None:
         place = self._places.setdefault(token, len(self._places))
@@ -186,14 +199,45 @@ class Sampler:
         self._biases = np.clip([bias for _, bias in s.logit_bias], -MAX_BIAS, MAX_BIAS)
         self._stop_tokens = list(request.stop_tokens)
         self._stops_from = len(request.prompt) + s.min_tokens
+        filtered = s.top_k > 0 or s.top_p < 1 or s.min_p > 0
+        self._unfiltered = s.temperature >= GREEDY_BELOW and not filtered
 
     @property
     def failure(self) -> str | None:
         """Why the grammar broke down. The reply is then incomplete, and should end as an error."""
         return self._guide.failure if self._guide else None
 
-    def choose(self, logits: Floats, position: int) -> int:
-        """The token for `position`. The logits must be finite, and are left as they are."""
+    @property
+    def temperature(self) -> float:
+        """What its shortlists must be made for."""
+        return max(self._sampling.temperature, GREEDY_BELOW)
+
+    def prepare(self) -> None:
+        """Do what the next choice can without its logits."""
+        if self._guide:
+            with suppress(Exception):  # `choose` meets it again, and fails this request alone
+                self._guide.allowed()
+
+    def choose(self, row: Row, position: int) -> int:
+        """The token for `position`. The logits must be finite, and are left as they are.
+
+        A shortlist gives the token that its whole row would.
+        """
+        key, token = b"%d:%d" % (self._sampling.seed, position), None
+        allowed = self._guide.allowed() if self._guide else None
+        if isinstance(row, Shortlist) and not self._unfiltered:
+            token = self._draw_listed(self._excerpt(row, position, allowed), key)
+        if token is None:
+            logits = self._adjusted(whole(row), position)
+            place = self._draw(logits if allowed is None else logits[allowed], key)
+            token = place if allowed is None else int(allowed[place])
+        if self._guide:
+            self._guide.advance(token)
+        if self._penalties:
+            self._penalties.count(token)
+        return token
+
+    def _adjusted(self, logits: Floats, position: int) -> Floats:
         if self._penalties:
             logits = self._penalties.apply(logits)
         if len(self._biased):
@@ -202,22 +246,35 @@ class Sampler:
         if position < self._stops_from:
             logits = logits.copy()
             logits[self._stop_tokens] = -MAX_BIAS
-        key = b"%d:%d" % (self._sampling.seed, position)
-        if self._guide and (allowed := self._guide.allowed()) is not None:
-            token = int(allowed[self._draw(logits[allowed], key)])
-        else:
-            token = self._draw(logits, key)
-        if self._guide:
-            self._guide.advance(token)
-        if self._penalties:
-            self._penalties.count(token)
-        return token
+        return logits
+
+    def _excerpt(self, row: Shortlist, position: int, allowed: Ids | None) -> Excerpt:
+        excerpt, stops = Excerpt(row), len(self._stop_tokens)
+        touched = len(self._biased) + stops * (position < self._stops_from)
+        if touched := touched + (self._penalties.tokens if self._penalties else 0):
+            excerpt.adjust(partial(self._adjusted, position=position), touched)
+        if allowed is not None:
+            excerpt.restrict(allowed, repeats=stops)
+        return excerpt
+
+    def _draw_listed(self, excerpt: Excerpt, key: bytes) -> int | None:
+        """None if it takes the whole row."""
+        sampling = self._sampling
+        count = 1 if sampling.temperature < GREEDY_BELOW else sampling.top_k
+        if not excerpt.has_likeliest(max(count, 1)):
+            return None
+        if count > 0:
+            return int(excerpt.ids[self._draw(excerpt.logits, key)])
+        weights = relative_weights(excerpt.logits, sampling.temperature)
+        if (kept := excerpt.passing(weights, sampling)) is None:
+            return None
+        return int(excerpt.ids[kept[crossing(weights[kept], uniforms(key, 1)[0])]])
 
     def _draw(self, logits: Floats, key: bytes) -> int:
         sampling = self._sampling
         if sampling.temperature < GREEDY_BELOW:
             return int(logits.argmax())
-        if sampling.top_k <= 0 and sampling.top_p >= 1 and sampling.min_p <= 0:
+        if self._unfiltered:
             return draw_unfiltered(logits, sampling.temperature, key)
         ids, weights = candidates(logits, sampling)
         place = crossing(weights, uniforms(key, 1)[0])

@@ -1,11 +1,11 @@
 """The engine's work, one step at a time, on one thread."""
 
 import logging
-import math
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 
 from moeray.kernels.ops import PAGE_TOKENS, pages_for
@@ -16,7 +16,7 @@ from moeray.workers.engine.drafts.speculator import Speculator
 from moeray.workers.engine.job import Job
 from moeray.workers.engine.messages import Event, Finish, Stats
 from moeray.workers.engine.outcomes import ending, events_of
-from moeray.workers.engine.sampling import Floats, Sampler
+from moeray.workers.engine.sampling import Sampler
 from moeray.workers.engine.scheduler import Scheduler
 from moeray.workers.engine.slots import SlotPool
 from moeray.workers.engine.store.blocks import BlockStore
@@ -25,6 +25,7 @@ from moeray.workers.engine.store.saver import Saver
 from moeray.workers.engine.store.seeded_store import SeededStore
 from moeray.workers.errors import ExpertsLoading, ExpertsUnavailable
 from moeray.workers.models.pages import erase_from, shift_back
+from moeray.workers.models.shortlist import Logits, all_finite
 from moeray.workers.models.step import Model, Progress, Span
 
 RECOVERY_SECONDS = 300.0
@@ -145,14 +146,13 @@ class Stepper:
             stats.store_errors = self._saver.errors + self._restorer.errors
         return stats
 
-    def _run(self, batch: Batch) -> Floats | None:
+    def _run(self, batch: Batch) -> Logits | None:
         """Its logits, or None if it has paused."""
         began = self._clock()
-        if not batch.progress:
-            batch.progress = Progress([span_of(c, self.scheduler.slots) for c in batch.chunks])
-        progress = batch.progress
-        logits = None if batch.pauses else self._model.forward(progress.spans)
-        layers = 1
+        batch.progress = progress = batch.progress or self._begin(batch.chunks)
+        logits, layers = None, 1
+        if not batch.pauses:
+            logits = self._model.advance(progress, self._model.spec.main_layers)
         while logits is None and layers:
             logits = self._model.advance(progress, layers)
             # Layers differ, so it trusts their mean only for as many again.
@@ -164,6 +164,20 @@ class Stepper:
         self._totals.step_seconds += self._last_seconds
         self.scheduler.measure(batch, self._last_seconds)
         return logits
+
+    def _begin(self, chunks: list[Chunk]) -> Progress:
+        return Progress(
+            [span_of(chunk, self.scheduler.slots) for chunk in chunks],
+            temperatures=[
+                self._samplers[c.job].temperature for c in chunks for _ in range(c.logits)
+            ],
+            meanwhile=partial(self._prepare_samplers, chunks),
+        )
+
+    def _prepare_samplers(self, chunks: list[Chunk]) -> None:
+        for chunk in chunks:
+            if chunk.ends_prompt and not (chunk.job.cancelled or chunk.job.at_limit):
+                self._samplers[chunk.job].prepare()
 
     def _progress_of(self, batch: Batch) -> list[Event]:
         """A long step can take minutes, so its layers count as a share of its tokens."""
@@ -202,7 +216,7 @@ class Stepper:
             if self._restorer.busy:  # restoring gets as much time as computing does
                 self._restorer.pump(min(self._last_seconds, PAUSE_SECONDS / 2))
 
-    def _conclude(self, batch: Batch, logits: Floats) -> list[Event]:
+    def _conclude(self, batch: Batch, logits: Logits) -> list[Event]:
         """The drafter sees a step between its sampling and the sharing of its pages."""
         assert batch.progress
         chunks, spans = batch.chunks, batch.progress.spans
@@ -210,7 +224,7 @@ class Stepper:
         ends = accumulate(chunk.logits for chunk in chunks)
         for chunk, span, end in zip(chunks, spans, ends, strict=True):
             job, own = chunk.job, logits[end - chunk.logits : end]
-            if math.isfinite(own.max()) and math.isfinite(own.min()):
+            if all_finite(own):
                 sampler = self._samplers[job]
                 events = [] if job.cancelled else events_of(chunk, own, sampler, self._totals)
                 stop = chunk.stop + max(0, len(events) - 1)

@@ -3,17 +3,16 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
-
-import numpy as np
-from numpy.typing import NDArray
+from itertools import accumulate, pairwise
 
 from moeray.kernels.matrix import PANEL_ROWS
 from moeray.kernels.ops import Batch, Ops, Tensor
+from moeray.workers.models.inputs import Inputs, input_bytes
 from moeray.workers.models.mixers.mixer import MixerBuffers
-from moeray.workers.models.rope import RotaryEmbedding
 from moeray.workers.models.step import Capacity, Progress, Span
 from moeray.workers.spec import Buffer, HyperConnections, MixerSpec, ModelSpec, Rope
+
+KEPT_VIEWS = 64  # of steps' shapes: slicing a GPU's tensors anew takes as long as loading them
 
 
 @dataclass(frozen=True)
@@ -101,25 +100,11 @@ def _mixer_widths(spec: ModelSpec) -> dict[tuple[str, str], int]:
     return widths
 
 
-def _ropes(spec: ModelSpec) -> set[Rope]:
-    return {rope for mixer in spec.mixers for rope in mixer.ropes()}
-
-
 def workspace_bytes(spec: ModelSpec, capacity: Capacity) -> int:
     widths = [buffer.width for buffer in _decoder_buffers(spec).values()]
-    widths += [*_mixer_widths(spec).values(), *(rope.dims for rope in _ropes(spec))]
-    return 4 * (
-        capacity.step_tokens * (5 + sum(widths))
-        + capacity.step_spans * capacity.sequence_pages
-        + capacity.step_logits * (1 + spec.vocab_size)
-    )
-
-
-def page_table(spans: Sequence[Span]) -> NDArray[np.int32]:
-    table = np.zeros((len(spans), max(len(span.pages) for span in spans)), np.int32)
-    for row, span in zip(table, spans, strict=True):
-        row[: len(span.pages)] = span.pages
-    return table
+    widths += _mixer_widths(spec).values()
+    values = capacity.step_tokens * sum(widths) + capacity.step_logits * spec.vocab_size
+    return 4 * values + input_bytes(spec, capacity)
 
 
 class Workspace:
@@ -127,9 +112,7 @@ class Workspace:
         self._ops = ops
         self._capacity = capacity
         tokens = capacity.step_tokens
-        self._tokens, self._positions, self._owners = (
-            ops.zeros((tokens,), "int32") for _ in range(3)
-        )
+        self._inputs = Inputs(ops, spec, capacity)
         self._per_token = {
             name: ops.zeros((tokens, buffer.width), buffer.dtype)
             for name, buffer in _decoder_buffers(spec).items()
@@ -142,19 +125,12 @@ class Workspace:
         self.lasting = {name: named[name] for name in lasting_buffers(spec)}
         self._carried = {name: named[name] for name in carried_buffers(spec)}
         self.paused: Progress | None = None  # the step whose values it holds for a later layer
-        self._ropes = [
-            (rope, RotaryEmbedding(rope), ops.zeros((tokens, rope.dims))) for rope in _ropes(spec)
-        ]
-        self._has_slots = spec.has_sequence_state
-        self._slots, self._snapshots = (ops.zeros((tokens,), "int32") for _ in range(2))
-        self._page_table = ops.zeros((capacity.step_spans, capacity.sequence_pages), "int32")
-        self._logit_rows = ops.zeros((capacity.step_logits,), "int32")
+        self._views: dict[tuple[int, ...], list[Buffers]] = {}  # least recently used first
         self._logits = ops.zeros((capacity.step_logits, spec.vocab_size))
 
     def load(self, spans: Sequence[Span], parts: int = 1) -> list[Buffers]:
         """Write a step's inputs to the device, as `parts` runs of about as many tokens."""
-        counts = [len(span.tokens) for span in spans]
-        ends = np.cumsum(counts).tolist()
+        ends = list(accumulate(len(span.tokens) for span in spans))
         rows = [
             row for s, end in zip(spans, ends, strict=True) for row in range(end - s.logits, end)
         ]
@@ -169,29 +145,19 @@ class Workspace:
             )
 
         self.vacate()
-        positions = np.concatenate([np.arange(s.start, s.stop, dtype=np.int32) for s in spans])
-        pages = page_table(spans)
-
         cuts = [ends[-1] * part // parts for part in range(parts + 1)]
         logit_cuts = [bisect_left(rows, cut) for cut in cuts]
         own_rows = [row - cuts[bisect_right(cuts, row) - 1] for row in rows]  # within their parts
 
-        write = self._ops.write
-        tokens = np.concatenate([span.tokens for span in spans], dtype=np.int32)
-        owners = np.repeat(np.arange(len(spans), dtype=np.int32), counts)
-        write(tokens, self._tokens[: ends[-1]])
-        write(positions, self._positions[: ends[-1]])
-        write(owners, self._owners[: ends[-1]])
-        write(pages, self._page_table[: len(spans), : pages.shape[1]])
-        for _, embedding, cos_sin in self._ropes:
-            write(embedding.cos_sin(positions), cos_sin[: ends[-1]])
-        if self._has_slots:
-            self._load_slots(spans, ends)
-        write(np.array(own_rows, np.int32), self._logit_rows[: len(rows)])
-        return [
-            self._view(slice(*tokens), slice(*logits))
+        self._inputs.write(spans, own_rows)
+        shape = *cuts, *logit_cuts
+        self._views[shape] = views = self._views.pop(shape, None) or [
+            self._view(ends[-1], slice(*tokens), slice(*logits))
             for tokens, logits in zip(pairwise(cuts), pairwise(logit_cuts), strict=True)
         ]
+        if len(self._views) > KEPT_VIEWS:
+            del self._views[next(iter(self._views))]
+        return list(views)
 
     def vacate(self) -> None:
         """Let a paused step keep what it still needs."""
@@ -227,28 +193,20 @@ class Workspace:
         """Those of all the parts."""
         return self._logits[:rows]
 
-    def _load_slots(self, spans: Sequence[Span], ends: Sequence[int]) -> None:
-        slots, snapshots = np.full((2, ends[-1]), -1, np.int32)
-        for span, end in zip(spans, ends, strict=True):
-            slots[end - len(span.tokens) : end] = span.slot
-            for tokens, slot in span.snapshots:
-                snapshots[end - 1 - (span.stop - tokens)] = slot
-        self._ops.write(slots, self._slots[: ends[-1]])
-        self._ops.write(snapshots, self._snapshots[: ends[-1]])
-
-    def _view(self, tokens: slice, logits: slice) -> Buffers:
+    def _view(self, total: int, tokens: slice, logits: slice) -> Buffers:
+        inputs = self._inputs.of(total)
         return Buffers(
             batch=Batch(
-                self._positions[tokens],
-                self._owners[tokens],
-                self._page_table,
-                self._slots[tokens],
-                self._snapshots[tokens],
+                inputs.positions[tokens],
+                inputs.owners[tokens],
+                self._inputs.page_table,
+                inputs.slots[tokens],
+                inputs.snapshots[tokens],
             ),
-            tokens=self._tokens[tokens],
-            logit_rows=self._logit_rows[logits],
+            tokens=inputs.tokens[tokens],
+            logit_rows=inputs.logit_rows[logits],
             logits=self._logits[logits],
-            cos_sin={rope: cos_sin[tokens] for rope, _, cos_sin in self._ropes},
+            cos_sin={rope: cos_sin[tokens] for rope, cos_sin in inputs.cos_sin.items()},
             for_mixers={key: tensor[tokens] for key, tensor in self._for_mixers.items()},
             **{name: tensor[tokens] for name, tensor in self._per_token.items()},
         )

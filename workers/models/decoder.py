@@ -7,7 +7,7 @@ from itertools import zip_longest
 import numpy as np
 from numpy.typing import NDArray
 
-from moeray.kernels.ops import Ops, Weights
+from moeray.kernels.ops import Ops, Tensor, Weights
 from moeray.workers.models.buffers import Buffers, Workspace
 from moeray.workers.models.experts import Experts
 from moeray.workers.models.layer import Layer
@@ -16,6 +16,7 @@ from moeray.workers.models.ngram_table import NgramLayer
 from moeray.workers.models.pages import Pages
 from moeray.workers.models.pipelined import OneStep
 from moeray.workers.models.residual import each_stream, load_residual
+from moeray.workers.models.shortlist import Logits, read_shortlists
 from moeray.workers.models.slots import Slots
 from moeray.workers.models.step import Capacity, Page, Progress, Span
 from moeray.workers.models.weights import WeightSource
@@ -79,10 +80,10 @@ class Decoder:
 
     def forward(self, spans: Sequence[Span]) -> NDArray[np.float32]:
         logits = self.advance(Progress(spans), self.spec.layers)
-        assert logits is not None
+        assert isinstance(logits, np.ndarray)
         return logits
 
-    def advance(self, progress: Progress, layers: int) -> NDArray[np.float32] | None:
+    def advance(self, progress: Progress, layers: int) -> Logits | None:
         ops, workspace, last = self.ops, self.workspace, max(self._layers) + 1
         run = range(progress.layer, min(progress.layer + layers, last))
         spans, tokens = progress.spans, sum(len(span.tokens) for span in progress.spans)
@@ -106,7 +107,10 @@ class Decoder:
                 workspace.vacate()
             ops.read(parts[0].tokens)  # so that a GPU's time counts as this turn's
             return None
-        return self.read_logits(sum(rows))
+        if ops.on_host or not progress.temperatures:
+            return self.read_logits(sum(rows))
+        logits = self._scaled_logits(sum(rows))
+        return read_shortlists(ops, logits, progress.temperatures, progress.meanwhile)
 
     def prepare(self, spans: Sequence[Span], run: range) -> None:
         """The host's share of those layers."""
@@ -119,7 +123,11 @@ class Decoder:
                 self.ops.write(rows, self.workspace.ngrams(len(rows))[:, ngrams.columns])
 
     def read_logits(self, rows: int) -> NDArray[np.float32]:
-        logits = self.ops.read(self.workspace.logits(rows))
+        return self.ops.read(self._scaled_logits(rows))
+
+    def _scaled_logits(self, rows: int) -> Tensor:
+        """In place, so once for each step."""
+        logits = self.workspace.logits(rows)
         if self.spec.logit_scale != 1:
             logits *= self.spec.logit_scale
         return logits

@@ -12,11 +12,11 @@ from dataclasses import dataclass, replace
 from itertools import cycle
 
 import numpy as np
-from numpy.typing import NDArray
 
 from moeray.kernels.ops import PAGE_TOKENS, Batch, Tensor, Weights, pages_for
-from moeray.workers.models.buffers import Buffers, Workspace, page_table
+from moeray.workers.models.buffers import Buffers, Workspace
 from moeray.workers.models.experts import Experts
+from moeray.workers.models.inputs import page_table
 from moeray.workers.models.layer import Layer
 from moeray.workers.models.pages import paged_bytes
 from moeray.workers.models.residual import (
@@ -26,11 +26,11 @@ from moeray.workers.models.residual import (
     load_residual,
     residual_tensors,
 )
+from moeray.workers.models.shortlist import Floats, Logits, read_shortlists
 from moeray.workers.models.step import Capacity, Span
 from moeray.workers.models.weights import WeightSource
 from moeray.workers.spec import ModelSpec, Streams, Weight
 
-Floats = NDArray[np.float32]
 STORED_HIDDEN = "state"  # the name that stored blocks have for `last_hidden`
 HALVES = "nextn.e_proj", "nextn.h_proj"  # which some files have in place of `eh_proj`
 
@@ -103,11 +103,13 @@ class MtpLayer:
 
         ops.run(("follow", len(b.tokens)), [(len(s.tokens), s.stop) for s in spans], work)
 
-    def guess(self, spans: Sequence[Span], hidden: Floats) -> tuple[Floats, Floats]:
+    def guess(
+        self, spans: Sequence[Span], hidden: Floats, shortlists: bool = False
+    ) -> tuple[Logits, Floats]:
         """Takes one token of each sequence, never its first, and the hidden state before it.
 
         Returns the logits of the token after it, valid until the next step, and the state that
-        goes with that token in a further guess.
+        goes with that token in a further guess. With `shortlists`, a device may give those.
         """
         ops, shared, count = self._ops, self._shared, len(spans)
         with shared.stepping(count):
@@ -131,7 +133,9 @@ class MtpLayer:
 
             ops.run(("guess", count), [(1, span.start) for span in spans], work)
             after = b.residual if self._spec.mtp_streams else b.hidden
-            return ops.read(b.logits), ops.read(after).copy()
+            if ops.on_host or not shortlists:
+                return ops.read(b.logits), ops.read(after).copy()
+            return read_shortlists(ops, b.logits, [1] * count), ops.read(after).copy()
 
     def _load(self, spans: Sequence[Span]) -> Buffers:
         [b] = self._shared.workspace.load(spans)

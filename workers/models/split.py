@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moeray.workers.models.decoder import Decoder
+from moeray.workers.models.shortlist import Logits
 from moeray.workers.models.step import Page, Progress, Span
 
 
@@ -25,10 +26,10 @@ class SplitModel:
 
     def forward(self, spans: Sequence[Span]) -> NDArray[np.float32]:
         logits = self.advance(Progress(spans), self.spec.layers)
-        assert logits is not None
+        assert isinstance(logits, np.ndarray)
         return logits
 
-    def advance(self, progress: Progress, layers: int) -> NDArray[np.float32] | None:
+    def advance(self, progress: Progress, layers: int) -> Logits | None:
         stop, logits = progress.layer + layers, None
         for part in self.parts:
             if progress.layer < stop and progress.layer in part.held:

@@ -1,6 +1,6 @@
 """What the engine asks of a model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from moeray.kernels.kv import KvDtype
 from moeray.kernels.ops import pages_for
+from moeray.workers.models.shortlist import Logits
 from moeray.workers.spec import ModelSpec
 
 # A copy of one page: an array of [layers, rows] for each of the spec's `page_stacks`. A row is as
@@ -44,6 +45,10 @@ class Progress:
     layer: int = 0  # the next
     # What that needs of the earlier ones, while other steps have the model's buffers.
     carried: dict[str, NDArray[Any]] = field(default_factory=dict)
+    # With one for each row of logits, a device may answer with shortlists.
+    temperatures: Sequence[float] = ()
+    # It may then call this, while it works on the last layers.
+    meanwhile: Callable[[], None] | None = None
 
 
 @dataclass(frozen=True)
@@ -79,7 +84,7 @@ class Model(Protocol):
         slot, if its span has a `source` or at most REWIND_TOKENS.
         """
 
-    def advance(self, progress: Progress, layers: int) -> NDArray[np.float32] | None:
+    def advance(self, progress: Progress, layers: int) -> Logits | None:
         """`forward` through at most that many more layers. The last one gives the logits.
 
         Steps of other sequences may run in between. They change nothing of the result.

@@ -17,7 +17,7 @@ from moeray.workers.engine.drafts.costs import MOST_TOKENS
 from moeray.workers.engine.drafts.drafter import Guess, Kept, likeliest
 from moeray.workers.engine.job import Job
 from moeray.workers.engine.keys import root_key
-from moeray.workers.models.step import Model, Span
+from moeray.workers.models.step import Model, Progress, Span
 
 NEAR_TOKENS = 16  # a job that is no further behind catches up within its first guess
 CATCH_UP_SHARE = 0.2  # of a step's time may follow it, for the jobs that are
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
-class Progress:
+class Standing:
     pages: int = 0  # leading pages that are right for good
     token_seconds: float | None = None  # what a token of its last chunk cost
     broken: bool = False
@@ -38,7 +38,7 @@ class ModelDrafter:
         self._model, self._vocab_size = model, vocab_size
         # What each page was computed from: the key of the text before it, and its own tokens.
         self._sources: dict[int, tuple[bytes | None, array[int]]] = {}
-        self._progress: dict[Job, Progress] = {}
+        self._progress: dict[Job, Standing] = {}
         self._spare_seconds = 0.0
 
     def follow(self, kept: Sequence[Kept], seconds: float) -> None:
@@ -65,7 +65,7 @@ class ModelDrafter:
 
     def _serves(self, job: Job, drafted: int) -> bool:
         fits = len(job.tokens) + drafted <= self._model.capacity.context
-        return fits and not self._progress.setdefault(job, Progress()).broken
+        return fits and not self._progress.setdefault(job, Standing()).broken
 
     def _catch_up(self, job: Job, stop: int) -> bool:
         """Returns whether the spare time was enough."""
@@ -113,11 +113,13 @@ class ModelDrafter:
             ids = [token if token < known else 0 for token in tokens]
             pages = job.pages[: pages_for(own.stop)]
             spans.append(Span(ids, own.start, pages, len(ids) if small else 1))
-        logits, guesses = self._model.forward(spans), {}
-        ends = np.cumsum([span.logits for span in spans])
+        ends, guesses = np.cumsum([span.logits for span in spans]).tolist(), {}
+        step = Progress(spans, temperatures=[1] * ends[-1])
+        logits = self._model.advance(step, self._model.spec.main_layers)
+        assert logits is not None
         for (job, own), end in zip(ranges.items(), ends, strict=True):
             places = range(own.start // PAGE_TOKENS, pages_for(own.stop))
-            if guess := likeliest(logits[end - 1, : self._vocab_size]):
+            if guess := likeliest(logits[end - 1], self._vocab_size):
                 guesses[job] = guess
                 for place in places:
                     start, stop = place * PAGE_TOKENS, min((place + 1) * PAGE_TOKENS, own.stop)

@@ -7,8 +7,8 @@ import numpy as np
 from moeray.kernels.ops import pages_for
 from moeray.workers.engine.drafts.drafter import Guess, Kept, likeliest
 from moeray.workers.engine.job import Job
-from moeray.workers.engine.sampling import Floats
 from moeray.workers.models.mtp import MtpLayer
+from moeray.workers.models.shortlist import Floats
 from moeray.workers.models.step import Span
 
 
@@ -31,9 +31,9 @@ class MtpDrafter:
         if not (jobs := [job for job in drafts if self._ready(job)]):
             return {}
         spans, states = zip(*(self._input(job, drafts[job]) for job in jobs), strict=True)
-        logits, after = self._layer.guess(spans, np.stack(states))
+        logits, after = self._layer.guess(spans, np.stack(states), shortlists=True)
         self._hidden.update(zip(jobs, after, strict=True))
-        guesses = zip(jobs, map(likeliest, logits), strict=True)
+        guesses = ((job, likeliest(logits[row])) for row, job in enumerate(jobs))
         return {job: guess for job, guess in guesses if guess}
 
     def forget(self, job: Job) -> None:

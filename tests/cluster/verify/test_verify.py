@@ -42,13 +42,13 @@ def test_with_deterministic_one_bit_fails(models, monkeypatch):
     monkeypatch.setattr(checks, "ISAS", ())
     flags = "--deterministic", "--kv-dtype", "q8"
     assert verify(models.folder("v3"), *flags) == (PATHS[:7], None)
-    forward = Decoder.forward
+    read = Decoder.read_logits
 
-    def nudged_in_a_batch(model, spans):
-        logits = forward(model, spans)
-        return np.nextafter(logits, np.float32(np.inf)) if spans[1:] else logits
+    def nudged_in_a_batch(model, rows):
+        logits = read(model, rows)
+        return np.nextafter(logits, np.float32(np.inf)) if rows > 1 else logits
 
-    monkeypatch.setattr(Decoder, "forward", nudged_in_a_batch)
+    monkeypatch.setattr(Decoder, "read_logits", nudged_in_a_batch)
     assert "batched" in str(verify(models.folder("v3"), *flags)[1])
 
 
@@ -60,8 +60,8 @@ def swap_layers_when_restoring(monkeypatch):
 
 
 def mix_up_a_batch(monkeypatch):
-    forward = Decoder.forward
-    monkeypatch.setattr(Decoder, "forward", lambda model, spans: forward(model, spans)[::-1])
+    read = Decoder.read_logits
+    monkeypatch.setattr(Decoder, "read_logits", lambda model, rows: read(model, rows)[::-1])
 
 
 def give_each_worker_the_first_slice(monkeypatch):

@@ -60,6 +60,8 @@ class FakeModel:
         return sum(count for step in self.steps for _, count in step)
 
     def advance(self, progress, layers):
+        if progress.layer == 0 and layers >= self._layers:
+            return self.forward(progress.spans)
         self.now += layers * (self._layers > 1)
         progress.layer += layers
         if progress.layer >= self._layers:
@@ -76,7 +78,8 @@ class FakeModel:
     def forward(self, spans):
         self.now += 0.125
         assert len(spans) <= self.capacity.step_spans
-        assert sum(len(span.tokens) for span in spans) <= self.capacity.step_tokens
+        most = max(self.capacity.step_tokens, self.capacity.long_step_tokens * (len(spans) == 1))
+        assert sum(len(span.tokens) for span in spans) <= most
         for span in spans:
             before = self._rows(span)[: span.start, 0].tolist()
             rows = kv_rows([*before, *span.tokens])

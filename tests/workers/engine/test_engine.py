@@ -106,7 +106,7 @@ def test_a_fault_ends_its_requests_and_a_lasting_one_the_engine(served):
 
 
 def test_a_reply_whose_grammar_breaks_down_ends_as_an_error():
-    broken = SimpleNamespace(choose=lambda *_: 0, failure="It could not be held.")
+    broken = SimpleNamespace(choose=lambda *_: 0, temperature=1, failure="It could not be held.")
     with closing(Served(samplers=lambda _: broken)) as served:
         (event,) = served.ask(request_of("a", [1], stop_tokens=[0]))
     assert (event.finish, event.error) == ("error", broken.failure)

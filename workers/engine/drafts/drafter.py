@@ -1,12 +1,14 @@
 """What the engine asks of a source of drafts."""
 
 import math
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from moeray.workers.engine.job import Job
-from moeray.workers.engine.sampling import Floats, relative_weights
+from moeray.workers.engine.sampling import relative_weights
+from moeray.workers.models.shortlist import Row, Shortlist, whole
 
 CONFIDENCE_GRADES = 8
 
@@ -50,10 +52,19 @@ class Drafter(Protocol):
         """The job has ended, lost its pages or been shifted. It may be unknown, and may return."""
 
 
-def likeliest(logits: Floats) -> Guess | None:
-    """Graded by its probability. None if the logits are not finite."""
+def likeliest(row: Row, vocab_size: int = sys.maxsize) -> Guess | None:
+    """Of the first `vocab_size`, graded by its probability. None if the logits are not finite."""
+    if isinstance(row, Shortlist):
+        best = int(row.logits.argmax())
+        token, peak = int(row.ids[best]), float(row.logits[best])
+        if token < vocab_size and math.isfinite(peak) and math.isfinite(row.rest):
+            return _graded(token, math.exp(peak - row.log_total()))
+    logits = whole(row)[:vocab_size]
     token = int(logits.argmax())
     if not math.isfinite(logits[token]):
         return None
-    probability = 1 / float(relative_weights(logits, 1).sum())
+    return _graded(token, 1 / float(relative_weights(logits, 1).sum()))
+
+
+def _graded(token: int, probability: float) -> Guess:
     return Guess(token, min(int(probability * CONFIDENCE_GRADES), CONFIDENCE_GRADES - 1))
