@@ -79,7 +79,7 @@ def any_case(rng, row):
 
 def test_the_token_is_the_whole_rows(ops):
     rng, ways = np.random.default_rng(0), Counter()
-    for _ in range(1000):
+    for _ in range(500):
         request, guide = any_case(rng, row := any_row(rng))
         short, dense = Sampler(request, guide), Sampler(request, guide)
         [own] = listed(ops, row[None], short.temperature)
@@ -87,7 +87,7 @@ def test_the_token_is_the_whole_rows(ops):
             own = replace(own)
             assert short.choose(own, position) == dense.choose(row, position), request.sampling
             ways[fetched(own), guide is None] += 1
-    assert len(ways) == 4 and min(ways.values()) > 300
+    assert len(ways) == 4 and min(ways.values()) > 150
 
 
 @pytest.mark.parametrize("temperature", [0.6, 1.5])

@@ -21,16 +21,15 @@ class Excerpt:
         self._row = row
         self._raised = self._lowered = 0  # at most this many of the others
 
-    def adjust(self, adjusted: Callable[[Floats], Floats], touched: int) -> None:
-        """`adjusted` takes a whole row, and never gives a token less for a greater logit."""
-        bounds = np.full(self._row.size, self.ceiling, np.float32)
-        bounds[self.ids] = self.logits
-        bounds = adjusted(bounds)
-        self.logits = bounds[self.ids]
-        bounds[self.ids] = self.ceiling
-        self.ceiling = float(bounds.max())
-        self._raised += touched
-        self._lowered += touched
+    def adjust(self, change: Callable[[Floats], None], touched: NDArray[np.intp]) -> None:
+        """`change` maps each `touched` logit of a row in place, and never a greater one to less."""
+        bounds = np.empty(self._row.size, np.float32)
+        bounds[touched], bounds[self.ids] = self.ceiling, self.logits
+        change(bounds)
+        self.logits, bounds[self.ids] = bounds[self.ids], self.ceiling
+        self.ceiling = float(bounds[touched].max(initial=self.ceiling))
+        self._raised += len(touched)
+        self._lowered += len(touched)
 
     def restrict(self, allowed: NDArray[np.intp], repeats: int) -> None:
         """`allowed` is in order, and has at most that many `repeats`."""

@@ -156,8 +156,8 @@ class Penalties:
         self._counts = np.array([generated[token] for token in seen], np.float32)
 
     @property
-    def tokens(self) -> int:
-        return len(self._ids)
+    def ids(self) -> Ids:
+        return self._ids
 
     def count(self, token: int) -> None:
         place = self._places.setdefault(token, len(self._places))
@@ -174,7 +174,7 @@ class Penalties:
             recent.append(token)
             self._generated += 1
 
-    def apply(self, logits: Floats) -> Floats:
+    def apply(self, logits: Floats) -> None:
         sampling = self._sampling
         seen = logits[self._ids]
         repetition = min(max(sampling.repetition_penalty, 1e-12), 1e12)  # keeps logits finite
@@ -182,9 +182,7 @@ class Penalties:
         seen = np.where(self._seen > 0, lowered, seen)
         seen -= sampling.frequency_penalty * self._counts
         seen -= sampling.presence_penalty * np.sign(self._counts)
-        penalized = logits.copy()
-        penalized[self._ids] = seen
-        return penalized
+        logits[self._ids] = seen
 
 
 class Sampler:
@@ -197,7 +195,7 @@ class Sampler:
         self._penalties = Penalties(request) if penalized else None
         self._biased = np.array([token for token, _ in s.logit_bias], np.intp)
         self._biases = np.clip([bias for _, bias in s.logit_bias], -MAX_BIAS, MAX_BIAS)
-        self._stop_tokens = list(request.stop_tokens)
+        self._stop_tokens = np.array(request.stop_tokens, np.intp)
         self._stops_from = len(request.prompt) + s.min_tokens
         filtered = s.top_k > 0 or s.top_p < 1 or s.min_p > 0
         self._unfiltered = s.temperature >= GREEDY_BELOW and not filtered
@@ -225,10 +223,18 @@ class Sampler:
         """
         key, token = b"%d:%d" % (self._sampling.seed, position), None
         allowed = self._guide.allowed() if self._guide else None
+        touched = self._touched(position)
         if isinstance(row, Shortlist) and not self._unfiltered:
-            token = self._draw_listed(self._excerpt(row, position, allowed), key)
+            excerpt = Excerpt(row)
+            if touched:
+                excerpt.adjust(partial(self._adjust, position=position), np.concatenate(touched))
+            if allowed is not None:
+                excerpt.restrict(allowed, repeats=len(self._stop_tokens))
+            token = self._draw_listed(excerpt, key)
         if token is None:
-            logits = self._adjusted(whole(row), position)
+            logits = whole(row)
+            if touched:
+                self._adjust(logits := logits.copy(), position)
             place = self._draw(logits if allowed is None else logits[allowed], key)
             token = place if allowed is None else int(allowed[place])
         if self._guide:
@@ -237,25 +243,19 @@ class Sampler:
             self._penalties.count(token)
         return token
 
-    def _adjusted(self, logits: Floats, position: int) -> Floats:
-        if self._penalties:
-            logits = self._penalties.apply(logits)
-        if len(self._biased):
-            logits = logits.copy()
-            np.add.at(logits, self._biased, self._biases)
+    def _touched(self, position: int) -> list[Ids]:
+        """The tokens that `_adjust` reads and writes."""
+        groups = [self._biased, self._penalties.ids] if self._penalties else [self._biased]
         if position < self._stops_from:
-            logits = logits.copy()
-            logits[self._stop_tokens] = -MAX_BIAS
-        return logits
+            groups.append(self._stop_tokens)
+        return [ids for ids in groups if len(ids)]
 
-    def _excerpt(self, row: Shortlist, position: int, allowed: Ids | None) -> Excerpt:
-        excerpt, stops = Excerpt(row), len(self._stop_tokens)
-        touched = len(self._biased) + stops * (position < self._stops_from)
-        if touched := touched + (self._penalties.tokens if self._penalties else 0):
-            excerpt.adjust(partial(self._adjusted, position=position), touched)
-        if allowed is not None:
-            excerpt.restrict(allowed, repeats=stops)
-        return excerpt
+    def _adjust(self, logits: Floats, position: int) -> None:
+        if self._penalties:
+            self._penalties.apply(logits)
+        np.add.at(logits, self._biased, self._biases)
+        if position < self._stops_from:
+            logits[self._stop_tokens] = -MAX_BIAS
 
     def _draw_listed(self, excerpt: Excerpt, key: bytes) -> int | None:
         """None if it takes the whole row."""

@@ -162,7 +162,8 @@ def test_the_penalties_count_only_their_window(resumed):
             torch.tensor([window]), torch.tensor(logits[None])
         )[0].numpy()
         wanted -= 0.3 * np.bincount(np.array(tokens[max(7, end - 5) : end], int), minlength=8)
-        assert np.allclose(penalties.apply(logits), wanted, atol=1e-6)
+        penalties.apply(penalized := logits.copy())
+        assert np.allclose(penalized, wanted, atol=1e-6)
         penalties.count(tokens[end])
 
 

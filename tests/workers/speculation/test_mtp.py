@@ -47,8 +47,8 @@ def drafting(model, **options):
     driver = eager(MtpDrafter(layer), model, **options)
     driver.guesses = []
 
-    def recorded(spans, states):
-        logits, after = guess(spans, states)
+    def recorded(spans, states, shortlists):
+        logits, after = guess(spans, states, shortlists)
         driver.guesses.append((spans, logits.copy()))
         return logits, after
 
