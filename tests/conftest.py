@@ -8,6 +8,12 @@ import pytest
 if not Path("/dev/nvidiactl").exists():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
+# Tests pin their threads to the first cores that they may use, so parallel ones get their own.
+if worker := os.getenv("PYTEST_XDIST_WORKER"):
+    cpus, workers = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
+    if len(cpus) >= 2 * workers:
+        os.sched_setaffinity(0, cpus[int(worker.removeprefix("gw")) % workers :: workers])
+
 # The fixtures import torch themselves, so tests that need no model start quickly.
 
 
@@ -41,11 +47,17 @@ def pytest_addoption(parser):
     parser.addoption("--llama-cpp", type=Path, help="llama.cpp's source, built or not")
     parser.addoption("--long-context", type=int, default=16_384, help="the long test's tokens")
     parser.addoption("--kuberay-crd", type=Path, help="KubeRay's ray.io_rayservices.yaml")
-    parser.addoption("--nvcc", metavar="ARCH", help="compile FlashInfer's MLA module, as for 8.9")
+    parser.addoption("--nvcc", metavar="ARCH", help="compile FlashInfer's modules, as for 8.9")
     parser.addoption("--require-tools", action="store_true", help="fail without helm or Prometheus")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "device: runs on a GPU if there is one")
+
+
 def pytest_itemcollected(item):
+    if "device" in item.fixturenames:
+        item.add_marker(pytest.mark.device)
     if "tool" in item.fixturenames:
         item.add_marker(pytest.mark.tools)
     if "llama_cpp" in item.fixturenames:

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 import torch
 
@@ -27,6 +29,14 @@ def measure(scale: Scale) -> Iterator[str]:
     timed = Products(scale, memory, ceilings)
     yield from [str(ceilings), ""]
     yield from each_alone(timed.layer(), attention(scale), timed.batches(), timed.formats())
+
+
+def launch_products(scale: Scale) -> None:
+    """Each that `measure` times, on the host and only to be recorded."""
+    memory = torch.empty(1 << 30 if scale.real else 1 << 20, dtype=torch.uint8)
+    products = Products(replace(scale, device="cpu", runs=1), memory, Ceilings(1, 1, 1))
+    for _ in chain(products.layer(), products.batches(), products.formats()):
+        pass
 
 
 class Products:
@@ -54,7 +64,7 @@ class Products:
     def batches(self) -> Iterator[str]:
         yield from ["| attn_output, tokens | µs | TFLOPS |", "|---|---|---|"]
         _, rows, columns, _ = shape = self._shapes["attn_output"]
-        for tokens in (2, 4, 8, 16, 128, 2048) if self._scale.real else (2, 8):
+        for tokens in self._scale.batches:
             _, seconds = self._time(*shape, tokens)
             rate = 2 * tokens * rows * columns / seconds
             yield f"| {tokens} | {seconds * 1e6:.0f} | {rate / 1e12:.0f} |"

@@ -3,7 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 TARGETS = {
+    "compile": "FlashInfer's and Triton's kernels compile",
     "tests": "The tests pass",
+    "families": "Every family is right",
     "logprobs": "Logprobs within the limits for quantized weights",
     "deep logprobs": "The same at the end of the context",
     "sanitizer": "compute-sanitizer finds nothing in our kernels",
@@ -12,6 +14,7 @@ TARGETS = {
     "decode": "Decode within 15% of the expert time plus the GPU kernel time",
     "prefill": "Streamed prefill at 80% of its bound",
     "memory": "Peak GPU memory within 5% of the plan",
+    "cpu tests": "The CPU's kernel tests pass on this host",
 }
 
 

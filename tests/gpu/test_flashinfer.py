@@ -136,15 +136,26 @@ def test_its_planner_accepts_our_largest_steps(module, lengths):
 
 
 @pytest.mark.timeout(1800)
-def test_its_mla_module_compiles(module, request, tmp_path):
+@pytest.mark.parametrize(
+    ("heads", "generator", "kernel"),
+    [
+        (LATENT, "jit.gen_batch_mla_module", b"BatchMLAPage"),
+        (GROUPED, "prefill._gen_batch_prefill_primary_module", b"BatchPrefillWithPagedKVCache"),
+    ],
+    ids=["mla", "gqa"],
+)
+def test_its_modules_compile(module, heads, generator, kernel, request, tmp_path):
     if (architecture := request.config.getoption("--nvcc")) is None:
         pytest.skip("needs --nvcc=8.9, or another architecture")
-    plan_for_v3([(1, 1)])
+    _, cache, batch, _ = problem(heads, DECODE, torch.randn, CPU)
+    planned(heads, cache, batch, DECODE, replayed=False)
+    backend, *variant = module.variant
+    backend = "fa3" if heads.latent and architecture == "9.0" else backend
     script = (
-        "import torch, moeray.kernels.gpu.flashinfer_attention, flashinfer.jit as jit;"
-        f"jit.gen_batch_mla_module{module.variant}.build()"
+        "import torch, moeray.kernels.gpu.flashinfer_attention, flashinfer;"
+        f"flashinfer.{generator}{(backend, *variant)}.build()"
     )
     settings = {"FLASHINFER_CUDA_ARCH_LIST": architecture, "FLASHINFER_WORKSPACE_BASE": tmp_path}
     subprocess.run([sys.executable, "-c", script], env=os.environ | settings, check=True)
     (library,) = tmp_path.rglob("*.so")
-    assert b"BatchMLAPagedAttentionKernel" in library.read_bytes()
+    assert kernel in library.read_bytes()
