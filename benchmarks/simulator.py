@@ -90,11 +90,12 @@ def beside_a_stream(model: SimulatedModel) -> tuple[float, float, float, float]:
 def deep_in_a_prompt(model: SimulatedModel) -> tuple[float, float, float]:
     """Seconds: of a step; that a cancel or a request waits at most; to a short request's token."""
     simulation = Simulation(model)
-    job = simulation.add(DEEP_TOKENS + 2 * model.capacity.step_tokens)
-    simulation.until(lambda: job.computed >= DEEP_TOKENS)
+    tokens = max(model.capacity.step_tokens, model.capacity.long_step_tokens)
+    job = simulation.add(min(DEEP_TOKENS + 2 * tokens, model.capacity.context - 1))
+    simulation.until(lambda: job.computed + tokens > DEEP_TOKENS)
     began = model.now
     turn = simulation.until(lambda: model.now > began)
-    step = sum(model.rates.step([(model.capacity.step_tokens, DEEP_TOKENS)]).values())
+    step = sum(model.rates.step([(tokens, job.computed)]).values())
     return step, turn, turn + simulation.first_token(SHORT_TOKENS)
 
 

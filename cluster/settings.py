@@ -170,6 +170,11 @@ class Settings(BaseModel):
         None, "The most to use of each GPU, such as 24GB or 24GB+16GB. Default: what is free."
     )
     gpu_layers: int = flag(0, "Keep this many layers' experts on the GPU, and not in RAM.", ge=0)
+    cpu_layers: int | None = flag(
+        None,
+        "Run this many first layers wholly on the CPU. Default: those that no GPU has room for.",
+        ge=0,
+    )
     hot_experts: int | None = flag(
         None, "Each layer's most used experts that the GPU holds too. Default: what fits.", ge=0
     )

@@ -204,7 +204,9 @@ class Slot:
     def set_polled(self, polled: bool, /) -> None: ...
 
 class SlotServer:
-    def __init__(self, slot: Slot, placement: int, device: Device, shard: Shard, /) -> None: ...
+    def __init__(
+        self, slot: Slot, placement: int, device: Device, experts: Shard | TcpClient, /
+    ) -> None: ...
 
 class MailboxClient:
     calls: int

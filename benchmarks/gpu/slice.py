@@ -5,6 +5,7 @@ import os
 import time
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,8 @@ from moeray.kernels.ops import PAGE_TOKENS, pages_for
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.experts.shard import ExpertShard
 from moeray.workers.experts.workers import InProcessWorker
+from moeray.workers.gpu.hybrid import relay_all
+from moeray.workers.gpu.timing import stream_all
 from moeray.workers.load import load_model
 from moeray.workers.machine.cards import find_card
 from moeray.workers.models.step import Span
@@ -36,7 +39,7 @@ def measure(scale: Scale, path: Path) -> Iterator[str]:
     yield from [str(bench.ceilings), ""]
     yield f"- Experts run on {len(bench.shard.threads.cpus)} {bench.shard.threads.isa} threads."
     yield f"- Attention is {bench.card.ops.attention.kernels}'s."
-    yield f"- Streaming starts at {bench.card.experts.stream_from} tokens."
+    yield f"- Streaming starts at {bench.model.stream_from} tokens."
     yield from each_alone(
         bench.record_graphs(),
         bench.prefill(),
@@ -69,7 +72,7 @@ class Bench:
         )
         workers = InProcessWorker(self.shard, for_gpu=True)
         self.model = load_model(self.checkpoint, self.plan, threads, workers, [scale.device])
-        [self.card] = self.model.parts
+        [self.card] = self.model.cards
 
     def record_graphs(self) -> Iterator[str]:
         for size in range(1, GRAPH_TOKENS + 1 if self.scale.real else 2):
@@ -78,23 +81,25 @@ class Bench:
 
     def prefill(self) -> Iterator[str]:
         """The whole context, which the later measurements find in the cache."""
-        ceilings, count = self.ceilings, min(self.model.capacity.step_tokens, self.scale.context)
-        speeds = Speeds(1, 1, ceilings.memory, ceilings.arithmetic, ceilings.pcie)
+        ceilings, capacity = self.ceilings, self.model.capacity
+        count = min(max(capacity.step_tokens, capacity.long_step_tokens), self.scale.context)
+        speeds = Speeds(1e20, 1, ceilings.memory, ceilings.arithmetic, ceilings.pcie)
         rates = Rates(self.checkpoint, self.plan, speeds)
-        self.card.experts.stream_from, depths = count, range(0, self.scale.context, count)
+        depths = range(0, self.scale.context, count)
         for turn, depth in enumerate([0, *depths]):  # the first may compile
             span, began = span_of(self._tokens(count), depth), time.perf_counter()
             self.model.forward([span])
             seconds = (time.perf_counter() - began) / count
             parts = rates.prefill(depth).seconds
-            pcie = parts.pop("PCIe", 0)
+            projected, pcie = sum(parts.values()), parts.pop("PCIe", 0)
             bound, cause = max((pcie, "PCIe"), (sum(parts.values()), "arithmetic"))
             if turn in (1, len(depths)):
                 yield verdict(
                     "prefill",
                     bound / seconds >= 0.8,
                     f"{count} tokens after {depth}: {1 / seconds:.0f} tokens/s, "
-                    f"{bound / seconds:.0%} of the bound by {cause}.",
+                    f"{bound / seconds:.0%} of the bound by {cause}, "
+                    f"{projected / seconds:.0%} of the projection without the CPU's help.",
                 )
 
     def memory(self) -> Iterator[str]:
@@ -114,8 +119,11 @@ class Bench:
         pages = [model.read_page(page)["kv"] for page in range(depth // PAGE_TOKENS + 1)]
         past = read_values(np.concatenate(pages, axis=1)[:, :depth])
         expected = Oracle(self.checkpoint, self.shard, self.card.ops).logprobs(tokens, past)
-        self.card.experts.stream_from, at = ways["streamed"][0], 0
+        at = 0
         for way, chunks in ways.items():
+            self.card.experts.team.divide = (
+                partial(stream_all, 0) if way == "streamed" else relay_all
+            )
             errors = []
             for count in chunks:
                 rows = min(count, model.capacity.step_logits)

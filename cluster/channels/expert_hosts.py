@@ -2,9 +2,11 @@
 
 import time
 from collections.abc import Callable
+from functools import cached_property
 
 from moeray.kernels.cpu import ThreadPool
 from moeray.workers.errors import ExpertsLoading, ExpertsUnavailable
+from moeray.workers.experts.mailbox import Address, MailboxServer, mailbox_for_gpu
 from moeray.workers.experts.tcp.client import Table, TcpExperts
 from moeray.workers.experts.workers import ExpertWorkers
 from moeray.workers.spec import ModelSpec
@@ -18,8 +20,16 @@ class ExpertHosts(ExpertWorkers):
         super().__init__(self._tcp.on(threads), remote=True)
         self.table: Table | None = None  # any thread may set it
         self.advancing = False  # the same: a host has loaded more since the last `reconnect`
-        self._report = report
+        self._report, self._threads = report, threads
         report(stalled=True)
+
+    @property
+    def addresses(self) -> list[Address]:
+        return [self._for_gpus.address]
+
+    @cached_property
+    def _for_gpus(self) -> MailboxServer:
+        return mailbox_for_gpu(self._tcp.forwarder(self._threads), self.version)
 
     def counters(self) -> dict[str, float]:
         return self._tcp.counters()

@@ -18,8 +18,7 @@ from moeray.cluster.channels.peer import Peer, Unreachable
 from moeray.kernels import _native
 from moeray.kernels.cpu import ThreadPool
 from moeray.workers.errors import ExpertsUnavailable
-from moeray.workers.experts.mailbox import TIMEOUT_SECONDS, Address, Mailbox
-from moeray.workers.planning.plan import RELAY_TOKENS
+from moeray.workers.experts.mailbox import RELAY_TOKENS, TIMEOUT_SECONDS, Address, Mailbox
 from moeray.workers.spec import ModelSpec
 
 FETCH_SECONDS = 10

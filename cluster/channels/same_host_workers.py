@@ -10,12 +10,11 @@ from moeray.cluster.placement import Member, Placement
 from moeray.cluster.status import LoadWatch
 from moeray.kernels.cpu import ThreadPool
 from moeray.workers.errors import ExpertsLoading, ExpertsUnavailable
-from moeray.workers.experts.mailbox import MailboxExperts
-from moeray.workers.experts.staging import StageOrder
+from moeray.workers.experts.mailbox import Address, MailboxExperts
+from moeray.workers.experts.staging import STAGE_SECONDS, Line
 from moeray.workers.experts.workers import ExpertWorkers
 
 RETRY_SECONDS = 0.2
-STAGE_SECONDS = 30
 
 
 class SameHostWorkers(ExpertWorkers):
@@ -26,24 +25,27 @@ class SameHostWorkers(ExpertWorkers):
         threads: ThreadPool,
         use_mailbox: bool,
     ) -> None:
-        self.client, self.version = member.index, placement.version
+        self._client, self.version = member.index, placement.version
         self._peers = [Peer(expert) for expert in placement.of("expert")]
         own = member.index, placement.version, threads, placement.shares_cores(member)
         self._object_refs = ObjectRefExperts(self._peers, *own)
         self._mailbox: MailboxExperts | None = None
         self._attached: list[Any] = []
+        self._for_gpus: list[Address] = []
         self._loads = LoadWatch()
         if use_mailbox:
             self._mailbox = MailboxExperts([], *own, self._object_refs)
         super().__init__(self._mailbox or self._object_refs)
 
     @property
-    def addresses(self) -> list[Any]:
-        return self._attached if self._mailbox else []
+    def addresses(self) -> list[Address]:
+        if not self._for_gpus:
+            self._for_gpus = [_call(peer, "gpu_mailbox", self._client) for peer in self._peers]
+        return self._for_gpus
 
     @property
     def mailboxes(self) -> int:
-        return len(self._peers) if self._mailbox else 0
+        return len(self._peers)
 
     @property
     def loaded(self) -> bool:
@@ -55,13 +57,8 @@ class SameHostWorkers(ExpertWorkers):
             with suppress(ExpertsUnavailable):  # one has died again
                 self.refresh()
 
-    def stage(self, order: StageOrder) -> None:
-        try:
-            calls = [peer.send("stage", order) for peer in self._peers]
-            for peer, call in zip(self._peers, calls, strict=True):
-                peer.receive(call, STAGE_SECONDS)
-        except Unreachable as error:
-            raise ExpertsUnavailable(str(error)) from error
+    def open_line(self, worker: int, line: Line) -> None:
+        _call(self._peers[worker], "open_line", line)
 
     def counters(self) -> dict[str, float]:
         mailbox = self._mailbox.counters() if self._mailbox else {"mailbox_calls": 0.0}
@@ -76,7 +73,7 @@ class SameHostWorkers(ExpertWorkers):
             self._object_refs.attach(addresses)
             if self._mailbox:
                 self._mailbox.attach(addresses)
-            self._attached = addresses
+            self._attached, self._for_gpus = addresses, []
 
     def reconnect(self) -> None:
         """After a failed step: raises unless every expert worker answers."""
@@ -95,3 +92,10 @@ class SameHostWorkers(ExpertWorkers):
         statuses = [peer.status for peer in self._peers]
         ready = all(status.ready for status in statuses)
         return [status.address for status in statuses] if ready else None
+
+
+def _call(peer: Peer, method: str, argument: object) -> Any:
+    try:
+        return peer.call(method, argument, timeout=STAGE_SECONDS)
+    except Unreachable as error:
+        raise ExpertsUnavailable(str(error)) from error

@@ -11,7 +11,7 @@ from moeray.workers.checkpoints.trades import Trades
 from moeray.workers.errors import UserError
 
 CPU_FLAGS = {"model", "quantize", "kv_dtype", "deterministic", "threads", "isa"}
-GPU_FLAGS = {"device", "gpu_memory", "gpu_layers", "hot_experts"}
+GPU_FLAGS = {"device", "gpu_memory", "gpu_layers", "cpu_layers", "hot_experts"}
 TRADE_FLAGS = {"experts_per_token", "expert_scale", "deferred_experts"}
 
 

@@ -124,20 +124,24 @@ def prepare(
     if settings.hosted:
         require_experts(checkpoint)
     holds_experts = checkpoint.spec.expert_layers and not settings.hosted
-    placement = place(
+    placed = partial(
+        place,
         topology,
         threads=settings.threads or topology.default_threads,
         attention_workers=len(settings.gpus) or settings.attention_workers,
         expert_workers=settings.expert_workers if holds_experts else 0,
         cache=settings.cache_size != 0,
-        gpu_nodes=gpu_nodes(settings, cards_here),
         # Under --deterministic the count of slices is in the prefix cache's keys.
         is_even=lambda count: settings.deterministic or is_even(checkpoint, count),
     )
+    placement = placed(gpu_nodes=gpu_nodes(settings, cards_here))
     room = (
         Room.here(settings.memory, running) if memory is None else Room.described(memory, topology)
     )
     plan = _plan(settings, checkpoint, draft, placement, gpu_bytes, room.available)
+    if plan.cpu_layers:  # which need all the cores
+        placement = placed()
+        plan = _plan(settings, checkpoint, draft, placement, gpu_bytes, room.available)
 
     notices = [
         *host_notices(settings, topology),
@@ -145,6 +149,14 @@ def prepare(
         *slice_notices(checkpoint, placement),
         *trade_notices(settings, trained.spec.routing, checkpoint.spec.routing),
     ]
+    if plan.cpu_layers and settings.cpu_layers is None:
+        whole = settings.model_copy(update={"cpu_layers": 0, "max_context": plan.capacity.context})
+        try:
+            _plan(whole, checkpoint, draft, placement, gpu_bytes, room.available)
+        except UserError as why:
+            notices.append(
+                f"The first {plan.cpu_layers} layers run on the CPU, which is slower. {why}"
+            )
     if draft and (reach := draft.spec.max_context) < plan.capacity.context:
         notices.append(f"The draft model takes {reach:,} tokens. Longer requests get no drafts.")
     if memory is None:
@@ -229,7 +241,8 @@ def _plan(
         kv_tokens=settings.kv_tokens,
         max_context=settings.max_context,
         gpu_layers=settings.gpu_layers,
-        hot_experts=0 if settings.hosted else settings.hot_experts,
+        hot_experts=settings.hot_experts,
+        cpu_layers=settings.cpu_layers,
         expert_workers=None if settings.hosted else len(placement.of("expert")),
         attention_workers=len(placement.of("attention")),
         available=memory,

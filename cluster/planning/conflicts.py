@@ -12,8 +12,8 @@ def require_isa(isa: str | None) -> None:
 
 def require_compatible(settings: Settings) -> None:
     require_isa(settings.isa)
-    if settings.hosted and (settings.hot_experts or settings.transport != "auto"):
-        raise UserError("Expert hosts are reached only by TCP. Drop hot_experts and transport.")
+    if settings.hosted and settings.transport != "auto":
+        raise UserError("Expert hosts are reached only by TCP. Drop transport.")
     if settings.transport == "object-ref" and settings.expert_workers == 0:
         raise UserError("--transport object-ref needs expert workers. Drop --expert-workers 0.")
     if settings.deferred_experts and any(len(cards) > 1 for cards in settings.gpus):

@@ -36,7 +36,8 @@ def advise(config: ServerConfig, speeds: Speeds) -> Iterator[str]:
     depth = min(DEPTH, plan.capacity.context // 2)
 
     def seconds(rates: Rates) -> tuple[float, float, float]:
-        prefill, decode = (1 / at(depth).tokens_per_second for at in (rates.prefill, rates.decode))
+        both = rates.prefill(depth, PROMPT_TOKENS), rates.decode(depth)
+        prefill, decode = (1 / rate.tokens_per_second for rate in both)
         return prefill, decode, PROMPT_TOKENS * prefill + REPLY_TOKENS * decode
 
     now = seconds(Rates(checkpoint, plan, speeds))

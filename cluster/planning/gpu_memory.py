@@ -15,8 +15,15 @@ from moeray.workers.planning.plan import CUDA_BYTES
 def require_gpu_flags_agree(settings: Settings) -> None:
     gpus = settings.gpus
     if not gpus:
-        if settings.gpu_memory or settings.gpu_layers or settings.hot_experts:
-            raise UserError("--gpu-memory, --gpu-layers and --hot-experts need --device cuda.")
+        if (
+            settings.gpu_memory
+            or settings.gpu_layers
+            or settings.hot_experts
+            or settings.cpu_layers
+        ):
+            raise UserError(
+                "--gpu-memory, --gpu-layers, --cpu-layers and --hot-experts need --device cuda."
+            )
         return
     if settings.attention_workers not in (1, len(gpus)):
         raise UserError("Name a GPU for each attention worker, as in --device cuda:0,cuda:1.")

@@ -18,6 +18,8 @@ from moeray.workers.spec import ModelSpec, Routing
 def host_notices(settings: Settings, topology: Topology) -> Iterator[str]:
     if (threads := settings.threads or 0) > len(topology.cpus):
         yield f"--threads {threads} is more than the CPUs; using {len(topology.cpus)}."
+    if settings.gpus and settings.transport == "object-ref":
+        yield "A GPU writes to mailboxes, so --transport object-ref applies only to --cpu-layers."
     keyless = settings.no_api_key or not (settings.api_key or settings.api_key_file)
     if keyless and not is_loopback(settings.host):
         yield (

@@ -39,6 +39,8 @@ def summarize(config: ServerConfig, numbered_cpus: bool = True) -> str:
         lines = [
             f"{_where(member, numbered_cpus)}: {(ram[member.name] - plan.kv_bytes) / GB:.1f} GB"
         ]
+        if plan.cpu_layers:
+            lines[0] += f", with layers 0 to {plan.cpu_layers - 1} and up to {pool}"
         if plan.cards:
             for card, gpu in zip(plan.cards, settings.gpus[member.index], strict=True):
                 lines += _on_gpu(plan, card, gpu, config.host_layers)
@@ -114,6 +116,8 @@ def summarize_rates(config: ServerConfig, speeds: Speeds, costs: Costs | None = 
                 f"  {name:<8}{rate.tokens_per_second:>10,.1f} tokens/s at token {depth:>7,}, "
                 f"bound by {rate.bound}"
             )
+    if tokens := plan.capacity.long_step_tokens:
+        lines.append(f"Those prefill rates are for {tokens:,} new tokens. Fewer are slower.")
     return "\n".join([*lines, *advise(config, speeds)])
 
 
@@ -148,17 +152,23 @@ def _on_gpu(plan: Plan, card: CardPlan, gpu: int, host_layers: Sequence[int]) ->
     hot = card.places.get(in_ram[0], 0) if in_ram else 0
     pinned, working = len(card.packed) - len(in_ram), card.buffer_bytes + card.scratch_bytes
     experts = f"routed experts: all of {pinned} layers, {hot} hot in each other"
+    long_step = f"a prompt of up to {capacity.long_step_tokens:,} tokens, a layer at a time"
     parts = {
         "weights, without the routed experts": card.weight_bytes,
         f"{capacity.kv_dtype} KV for {capacity.pages * PAGE_TOKENS:,} tokens": card.pool_bytes,
         **({"recurrent state": card.slot_bytes} if card.slot_bytes else {}),
         **({experts: card.resident_expert_bytes} if card.packed else {}),
         f"buffers for steps of {capacity.step_tokens:,} tokens": working,
+        **({long_step: card.long_step_bytes} if card.long_step_bytes else {}),
         **({"the draft model, with its KV and buffers": card.draft_bytes} if card.draft else {}),
     }
     rest = card.used_bytes - sum(parts.values())
     parts["the streaming ring, attention's workspace and CUDA"] = rest
-    layers = f", layers {card.layers[0]} to {card.layers[-1]}" if len(plan.cards) > 1 else ""
+    layers = (
+        f", layers {card.layers[0]} to {card.layers[-1]}"
+        if len(plan.cards) > 1 or plan.cpu_layers
+        else ""
+    )
     return [
         f"cuda:{gpu}{layers}: {card.used_bytes / GB:.1f} of {card.gpu_bytes / GB:.1f} GB",
         *(f"{size / GB:6.1f}  {part}" for part, size in parts.items()),

@@ -13,9 +13,9 @@ from moeray.kernels.cpu import ThreadPool
 from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.quantize import Quantize
 from moeray.workers.checkpoints.stamp import Stamp
-from moeray.workers.experts.mailbox import MailboxServer
+from moeray.workers.experts.mailbox import Address, MailboxServer, mailbox_for_gpu
 from moeray.workers.experts.shard import ExpertShard
-from moeray.workers.experts.staging import StageOrder, Stager
+from moeray.workers.experts.staging import Line, Stager
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,7 @@ class ExpertWorker(Worker):
     def __init__(self, settings: ExpertSettings, checkpoint_bytes: int) -> None:
         super().__init__(checkpoint_bytes)
         self._settings = settings
+        self._for_gpus: dict[int, MailboxServer] = {}  # by client
 
     def start(self) -> None:
         settings, member = self._settings, self.member
@@ -75,5 +76,10 @@ class ExpertWorker(Worker):
     def counters(self) -> dict[str, float]:
         return super().counters() | self._shard.counters()
 
-    def stage(self, order: StageOrder) -> None:
-        self._stager.stage(order)
+    def gpu_mailbox(self, client: int) -> Address:
+        if client not in self._for_gpus:
+            self._for_gpus[client] = mailbox_for_gpu(self._shard, self.placement.version)
+        return self._for_gpus[client].address
+
+    def open_line(self, line: Line) -> None:
+        self._stager.open(line)

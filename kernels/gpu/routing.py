@@ -107,6 +107,31 @@ def combine(
     tl.store(out, total, dim < DIMS)
 
 
+@triton.jit(do_not_specialize=["first", "stop"])
+def add_parts(
+    parts, pairs, ranks, first, stop, weights, sums,
+    ACTIVE: tl.constexpr, LANES: tl.constexpr, DIMS: tl.constexpr, TILE: tl.constexpr,
+):  # fmt: skip
+    """Add `parts`, the results of pairs[first:stop], to the sums. `ranks` inverts `pairs`.
+
+    The grid is (parts, tiles). A token's first part adds all of them, so no two programs meet.
+    """
+    rank, lane = tl.program_id(0).to(tl.int64) + first, tl.arange(0, LANES)
+    token = tl.load(pairs + rank) // ACTIVE
+    own = tl.load(ranks + token * ACTIVE + lane, lane < ACTIVE, -1)
+    own = tl.where((own >= first) & (own < stop), own, stop)
+    if tl.min(own, 0) != rank:
+        return
+    dim = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    sums += token * DIMS + dim
+    total = tl.load(sums, dim < DIMS)
+    while rank < stop:
+        part = tl.load(parts + (rank - first) * DIMS + dim, dim < DIMS, 0.0)
+        total += tl.load(weights + tl.load(pairs + rank)) * part.to(tl.float32)
+        rank = tl.min(tl.where(own > rank, own, stop), 0)
+    tl.store(sums, total, dim < DIMS)
+
+
 @triton.jit
 def add_rows(
     table, table_row, ids, weights, out, out_token,

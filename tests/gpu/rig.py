@@ -13,15 +13,17 @@ from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.checkpoints.trades import Trades
 from moeray.workers.checkpoints.weights import WeightLoader
-from moeray.workers.errors import ExpertsUnavailable
 from moeray.workers.experts.in_process import InProcessExperts
-from moeray.workers.experts.mailbox import MailboxExperts, MailboxServer
+from moeray.workers.experts.mailbox import MailboxExperts, MailboxServer, mailbox_for_gpu
 from moeray.workers.experts.shard import ExpertShard
 from moeray.workers.experts.staging import Stager
 from moeray.workers.experts.workers import ExpertWorkers
+from moeray.workers.gpu.hybrid import relay_all
 from moeray.workers.gpu.load import load_on_gpus
+from moeray.workers.gpu.timing import stream_all
 from moeray.workers.models.decoder import Decoder
 from moeray.workers.models.step import Span
+from moeray.workers.planning.division import Division
 from moeray.workers.planning.planner import make_plan
 from tests.support.families import FAMILIES, HYBRIDS, random_model
 from tests.support.text import save_tokenizer
@@ -45,8 +47,32 @@ def save_tiny(family, folder, **changes):
     return folder, model
 
 
+def halve(work):
+    """The expert workers get every other expert, and the cards take turns at the rest."""
+    chosen = np.flatnonzero(work.counts)
+    return Division(chosen[::2], (chosen[1::2],), 60)
+
+
+def streaming_from(tokens):
+    return lambda work: stream_all(work.card, work) if work.tokens >= tokens else relay_all(work)
+
+
+class Watched(Stager):
+    def __init__(self, shard):
+        super().__init__(shard)
+        self.orders, self.stages_left, self.before = [], NEVER, lambda: None
+
+    def stage(self, ring, order):
+        if not self.stages_left:
+            raise BrokenPipeError  # its pipes close, as when it dies
+        self.stages_left -= 1
+        self.before()
+        self.orders.append(order)
+        super().stage(ring, order)
+
+
 class Hosts(ExpertWorkers):
-    client, version = 1, 7
+    version = 7
 
     def __init__(self, checkpoint, layers, count):
         self.shards = [
@@ -55,49 +81,48 @@ class Hosts(ExpertWorkers):
             )
             for index in range(count)
         ]
-        self.stagers = [Stager(shard) for shard in self.shards]
-        self.orders, self.remote = [], False
-        self.stages_left = NEVER
+        self.stagers = [Watched(shard) for shard in self.shards]
+        self.orders, self.remote, self.lines = self.stagers[0].orders, False, 0
+        self.threads = ThreadPool(CPUS[:1])
+        self._for_cpu = [MailboxServer(shard, 1, self.version) for shard in self.shards]
+        addresses = [server.address for server in self._for_cpu]
+        self.experts = MailboxExperts(addresses, 0, self.version, self.threads, True)
         self.restart()
 
     def restart(self, version=version):
-        self.servers = [MailboxServer(shard, 2, version) for shard in self.shards]
-        self.experts = MailboxExperts(
-            self.addresses, self.client, version, ThreadPool(CPUS[:1]), True
-        )
+        self.servers = [mailbox_for_gpu(shard, version) for shard in self.shards]
 
     @property
     def addresses(self):
         return [server.address for server in self.servers]
 
-    def stage(self, order):
-        if not self.stages_left:
-            raise ExpertsUnavailable("down")
-        self.stages_left -= 1
-        self.orders.append(order)
-        for stager in self.stagers:
-            stager.stage(order)
+    @property
+    def calls(self):
+        return self.shards[0].counters()["expert_calls"]
+
+    def open_line(self, worker, line):
+        self.lines += 1
+        self.stagers[worker].open(line)
 
 
 def load(
     path, device, *, gpu_bytes=(2 << 30,), stream_from=NEVER, edit=lambda card: card,
-    deferred=0, mtp=False, **settings,
+    deferred=0, mtp=False, division=None, capacity=None, hosts=None, **settings,
 ):  # fmt: skip
-    """Every card is `device`, unless there are more GPUs."""
+    """Every card is `device`, unless there are more GPUs. With no `stream_from`, it is measured."""
     opened = path if isinstance(path, Checkpoint) else open_checkpoint(path, mtp)[0]
     checkpoint = Trades(deferred_experts=deferred).apply(opened)
     settings = {"max_context": 512, "hot_experts": 0} | settings
     plan = make_plan(checkpoint, gpu_bytes, available=1 << 40, **settings)
     plan = replace(plan, cards=tuple(map(edit, plan.cards)))
-    hosts, devices = (
-        Hosts(checkpoint, plan.host_layers(checkpoint.spec), 2),
-        [device] * len(gpu_bytes),
-    )
+    plan = replace(plan, capacity=replace(plan.capacity, **capacity or {}))
+    hosts = hosts or Hosts(checkpoint, plan.host_layers(checkpoint.spec), 2)
+    devices = [device] * len(gpu_bytes)
     if device.type == "cuda":
         devices = [f"cuda:{at % torch.cuda.device_count()}" for at in range(len(gpu_bytes))]
-    threads = ThreadPool(CPUS[:1])
-    weights = WeightLoader(checkpoint, CpuOps(threads), threads)
-    model = load_on_gpus(weights, plan, hosts, devices, stream_from=stream_from)
+    weights = WeightLoader(checkpoint, CpuOps(hosts.threads), hosts.threads)
+    division = division or (stream_from and streaming_from(stream_from))
+    model = load_on_gpus(weights, plan, hosts, devices, division=division)
     return model, hosts
 
 
@@ -112,7 +137,7 @@ def load_as_served_on(device, monkeypatch, edit=lambda model: None):
 
     def load_here(weights, plan, workers, devices):
         assert devices == ["cuda:0"]
-        model = load_on_gpus(weights, plan, workers, [device], stream_from=NEVER)
+        model = load_on_gpus(weights, plan, workers, [device], division=relay_all)
         edit(model)
         return model
 

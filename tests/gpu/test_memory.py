@@ -10,7 +10,8 @@ from triton.runtime import KernelInterface
 from moeray.kernels.gpu.limits import GRAPH_TOKENS, WRAPPER_BYTES
 from moeray.workers.experts.mailbox import Mailbox
 from moeray.workers.models.step import Span
-from moeray.workers.planning.plan import RING_SLOTS
+from moeray.workers.planning.cards import kept_bytes
+from moeray.workers.planning.plan import BRIDGE_BYTES, RING_SLOTS
 from tests.gpu.rig import load
 from tests.support.mtp import MtpReference
 from tests.support.stateful_mtp import MTP_REFERENCES
@@ -30,6 +31,7 @@ def storages():
         ("granite", "Q8_0", {"hot_experts": 2, "kv_dtype": "q8", "gpu_bytes": [2 << 30] * 2}),
         ("gpt-oss", None, {"hot_experts": 2, "gpu_layers": 1}),
         ("v4", None, {"mtp": True, "kv_dtype": "q8"}),
+        ("v4", None, {"max_context": 16_384, "gpu_bytes": [8 << 30]}),  # with long steps
         ("glm-5.3", None, {"mtp": True}),
         ("v4.1", None, {"gpu_bytes": [2 << 30] * 2}),
     ],
@@ -50,11 +52,14 @@ def test_the_plan_counts_every_tensor(models, family, type, settings, tmp_path, 
     mailboxes = sum(Mailbox(address).shape.bytes for address in hosts.addresses)
     flashinfer = (GRAPH_TOKENS * (1 + model.spec.mtp) + 1) * WRAPPER_BYTES
     flashinfer *= any(mixer.planned_on_gpu() for mixer in model.spec.mixers)
-    # The host's halves of the rings and its mailboxes are tensors too.
+    # What is pinned on the host is a tensor too.
+    kept = model.capacity.long_step_tokens * kept_bytes(model.spec)
     planned = (
-        c.tensor_bytes - flashinfer + RING_SLOTS * c.ring_slot_bytes + mailboxes for c in cards
-    )
-    assert taken == pytest.approx(sum(planned), abs=32 << 10)
+        c.tensor_bytes - flashinfer + RING_SLOTS * c.ring_slot_bytes + mailboxes
+        + c.host_embedding_bytes + kept * c.keeps_on_host
+        for c in cards
+    )  # fmt: skip
+    assert taken == pytest.approx(sum(planned) + BRIDGE_BYTES * (len(cards) > 1), abs=32 << 10)
 
     model.warm_up()
     count = model.capacity.step_tokens  # `Scratch` raises if it is too small

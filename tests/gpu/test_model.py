@@ -149,7 +149,7 @@ def test_two_cards_share_the_expert_workers(device, tmp_path, few_programs, monk
     logits = logits_in_chunks(model, tokens, [18, 1, 1])
     assert_right(expected, logits)
     assert_right(expected[-2:], logits[-2:])
-    assert ({order.layer for order in hosts.orders}, hosts.experts.calls) == ({0, 1}, 0)
+    assert ({order.layer for order in hosts.orders}, hosts.calls) == ({0, 1}, 4)
 
 
 def test_a_paused_step_goes_on_after_another(device, tiny, few_programs):
@@ -165,7 +165,7 @@ def test_a_paused_step_goes_on_after_another(device, tiny, few_programs):
 @pytest.mark.usefixtures("few_programs")
 def test_its_kernels_run_before_it_waits_for_the_experts(device, tiny, monkeypatch):
     def finish_loading(hosts):
-        seen.append((len(steps), hosts.experts.calls, len(hosts.orders)))
+        seen.append((len(steps), hosts.calls, len(hosts.orders)))
 
     seen, steps, advance = [], [], GpuDecoder.advance
     monkeypatch.setattr(GpuDecoder, "advance", lambda *args: steps.append(0) or advance(*args))

@@ -41,6 +41,7 @@ def test_v3_plans_into_24_gb_at_full_context(v3):
     assert card.pool_bytes >= CONTEXT * 61 * 576 * 2
     assert 10 * GB < card.weight_bytes < 11.5 * GB
     assert plan.capacity.step_tokens >= 2048
+    assert (plan.capacity.long_step_tokens, plan.cpu_layers) == (32_768, 0)
     assert RING_SLOTS * card.ring_slot_bytes <= GB
 
 
@@ -79,12 +80,43 @@ def test_a_card_with_pinned_experts_takes_fewer_layers(v3):
     ],
 )
 def test_a_refusal_names_a_setting_that_fits(v3, settings, remedy):
-    settings = {"max_context": CONTEXT, "available": RAM} | settings
+    settings = {"max_context": CONTEXT, "available": RAM, "cpu_layers": 0} | settings
     with pytest.raises(UserError) as refusal:
         make_plan(v3, **settings)
     value = re.search(rf"--{remedy.replace('_', '-')} (\w+)", str(refusal.value))[1]
     plan = make_plan(v3, **settings | {remedy: int(value) if value.isdigit() else value})
     assert fits(plan) and plan.total_bytes <= settings["available"]
+
+
+@pytest.mark.parametrize("context", [None, CONTEXT])
+def test_a_card_of_12_gb_leaves_as_few_layers_as_it_can_to_the_cpu(v3, context):
+    plan = make_plan(v3, [12 * GB], max_context=context, available=RAM)
+    [card], least = plan.cards, context or 32_768
+    assert fits(plan) and card.layers == range(plan.cpu_layers, 61) and plan.cpu_layers > 0
+    assert plan.capacity.context >= least
+    assert plan.kv_bytes + card.pool_bytes == plan.capacity.pages * PAGE_TOKENS * 61 * 576 * 2
+    fewer = make_plan(v3, [13 * GB], max_context=least, available=RAM)
+    assert 0 < plan.cpu_layers - fewer.cpu_layers < 6
+
+
+def test_layers_go_to_the_cpu_only_where_the_model_can_be_divided(v3):
+    with pytest.raises(UserError, match="nearest that works is 58"):
+        make_plan(v3, [80 * GB], cpu_layers=60, gpu_layers=3, available=RAM)
+
+
+def test_a_prompt_of_32k_is_projected_from_the_schedule(v3):
+    """403 GB at 25 GB/s, and then the attention and the other products at 150 TFLOPS."""
+
+    def rate(*cards, tokens=None):
+        plan = make_plan(v3, cards, max_context=CONTEXT, hot_experts=0, available=RAM)
+        return Rates(v3, plan, Speeds(300e9, 10e12, 900e9, 150e12, 25e9)).prefill(0, tokens)
+
+    one, two = rate(24 * GB), rate(24 * GB, 24 * GB)
+    assert one.seconds["PCIe"] * 32_768 == pytest.approx(403 / 25, rel=0.03)
+    assert one.tokens_per_second == pytest.approx(750, rel=0.05)
+    assert two.tokens_per_second > 1.15 * one.tokens_per_second
+    one, two = rate(24 * GB, tokens=8192), rate(24 * GB, 24 * GB, tokens=8192)
+    assert two.tokens_per_second > 1.3 * one.tokens_per_second
 
 
 def test_ram_and_gpu_memory_add_up(v3):
@@ -107,7 +139,7 @@ def test_rates_follow_from_the_published_sizes(v3):
     decode, prefill = rates.decode(0), rates.prefill(0)
     assert (decode.bound, prefill.bound) == ("RAM bandwidth", "PCIe")
     assert decode.seconds["RAM bandwidth"] == pytest.approx(experts / 32 / 200e9, rel=0.02)
-    streamed = plan.capacity.step_tokens * 25e9 / experts
+    streamed = 32_768 * 25e9 / experts
     assert prefill.tokens_per_second == pytest.approx(streamed, rel=0.02)
 
     hosts = Hosts(((128, 200e9), (128, 100e9)), 1e9)
@@ -137,6 +169,13 @@ def test_the_command_plans_for_another_machine(moeray, v3_file):
     assert re.search(r"decode .* at token +0, bound by RAM bandwidth", shown)
     assert re.search(r"prefill .* at token 131,072, bound by attention", shown)
     assert "expert-0     28 cores: 402.6 GB" in shown and "CPU 0" not in shown
+
+
+def test_the_plan_says_which_layers_are_on_the_cpu_and_how_to_avoid_it(moeray, v3_file):
+    flags = "--gpu-memory 20GB --memory 512GB --max-context 131072"
+    shown = moeray("plan", v3_file, *flags.split()).output
+    assert re.search(r"attention-0  32 cores: .* with layers 0 to \d", shown)
+    assert re.search(r"layers run on the CPU.* fits with --max-context \d+ or --kv-dtype q8", shown)
 
 
 def test_the_plan_shows_each_card_and_numa_node(moeray, v3_file):

@@ -20,6 +20,7 @@ STREAMS_SHARE = 0.25  # of the time, while there are prompts to compute
 JOINING_WORK = 33  # prompts with no more than this left share the streams' step
 MOST_PAUSED = 4  # steps, each of which keeps a copy of its residual
 MOST_LONG = 2  # of those
+LONG_STEP_SPARES = 5  # slots that a long step leaves, so that a short request can pass it
 
 
 class Scheduler:
@@ -260,7 +261,8 @@ class Scheduler:
             if job.unscored:
                 count = min(count, job.unscored.start - job.computed + 1 + spare_logits)
             if self.slots:
-                count = self.slots.lend(job, job.computed + count, rewinds=False) - job.computed
+                spare = LONG_STEP_SPARES * (count > self._step_tokens)
+                count = self.slots.lend(job, job.computed + count, False, spare) - job.computed
             if count:
                 chunks.append(Chunk(job, job.computed, job.computed + count))
                 spare_logits -= chunks[-1].logits - 1

@@ -107,10 +107,11 @@ class SlotPool:
         passed = max(job.full_pages, other.full_pages)
         return any(passed < place <= reach for place in self._held[other].places.forks)
 
-    def lend(self, job: Job, stop: int, rewinds: bool) -> int:
+    def lend(self, job: Job, stop: int, rewinds: bool, spare: int = 0) -> int:
         """Find the slots for a span up to `stop`. Returns how far it can go with those there are.
 
         A span that `rewinds` is a token and its draft, which need no copy to be taken back.
+        Once it has one snapshot, it leaves `spare` slots to others.
         """
         held, start = self._held[job], job.computed
         at_latest = held.latest and held.latest.place * PAGE_TOKENS == start
@@ -127,7 +128,7 @@ class SlotPool:
         if rewinds and last > job.full_pages and not (self.pool.free or copies):
             self._follow(held, None)  # a prompt has borrowed the spare slots
         for place in held.places.within(held.kept, job.full_pages, last):
-            if not self.pool.free:
+            if self.pool.free <= (spare if loan.lasting else 0):
                 return stop if rewinds else max(loan.lasting) * PAGE_TOKENS
             loan.snapshots[place] = self.pool.allocate()
             loan.lasting.add(place)

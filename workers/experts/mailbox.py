@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,12 +17,12 @@ from moeray.kernels import _native
 from moeray.kernels.cpu import ThreadPool
 from moeray.kernels.ops import Tensor
 from moeray.workers.errors import ExpertsUnavailable
-from moeray.workers.experts.shard import ExpertShard
 from moeray.workers.models.experts import Experts
 from moeray.workers.spec import ModelSpec
 
 SLOTS_PER_CLIENT = 2
 SLOT_ACTIVATION_BYTES = 8 << 20
+RELAY_TOKENS = 1024  # the most that go to the expert workers at once
 TIMEOUT_SECONDS = 120.0  # for a worker that is stuck; a dead or frozen one is noticed sooner
 
 
@@ -71,9 +72,19 @@ def _whole_pages(size: int) -> int:
     return -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
 
 
+class Answering(Protocol):
+    """What a mailbox's calls go to: a shard, or a client of other hosts."""
+
+    spec: ModelSpec
+    threads: ThreadPool
+
+    @property
+    def native(self) -> "_native.Shard | _native.TcpClient": ...
+
+
 class MailboxServer:
     def __init__(
-        self, shard: ExpertShard, clients: int, placement: int, tokens: int | None = None
+        self, shard: Answering, clients: int, placement: int, tokens: int | None = None
     ) -> None:
         """A slot holds `tokens`. Its memory costs nothing until it is used."""
         width, active = shard.spec.hidden, shard.spec.routing.active
@@ -99,6 +110,11 @@ class MailboxServer:
     def close(self) -> None:
         self._servers.clear()
         self._file.close()
+
+
+def mailbox_for_gpu(experts: Answering, placement: int) -> MailboxServer:
+    """The cards of one attention worker take turns at its first slot."""
+    return MailboxServer(experts, 1, placement, RELAY_TOKENS)
 
 
 class MailboxExperts:

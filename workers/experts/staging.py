@@ -1,77 +1,147 @@
-"""An expert worker's side of the staging ring: it copies out its slices for a GPU to fetch."""
+"""Expert workers copy their slices into a ring of shared memory, for a GPU to fetch.
 
+Orders and replies go through a pair of pipes, which close when either side dies.
+"""
+
+import logging
 import os
 import threading
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import TypeAlias
+from multiprocessing.connection import Connection, Pipe
 
 import numpy as np
 from numpy.typing import NDArray
 
+from moeray.kernels import _native
 from moeray.kernels.matrix import PANEL_ROWS, packed_bytes
+from moeray.workers.errors import ExpertsUnavailable
 from moeray.workers.experts.packed import PackedExpert
 from moeray.workers.experts.shard import ExpertShard
 
-Owner: TypeAlias = tuple[int, int]  # of a ring: an attention worker, and its card's first layer
+STAGE_SECONDS = 30
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Line:
+    """The paths of a ring, and of a worker's ends of its pipes."""
+
+    ring: str
+    orders: str
+    replies: str
 
 
 @dataclass(frozen=True)
 class StageOrder:
     """Write these experts, one after another, from byte `start` of the ring."""
 
-    owner: Owner
-    path: str
-    number: int  # grows with each of the owner's orders, also across its restarts
     start: int
     layer: int
     experts: Sequence[int]
     packed: PackedExpert
 
 
+def path_of(file: int) -> str:
+    return f"/proc/{os.getpid()}/fd/{file}"
+
+
+class Stagers:
+    """The GPU's side. After a failure it must be closed, and another one opened."""
+
+    def __init__(self, ring: str, count: int, open_line: Callable[[int, Line], None]) -> None:
+        self._pipes: list[tuple[Connection, Connection]] = []
+        try:
+            for worker in range(count):
+                (their_orders, orders), (replies, their_replies) = Pipe(False), Pipe(False)
+                self._pipes.append((orders, replies))
+                with their_orders, their_replies:
+                    ends = path_of(their_orders.fileno()), path_of(their_replies.fileno())
+                    open_line(worker, Line(ring, *ends))
+        except ExpertsUnavailable:
+            self.close()
+            raise
+
+    def order(self, order: StageOrder) -> None:
+        for orders, _ in self._pipes:
+            with suppress(BrokenPipeError):  # `wait` will tell
+                orders.send(order)
+
+    def wait(self) -> float:
+        """For the oldest open order. Returns the seconds that the slowest worker spent on it."""
+        seconds = []
+        for _, replies in self._pipes:
+            if not replies.poll(STAGE_SECONDS):
+                raise ExpertsUnavailable("An expert worker missed its deadline.")
+            try:
+                seconds.append(replies.recv())
+            except EOFError:
+                raise ExpertsUnavailable("An expert worker has stopped.") from None
+        return max(seconds)
+
+    def close(self) -> None:
+        for orders, replies in self._pipes:
+            orders.close()
+            replies.close()
+
+
 class Stager:
-    """The workers' slices land side by side, so together they write whole experts."""
+    """A worker's side. The workers' slices land side by side, so they write whole experts."""
 
     def __init__(self, shard: ExpertShard) -> None:
-        self._shard, cpus = shard, shard.threads.cpus
-        self._copiers = ThreadPoolExecutor(len(cpus), "stage", os.sched_setaffinity, (0, cpus))
-        self._lock = threading.Lock()
-        self._rings: dict[Owner, tuple[int, NDArray[np.uint8]]] = {}
-        self._last: dict[Owner, int] = {}
+        self._shard = shard
+        self._threads: dict[str, threading.Thread] = {}  # by ring
 
-    def stage(self, order: StageOrder) -> None:
-        with self._lock:
-            # An order that its owner gave up on would overwrite a slot that is in use again.
-            if order.number <= self._last.get(order.owner, 0):
-                raise ValueError("A later order has overtaken this one.")
-            self._last[order.owner] = order.number
-            ring, size = self._ring(order)[order.start :], order.packed.nbytes
-            copies = [
-                self._copiers.submit(np.copyto, *pair)
-                for at, expert in enumerate(order.experts)
-                for pair in self._pairs(order, expert, ring[at * size : (at + 1) * size])
-            ]
-            for copy in copies:
-                copy.result()
+    def open(self, line: Line) -> None:
+        # An order that was given up on would overwrite a slot that is in use again.
+        if earlier := self._threads.get(line.ring):
+            earlier.join()
+        ring = np.asarray(np.memmap(line.ring, np.uint8, "r+"))
+        orders = Connection(os.open(line.orders, os.O_RDONLY | os.O_NONBLOCK), writable=False)
+        replies = Connection(os.open(line.replies, os.O_WRONLY | os.O_NONBLOCK), readable=False)
+        os.set_blocking(orders.fileno(), True)  # only opening must not wait for a dead peer
+        work = threading.Thread(None, self._serve, "stage", (ring, orders, replies), daemon=True)
+        self._threads[line.ring] = work
+        work.start()
 
-    def _ring(self, order: StageOrder) -> NDArray[np.uint8]:
-        inode = os.stat(order.path).st_ino
-        if order.owner not in self._rings or self._rings[order.owner][0] != inode:
-            self._rings[order.owner] = inode, np.asarray(np.memmap(order.path, np.uint8, "r+"))
-        return self._rings[order.owner][1]
+    def stage(self, ring: NDArray[np.uint8], order: StageOrder) -> None:
+        """On the worker's own threads, which take turns between this and computing."""
+        threads = self._shard.threads
+
+        def copy() -> None:
+            for source, target in self._pairs(ring, order):
+                _native.copy(threads, source.view(np.float32), target.view(np.float32))
+
+        threads.run(threads.record(copy))
+
+    def _serve(self, ring: NDArray[np.uint8], orders: Connection, replies: Connection) -> None:
+        with orders, replies:
+            try:
+                while True:
+                    order, began = orders.recv(), time.perf_counter()
+                    self.stage(ring, order)
+                    replies.send(time.perf_counter() - began)
+            except (EOFError, BrokenPipeError):
+                return
+            except Exception:
+                log.exception("Experts could not be copied for a GPU")
 
     def _pairs(
-        self, order: StageOrder, expert: int, target: NDArray[np.uint8]
-    ) -> list[tuple[NDArray[np.uint8], NDArray[np.uint8]]]:
-        """Targets and sources: some of gate's and up's panels, and a part of each of down's."""
-        first, *matrices = self._shard.slice(order.layer, expert)
-        pairs = []
-        for index, (part, matrix) in enumerate(zip(order.packed.parts, matrices, strict=True)):
-            whole = target[part.span].reshape(-1, packed_bytes(part.format, 1, part.columns))
-            row, byte = (
-                (first // PANEL_ROWS, 0) if index < 2 else (0, packed_bytes(part.format, 1, first))
-            )
-            rows, width = matrix.panels.shape
-            pairs.append((whole[row : row + rows, byte : byte + width], matrix.panels))
-        return pairs
+        self, ring: NDArray[np.uint8], order: StageOrder
+    ) -> Iterator[tuple[NDArray[np.uint8], NDArray[np.uint8]]]:
+        """Sources and targets: some of gate's and up's panels, and a part of each of down's."""
+        packed = order.packed
+        for at, expert in enumerate(order.experts):
+            target = ring[order.start + at * packed.nbytes :]
+            first, *matrices = self._shard.slice(order.layer, expert)
+            for part, matrix in zip(packed.parts, matrices, strict=True):
+                whole = target[part.span].reshape(-1, packed_bytes(part.format, 1, part.columns))
+                if part is packed.parts[-1]:
+                    whole = whole[:, packed_bytes(part.format, 1, first) :]
+                else:
+                    whole = whole[first // PANEL_ROWS :]
+                if matrix.panels.size:
+                    yield matrix.panels, whole[: len(matrix.panels), : matrix.panels.shape[1]]

@@ -4,16 +4,15 @@ from collections.abc import Sequence
 
 from moeray.workers.errors import ExpertsUnavailable
 from moeray.workers.experts.in_process import InProcessExperts
-from moeray.workers.experts.mailbox import Address, MailboxServer
+from moeray.workers.experts.mailbox import Address, mailbox_for_gpu
 from moeray.workers.experts.shard import ExpertShard
-from moeray.workers.experts.staging import StageOrder, Stager
+from moeray.workers.experts.staging import Line, Stager
 from moeray.workers.models.experts import Experts
 
 
 class ExpertWorkers:
-    """At the least, they take calls on the host's arrays. Those on this host offer a GPU more."""
+    """At the least, they take calls on the host's arrays. A GPU needs more."""
 
-    client = 0  # this attention worker's index
     version = 0  # of the placement
 
     def __init__(self, experts: Experts, remote: bool = False) -> None:
@@ -22,7 +21,7 @@ class ExpertWorkers:
 
     @property
     def addresses(self) -> Sequence[Address]:
-        """Their mailboxes as of now; none if the transport has none."""
+        """Their mailboxes for this attention worker's GPUs, as of now."""
         return ()
 
     @property
@@ -38,8 +37,8 @@ class ExpertWorkers:
     def finish_loading(self) -> None:
         """Attention's weights come first, so that a fault there shows before these have loaded."""
 
-    def stage(self, order: StageOrder) -> None:
-        """Return once every worker has written its slices, or raise ExpertsUnavailable."""
+    def open_line(self, worker: int, line: Line) -> None:
+        """Have that one of `addresses` take orders for a ring, or raise ExpertsUnavailable."""
         raise ExpertsUnavailable("These experts cannot be copied to a GPU.")
 
     def counters(self) -> dict[str, float]:
@@ -56,7 +55,7 @@ class InProcessWorker(ExpertWorkers):
     def __init__(self, shard: ExpertShard, for_gpu: bool = False) -> None:
         super().__init__(InProcessExperts(shard))
         self._shard, self._stager = shard, Stager(shard)
-        self._servers = [MailboxServer(shard, 1, self.version)] if for_gpu else []
+        self._servers = [mailbox_for_gpu(shard, self.version)] if for_gpu else []
 
     @property
     def addresses(self) -> Sequence[Address]:
@@ -70,8 +69,8 @@ class InProcessWorker(ExpertWorkers):
         if not self.loaded:
             self._shard.hold(range(self._shard.spec.routing.experts))
 
-    def stage(self, order: StageOrder) -> None:
-        self._stager.stage(order)
+    def open_line(self, worker: int, line: Line) -> None:
+        self._stager.open(line)
 
     def counters(self) -> dict[str, float]:
         return self._shard.counters()

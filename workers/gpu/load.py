@@ -1,7 +1,8 @@
 """Builds a model that runs on GPUs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -10,13 +11,18 @@ from moeray.kernels.gpu.ops import CudaOps
 from moeray.workers.checkpoints.weights import WeightLoader
 from moeray.workers.errors import UserError
 from moeray.workers.experts.workers import ExpertWorkers
-from moeray.workers.gpu.hybrid import HybridExperts
+from moeray.workers.gpu.bridge import Bridge
+from moeray.workers.gpu.hot import HotExperts
+from moeray.workers.gpu.hybrid import HybridExperts, Team, relay_all
 from moeray.workers.gpu.mailbox import GpuMailbox
-from moeray.workers.gpu.model import GpuDecoder, GpuModel, select
-from moeray.workers.gpu.relay import Relay
+from moeray.workers.gpu.model import GpuDecoder, GpuModel
+from moeray.workers.gpu.pinned import select
 from moeray.workers.gpu.resident import LayerExperts, ResidentExperts
 from moeray.workers.gpu.ring import Ring
-from moeray.workers.gpu.threshold import measure_threshold
+from moeray.workers.gpu.streamer import Streamer
+from moeray.workers.gpu.timing import Timer
+from moeray.workers.models.decoder import Decoder
+from moeray.workers.planning.division import Division, Work, divide, fewest_streamed
 from moeray.workers.planning.plan import CardPlan, Plan
 
 
@@ -26,60 +32,69 @@ def load_on_gpus(
     workers: ExpertWorkers,
     devices: Sequence[torch.device | str],
     *,
-    stream_from: int | None = None,
+    division: Callable[[Work], Division] | None = None,
 ) -> GpuModel:
-    """Without `stream_from`, it is measured."""
-    spec, step_tokens = source.spec, plan.capacity.step_tokens
-    cards = list(zip(plan.cards, map(torch.device, devices), strict=True))
+    """Without a `division` of the experts' work, it follows from measured rates."""
+    spec, capacity, in_ram = source.spec, plan.capacity, plan.host_layers(source.spec)
 
-    def layers_on_host(card: CardPlan) -> list[int]:
-        return [layer for layer in card.packed if card.places.get(layer) != spec.routing.experts]
-
-    def load(card: CardPlan, device: torch.device) -> GpuDecoder:
+    def prepare(card: CardPlan, device: torch.device) -> Streamer:
         select(device)
-        count, on_host = spec.routing.experts, layers_on_host(card)
-        mailbox = GpuMailbox(workers, device) if on_host and workers.mailboxes else None
-        graphs = device.type == "cuda" and (mailbox or not on_host)
-        ops = CudaOps(
-            device, card.scratch_bytes, GRAPH_TOKENS if graphs else 0, device.type == "cuda"
-        )
-        weights = replace(source, ops=ops)
-        ring = Ring(
-            device, card.ring_slot_bytes, (workers.client, card.layers.start), workers.stage
-        )
-        residents = {}
-        for layer, places in card.places.items():
-            residents[layer] = resident = ResidentExperts(
-                layer, card.packed[layer], places, count, device
-            )
-            if layer not in plan.host_layers(spec):
-                resident.load(weights.layer(layer))
+        on_gpu = device.type == "cuda"
+        ops = CudaOps(device, card.scratch_bytes, GRAPH_TOKENS * on_gpu, on_gpu)
+        ring = Ring(device, card.ring_slot_bytes, workers) if card.ring_slot_bytes else None
+        return Streamer(ops, spec, capacity, ring)
 
-        relay = Relay(ops, workers.experts)
-        layers = {at: LayerExperts(weights.layer(at), own) for at, own in card.packed.items()}
-        experts = HybridExperts(ops, spec, step_tokens, layers, residents, ring, relay, mailbox)
-        return GpuDecoder(weights, experts, plan.capacity, held=card.layers)
+    def load(index: int, card: CardPlan) -> GpuDecoder:
+        streamer, count = streamers[index], spec.routing.experts
+        select(device := streamer.ops.device)
+        weights = replace(source, ops=streamer.ops)
+        layers = {at: LayerExperts(weights, at, own) for at, own in card.packed.items()}
+        residents = {at: ResidentExperts(layers[at], n, device) for at, n in card.places.items()}
+        for layer, resident in residents.items():
+            if layer not in in_ram or not streamer.ring:
+                resident.load()
+        relays = any(card.places.get(layer) != count for layer in card.packed)
+        mailbox = GpuMailbox(workers, device) if relays else None
+        hot = HotExperts(spec, residents, streamer.ring, device)
+        experts = HybridExperts(team, index, layers, residents, hot, mailbox)
+        return GpuDecoder(weights, experts, capacity, card)
 
-    def connect(part: GpuDecoder, card: CardPlan) -> None:
-        select(part.ops.device)
-        experts, on_host = part.experts, layers_on_host(card)
-        if experts.mailbox:
-            experts.mailbox.attach()
-        for layer, resident in experts.residents.items():
-            if layer in plan.host_layers(spec):
-                resident.fetch(experts.ring, resident.held.tolist(), resident.held.tolist())
-        if stream_from is not None:
-            experts.stream_from = stream_from
-        elif on_host and not workers.remote:
-            experts.stream_from = measure_threshold(part, on_host[0])
-
-    model = GpuModel([load(*card) for card in cards], workers.counters)
-    if not workers.loaded:
+    streamers = list(map(prepare, plan.cards, map(torch.device, devices)))
+    team = Team(streamers, Bridge(streamers[0].ops.device) if streamers[1:] else None)
+    first = range(plan.cpu_layers)
+    on_cpu = Decoder(source, workers.experts, capacity, held=first) if first else None
+    model = GpuModel(on_cpu, [load(*each) for each in enumerate(plan.cards)], workers.counters)
+    if workers.remote or not workers.loaded:
         model.rehearse()
     workers.finish_loading()
-    for part, card in zip(model.parts, plan.cards, strict=True):
-        connect(part, card)
+    for card in model.cards:
+        _connect(card, in_ram)
+    team.divide = division or _measured(model)
     return model
+
+
+def _connect(card: GpuDecoder, in_ram: range) -> None:
+    select(card.ops.device)
+    experts = card.experts
+    if experts.mailbox:
+        experts.mailbox.attach()
+    for layer, resident in experts.residents.items():
+        if layer in in_ram and (ring := experts.streamer.ring):
+            resident.fetch(ring, resident.held.tolist(), resident.held.tolist())
+
+
+def _measured(model: GpuModel) -> Callable[[Work], Division]:
+    for card in model.cards:
+        experts = card.experts
+        cold = [layer for layer in experts.layers if not experts.holds_all(layer)]
+        if cold and experts.streamer.ring:
+            with card.stepping(0):
+                costs = Timer(experts, cold[0], model.capacity.step_tokens).costs()
+            model.forget()
+            size = experts.layers[cold[0]].packed.nbytes
+            model.stream_from = fewest_streamed(model.spec.routing, model.capacity, size, costs)
+            return partial(divide, costs=costs)
+    return relay_all
 
 
 def reserve(plan: Plan, devices: Sequence[str]) -> None:

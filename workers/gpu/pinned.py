@@ -7,6 +7,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+PORTABLE = 1  # pinned for every card
+
+
+def select(device: torch.device) -> None:
+    """It is a setting of each thread."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
 
 class Pinned:
     """Keeps the memory mapped, and registered with CUDA, for as long as it lives."""
@@ -16,7 +24,7 @@ class Pinned:
         self.address = memory.ctypes.data  # as the device sees it
         if device.type == "cuda":
             cudart = torch.cuda.cudart()
-            torch.cuda.check_error(cudart.cudaHostRegister(self.address, memory.nbytes, 0))
+            torch.cuda.check_error(cudart.cudaHostRegister(self.address, memory.nbytes, PORTABLE))
             weakref.finalize(self, _release, memory).atexit = False
             self.address = _on_device(self.address)
 

@@ -2,9 +2,8 @@
 
 import itertools
 import os
-import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +12,14 @@ import torch
 from torch import Tensor
 
 from moeray.kernels.gpu.ops import sleeping_event
+from moeray.workers.experts.mailbox import Address
 from moeray.workers.experts.packed import PackedExpert
-from moeray.workers.experts.staging import Owner, StageOrder
+from moeray.workers.experts.staging import StageOrder, Stagers, path_of
+from moeray.workers.experts.workers import ExpertWorkers
 from moeray.workers.gpu.pinned import Pinned
 from moeray.workers.planning.plan import RING_HEADER_BYTES, RING_SLOTS
+
+AHEAD = RING_SLOTS - 2  # groups that are ordered before their turn
 
 
 @dataclass(frozen=True)
@@ -27,70 +30,87 @@ class Slot:
     copied: Any  # from here on the device may read its half, and the host overwrite its own
     used: Any  # from here on the device's half may be overwritten
 
+    def group(self, packed: PackedExpert, count: int) -> tuple[Tensor, Tensor]:
+        """On the device: the ids of that many experts, and their bytes with a row for each."""
+        rows = self.device[RING_HEADER_BYTES:][: count * packed.nbytes]
+        return self.device[: 4 * count].view(torch.int32), rows.view(count, -1)
+
 
 class Ring:
-    """While the GPU computes with one slot, the next crosses the bus and a third is staged."""
+    """While the GPU computes with one slot, the next crosses the bus and two more are staged."""
 
-    def __init__(
-        self,
-        device: torch.device,
-        slot_bytes: int,
-        owner: Owner,
-        stage: Callable[[StageOrder], None],
-    ) -> None:
+    def __init__(self, device: torch.device, slot_bytes: int, workers: ExpertWorkers) -> None:
         self._streams = torch.get_device_module(device)
         self.copy_stream = self._streams.Stream()
-        self._slot_bytes, self._owner, self._stage = slot_bytes, owner, stage
+        self._slot_bytes, self._workers = slot_bytes, workers
         file = os.memfd_create("moeray-ring")
         weakref.finalize(self, os.close, file)
         os.ftruncate(file, RING_SLOTS * slot_bytes)
-        self._path = f"/proc/{os.getpid()}/fd/{file}"
+        self._path = path_of(file)
         self._pinned = Pinned(np.memmap(self._path, np.uint8, "r+"), device)
-        self._numbers = itertools.count(time.monotonic_ns())
-        self._slots = itertools.cycle(
-            [
-                Slot(
-                    index * slot_bytes,
-                    host,
-                    torch.empty(slot_bytes, dtype=torch.uint8, device=device),
-                    sleeping_event(device),
-                    sleeping_event(device),
-                )
-                for index, host in enumerate(self._pinned.bytes.split(slot_bytes))
-            ]
-        )
+        self._stagers: Stagers | None = None
+        self._addresses: Sequence[Address] = ()
+        self.slots = [
+            Slot(
+                index * slot_bytes,
+                host,
+                torch.empty(slot_bytes, dtype=torch.uint8, device=device),
+                sleeping_event(device),
+                sleeping_event(device),
+            )
+            for index, host in enumerate(self._pinned.bytes.split(slot_bytes))
+        ]
+        self._turns = itertools.cycle(self.slots)
+        self.staging_seconds = 0.0
         # The slots' memory may be that of tensors with work still queued on this stream.
         self.copy_stream.wait_stream(self._streams.current_stream())
+
+    def group_size(self, packed: PackedExpert) -> int:
+        return min((self._slot_bytes - RING_HEADER_BYTES) // packed.nbytes, RING_HEADER_BYTES // 4)
 
     def carry(
         self, layer: int, packed: PackedExpert, experts: Sequence[int]
     ) -> Iterator[tuple[Tensor, Tensor]]:
-        """Groups of `experts`, in order: their ids, and their bytes with a row for each.
+        """Groups of `experts`, in order, as `Slot.group` has them.
 
         A group is valid for the work that is queued before the next is asked for.
         """
-        most = min((self._slot_bytes - RING_HEADER_BYTES) // packed.nbytes, RING_HEADER_BYTES // 4)
-        for first in range(0, len(experts), most):
-            group, slot = experts[first : first + most], next(self._slots)
-            self._fill(slot, layer, packed, group)
+        most, stagers = self.group_size(packed), self._connected()
+        groups = [
+            (experts[at : at + most], next(self._turns)) for at in range(0, len(experts), most)
+        ]
+        computing = self._streams.current_stream()
+
+        def order(group: Sequence[int], slot: Slot) -> None:
+            slot.copied.synchronize()
+            slot.host.numpy()[: 4 * len(group)].view(np.int32)[:] = group
+            stagers.order(StageOrder(slot.start + RING_HEADER_BYTES, layer, group, packed))
+
+        self._addresses, addresses = (), self._addresses  # until no order is open
+        for early in groups[:AHEAD]:
+            order(*early)
+        for at, (group, slot) in enumerate(groups):
+            if at + AHEAD < len(groups):
+                order(*groups[at + AHEAD])
+            self.staging_seconds += stagers.wait()
             end = RING_HEADER_BYTES + len(group) * packed.nbytes
             with self._streams.stream(self.copy_stream):
                 slot.used.wait()
                 slot.device[:end].copy_(slot.host[:end], non_blocking=True)
                 slot.copied.record()
-            slot.copied.wait()
+            slot.copied.wait(computing)
             try:
-                yield (
-                    slot.device[: 4 * len(group)].view(torch.int32),
-                    slot.device[RING_HEADER_BYTES:end].view(len(group), -1),
-                )
+                yield slot.group(packed, len(group))
             finally:
-                slot.used.record()
+                slot.used.record(computing)
+        self._addresses = addresses
 
-    def _fill(self, slot: Slot, layer: int, packed: PackedExpert, group: Sequence[int]) -> None:
-        slot.copied.synchronize()
-        slot.host.numpy()[: 4 * len(group)].view(np.int32)[:] = group
-        start = slot.start + RING_HEADER_BYTES
-        self._stage(
-            StageOrder(self._owner, self._path, next(self._numbers), start, layer, group, packed)
-        )
+    def _connected(self) -> Stagers:
+        """Anew after a worker's restart, and after a `carry` that did not finish."""
+        addresses = self._workers.addresses
+        if not self._stagers or addresses != self._addresses:
+            if self._stagers:
+                self._stagers.close()
+            self._stagers = Stagers(self._path, len(addresses), self._workers.open_line)
+            self._addresses = addresses
+        return self._stagers

@@ -7,8 +7,9 @@ from functools import cache
 from itertools import accumulate
 
 from moeray.kernels.gpu.limits import ATTENTION_BYTES, GRAPH_TOKENS, WRAPPER_BYTES
+from moeray.kernels.matrix import FORMATS
 from moeray.workers.checkpoints.checkpoint import Checkpoint, split_name
-from moeray.workers.checkpoints.quantize import Quantize, weight_sizes
+from moeray.workers.checkpoints.quantize import Quantize, packed_format, weight_sizes
 from moeray.workers.experts.packed import PackedExpert
 from moeray.workers.models.buffers import workspace_bytes
 from moeray.workers.models.mtp import mtp_bytes
@@ -16,19 +17,30 @@ from moeray.workers.models.pages import paged_bytes
 from moeray.workers.models.slots import slot_bytes
 from moeray.workers.models.step import Capacity
 from moeray.workers.planning.choice import Choice
-from moeray.workers.planning.plan import DRAFT_STEP_TOKENS, RING_HEADER_BYTES, CardPlan
+from moeray.workers.planning.plan import (
+    DRAFT_STEP_TOKENS,
+    RING_HEADER_BYTES,
+    CardPlan,
+    kept_buffers,
+)
 from moeray.workers.spec import ModelSpec
 
-RING_SLOT_BYTES = 200 << 20
+RING_SLOT_BYTES = 64 << 20
 
 
 class CardSizes:
     def __init__(
-        self, checkpoint: Checkpoint, gpu_bytes: Sequence[int], draft: Checkpoint | None = None
+        self,
+        checkpoint: Checkpoint,
+        gpu_bytes: Sequence[int],
+        draft: Checkpoint | None = None,
+        streams: bool = True,
     ) -> None:
+        """It `streams` if the experts are on this host."""
+        self._streams = streams
         self._draft = CardSizes(draft, gpu_bytes[:1]) if draft else None
         self._checkpoint, self._spec, self._gpu_bytes = checkpoint, checkpoint.spec, gpu_bytes
-        self._weights = cache(self._weights_by_layer)
+        self.weights = cache(self._weights_by_layer)
         self._packed = cache(self._packed_by_layer)
         self._scratch_bytes = cache(self._most_scratch)
 
@@ -37,7 +49,7 @@ class CardSizes:
             return ()
         spec, packed = self._spec, self._packed(choice.quantize)
         weights, on_host = (
-            self._weights(choice.quantize),
+            self.weights(choice.quantize),
             range(spec.dense_layers, spec.layers - choice.gpu_layers),
         )
         places = dict.fromkeys(packed, spec.routing.experts) | dict.fromkeys(on_host, choice.hot)
@@ -46,40 +58,50 @@ class CardSizes:
         pools = [choice.pages * paged_bytes([mixer], choice.kv_dtype) for mixer in spec.mixers]
         slots = [choice.slots * slot_bytes(spec, [layer]) for layer in range(spec.layers)]
 
-        def end_bytes(run: range) -> int:
-            """The embedding and the head. If they are tied, the head is the embedding."""
+        # A codebook's kernels need their weights on the card.
+        coded = FORMATS[packed_format(self._checkpoint.tensors["token_embd"], choice.quantize)]
+        embeds_from_host = bool(weights["output"]) and not coded.index_bits
+
+        def embedding_bytes(run: range) -> int:
+            """If they are tied, the head is the embedding."""
             first, last = run.start == 0, run.stop == spec.layers
-            embeds = first or (last and (spec.mtp or not weights["output"]))
-            embedding = weights["token_embd"] * embeds
-            return embedding + (weights["output"] + weights["last"]) * last
+            return weights["token_embd"] * (first or (last and (spec.mtp or not weights["output"])))
+
+        def end_bytes(run: range) -> int:
+            head = (weights["output"] + weights["last"]) * (run.stop == spec.layers)
+            return head + embedding_bytes(run) * (not embeds_from_host)
 
         experts = Counter({layer: places[layer] * packed[layer].nbytes for layer in packed})
         each = (weights[at] + pools[at] + slots[at] + experts[at] for at in range(spec.layers))
         before, fixed = [0, *accumulate(each)], empty.used_bytes
 
         def used_bytes(run: range) -> int:
-            beside = draft.tensor_bytes if draft and run.start == 0 else 0
+            beside = draft.tensor_bytes if draft and run.start == choice.cpu_layers else 0
             return fixed + beside + end_bytes(run) + before[run.stop] - before[run.start]
 
-        runs = divide(self._gpu_bytes, cuts(spec), used_bytes)
+        runs = divide(
+            self._gpu_bytes, [at for at in cuts(spec) if at >= choice.cpu_layers], used_bytes
+        )
         return tuple(
             replace(
                 empty,
                 layers=run,
                 gpu_bytes=size,
                 weight_bytes=end_bytes(run) + sum(weights[layer] for layer in run),
+                host_embedding_bytes=embedding_bytes(run) * embeds_from_host,
                 pool_bytes=sum(pools[layer] for layer in run),
                 slot_bytes=sum(slots[layer] for layer in run),
                 packed={layer: packed[layer] for layer in run if layer in packed},
                 places={layer: places[layer] for layer in run if places.get(layer)},
-                draft=draft if run.start == 0 else None,
+                draft=draft if run.start == choice.cpu_layers else None,
             )
             for run, size in zip(runs, self._gpu_bytes, strict=True)
         )
 
     def as_draft(self, target: Choice) -> CardPlan:
         pinned = len(self._spec.expert_layers)
-        return self.cards(replace(target, step=DRAFT_STEP_TOKENS, gpu_layers=pinned, hot=0))[0]
+        whole = replace(target, gpu_layers=pinned, hot=0, cpu_layers=0)
+        return self.cards(replace(whole, step=DRAFT_STEP_TOKENS, long_step=0))[0]
 
     def _empty(self, choice: Choice, largest_expert: int) -> CardPlan:
         """What a card takes whatever its layers."""
@@ -89,16 +111,23 @@ class CardSizes:
         shapes = len({mixer for mixer in spec.mixers if mixer.planned_on_gpu()})
         schedules = shapes * (GRAPH_TOKENS + 1) + bool(shapes) * spec.mtp * GRAPH_TOKENS
         group = min(max(RING_SLOT_BYTES, largest_expert), largest_expert * spec.routing.experts)
+        routed = (6 * spec.hidden + 8 * spec.routing.active) * bool(spec.routing.experts)
+        kept = 0 if choice.keeps_on_host else kept_bytes(spec)
         return CardPlan(
             layers=range(0),
             gpu_bytes=0,
             weight_bytes=0,
             pool_bytes=0,
             slot_bytes=0,
-            buffer_bytes=workspace_bytes(spec, capacity) + mtp_bytes(spec, capacity),
+            buffer_bytes=workspace_bytes(spec, capacity)
+            + mtp_bytes(spec, capacity)
+            + choice.step * routed,
             scratch_bytes=self._scratch_bytes(choice.step),
             attention_bytes=ATTENTION_BYTES + schedules * WRAPPER_BYTES,
-            ring_slot_bytes=RING_HEADER_BYTES + group,
+            ring_slot_bytes=RING_HEADER_BYTES + group if group and self._streams else 0,
+            long_step_bytes=choice.long_step * (routed + kept),
+            keeps_on_host=choice.keeps_on_host,
+            host_embedding_bytes=0,
             packed={},
             places={},
         )
@@ -125,6 +154,11 @@ class CardSizes:
         widest = max(t.columns for t in tensors.values() if t.rows > 1)  # a product's input
         mixing = max(mixer.gpu_scratch_bytes(step, spec.max_context) for mixer in spec.mixers)
         return max(2 * (step + 1) * max(feeding, widest), mixing)
+
+
+def kept_bytes(spec: ModelSpec) -> int:
+    """For each token of a long step."""
+    return 4 * sum(buffer.width for buffer in kept_buffers(spec).values())
 
 
 def cuts(spec: ModelSpec) -> list[int]:

@@ -18,6 +18,9 @@ class Choice:
     attention_workers: int
     drafts: bool  # with the draft model
     slots: int
+    cpu_layers: int = 0  # the first ones, although there is a GPU
+    long_step: int = 0
+    keeps_on_host: bool = True  # as `CardPlan` has it
 
     @property
     def pages(self) -> int:

@@ -106,7 +106,7 @@ class MeasuredCosts:
         self._plan, self._watch, self._spec = plan, Stopwatch(threads), checkpoint.spec
         with blank(checkpoint) as self._blank:
             self._experts = sum(self._time_experts(), np.zeros(len(EXPERT_TOKENS)))
-            self._layers = [] if plan.cards else list(self._time_layers())
+            self._layers = list(self._time_layers()) if plan.cpu_layers or not plan.cards else []
 
     def experts(self, tokens: int) -> float:
         """Over all the ways in which even routing can share out the tokens."""

@@ -4,17 +4,27 @@ from dataclasses import dataclass, replace
 
 from moeray.workers.checkpoints.quantize import Quantize
 from moeray.workers.experts.packed import PackedExpert
+from moeray.workers.models.buffers import lasting_buffers
 from moeray.workers.models.step import Capacity
-from moeray.workers.spec import ModelSpec
+from moeray.workers.spec import Buffer, ModelSpec
 
 GB = 10**9
 RUNTIME_BYTES = 5 * GB // 2  # Ray and the Python processes, with the next
 BLOCK_STORE_BYTES = 512 << 20  # of the object store, for KV blocks on their way to the cache
 DRAFT_STEP_TOKENS = 512
-RELAY_TOKENS = 1024  # the most that go to the expert workers at once
 RING_SLOTS = 4
 RING_HEADER_BYTES = 4096  # a group's expert ids
+BRIDGE_BYTES = 32 << 20  # on the host, for copies between cards
 CUDA_BYTES = 800 << 20  # on a GPU: the context, kernels, graphs and small temporaries
+
+
+def kept_buffers(spec: ModelSpec) -> dict[str, Buffer]:
+    """What a long step keeps of each token, beside its experts' input and sum.
+
+    A plain residual is not among them: it lies in the sum's place, and the experts add to it.
+    """
+    plain = not (spec.streams or spec.routing.deferred)
+    return {n: b for n, b in lasting_buffers(spec).items() if not (plain and n == "residual")}
 
 
 @dataclass(frozen=True)
@@ -29,7 +39,10 @@ class CardPlan:
     buffer_bytes: int
     scratch_bytes: int
     attention_bytes: int  # its workspace and schedules
-    ring_slot_bytes: int
+    ring_slot_bytes: int  # 0 if it streams nothing
+    long_step_bytes: int
+    keeps_on_host: bool  # a long step's `kept_buffers`
+    host_embedding_bytes: int  # if it reads the embedding from the host's memory
     packed: dict[int, PackedExpert]  # by layer
     places: dict[int, int]  # how many experts of each layer are on the GPU, if any
     draft: "CardPlan | None" = None  # a draft model, whole, beside these layers
@@ -44,6 +57,7 @@ class CardPlan:
             self.slot_bytes
             + self.buffer_bytes
             + self.scratch_bytes
+            + self.long_step_bytes
             + RING_SLOTS * self.ring_slot_bytes
         )
         return (
@@ -87,6 +101,11 @@ class Plan:
     crossing_bytes: int = 0  # in the object store: the inputs and sums of large batches
 
     @property
+    def cpu_layers(self) -> int:
+        """The first ones, for which no card has room."""
+        return self.cards[0].layers.start if self.cards else 0
+
+    @property
     def object_store_bytes(self) -> int:
         return BLOCK_STORE_BYTES + self.crossing_bytes
 
@@ -109,6 +128,8 @@ class Plan:
         It has a page for each of the target's.
         """
         context = min(self.capacity.context, draft.max_context)
-        capacity = replace(self.capacity, context=context, step_tokens=DRAFT_STEP_TOKENS)
+        capacity = replace(
+            self.capacity, context=context, step_tokens=DRAFT_STEP_TOKENS, long_step_tokens=0
+        )
         cards = tuple(card.draft for card in self.cards if card.draft)
         return Plan(capacity, self.quantize, cards, len(draft.expert_layers) if cards else 0)

@@ -15,11 +15,15 @@ from moeray.workers.planning.choice import Choice
 from moeray.workers.planning.plan import CardPlan, Plan
 from moeray.workers.planning.refusals import refusal
 from moeray.workers.planning.sizes import Sizes, largest
+from moeray.workers.spec import ModelSpec
 
 MIN_CONTEXT = 2048  # the default is never cut to less
 MIN_POOL_TOKENS = 65_536  # where there is room, so that a short context still batches well
 CPU_STEPS = (Capacity.step_tokens,)
-GPU_STEPS = (512, 1024, 2048, 4096, 8192)  # streaming costs the same for any of them
+GPU_STEPS = (512, 1024, 2048, 4096, 8192)
+LONG_STEPS = (32_768, 16_384, 8192, 4096)  # the first is also the most that a kill can lose
+SNAPSHOT_TOKENS, LONG_STEP_SLOTS = 2048, 8  # a long step takes a slot for each, and that many more
+USEFUL_CONTEXT = 32_768  # on a GPU, the default gives up long steps and then layers to reach it
 FEWEST_SLOTS, MOST_SLOTS = 4, 66  # for 1 running request, and for 32
 SLOT_SHARE = 4  # further slots take at most one part in this many of what is spare
 USUAL_STEP = 2048  # a default context leaves room for it
@@ -36,14 +40,16 @@ def make_plan(
     max_context: int | None = None,
     gpu_layers: int = 0,
     hot_experts: int | None = None,
+    cpu_layers: int | None = None,
     expert_workers: int | None = 1,
     attention_workers: int = 1,
     available: int | None = None,
 ) -> Plan:
-    """Memory goes to slots and the context, then to longer steps, then to more KV and hot experts.
+    """Memory goes to slots and the context, then to steps, then to more KV and hot experts.
 
     `gpu_bytes` is what each of one worker's cards offers. `hot_experts` is per layer. Without
-    `max_context`, the context is the model's limit, or as much of it as fits.
+    `max_context`, the context is the model's limit, or as much of it as fits. Without
+    `cpu_layers`, as few stay on the CPU as the cards' memory allows.
     """
     spec = checkpoint.spec
     for flag, value, least, most in (
@@ -57,12 +63,21 @@ def make_plan(
                 f"{flag} is {value}, but this model allows at most {most}. "
                 f"Choose a value from {least} to {most}."
             )
+    firsts = [0]  # where the first card's layers may begin
+    if gpu_bytes and not spec.routing.deferred:
+        firsts = [at for at in cuts(spec)[: -len(gpu_bytes)] if at <= spec.layers - gpu_layers]
+    if cpu_layers and cpu_layers not in firsts:
+        nearest = min(firsts, key=lambda at: abs(at - cpu_layers))
+        raise UserError(
+            f"--cpu-layers is {cpu_layers}, but the model cannot be divided there with these "
+            f"settings. The nearest that works is {nearest}."
+        )
     if kv_tokens and max_context and kv_tokens < max_context:
         raise UserError(f"--kv-tokens is {kv_tokens}, but must hold a context of {max_context}.")
 
     available = available_bytes() if available is None else available
     sizes = Sizes(checkpoint, draft, gpu_bytes, expert_workers, available)
-    steps = GPU_STEPS if gpu_bytes else CPU_STEPS
+    steps: Sequence[int] = GPU_STEPS if gpu_bytes else CPU_STEPS
     tokens = kv_tokens or max_context or min(MIN_CONTEXT, spec.max_context)
     choice = Choice(
         quantize,
@@ -74,18 +89,34 @@ def make_plan(
         attention_workers,
         bool(draft),
         FEWEST_SLOTS,
+        cpu_layers or 0,
     )
+    useful = replace(
+        choice, tokens=kv_tokens or max_context or min(USEFUL_CONTEXT, spec.max_context)
+    )
+    if gpu_bytes and sizes.fits(useful):
+        choice = useful
+    elif cpu_layers is None and not (gpu_layers or hot_experts or sizes.fits_on_cards(useful)):
+        fewer = (replace(useful, step=CPU_STEPS[0], cpu_layers=at) for at in firsts)
+        choice = next(filter(sizes.fits, fewer), choice)
     if not sizes.fits(choice):
         raise refusal(sizes, choice, max_context, kv_tokens)
 
     if spec.has_sequence_state:
         choice = replace(choice, slots=_slots(sizes, choice))
+    if choice.cpu_layers:
+        steps = tuple(step for step in steps if step <= CPU_STEPS[0])
+    every_expert = replace(choice, hot=spec.routing.experts if hot_experts is None else hot_experts)
+    cold = every_expert.hot < spec.routing.experts or not sizes.fits_on_cards(every_expert)
+    streams = cold and gpu_layers < len(spec.expert_layers) and expert_workers is not None
+    long_steps = LONG_STEPS if gpu_bytes and streams and not choice.cpu_layers else ()
     if not (max_context or kv_tokens):
         usual = replace(choice, step=min(USUAL_STEP, steps[-1]))
-        choice = replace(choice, tokens=max(tokens, sizes.longest_context(usual, spec.max_context)))
+        usual = _with_long_step(spec, usual, min(max(long_steps, default=0), spec.max_context))
+        longest = sizes.longest_context(usual, spec.max_context)
+        choice = replace(choice, tokens=max(choice.tokens, longest))
     context = max_context or min(choice.tokens, spec.max_context)
-    longer = (replace(choice, step=step) for step in reversed(steps[1:]) if step <= context)
-    choice = next(filter(sizes.fits, longer), choice)
+    choice = _with_steps(sizes, choice, context, steps, long_steps)
     if kv_tokens is None:
         choice = replace(choice, tokens=_pool_pages(sizes, choice, context) * PAGE_TOKENS)
 
@@ -94,6 +125,26 @@ def make_plan(
     if hot_experts is None:
         cards = tuple(_filled(card, plan.host_layers(spec), spec.routing.experts) for card in cards)
     return replace(plan, capacity=replace(plan.capacity, context=context), cards=cards)
+
+
+def _with_steps(
+    sizes: Sizes, choice: Choice, context: int, steps: Sequence[int], long_steps: Sequence[int]
+) -> Choice:
+    """A long step saves most. Then come larger chunks, and then keeping its rows on the card."""
+    sized = (_with_long_step(sizes.spec, choice, min(tokens, context)) for tokens in long_steps)
+    long = next(filter(sizes.fits, sized), choice)
+    larger = (replace(long, step=step) for step in reversed(steps[1:]) if step <= context)
+    long = next(filter(sizes.fits, larger), long)
+    if long.long_step <= long.step:
+        return replace(choice, step=long.step)
+    on_card = replace(long, keeps_on_host=False)
+    return on_card if sizes.fits(on_card) else long
+
+
+def _with_long_step(spec: ModelSpec, choice: Choice, tokens: int) -> Choice:
+    slots = FEWEST_SLOTS + LONG_STEP_SLOTS + tokens // SNAPSHOT_TOKENS
+    needs_slots = tokens and spec.has_sequence_state
+    return replace(choice, long_step=tokens, slots=max(choice.slots, slots if needs_slots else 0))
 
 
 def _slots(sizes: Sizes, choice: Choice) -> int:

@@ -5,11 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import comb
 
+from moeray.kernels.gpu.limits import GRAPH_TOKENS
 from moeray.workers.checkpoints.checkpoint import Checkpoint
-from moeray.workers.experts.mailbox import slot_tokens
+from moeray.workers.experts.mailbox import RELAY_TOKENS, slot_tokens
 from moeray.workers.experts.slices import imbalance
+from moeray.workers.planning.cards import kept_bytes
 from moeray.workers.planning.costs import AssumedCosts, Costs
 from moeray.workers.planning.demands import Demands
+from moeray.workers.planning.division import CardCosts, ExpertCosts, divide, even_work
 from moeray.workers.planning.plan import Plan
 
 # docs/full-size.md has the measurements.
@@ -70,25 +73,48 @@ class Rates:
         """One stream, with `depth` tokens before it."""
         return Rate(self.step([(1, depth)]))
 
-    def prefill(self, depth: int) -> Rate:
-        """Full steps, with `depth` tokens before them."""
-        tokens = min(self._plan.capacity.step_tokens, self._plan.capacity.context)
-        return Rate({cause: each / tokens for cause, each in self.step([(tokens, depth)]).items()})
+    def prefill(self, depth: int, tokens: int | None = None) -> Rate:
+        """The longest steps, or a prompt of that many `tokens`, with `depth` tokens before them."""
+        capacity = self._plan.capacity
+        most = min(max(capacity.step_tokens, capacity.long_step_tokens), capacity.context)
+        count = min(most, tokens or most)
+        return Rate({cause: each / count for cause, each in self.step([(count, depth)]).items()})
 
     def step(self, spans: Sequence[tuple[int, int]]) -> dict[str, float]:
         """Seconds by what is waited for. A span is its count of tokens, and its depth."""
+        plan, total = self._plan, Counter[str]()
+        on_cpu = plan.cpu_layers / self._spec.main_layers if plan.cards else 1
+        for share, on_gpu in ((on_cpu, False), (1 - on_cpu, True)):
+            for part in self._layers(spans, on_gpu) if share else ():
+                total.update({cause: share * seconds for cause, seconds in part.items()})
+        return dict(total) | {"the engine": STEP_SECONDS}
+
+    def _layers(self, spans: Sequence[tuple[int, int]], on_gpu: bool) -> list[dict[str, float]]:
+        """As if all were on that device."""
         tokens, routing = sum(count for count, _ in spans), self._spec.routing
-        seconds = self._on_gpu(spans) if self._plan.cards else self._on_cpu(spans)
-        way = self._at_workers(tokens)
-        if self._plan.cards and not self._speeds.hosts:
-            way = min(way, self._streamed(tokens), key=lambda way: sum(way.values()))
-        if routing.deferred and tokens == len(spans) and (self._plan.cards or self._speeds.hosts):
+        parts = [*map(self._on_gpu, self._chunks(spans))] if on_gpu else [self._on_cpu(spans)]
+        way = (on_gpu and self._streamed(tokens)) or self._at_workers(tokens)
+        if routing.deferred and tokens == len(spans) and (on_gpu or self._speeds.hosts):
             cause = max(way, key=way.__getitem__)
-            way[cause] -= min(way[cause] * routing.deferred / routing.active, sum(seconds.values()))
-        total: Counter[str] = Counter()
-        for part in (seconds, way, {"the engine": STEP_SECONDS}):
-            total.update(part)
-        return dict(total)
+            way[cause] -= min(
+                way[cause] * routing.deferred / routing.active, sum(parts[0].values())
+            )
+        if (
+            tokens > self._plan.capacity.step_tokens
+            and on_gpu
+            and self._plan.cards[0].keeps_on_host
+        ):
+            kept = 2 * tokens * kept_bytes(self._spec) * len(self._spec.expert_layers)
+            parts.append({"PCIe": kept / self._speeds.pcie})
+        return [*parts, way]
+
+    def _chunks(self, spans: Sequence[tuple[int, int]]) -> list[Sequence[tuple[int, int]]]:
+        """What is in the card's buffers at one time."""
+        (tokens, depth), most = spans[0], self._plan.capacity.step_tokens
+        if tokens <= most:
+            return [spans]
+        count = -(-tokens // most)
+        return [[(tokens // count, depth + tokens * at // count)] for at in range(count)]
 
     def _on_cpu(self, spans: Sequence[tuple[int, int]]) -> dict[str, float]:
         needs, tokens = self._needs, sum(count for count, _ in spans)
@@ -138,13 +164,41 @@ class Rates:
         return {"hand-overs" if tokens <= slot_tokens(spec) else "object refs": layers * seconds}
 
     def _streamed(self, tokens: int) -> dict[str, float]:
-        experts, speeds = self._needs.experts, self._speeds
-        passes = 2 if self._spec.routing.deferred else 1
-        seconds, cause = max(
-            (passes * experts.nbytes * self._cold_share() / speeds.pcie, "PCIe"),
-            (tokens * experts.operations / speeds.gpu, "experts on the GPU"),
+        """Nothing, if the expert workers would take it all."""
+        spec, needs, speeds, cards = self._spec, self._needs, self._speeds, self._plan.cards
+        routing, layers, cold = spec.routing, len(spec.expert_layers), self._cold_share()
+        if speeds.hosts or tokens <= GRAPH_TOKENS or not layers:
+            return {}
+        size, pairs = needs.experts.nbytes // (layers * routing.experts), layers * routing.active
+        row = 4 * spec.hidden / speeds.pcie
+        reading = self._costs.experts(1) / (pairs * size)
+        computing = self._costs.experts(RELAY_TOKENS) / RELAY_TOKENS / pairs
+        card = CardCosts(1 / speeds.pcie, needs.experts.operations / pairs / speeds.gpu, 1.5 * row)
+        costs = ExpertCosts(
+            byte=reading,
+            pair=max(
+                0, computing - reading * size * routing.experts / RELAY_TOKENS / routing.active
+            ),
+            token=2 * row * max(self._workers, 1),
+            staged_byte=2 / (COPYING_SHARE * speeds.memory),
+            cards=(card,) * len(cards),
         )
-        return {cause: seconds}
+        calls = 2 if routing.deferred else 1
+        held = round((1 - cold) * routing.experts)
+        work = even_work(tokens, routing.active / calls, routing.experts, held, size)
+        capacity = self._plan.capacity
+        spare = capacity.step_tokens + max(0, capacity.long_step_tokens - tokens)
+        division = divide(replace(work, most_relayed=spare), costs)
+        if cold and not division.streams:
+            return {}
+        streamed = size * max(map(len, division.cards))
+        copied = costs.staged_byte * size * sum(map(len, division.cards))
+        causes = {
+            "PCIe": streamed * card.byte,
+            "experts on the GPU": tokens * routing.active / calls * card.pair / len(cards),
+            "RAM bandwidth": copied,
+        }
+        return {max(causes, key=causes.__getitem__): calls * layers * division.seconds}
 
     def _cold_share(self) -> float:
         return 1 - self._plan.resident_expert_bytes / max(self._needs.experts.nbytes, 1)

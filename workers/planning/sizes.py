@@ -8,15 +8,16 @@ from functools import cache
 from moeray.kernels.ops import PAGE_TOKENS
 from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.quantize import Quantize, weight_sizes
+from moeray.workers.experts.mailbox import RELAY_TOKENS
 from moeray.workers.experts.shard import shard_bytes
-from moeray.workers.models.buffers import workspace_bytes
+from moeray.workers.models.buffers import carried_buffers, workspace_bytes
 from moeray.workers.models.mtp import mtp_bytes
-from moeray.workers.models.pages import mtp_hidden_bytes, page_bytes
+from moeray.workers.models.pages import mtp_hidden_bytes, page_bytes, paged_bytes
 from moeray.workers.models.slots import slot_bytes
 from moeray.workers.models.step import Capacity
-from moeray.workers.planning.cards import CardSizes
+from moeray.workers.planning.cards import CardSizes, kept_bytes
 from moeray.workers.planning.choice import Choice
-from moeray.workers.planning.plan import GB, RELAY_TOKENS, RING_SLOTS, Plan
+from moeray.workers.planning.plan import BRIDGE_BYTES, GB, RING_SLOTS, Plan
 
 TORCH_BYTES = 2 * GB  # on the host
 ROUND_TOKENS = 1024
@@ -36,7 +37,7 @@ class Sizes:
     ) -> None:
         self.spec, self.available = checkpoint.spec, available
         self._checkpoint, self._draft, self._expert_workers = checkpoint, draft, expert_workers
-        self._cards = CardSizes(checkpoint, gpu_bytes, draft)
+        self._cards = CardSizes(checkpoint, gpu_bytes, draft, streams=expert_workers is not None)
         self._shards = cache(self._shards_of_layer)
         self._weights = cache(self._cpu_weights)
 
@@ -49,6 +50,7 @@ class Sizes:
             choice.step,
             kv_dtype=choice.kv_dtype,
             slots=choice.slots,
+            long_step_tokens=choice.long_step,
         )
         plan = Plan(capacity, choice.quantize, cards, choice.gpu_layers, choice.attention_workers)
         own, page = self._beside_cards(plan) if cards else self._on_cpu(plan, choice.drafts)
@@ -57,7 +59,7 @@ class Sizes:
         slots = choice.attention_workers * (self._expert_workers or 0)
         return replace(
             plan,
-            crossing_bytes=slots * RELAY_TOKENS * 8 * (spec.hidden + spec.routing.active),
+            crossing_bytes=slots * self._slot_bytes,
             attention_bytes=own,
             kv_bytes=choice.pages * page,
             expert_bytes=shards if self._expert_workers else shards * choice.attention_workers,
@@ -66,6 +68,9 @@ class Sizes:
     def fits(self, choice: Choice) -> bool:
         plan = self.plan(choice)
         return plan.total_bytes <= self.available and all(c.spare_bytes >= 0 for c in plan.cards)
+
+    def fits_on_cards(self, choice: Choice) -> bool:
+        return all(card.spare_bytes >= 0 for card in self._cards.cards(choice))
 
     def host_pages(self, choice: Choice) -> int:
         """The most that the host has room for, in each worker's pool."""
@@ -95,11 +100,27 @@ class Sizes:
 
     def _beside_cards(self, plan: Plan) -> tuple[int, int]:
         """What an attention worker takes of the host: once, and for each page."""
-        spec, rings = self.spec, sum(RING_SLOTS * card.ring_slot_bytes for card in plan.cards)
-        # A relayed piece three times over, or a step on its way to the next card or to MTP.
-        copies = 3 if spec.mtp else 2 * (len(plan.cards) > 1)
-        passing = 4 * spec.residual_dims * max(3 * RELAY_TOKENS, copies * plan.capacity.step_tokens)
-        return TORCH_BYTES + rings + passing, mtp_hidden_bytes(spec)
+        spec, capacity, cards = self.spec, plan.capacity, plan.cards
+        own = TORCH_BYTES + BRIDGE_BYTES * (len(cards) > 1)
+        own += max(self._slices, 1) * self._slot_bytes  # the GPUs' mailboxes
+        for card in cards:
+            own += RING_SLOTS * card.ring_slot_bytes + card.host_embedding_bytes
+            own += capacity.long_step_tokens * kept_bytes(spec) * card.keeps_on_host
+        # A step on its way to the next card or to MTP, and two long ones that have left a card.
+        copies = 3 if spec.mtp else 2 * (len(cards) > 1 or bool(plan.cpu_layers))
+        carried = 4 * sum(buffer.width for buffer in carried_buffers(spec).values())
+        own += carried * (copies * capacity.step_tokens + 2 * capacity.long_step_tokens)
+        if not (first := range(plan.cpu_layers)):
+            return own, mtp_hidden_bytes(spec)
+        weights, mixers = self._cards.weights(plan.quantize), spec.mixers[: len(first)]
+        own += weights["token_embd"] + sum(weights[layer] for layer in first)
+        own += sum(mixer.cpu_only_bytes() for mixer in mixers) + workspace_bytes(spec, capacity)
+        own += capacity.slots * slot_bytes(spec, first)
+        return own, mtp_hidden_bytes(spec) + paged_bytes(mixers, capacity.kv_dtype)
+
+    @property
+    def _slot_bytes(self) -> int:
+        return RELAY_TOKENS * 8 * (self.spec.hidden + self.spec.routing.active)
 
     def _on_cpu(self, plan: Plan, drafts: bool) -> tuple[int, int]:
         models = [(self.spec, plan.capacity)]

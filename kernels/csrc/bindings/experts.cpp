@@ -1,6 +1,8 @@
 // Routed experts, and the mailbox that reaches them.
 #include "bindings/experts.h"
 
+#include "transport/tcp_client.h"
+
 namespace moeray {
 namespace {
 
@@ -26,6 +28,13 @@ Slot slot_of(Object memory, const SlotShape& shape) {
   require(bytes.size() == shape.bytes() && uintptr_t(bytes.data()) % alignof(SlotHeader) == 0,
           "a slot's memory must be aligned and of its size");
   return {bytes.data(), shape};
+}
+
+template <class Experts>
+void serve(SlotServer* self, Slot slot, uint32_t placement, Device& device, Experts& experts) {
+  new (self) SlotServer(slot, placement, device, [&](int layer, const Routed& in, Rows<float> out) {
+    experts.compute(device, layer, in, out);
+  });
 }
 
 struct Client : MailboxClient {
@@ -67,8 +76,10 @@ void bind_mailbox(nb::module_& m) {
         if (polled) slot.ring();
       });
   nb::class_<SlotServer>(m, "SlotServer")
-      .def(nb::init<Slot, uint32_t, Device&, const OwningShard&>(), nb::keep_alive<1, 2>(),
-           nb::keep_alive<1, 4>(), nb::keep_alive<1, 5>());
+      .def("__init__", &serve<OwningShard>, nb::keep_alive<1, 2>(), nb::keep_alive<1, 4>(),
+           nb::keep_alive<1, 5>())
+      .def("__init__", &serve<TcpClient>, nb::keep_alive<1, 2>(), nb::keep_alive<1, 4>(),
+           nb::keep_alive<1, 5>());
   nb::class_<Client>(m, "MailboxClient")
       .def(nb::init<Device&, uint32_t, bool, double>(), nb::keep_alive<1, 2>())
       .def_prop_ro("calls", &Client::calls)

@@ -54,11 +54,11 @@ void Slot::ring() const {
   wake_all(header().bell);
 }
 
-SlotServer::SlotServer(Slot slot, uint32_t placement, Cpu& cpu, const Shard& shard)
+SlotServer::SlotServer(Slot slot, uint32_t placement, Cpu& cpu, Compute compute)
     : slot_(slot),
       placement_(placement),
       cpu_(cpu),
-      shard_(shard),
+      compute_(std::move(compute)),
       twins_(cpu.threads.add_twins(1)),
       thread_([this] { serve(); }),
       heart_([this] { beat(); }) {
@@ -116,7 +116,7 @@ Status SlotServer::answer() {
   if (header.placement != placement_) return Status::kWrongPlacement;
   if (tokens > uint32_t(slot_.shape.tokens)) return Status::kBadRequest;
   try {
-    shard_.compute(cpu_, header.layer, slot_.inputs(tokens), slot_.out(tokens));
+    compute_(header.layer, slot_.inputs(tokens), slot_.out(tokens));
   } catch (const std::invalid_argument&) {
     return Status::kBadRequest;
   } catch (const Unavailable&) {

@@ -73,7 +73,9 @@ bool server_lives(int file);
 // Answers one slot on a thread of its own. The thread pool shares its turns fairly between slots.
 class SlotServer {
  public:
-  SlotServer(Slot slot, uint32_t placement, Cpu& cpu, const Shard& shard);
+  using Compute = std::function<void(int layer, const Routed& inputs, Rows<float> out)>;
+
+  SlotServer(Slot slot, uint32_t placement, Cpu& cpu, Compute compute);
   ~SlotServer();
 
  private:
@@ -84,7 +86,7 @@ class SlotServer {
   Slot slot_;
   uint32_t placement_;
   Cpu& cpu_;
-  const Shard& shard_;
+  Compute compute_;
   ThreadPool::Twins& twins_;
   std::atomic<uint32_t> stopping_ = 0;  // a futex
   std::thread thread_, heart_;

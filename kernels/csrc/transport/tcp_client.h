@@ -30,6 +30,11 @@ class TcpClient {
   void submit(ThreadPool* threads, int layer, const Routed& inputs, bool behind);
   void wait(ThreadPool* threads, Rows<float> out);  // for the oldest open call
 
+  void compute(Cpu& cpu, int layer, const Routed& inputs, Rows<float> out) {
+    submit(&cpu.threads, layer, inputs, false);
+    wait(&cpu.threads, out);
+  }
+
   const Counters& counters() const { return counters_; }
 
  private:

@@ -135,7 +135,9 @@ void check_mailbox(Cpu& cpu, const std::vector<int>& cpus) {
       void* memory =
           mmap(nullptr, shape.bytes(), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
       const Slot slot{static_cast<uint8_t*>(memory), shape};
-      const SlotServer server(slot, 1, cpu, shard);
+      const SlotServer server(slot, 1, cpu, [&](int layer, const Routed& in, Rows<float> out) {
+        shard.compute(cpu, layer, in, out);
+      });
       ThreadPool own(cpus);
       MailboxClient mailbox(own, 1, client == 0, 60);
       mailbox.attach({{slot, -1}});

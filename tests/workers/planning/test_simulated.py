@@ -73,8 +73,9 @@ def plan(*args):
     return CliRunner().invoke(app, ["plan", *map(str, args)], catch_exceptions=False).output
 
 
-def test_the_plan_says_what_the_default_context_costs(v3):
-    shown = plan(v3, "--gpu-memory", "24GB", "--memory", "512GB", "--cores", 64)
+def test_the_plan_says_what_a_context_that_fills_the_card_costs(v3):
+    flags = "--gpu-memory 24GB --memory 512GB --cores 64 --max-context 160k"
+    shown = plan(v3, *flags.split())
     assert "RAM 200 GB/s" in shown
     assert float(re.search(r"most to gain is from --max-context \d+: (\S+) times", shown)[1]) > 1.3
 

@@ -28,6 +28,15 @@ class Table:
     holders: Sequence[Sequence[str]]  # by expert. A name that `hosts` lacks counts as failing.
 
 
+@dataclass
+class Forwarder:
+    """An `Answering`: through a mailbox on this host, a GPU reaches the others."""
+
+    spec: ModelSpec
+    threads: ThreadPool
+    native: "_native.TcpClient"
+
+
 class Calls:
     """A `Pipelined` on the host's arrays. With `threads`, a recorded step needs no Python."""
 
@@ -63,6 +72,9 @@ class TcpExperts(Calls):
     def on(self, threads: ThreadPool) -> Pipelined:
         """The same experts, for the steps of a decoder on `threads`."""
         return Calls(self._client, threads)
+
+    def forwarder(self, threads: ThreadPool) -> Forwarder:
+        return Forwarder(self._spec, threads, self._client)
 
     @property
     def version(self) -> int:
