@@ -105,6 +105,18 @@ def test_rounding_never_decides_a_nucleus(ops, temperature):
             assert sampler.choose(replace(own), 1) == sampler.choose(row, 1)
 
 
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_nucleus_shrinks_when_unlisted_tokens_lose_their_weight(ops, masked):
+    row = np.concatenate([[0, -0.1], np.linspace(-9, -9.2, SIZE - 2)], dtype=np.float32)
+    [own], guide = listed(ops, row[None]), Mask(np.arange(2)) if masked else None
+    request = Request(
+        "", range(2, SIZE), Sampling(top_p=0.5, repetition_penalty=1 if masked else 3)
+    )
+    for position in range(SIZE, SIZE + 10):
+        found, wanted = (Sampler(request, guide).choose(r, position) for r in (own, row))
+        assert found == wanted
+
+
 def test_logprobs_and_guesses_are_the_whole_rows(ops):
     rng, fetches = np.random.default_rng(2), Counter()
     ops.scratch = Scratch(100_000, ops.device)  # so that a row is summed in pieces
