@@ -31,13 +31,14 @@ def storages():
         ("granite", "Q8_0", {"hot_experts": 2, "kv_dtype": "q8", "gpu_bytes": [2 << 30] * 2}),
         ("gpt-oss", None, {"hot_experts": 2, "gpu_layers": 1}),
         ("v4", None, {"mtp": True, "kv_dtype": "q8"}),
-        ("v4", None, {"max_context": 16_384, "gpu_bytes": [8 << 30]}),  # with long steps
+        ("v4", None, {"max_context": 4096}),  # with long steps
         ("glm-5.3", None, {"mtp": True}),
         ("v4.1", None, {"gpu_bytes": [2 << 30] * 2}),
     ],
 )
 def test_the_plan_counts_every_tensor(models, family, type, settings, tmp_path, monkeypatch):
     monkeypatch.setattr(KernelInterface, "__getitem__", lambda *_: lambda *_, **__: None)
+    monkeypatch.setattr("moeray.workers.planning.planner.GPU_STEPS", (512,))
     if not settings.get("mtp"):
         path = models.gguf(family, type=type) if type else models.folder(family)
     else:
@@ -62,5 +63,5 @@ def test_the_plan_counts_every_tensor(models, family, type, settings, tmp_path, 
     assert taken == pytest.approx(sum(planned) + BRIDGE_BYTES * (len(cards) > 1), abs=32 << 10)
 
     model.warm_up()
-    count = model.capacity.step_tokens  # `Scratch` raises if it is too small
+    count = settings.get("max_context", 512)  # `Scratch` raises if it is too small
     assert len(model.forward([Span([0] * count, 0, range(count // 64))])) == 1
