@@ -61,7 +61,7 @@ class Ring:
             for index, host in enumerate(self._pinned.bytes.split(slot_bytes))
         ]
         self._turns = itertools.cycle(self.slots)
-        self.staging_seconds = 0.0
+        self.staging_seconds = 0.0  # that the workers spent on the last `carry`
         # The slots' memory may be that of tensors with work still queued on this stream.
         self.copy_stream.wait_stream(self._streams.current_stream())
 
@@ -87,6 +87,7 @@ class Ring:
             stagers.order(StageOrder(slot.start + RING_HEADER_BYTES, layer, group, packed))
 
         self._addresses, addresses = (), self._addresses  # until no order is open
+        self.staging_seconds = 0.0
         for early in groups[:AHEAD]:
             order(*early)
         for at, (group, slot) in enumerate(groups):

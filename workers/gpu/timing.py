@@ -13,6 +13,7 @@ from moeray.workers.gpu.hybrid import NONE, HybridExperts, relay_all
 from moeray.workers.gpu.pinned import select
 from moeray.workers.planning.division import CardCosts, Division, ExpertCosts, Work
 
+RUNS = 2  # the first may compile
 LEAST_SECONDS = 1e-15  # noise must not make anything free
 
 
@@ -44,33 +45,32 @@ class Timer:
             sizes.append((min(len(self._cold), tokens * lanes), tokens * lanes, tokens))
             seconds.append(self._call(tokens, lanes))
         expert, pair, token = np.linalg.lstsq(sizes, seconds)[0].clip(LEAST_SECONDS).tolist()
-        cards = tuple(map(self._card, range(len(self._team.streamers))))
-        staging = sum(each.ring.staging_seconds for each in self._team.streamers if each.ring)
-        staged = sum(each.streamed_bytes for each in self._team.streamers)
-        return ExpertCosts(expert / size, pair, token, staging / staged, cards)
+        cards, staging = zip(*map(self._card, range(len(self._team.streamers))), strict=True)
+        return ExpertCosts(expert / size, pair, token, min(staging), cards)
 
     @property
     def _few(self) -> int:
         """Enough tokens to choose every expert."""
         return min(max(-(-len(self._cold) // self._active), GRAPH_TOKENS + 1), self._tokens)
 
-    def _card(self, card: int) -> CardCosts:
+    def _card(self, card: int) -> tuple[CardCosts, float]:
+        """Also the workers' seconds for each byte that they stage."""
         streamer, bridge = self._team.streamers[card], self._team.bridge
         assert streamer.ring
-        streamer.ring.staging_seconds = streamer.streamed_bytes = 0
         self._team.divide = partial(stream_all, card)
         streaming = self._call(self._few, min(self._active, len(self._cold)))
-        byte = streaming / (streamer.streamed_bytes / 2)
+        streamed, streamer.streamed_bytes = streamer.streamed_bytes / RUNS, 0
+        byte, staging = streaming / streamed, streamer.ring.staging_seconds / streamed
         pair = self._seconds(partial(streamer.rehearse, self._layer, self._tokens)) / self._tokens
         if not bridge:
-            return CardCosts(byte, pair, 0)
+            return CardCosts(byte, pair, 0), staging
         own, other = (self._team.streamers[at].claim(0)[: self._tokens] for at in (card, card - 1))
 
         def cross() -> None:
             bridge.copy(other.hidden, own.hidden)
             bridge.copy(own.sums, other.sums)
 
-        return CardCosts(byte, pair, self._seconds(cross) / self._tokens)
+        return CardCosts(byte, pair, self._seconds(cross) / self._tokens), staging
 
     def _call(self, tokens: int, lanes: int) -> float:
         """With evenly spread routing, and that many experts for each token."""
@@ -85,7 +85,7 @@ class Timer:
 
     def _seconds(self, work: Callable[[], object]) -> float:
         runs = []
-        for _ in range(2):  # the first may compile
+        for _ in range(RUNS):
             began = time.perf_counter()
             work()
             for streamer in self._team.streamers:
