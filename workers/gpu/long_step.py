@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from moeray.kernels.gpu.experts import Routed
+from moeray.kernels.gpu.limits import EXPAND_TOKENS
 from moeray.workers.gpu.hybrid import HybridExperts
 from moeray.workers.models.buffers import carried_buffers
 from moeray.workers.models.decoder import Decoder
@@ -137,6 +138,8 @@ class LongStep:
             for buffer, kept in pairs:
                 buffer.copy_(kept, non_blocking=True)
             decoder.ops.run(None, [(tokens, chunk.stop)], partial(self._turn, layers))
+            if tokens < EXPAND_TOKENS:  # the next chunk's MLA plan may reuse this one's memory
+                self._experts.streamer.ops.wait()
             if self._reached is Reached.END and self._stop == decoder.spec.main_layers:
                 self._conclude(chunk)
             else:

@@ -126,7 +126,7 @@ class GpuModel(SplitModel):
     def warm_up(self) -> None:
         """Compile the kernels now, and not during the first request. It dirties the first pages."""
         for span in self._trial_spans():
-            self.forward([span])
+            self.advance(Progress([span], temperatures=[1]), self.spec.layers)
             if mtp := self.mtp:
                 mtp.follow([span], [0])
                 mtp.guess([Span([0], 1, [0])], mtp.last_hidden[:1])
