@@ -114,7 +114,7 @@ def multiply_matrices(
 ) -> None:
     tokens, lanes = out.shape[:2]
     each = tokens if groups is None else groups.each
-    rows, tile_tokens, columns, warps = matrix_tiles(stack, each)
+    rows, tile_tokens, columns, warps = matrix_tiles(stack, each, x.dtype)
     matrices = lanes if groups is None else len(groups.members)
     products.matrix_product[
         triton.cdiv(each, tile_tokens), triton.cdiv(stack.rows, rows), matrices
@@ -129,8 +129,10 @@ def multiply_matrices(
     )  # fmt: skip
 
 
-def matrix_tiles(stack: Stack, tokens: int) -> tuple[int, int, int, int]:
+def matrix_tiles(stack: Stack, tokens: int, operand: torch.dtype) -> tuple[int, int, int, int]:
     """Rows, tokens, columns and warps of a program. They fit in 99 KB of shared memory."""
     if stack.layout.wide:
         return 64, 32, 32, 4
-    return (64, 32, 128, 4) if tokens <= 64 else (128, 128, 64, 8)
+    if tokens <= 64:
+        return 64, 32, 128, 4
+    return 128, 128, 128 // operand.itemsize, 8  # the operand waits there as it is, not yet rounded

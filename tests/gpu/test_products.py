@@ -69,6 +69,14 @@ def test_mlp(ops, tokens, how, random):
     assert_near(out, expected, EXACT if tokens == 2 else 3 * BFLOAT16)
 
 
+@pytest.mark.parametrize("format", ["Q5_0", "Q6_K", "IQ2_XS", "FP8", "BF16"])
+def test_the_large_tile_takes_float32(device, format, random):
+    matrix, weights = packed(format, 40, 512)
+    x, out = random(70, 1, 512), unwritten(device, 70, 1, 40)
+    multiply(Stack.upload(matrix, device), x, out)
+    assert_near(out, x.cpu().double() @ weights.T, BFLOAT16)
+
+
 @pytest.mark.parametrize("tokens", [2, 9])
 def test_each_head_has_its_own_matrix(device, tokens, random):
     matrix, weights = packed("Q8_0", 3 * 32, 128)
