@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from moeray.kernels import kv
+from moeray.kernels.gpu import q8
 from moeray.kernels.gpu.primitives import narrow
 
 GROUP_VALUES = tl.constexpr(kv.GROUP_VALUES)
@@ -19,7 +20,12 @@ def row_values(cache: Tensor) -> int:
 
 
 def tile_of(dims: int) -> int:
-    return triton.next_power_of_2(max(dims, kv.GROUP_VALUES))
+    return triton.next_power_of_2(max(dims, 2 * kv.GROUP_VALUES))
+
+
+def aligned(cache: Tensor, step: int = 0) -> bool:
+    """Whether every `step`-th value of every row begins a q8 group that begins a 32-bit word."""
+    return not (cache.data_ptr() % 4 or cache.stride(1) % 4 or step % (2 * kv.GROUP_VALUES))
 
 
 @triton.jit
@@ -30,21 +36,29 @@ def find(cache, pages, position, seen, ROW: tl.constexpr, PAGE: tl.constexpr):
 
 
 @triton.jit
-def read(rows, seen, first, DIMS: tl.constexpr, TILE: tl.constexpr):
-    """Bfloat16 [rows, TILE]: DIMS values from `first` on, then zeros."""
-    if rows.dtype.element_ty == tl.bfloat16:
-        dim = tl.arange(0, TILE)[None, :]
-        return tl.load(rows[:, None] + first + dim, seen[:, None] & (dim < DIMS), 0.0)
+def find_run(cache, pages, first, COUNT: tl.constexpr, ROW: tl.constexpr, PAGE: tl.constexpr):
+    """`find` for COUNT positions on one page: one address to work out, and not one for each."""
+    return find(cache, pages, first, True, ROW, PAGE) + tl.arange(0, COUNT).to(tl.int64) * ROW
+
+
+@triton.jit
+def unit(cache):
+    """What `read`'s numbers must be multiplied by. That is cheaper after a product than before."""
+    return q8.UNIT if cache.dtype.element_ty == tl.uint8 else 1.0
+
+
+@triton.jit
+def read(rows, seen, first, DIMS: tl.constexpr, TILE: tl.constexpr, ALIGNED: tl.constexpr):
+    """Bfloat16 [rows, TILE], in `unit`s: DIMS values from `first` on, then zeros.
+
+    Rows that are not `seen` give zeros too, but must lie in the cache.
+    """
+    if rows.dtype.element_ty == tl.uint8:
+        return q8.read(rows, seen, first, DIMS, TILE, ALIGNED)
     else:
-        group = tl.arange(0, TILE // GROUP_VALUES)[None, :, None]
-        inside = seen[:, None, None] & (group < DIMS // GROUP_VALUES)
-        at = rows[:, None, None] + (first // GROUP_VALUES + group) * GROUP_BYTES
-        scale = tl.load(at.to(tl.pointer_type(tl.bfloat16)), inside, 0.0).to(tl.float32)
-        at = at.to(tl.pointer_type(tl.int16)) + 1 + tl.arange(0, GROUP_VALUES // 2)[None, None, :]
-        pairs = tl.load(at, inside, 0).to(tl.int32)
-        even, odd = ((pairs << 24) >> 24).to(tl.float32), (pairs >> 8).to(tl.float32)
-        values = tl.join(narrow(even * scale, tl.bfloat16), narrow(odd * scale, tl.bfloat16))
-        return tl.reshape(values, (rows.shape[0], TILE))
+        dim = tl.arange(0, TILE)[None, :]
+        values = tl.load(rows[:, None] + first + dim, seen[:, None] & (dim < DIMS), 0.0)
+        return narrow(values, tl.bfloat16)
 
 
 @triton.jit

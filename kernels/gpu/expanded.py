@@ -37,13 +37,14 @@ def _unpack(
 def _gather(
     cache, pages, first, count, out,
     DIMS: tl.constexpr, ROW: tl.constexpr, PAGE: tl.constexpr, TILE: tl.constexpr,
+    ALIGNED: tl.constexpr,
 ):  # fmt: skip
     """Cached rows as bfloat16. The grid is (count / 4,)."""
     key, dim = tl.program_id(0) * 4 + tl.arange(0, 4), tl.arange(0, TILE)[None, :]
     seen = key < count
-    values = cached.read(
-        cached.find(cache, pages, first + key, seen, ROW, PAGE), seen, 0, DIMS, TILE
-    )
+    rows = cached.find(cache, pages, first + key, seen, ROW, PAGE)
+    values = cached.read(rows, seen, 0, DIMS, TILE, ALIGNED).to(tl.float32) * cached.unit(cache)
+    values = narrow(values, tl.bfloat16)
     tl.store(out + key[:, None] * DIMS + dim, values, seen[:, None] & (dim < DIMS))
 
 
@@ -135,7 +136,7 @@ def attend_expanded(
         count = min(chunk, length - first)
         _gather[(triton.cdiv(count, 4),)](
             cache, pages, first, count, latents,
-            rank + rope, cache.stride(1), PAGE_TOKENS, tile_of(rank + rope),
+            rank + rope, cache.stride(1), PAGE_TOKENS, tile_of(rank + rope), cached.aligned(cache),
         )  # fmt: skip
         torch.mm(latents[:count, :rank], weights.view(width, rank).T, out=expanded[:count])
         _attend_chunk[triton.cdiv(tokens, tile_tokens), heads](

@@ -24,7 +24,7 @@ def _score(
     ranks, ranks_token, lengths,
     HEADS: tl.constexpr, DIMS: tl.constexpr, KEY_AT: tl.constexpr, ROW: tl.constexpr,
     PAGE: tl.constexpr, GROUP: tl.constexpr, BLOCKS: tl.constexpr, SIZE: tl.constexpr,
-    POOL: tl.constexpr, TILE_HEADS: tl.constexpr, TILE_DIMS: tl.constexpr,
+    POOL: tl.constexpr, ALIGNED: tl.constexpr, TILE_HEADS: tl.constexpr, TILE_DIMS: tl.constexpr,
 ):  # fmt: skip
     """`ranks` gets unsigned integers that order as the scores do, and `lengths` how many.
 
@@ -37,6 +37,7 @@ def _score(
     weight = tl.full((TILE_HEADS,), 1.0, tl.float32)
     if weights is not None:
         weight = tl.load(weights + token * weights_token + head, head < HEADS, 0.0)
+    weight *= cached.unit(cache)
     pages = page_table + tl.load(owners + token) * table_row
     ranks += token.to(tl.int64) * ranks_token
     length = (tl.load(positions + token) + 1) // GROUP
@@ -48,9 +49,12 @@ def _score(
     for first in range(begin, end, PAGE):
         place = first + tl.arange(0, PAGE)
         seen = place < end
-        row = selection.listed_row(blocks, blocks_token, place, seen, SIZE)
-        rows = cached.find(cache, pages, row, seen, ROW, PAGE // GROUP)
-        keys = cached.read(rows, seen, KEY_AT, DIMS, TILE_DIMS)
+        if blocks is None and GROUP == 1:
+            rows = cached.find_run(cache, pages, first, PAGE, ROW, PAGE)
+        else:
+            row = selection.listed_row(blocks, blocks_token, place, seen, SIZE)
+            rows = cached.find(cache, pages, row, seen, ROW, PAGE // GROUP)
+        keys = cached.read(rows, seen, KEY_AT, DIMS, TILE_DIMS, ALIGNED)
         products = dot(keys, tl.trans(query), tl.zeros((PAGE, TILE_HEADS), tl.float32))
         score = tl.sum(tl.maximum(products, 0.0) * weight[None, :], 1)
         pool = first // POOL + tl.arange(0, PAGE // POOL)
@@ -80,7 +84,7 @@ def choose(
     """
     (tokens, heads, dims), table = queries.shape, batch.page_table
     blocks, size = (among.chosen.shape[1], among.size) if among else (0, 0)
-    top = chosen.shape[1] // spread
+    top, key_at = chosen.shape[1] // spread, cached.row_values(cache) - dims
     longest = blocks * size or triton.cdiv(table.stride(0) * cache.shape[1], pool)
     splits = SPLITS if tokens * SPLITS <= PROGRAMS else 1
     widths = longest, selection.BYTES.value * splits * 256, 1
@@ -96,8 +100,9 @@ def choose(
         _score[count, min(triton.cdiv(PROGRAMS, count), triton.cdiv(longest * pool, PAGE_TOKENS))](
             queries[own], *queries.stride()[:2], *weighing,
             cache, positions, batch.owners[own], table, table.stride(0), *listing, *ranked,
-            heads, dims, cached.row_values(cache) - dims, cache.shape[2],
+            heads, dims, key_at, cache.shape[2],
             PAGE_TOKENS, PAGE_TOKENS // cache.shape[1], blocks, size, pool,
+            cached.aligned(cache, key_at),
             triton.next_power_of_2(max(heads, 16)), cached.tile_of(dims),
         )  # fmt: skip
         for byte in range(selection.BYTES.value):

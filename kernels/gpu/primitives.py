@@ -55,6 +55,34 @@ def byte_as_float(word, index: tl.constexpr, top: tl.constexpr):
     return bits.to(tl.float32, bitcast=True)
 
 
+@triton.jit
+def halves(word):
+    """Both bfloat16 of each word, along a new last axis."""
+    if INTERPRETED:
+        return tl.join(word.to(tl.uint16), (word >> 16).to(tl.uint16)).to(tl.bfloat16, bitcast=True)
+    else:  # no instruction at all, if they are used as a pair again
+        low, high = tl.inline_asm_elementwise(
+            "mov.b32 {$0, $1}, $2;", "=h,=h,r", [word], (tl.bfloat16, tl.bfloat16), True, 1
+        )
+        return tl.join(low, high)
+
+
+@triton.jit
+def multiply_add(a, b, c):
+    """a * b + c in bfloat16, rounded once, two to an instruction. Subnormal numbers count."""
+    if INTERPRETED:
+        return narrow(_widen(a) * _widen(b) + _widen(c), tl.bfloat16)
+    else:  # impure, or the compiler gives each `dot` of the result a copy in a slower layout
+        return tl.inline_asm_elementwise(
+            "fma.rn.bf16x2 $0, $1, $2, $3;", "=r,r,r,r", [a, b, c], tl.bfloat16, False, 2
+        )
+
+
+@triton.jit
+def _widen(x):
+    return (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+
+
 if INTERPRETED:  # the compiler refuses a kernel that so much as names the host's clock
 
     def nanoseconds():

@@ -1,7 +1,8 @@
 """Attention's softmax, taken a tile of keys at a time and split among programs.
 
-A program has TILE_HEADS heads of one token that share their keys. Its grid is
-(tokens, KV heads * head tiles, splits). Its `mass` and `total` are scaled by exp(-peak).
+A program has queries that share their keys: some heads of one token, or a KV head's for several
+tokens. Its grid is (tokens, KV heads * head tiles, splits). Its `mass` and `total` are scaled by
+exp(-peak).
 """
 
 from dataclasses import dataclass
@@ -14,28 +15,27 @@ from torch import Tensor
 from moeray.kernels.gpu.cached import tile_of
 from moeray.kernels.gpu.primitives import dot, narrow
 
-TILE_HEADS = tl.constexpr(16)
 PROGRAMS = 512  # keys are split until there are about this many
 
 
 @triton.jit
-def own_heads(HEADS: tl.constexpr, KV_HEADS: tl.constexpr):
+def own_heads(HEADS: tl.constexpr, KV_HEADS: tl.constexpr, TILE: tl.constexpr):
     """The KV head, the query heads, and which of those are not just repeated to fill the tile."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
     kv_head = tl.program_id(1) % KV_HEADS
-    member = tl.program_id(1) // KV_HEADS * TILE_HEADS + tl.arange(0, TILE_HEADS)
+    member = tl.program_id(1) // KV_HEADS * TILE + tl.arange(0, TILE)
     return kv_head, kv_head * GROUP + tl.minimum(member, GROUP - 1), member < GROUP
 
 
 @triton.jit
 def begin(sinks, head, TILE_DIMS: tl.constexpr):
     """The peak, mass and total before any key. Only the first split counts the sinks."""
-    peak = tl.full((TILE_HEADS,), float("-inf"), tl.float32)
-    mass = tl.zeros((TILE_HEADS,), tl.float32)
+    peak = tl.full(head.shape, -1e30, tl.float32)  # finite, for a query that sees none of a tile
+    mass = tl.zeros(head.shape, tl.float32)
     if sinks is not None:
         peak = tl.where(tl.program_id(2) == 0, tl.load(sinks + head), peak)
         mass += (tl.program_id(2) == 0).to(tl.float32)
-    return peak, mass, tl.zeros((TILE_HEADS, TILE_DIMS), tl.float32)
+    return peak, mass, tl.zeros((head.shape[0], TILE_DIMS), tl.float32)
 
 
 @triton.jit
@@ -49,21 +49,23 @@ def accumulate(scores, values, peak, mass, total):
 
 @triton.jit
 def finish(
-    peak, mass, total, head, real, partials, out, out_token, HEADS: tl.constexpr, DIMS: tl.constexpr
+    peak, mass, total, token, head, real, partials, out, out_token,
+    HEADS: tl.constexpr, DIMS: tl.constexpr,
 ):  # fmt: skip
-    """With `partials`, [tokens, HEADS, splits, DIMS + 1], each split leaves its own result there,
-    followed by the logarithm of its softmax's denominator."""
-    token, dim = tl.program_id(0).to(tl.int64), tl.arange(0, total.shape[1])[None, :]
+    """Several splits each leave their result in `partials`, [tokens, HEADS, splits, DIMS + 1],
+    followed by the logarithm of their softmax's denominator."""
+    dim = tl.arange(0, total.shape[1])[None, :]
     mass = tl.maximum(mass, 1.0)  # less only in a split without keys
     total /= mass[:, None]
     inside = real[:, None] & (dim < DIMS)
-    if partials is None:
-        out += token * out_token + head[:, None] * DIMS + dim
-        tl.store(out, narrow(total, out.dtype.element_ty), inside)
+    if tl.num_programs(2) == 1:  # not a constant, so that warming up compiles both ways
+        results = out + (token * out_token + head * DIMS)[:, None] + dim
+        tl.store(results, narrow(total, out.dtype.element_ty), inside)
     else:
-        partials += ((token * HEADS + head) * tl.num_programs(2) + tl.program_id(2)) * (DIMS + 1)
-        tl.store(partials[:, None] + dim, total, inside)
-        tl.store(partials + DIMS, peak + tl.log(mass), real)
+        split = (token * HEADS + head) * tl.num_programs(2) + tl.program_id(2)
+        own = partials + split * (DIMS + 1)
+        tl.store(own[:, None] + dim, total, inside)
+        tl.store(own + DIMS, peak + tl.log(mass), real)
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -86,20 +88,30 @@ def _merge(partials, splits, out, out_token, DIMS: tl.constexpr, TILE_DIMS: tl.c
 
 
 @dataclass(frozen=True)
+class Tiles:
+    """What one program takes at a time."""
+
+    queries: int
+    keys: int
+    warps: int
+    tokens: int = 1
+
+
+@dataclass(frozen=True)
 class Splits:
     grid: tuple[int, int, int]
-    partials: Tensor | None
+    partials: Tensor
 
     @classmethod
-    def of(cls, out: Tensor, kv_heads: int, most: int, workspace: Tensor) -> "Splits":
+    def of(cls, out: Tensor, kv_heads: int, tiles: Tiles, most: int, workspace: Tensor) -> "Splits":
         (tokens, heads, dims), partials = out.shape, workspace.view(torch.float32)
-        tiles = kv_heads * triton.cdiv(heads // kv_heads, TILE_HEADS.value)
+        across = kv_heads * triton.cdiv(heads // kv_heads, tiles.queries)
         room = len(partials) // (tokens * heads * (dims + 1))
-        splits = max(min(PROGRAMS // (tokens * tiles), room, most), 1)
-        return cls((tokens, tiles, splits), partials if splits > 1 else None)
+        splits = max(min(PROGRAMS // (triton.cdiv(tokens, tiles.tokens) * across), room, most), 1)
+        return cls((tokens, across, splits), partials)
 
     def merge(self, out: Tensor) -> None:
-        if self.partials is not None:
+        if self.grid[2] > 1:
             tokens, heads, dims = out.shape
             _merge[tokens, heads](
                 self.partials, self.grid[2], out, out.stride(0), dims, tile_of(dims)

@@ -5,12 +5,14 @@ import pytest
 import torch
 
 from moeray.kernels.gpu.ops import CudaOps
-from moeray.kernels.gpu.own_attention import Heads
+from moeray.kernels.gpu.own_attention import Heads, OwnAttention
 from moeray.kernels.ops import PAGE_TOKENS
+from tests.gpu.loads import loads_from
 from tests.gpu.reference import (
     BFLOAT16,
     as_cache,
     assert_near,
+    causal_attention,
     paged_attention,
     paged_batch,
     unwritten,
@@ -21,6 +23,7 @@ GROUPED = Heads(4, 2, 64, None, 0.3)
 ODD_LATENT = Heads(20, 1, 96, 16, 0.3)
 DECODE = [(1, 1), (1, 64), (1, 65), (1, 150)]
 MIXED = [(3, 66), (1, 130), (2, 2)]
+RAGGED = [(1, 70), (23, 81), (1, 1), (2, 11), (35, 35), (1, 64)]
 
 
 def problem(heads, lengths, random, device, pages=8):
@@ -47,6 +50,42 @@ def test_our_kernel_attends(ops, heads, lengths, random):
 @pytest.mark.parametrize("heads", [LATENT, GROUPED, Heads(3, 1, 96, 32, 0.3)], ids=str)
 def test_our_kernel_reads_8_bit_rows(ops, heads, random):
     check(ops, heads, MIXED, random, kv_dtype="q8")
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_dtype", "programs"),
+    [
+        (GROUPED, "bf16", 4),
+        (Heads(24, 2, 128, None, 0.1), "q8", 28),  # a tile of ten tokens straddles two splits
+        (Heads(12, 1, 256, None, 0.1), "bf16", 1),
+        (Heads(3, 3, 96, None, 0.1), "q8", 1),
+        (Heads(80, 1, 32, None, 0.1), "bf16", 1),  # two tokens would not fit in a tile
+    ],
+    ids=str,
+)
+def test_prefill_attends_in_a_ragged_batch(ops, heads, kv_dtype, programs, random, monkeypatch):
+    monkeypatch.setattr("moeray.kernels.gpu.softmax.PROGRAMS", programs)
+    check(ops, heads, RAGGED[:3] if heads.count == 80 else RAGGED, random, kv_dtype=kv_dtype)
+
+
+def test_prefill_counts_each_heads_sink_once(ops, random):
+    queries, cache, batch, out = problem(GROUPED, [(30, 80)], random, ops.device, pages=2)
+    sinks = random(GROUPED.count) + 6
+    OwnAttention(GROUPED, batch, ops.attention.workspace).run(queries, cache, out, sinks=sinks)
+    # A sink is a first key without a value, which scores through one more dimension.
+    rows = cache[batch.page_table[0, :2]].flatten(0, 1)[:80].unflatten(1, (2, 2, -1))
+    keys, values = torch.nn.functional.pad(rows, (0, 1, 0, 0, 0, 0, 1, 0)).unbind(1)
+    keys[0, :, -1] = 1
+    widened = torch.cat([queries, (sinks / GROUPED.scale)[:, None].expand(30, -1, 1)], 2)
+    assert_near(out, causal_attention(widened, keys, values, GROUPED.scale)[..., :-1], BFLOAT16)
+
+
+def test_prefill_reads_a_key_once_for_sixteen_tokens(ops, random, few_programs):
+    heads, lengths = Heads(16, 2, 64, None, 0.3), [(1, 9), (48, 112), (32, 32)]
+    queries, cache, batch, out = problem(heads, lengths, random, ops.device)
+    with loads_from(cache) as sizes:
+        ops.run(None, lengths, lambda: ops.attend(heads, queries, cache, batch, out))
+    assert sum(sizes) == (9 + 80 + 96 + 112 + 16 + 32) * cache[0, 0].nbytes
 
 
 def test_mla_without_rope_never_asks_flashinfer(device, random, caplog):
