@@ -24,7 +24,8 @@ ISAS: tuple[str, ...] = tuple(_native.usable_isas())  # on this CPU, fastest fir
 INVARIANT_ISAS = tuple(isa for isa in ISAS if not isa.startswith(("amx", "avx512_bf16")))
 TOLERANCE = 0.03  # of a result's typical size; tiles round to bfloat16 where vectors round to int8
 TOKENS = 104
-PIECES = slice(0, 100), slice(100, 103), slice(103, None)  # each count has loops of its own
+# Each count has loops of its own.
+PIECES = slice(0, 90), slice(90, 100), slice(100, 103), slice(103, None)
 
 logger = logging.getLogger(__name__)
 

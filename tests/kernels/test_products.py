@@ -34,7 +34,7 @@ def test_packing_loses_nothing(format, rng):
 @every_format
 def test_products_match_the_dequantized_weights(ops, format, rng):
     block = FORMATS[format].block
-    for tokens in (1, 2, 3, 4, 5, 6, 7, 9, 11, 13, 16, 22, 35, 101):
+    for tokens in (1, 2, 3, 4, 5, 6, 7, 9, 11, 13, 16, 22, 35, 83, 101):
         rows, columns = rng.integers(8, 80), block * rng.integers(1, 800 // block + 1)
         matrix, values = weights(format, rows, columns, rng)
         x = exact_inputs(rng, tokens, columns)
@@ -45,7 +45,7 @@ def test_products_match_the_dequantized_weights(ops, format, rng):
 @every_format
 def test_rounded_activations_stay_close(ops, format, rng):
     matrix, values = weights(format, 64, 512, rng)
-    for tokens, size in ((1, 1e-20), (5, 1), (40, 1e20)):
+    for tokens, size in ((1, 1e-20), (5, 1), (40, 1e20), (90, 1e20)):
         x = rng.standard_normal((tokens, 512), np.float32) * np.float32(size)
         bound = 1e-4 if format in ("BF16", "F16", "F32") else 0.015
         assert error(project(ops, x, matrix), x @ values.T) < bound
@@ -61,7 +61,7 @@ def test_extreme_codes_do_not_overflow(ops, format, rng):
         blocks[:, : layout.indices_at or layout.subs_at] = byte
         blocks[:, layout.subs_at : layout.d_at] = largest_scale
         values = unpack(matrix).astype(np.float64)
-        for tokens in (2, 20):
+        for tokens in (2, 20, 90):
             x = np.ones((tokens, 256), np.float32)
             x[::2] = -1
             bound = limit(ops, format) * np.abs(values).sum(axis=1).max()
@@ -69,7 +69,7 @@ def test_extreme_codes_do_not_overflow(ops, format, rng):
 
 
 @pytest.mark.parametrize("format", ["Q4_K", "Q8_0", "BF16"])
-@pytest.mark.parametrize("tokens", [3, 40])
+@pytest.mark.parametrize("tokens", [3, 40, 90])
 def test_a_broken_token_shows_and_spoils_no_other(ops, format, tokens, rng):
     matrix, _ = weights(format, 32, 256, rng)
     x = rng.standard_normal((tokens, 256), np.float32)

@@ -11,10 +11,10 @@ constexpr bool fits_byte_tiles(const Layout& l) { return l.has_min && l.subs != 
 // The fewest tokens for which a format's product leaves the plain vector loops. The more it costs
 // to stage a stretch, the more are needed.
 constexpr int tile_tokens(const Layout& l) {
-  return l.kind == Kind::kF32       ? kGroupTokens + 1
-         : l.kind != Kind::kInteger ? 8
-         : fits_byte_tiles(l)       ? 10
-                                    : 20;
+  if (l.kind == Kind::kF32) return kGroupTokens + 1;
+  if (l.kind == Kind::kFP8) return 8;
+  if (l.kind != Kind::kInteger || fits_byte_tiles(l)) return 16;
+  return l.index_bits ? 80 : 56;
 }
 
 // gcc 12 does not know that the tile loads and the configuration read memory.
