@@ -1,5 +1,6 @@
 """Every way that a routed expert can be computed, against plain torch."""
 
+import os
 import threading
 import time
 from contextlib import nullcontext
@@ -13,6 +14,7 @@ from torch.nn.functional import silu
 from moeray.kernels.gpu.experts import SortedPairs
 from moeray.kernels.gpu.scratch import Scratch
 from moeray.workers.errors import ExpertsUnavailable
+from moeray.workers.experts.staging import Descriptor
 from moeray.workers.gpu.hot import REVIEW_TOKENS
 from moeray.workers.gpu.popularity import HALF_LIFE_TOKENS, Popularity
 from moeray.workers.planning.division import Division
@@ -166,6 +168,16 @@ def test_streaming_recovers_from_a_failure_midway(rig, check):
     hosts.restart()
     check(experts, THRESHOLD)
     assert hosts.lines == 3 * len(hosts.shards)
+
+
+def test_a_line_that_was_given_up_on_is_not_opened(tmp_path):
+    (tmp_path / "other").write_text("kept")
+    with (tmp_path / "first").open("w") as file, (tmp_path / "other").open() as other:
+        stale = Descriptor.of(file.fileno())
+        os.dup2(other.fileno(), file.fileno())
+        with pytest.raises(ExpertsUnavailable, match="given up"):
+            stale.open("w")
+    assert (tmp_path / "other").read_text() == "kept"
 
 
 def test_a_frozen_worker_misses_the_rings_deadline(rig, check, monkeypatch):

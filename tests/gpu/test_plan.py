@@ -99,6 +99,17 @@ def test_a_card_of_12_gb_leaves_as_few_layers_as_it_can_to_the_cpu(v3, context):
     assert 0 < plan.cpu_layers - fewer.cpu_layers < 6
 
 
+def test_only_a_card_that_holds_every_expert_goes_without_long_steps(v3):
+    nearly, wholly = (make_plan(v3, [size * GB], available=RAM) for size in (420, 480))
+    assert (nearly.capacity.long_step_tokens, wholly.capacity.long_step_tokens) == (32_768, 0)
+
+
+@pytest.mark.parametrize(("cards", "context"), [([14], 16_384), ([24, 4], 100_000)])
+def test_the_default_context_grows_where_no_whole_long_step_fits(v3, cards, context):
+    plan = make_plan(v3, [size * GB for size in cards], available=RAM)
+    assert fits(plan) and plan.capacity.context >= context and not plan.cpu_layers
+
+
 def test_layers_go_to_the_cpu_only_where_the_model_can_be_divided(v3):
     with pytest.raises(UserError, match="nearest that works is 58"):
         make_plan(v3, [80 * GB], cpu_layers=60, gpu_layers=3, available=RAM)

@@ -13,7 +13,7 @@ from moeray.workers.engine.context_shift import ContextShift
 from moeray.workers.engine.job import Job, by_precedence
 from moeray.workers.engine.pages import PagePool
 from moeray.workers.engine.slots import SlotPool, most_running
-from moeray.workers.engine.snapshot_places import prompt_place
+from moeray.workers.engine.snapshot_places import prompt_place, shared_pages
 from moeray.workers.models.step import Capacity
 
 STREAMS_SHARE = 0.25  # of the time, while there are prompts to compute
@@ -93,10 +93,10 @@ class Scheduler:
         work_left = {batch: self._least_work(batch, prompts) for batch in self.paused}
         if first := min(work_left, key=work_left.__getitem__, default=None):
             prompts = [job for job in prompts if job.work_left < work_left[first]]
-        if prompts and len(self.paused) >= MOST_PAUSED:
-            if unwanted := [batch for batch in self.paused if work_left[batch] == math.inf]:
-                self.drop(unwanted[-1])
-                return self.plan()
+        if unwanted := [b for b in self._in_the_way(prompts) if work_left[b] == math.inf]:
+            self.drop(unwanted[-1])
+            return self.plan()
+        if len(self.paused) >= MOST_PAUSED:
             prompts = []
         if chunks := self._chunks(prompts, beside_streams=bool(streams)):
             self.paused.append(first := Batch(chunks, pauses=True))
@@ -226,6 +226,19 @@ class Scheduler:
             for job in self.slots.loans.keys() - self._paused_jobs():
                 self.slots.recall(job)
 
+    def _in_the_way(self, prompts: Sequence[Job]) -> list[Batch]:
+        """The paused steps of which one must go, for the first prompt to get the step it needs."""
+        if prompts and len(self.paused) >= MOST_PAUSED:
+            return self.paused
+        long = self._long_steps()
+        return long if prompts and self._is_long(prompts[0]) and len(long) >= MOST_LONG else []
+
+    def _long_steps(self) -> list[Batch]:
+        return [batch for batch in self.paused if batch.chunks[0].tokens > self._step_tokens]
+
+    def _is_long(self, job: Job) -> bool:
+        return min(job.remaining, self._long_step_tokens) > self._step_tokens and not job.unscored
+
     def _least_work(self, batch: Batch, prompts: Sequence[Job]) -> float:
         """That is left to any request which is in a paused step, or waits for its pages."""
         own = [chunk.job for chunk in batch.chunks if not chunk.job.cancelled]
@@ -249,8 +262,9 @@ class Scheduler:
             if self._would_repeat(job, under_way + chunks):
                 continue
             most = self._step_tokens - streams
-            if not (chunks or streams) and self._takes_long_step(job):
-                most = self._long_step_tokens
+            alone = not (chunks or streams)
+            if alone and self._is_long(job) and len(self._long_steps()) < MOST_LONG:
+                most = self._long_step_tokens  # also beside streams: its cost is mostly fixed
             elif beside_streams:
                 most = self.costs.beside_streams(job, most)
             count = min(job.remaining, most - tokens)
@@ -269,15 +283,17 @@ class Scheduler:
                 tokens, work = tokens + count, work + job.work_left
         return chunks
 
-    def _takes_long_step(self, job: Job) -> bool:
-        """Streams do not shorten one: its cost is mostly fixed, and it pauses at every layer."""
-        long = [b for b in self.paused if b.chunks[0].tokens > self._step_tokens]
-        fitting = min(job.remaining, self._long_step_tokens)
-        return fitting > self._step_tokens and not job.unscored and len(long) < MOST_LONG
+    def _worth_waiting_for(self, job: Job, chunk: Chunk) -> bool:
+        """A long step is not, if it would save less than an ordinary one."""
+        if chunk.tokens <= self._step_tokens:
+            return True
+        shared = shared_pages(job.keys, chunk.job.keys) - job.full_pages
+        return shared * PAGE_TOKENS >= self._step_tokens
 
     def _would_repeat(self, job: Job, chunks: Sequence[Chunk]) -> bool:
         """Whether those compute what the job needs next, and could then reuse."""
         place = job.full_pages
+        chunks = [chunk for chunk in chunks if self._worth_waiting_for(job, chunk)]
         if self.slots and any(self.slots.awaits(job, chunk.job) for chunk in chunks):
             return True
         return place < job.reusable_pages and any(

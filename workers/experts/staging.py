@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from io import FileIO
 from multiprocessing.connection import Connection, Pipe
 
 import numpy as np
@@ -27,12 +28,37 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Line:
-    """The paths of a ring, and of a worker's ends of its pipes."""
+class Descriptor:
+    """An open file, as other processes find it."""
 
-    ring: str
-    orders: str
-    replies: str
+    path: str
+    inode: int
+
+    @classmethod
+    def of(cls, file: int) -> "Descriptor":
+        return cls(f"/proc/{os.getpid()}/fd/{file}", os.fstat(file).st_ino)
+
+    def open(self, mode: str) -> FileIO:
+        """A frozen worker may come late, when the number stands for another file."""
+        file = FileIO(self.path, mode, opener=_open_at_once)
+        if os.fstat(file.fileno()).st_ino != self.inode:
+            file.close()
+            raise ExpertsUnavailable("The GPU has given up on this line.")
+        os.set_blocking(file.fileno(), True)
+        return file
+
+
+def _open_at_once(path: str, flags: int) -> int:
+    return os.open(path, flags & ~(os.O_CREAT | os.O_TRUNC) | os.O_NONBLOCK)
+
+
+@dataclass(frozen=True)
+class Line:
+    """A ring, and a worker's ends of its pipes."""
+
+    ring: Descriptor
+    orders: Descriptor
+    replies: Descriptor
 
 
 @dataclass(frozen=True)
@@ -45,21 +71,19 @@ class StageOrder:
     packed: PackedExpert
 
 
-def path_of(file: int) -> str:
-    return f"/proc/{os.getpid()}/fd/{file}"
-
-
 class Stagers:
     """The GPU's side. After a failure it must be closed, and another one opened."""
 
-    def __init__(self, ring: str, count: int, open_line: Callable[[int, Line], None]) -> None:
+    def __init__(
+        self, ring: Descriptor, count: int, open_line: Callable[[int, Line], None]
+    ) -> None:
         self._pipes: list[tuple[Connection, Connection]] = []
         try:
             for worker in range(count):
                 (their_orders, orders), (replies, their_replies) = Pipe(False), Pipe(False)
                 self._pipes.append((orders, replies))
                 with their_orders, their_replies:
-                    ends = path_of(their_orders.fileno()), path_of(their_replies.fileno())
+                    ends = (Descriptor.of(end.fileno()) for end in (their_orders, their_replies))
                     open_line(worker, Line(ring, *ends))
         except ExpertsUnavailable:
             self.close()
@@ -93,16 +117,15 @@ class Stager:
 
     def __init__(self, shard: ExpertShard) -> None:
         self._shard = shard
-        self._threads: dict[str, threading.Thread] = {}  # by ring
+        self._threads: dict[Descriptor, threading.Thread] = {}  # by ring
 
     def open(self, line: Line) -> None:
+        with line.ring.open("r+") as file, line.orders.open("r") as a, line.replies.open("w") as b:
+            ring = np.asarray(np.memmap(file, np.uint8, "r+"))
+            orders, replies = Connection(os.dup(a.fileno())), Connection(os.dup(b.fileno()))
         # An order that was given up on would overwrite a slot that is in use again.
         if earlier := self._threads.get(line.ring):
             earlier.join()
-        ring = np.asarray(np.memmap(line.ring, np.uint8, "r+"))
-        orders = Connection(os.open(line.orders, os.O_RDONLY | os.O_NONBLOCK), writable=False)
-        replies = Connection(os.open(line.replies, os.O_WRONLY | os.O_NONBLOCK), readable=False)
-        os.set_blocking(orders.fileno(), True)  # only opening must not wait for a dead peer
         work = threading.Thread(None, self._serve, "stage", (ring, orders, replies), daemon=True)
         self._threads[line.ring] = work
         work.start()

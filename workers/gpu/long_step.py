@@ -75,6 +75,8 @@ class LongStep:
         progress: Progress,
     ) -> None:
         self.progress, self._decoder, self._experts = progress, decoder, experts
+        if progress.layer and not progress.carried:
+            raise RuntimeError("A paused step was lost while it left the card.")
         [span], spec = progress.spans, decoder.spec
         tokens = len(span.tokens)
         rows = experts.streamer.claim(tokens)

@@ -14,7 +14,7 @@ from torch import Tensor
 from moeray.kernels.gpu.ops import sleeping_event
 from moeray.workers.experts.mailbox import Address
 from moeray.workers.experts.packed import PackedExpert
-from moeray.workers.experts.staging import StageOrder, Stagers, path_of
+from moeray.workers.experts.staging import Descriptor, StageOrder, Stagers
 from moeray.workers.experts.workers import ExpertWorkers
 from moeray.workers.gpu.pinned import Pinned
 from moeray.workers.planning.plan import RING_HEADER_BYTES, RING_SLOTS
@@ -46,8 +46,8 @@ class Ring:
         file = os.memfd_create("moeray-ring")
         weakref.finalize(self, os.close, file)
         os.ftruncate(file, RING_SLOTS * slot_bytes)
-        self._path = path_of(file)
-        self._pinned = Pinned(np.memmap(self._path, np.uint8, "r+"), device)
+        self._file = Descriptor.of(file)
+        self._pinned = Pinned(np.memmap(self._file.path, np.uint8, "r+"), device)
         self._stagers: Stagers | None = None
         self._addresses: Sequence[Address] = ()
         self.slots = [
@@ -112,6 +112,6 @@ class Ring:
         if not self._stagers or addresses != self._addresses:
             if self._stagers:
                 self._stagers.close()
-            self._stagers = Stagers(self._path, len(addresses), self._workers.open_line)
+            self._stagers = Stagers(self._file, len(addresses), self._workers.open_line)
             self._addresses = addresses
         return self._stagers

@@ -15,7 +15,6 @@ from moeray.workers.planning.choice import Choice
 from moeray.workers.planning.plan import CardPlan, Plan
 from moeray.workers.planning.refusals import refusal
 from moeray.workers.planning.sizes import Sizes, largest
-from moeray.workers.spec import ModelSpec
 
 MIN_CONTEXT = 2048  # the default is never cut to less
 MIN_POOL_TOKENS = 65_536  # where there is room, so that a short context still batches well
@@ -23,7 +22,7 @@ CPU_STEPS = (Capacity.step_tokens,)
 GPU_STEPS = (512, 1024, 2048, 4096, 8192)
 LONG_STEPS = (32_768, 16_384, 8192, 4096)  # the first is also the most that a kill can lose
 SNAPSHOT_TOKENS, LONG_STEP_SLOTS = 2048, 8  # a long step takes a slot for each, and that many more
-USEFUL_CONTEXT = 32_768  # on a GPU, the default gives up long steps and then layers to reach it
+USEFUL_CONTEXT = 32_768  # on a GPU, the default comes before long steps; half of it, before layers
 FEWEST_SLOTS, MOST_SLOTS = 4, 66  # for 1 running request, and for 32
 SLOT_SHARE = 4  # further slots take at most one part in this many of what is spare
 USUAL_STEP = 2048  # a default context leaves room for it
@@ -91,48 +90,50 @@ def make_plan(
         FEWEST_SLOTS,
         cpu_layers or 0,
     )
-    useful = replace(
-        choice, tokens=kv_tokens or max_context or min(USEFUL_CONTEXT, spec.max_context)
+    given = kv_tokens or max_context
+    useful, tolerable = (
+        replace(choice, tokens=given or min(each, spec.max_context))
+        for each in (USEFUL_CONTEXT, USEFUL_CONTEXT // 2)
     )
-    if gpu_bytes and sizes.fits(useful):
-        choice = useful
-    elif cpu_layers is None and not (gpu_layers or hot_experts or sizes.fits_on_cards(useful)):
+    if cpu_layers is None and not (gpu_layers or hot_experts or sizes.fits_on_cards(tolerable)):
         fewer = (replace(useful, step=CPU_STEPS[0], cpu_layers=at) for at in firsts)
         choice = next(filter(sizes.fits, fewer), choice)
     if not sizes.fits(choice):
         raise refusal(sizes, choice, max_context, kv_tokens)
-
+    if gpu_bytes and not given:
+        choice = replace(choice, tokens=max(tokens, sizes.most_tokens(choice, useful.tokens)))
     if spec.has_sequence_state:
         choice = replace(choice, slots=_slots(sizes, choice))
     if choice.cpu_layers:
         steps = tuple(step for step in steps if step <= CPU_STEPS[0])
-    every_expert = replace(choice, hot=spec.routing.experts if hot_experts is None else hot_experts)
-    cold = every_expert.hot < spec.routing.experts or not sizes.fits_on_cards(every_expert)
-    streams = cold and gpu_layers < len(spec.expert_layers) and expert_workers is not None
-    long_steps = LONG_STEPS if gpu_bytes and streams and not choice.cpu_layers else ()
-    if not (max_context or kv_tokens):
-        usual = replace(choice, step=min(USUAL_STEP, steps[-1]))
-        usual = _with_long_step(spec, usual, min(max(long_steps, default=0), spec.max_context))
-        longest = sizes.longest_context(usual, spec.max_context)
-        choice = replace(choice, tokens=max(choice.tokens, longest))
-    context = max_context or min(choice.tokens, spec.max_context)
-    choice = _with_steps(sizes, choice, context, steps, long_steps)
-    if kv_tokens is None:
-        choice = replace(choice, tokens=_pool_pages(sizes, choice, context) * PAGE_TOKENS)
 
-    plan = sizes.plan(choice)
-    cards = plan.cards
-    if hot_experts is None:
-        cards = tuple(_filled(card, plan.host_layers(spec), spec.routing.experts) for card in cards)
-    return replace(plan, capacity=replace(plan.capacity, context=context), cards=cards)
+    def grown(choice: Choice, long_steps: Sequence[int]) -> Plan:
+        if not given:
+            usual = replace(choice, step=min(USUAL_STEP, steps[-1]))
+            usual = _with_long_step(sizes, usual, spec.max_context, long_steps)
+            longest = sizes.longest_context(usual, spec.max_context)
+            choice = replace(choice, tokens=max(choice.tokens, longest))
+        context = max_context or min(choice.tokens, spec.max_context)
+        choice = _with_steps(sizes, choice, context, steps, long_steps)
+        if kv_tokens is None:
+            choice = replace(choice, tokens=_pool_pages(sizes, choice, context) * PAGE_TOKENS)
+        plan = sizes.plan(choice)
+        cards, in_ram = plan.cards, plan.host_layers(spec)
+        if hot_experts is None:
+            cards = tuple(_filled(card, in_ram, spec.routing.experts) for card in cards)
+        return replace(plan, capacity=replace(plan.capacity, context=context), cards=cards)
+
+    plan = grown(choice, ())
+    cold = any(c.places.get(at) != spec.routing.experts for c in plan.cards for at in c.packed)
+    streams = cold and expert_workers is not None
+    return grown(choice, LONG_STEPS) if streams and not choice.cpu_layers else plan
 
 
 def _with_steps(
     sizes: Sizes, choice: Choice, context: int, steps: Sequence[int], long_steps: Sequence[int]
 ) -> Choice:
     """A long step saves most. Then come larger chunks, and then keeping its rows on the card."""
-    sized = (_with_long_step(sizes.spec, choice, min(tokens, context)) for tokens in long_steps)
-    long = next(filter(sizes.fits, sized), choice)
+    long = _with_long_step(sizes, choice, context, long_steps)
     larger = (replace(long, step=step) for step in reversed(steps[1:]) if step <= context)
     long = next(filter(sizes.fits, larger), long)
     if long.long_step <= long.step:
@@ -141,10 +142,15 @@ def _with_steps(
     return on_card if sizes.fits(on_card) else long
 
 
-def _with_long_step(spec: ModelSpec, choice: Choice, tokens: int) -> Choice:
-    slots = FEWEST_SLOTS + LONG_STEP_SLOTS + tokens // SNAPSHOT_TOKENS
-    needs_slots = tokens and spec.has_sequence_state
-    return replace(choice, long_step=tokens, slots=max(choice.slots, slots if needs_slots else 0))
+def _with_long_step(sizes: Sizes, choice: Choice, context: int, lengths: Sequence[int]) -> Choice:
+    """The first that fits, if any does."""
+
+    def sized(tokens: int) -> Choice:
+        slots = FEWEST_SLOTS + LONG_STEP_SLOTS + tokens // SNAPSHOT_TOKENS
+        slots *= sizes.spec.has_sequence_state
+        return replace(choice, long_step=tokens, slots=max(choice.slots, slots))
+
+    return next(filter(sizes.fits, (sized(min(tokens, context)) for tokens in lengths)), choice)
 
 
 def _slots(sizes: Sizes, choice: Choice) -> int:

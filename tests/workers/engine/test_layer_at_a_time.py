@@ -64,6 +64,28 @@ def test_a_short_request_passes_one_that_could_use_every_slot():
     assert driver.run().tokens("long") == expected(LONG) and not driver.model.wrong
 
 
+def test_cancelled_ones_make_way_for_the_next():
+    driver = Driver(model_of(FakeModel))
+    for seed in range(MOST_LONG):
+        job = driver.add(request_of(str(seed), prompt_of(9000, seed + 1)))
+        driver.step()
+        driver.stepper.cancel(job)
+    driver.answer(LONG)
+    assert driver.model.steps[0] == [(0, LONG_STEP)]
+
+
+def test_a_short_request_does_not_wait_for_the_few_pages_that_it_shares(kind):
+    driver = Driver(model_of(kind))
+    job, short = driver.add(LONG), request_of("short", [*LONG.prompt[:200], 1, 2, 3])
+    driver.step()
+    driver.add(short)
+    while not driver.events["short"] or not driver.last("short").finish:
+        driver.step()
+    assert job.computed == 0 and driver.tokens("short") == expected(short)
+    assert driver.run().tokens("long") == expected(LONG)
+    driver.check_accounting()
+
+
 def test_only_a_few_are_under_way_at_once():
     driver = Driver(model_of(FakeModel))
     for seed, tokens in enumerate((8000, 4000, 2000, 1000)):
