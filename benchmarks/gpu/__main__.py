@@ -19,7 +19,8 @@ from pathlib import Path
 from benchmarks.gpu.report import Report, has_failed
 
 ROOT = Path(__file__).parents[2]
-# Each part's seconds on 16 cores, the most telling first.
+# Each part's seconds on 16 cores, the most telling first. In CPU seconds, FlashInfer's modules
+# take 540 to compile, a Triton kernel about one, and the CPU's kernel tests 130.
 PARTS = {
     "compile": 420,
     "tests": 420,

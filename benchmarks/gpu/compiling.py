@@ -3,6 +3,7 @@
 The tests' own shapes of Triton kernels are left to the tests, which run in parallel anyway.
 """
 
+import gc
 import multiprocessing
 import os
 import sys
@@ -58,6 +59,7 @@ def _triton(scale: Scale) -> Iterator[str]:
         _start_a_slice(scale)
         kernels.launch_products(scale)
     _launches[:] = launches.values() if scale.real else [*launches.values()][:2]
+    gc.collect()  # the model, whose finalizers would wait for threads that a fork lacks
     cpus = len(os.sched_getaffinity(0))
     with ProcessPoolExecutor(cpus, multiprocessing.get_context("fork")) as pool:
         count = len([*pool.map(partial(_compile, 10 * major + minor), range(len(_launches)))])

@@ -11,7 +11,7 @@ from benchmarks.gpu.suites import SELECTIONS
 from benchmarks.gpu.targets import TARGETS, verdict
 
 # A rented GPU host has torch and transformers, but nothing for serving.
-ABSENT = ["ray", "fastapi", "starlette", "uvicorn", "openai", "anthropic", "jsonschema"]
+ABSENT = ["ray", "fastapi", "starlette", "uvicorn", "openai", "anthropic"]
 COLLECT = f"""
 import sys
 sys.modules |= dict.fromkeys({ABSENT})
