@@ -116,6 +116,17 @@ def test_a_mask_is_computed_once_and_while_its_step_runs(load, models, samplers,
     assert log == [*step, "launch", "read", *step, *step]
 
 
+def test_the_next_steps_inputs_are_prepared_while_one_runs(load, models, monkeypatch):
+    """Unless it begins a page."""
+    folder, log, cos_sin = models.folder("granite"), [], RotaryEmbedding.cos_sin
+    request = request_of("a", random_tokens(62, 256), 5, sampling=Sampling(top_k=3, logprobs=1))
+    wanted = Driver(load(folder)).run(request)
+    monkeypatch.setattr(RotaryEmbedding, "cos_sin", lambda *a: log.append("rope") or cos_sin(*a))
+    assert_same(Driver(load(folder, log)).run(request), wanted)
+    step = ["launch", "rope", "read"]
+    assert log == ["rope", *step * 3, "rope", *step * 2]
+
+
 def test_loads_in_a_row_wait_for_nothing(ops, models, monkeypatch):
     """Each copy runs only after the last load. On a GPU, a long kernel holds them back."""
     spec = open_checkpoint(models.folder("v3"))[0].spec

@@ -112,7 +112,7 @@ class Workspace:
         self._ops = ops
         self._capacity = capacity
         tokens = capacity.step_tokens
-        self._inputs = Inputs(ops, spec, capacity)
+        self.inputs = Inputs(ops, spec, capacity)
         self._per_token = {
             name: ops.zeros((tokens, buffer.width), buffer.dtype)
             for name, buffer in _decoder_buffers(spec).items()
@@ -149,7 +149,7 @@ class Workspace:
         logit_cuts = [bisect_left(rows, cut) for cut in cuts]
         own_rows = [row - cuts[bisect_right(cuts, row) - 1] for row in rows]  # within their parts
 
-        self._inputs.write(spans, own_rows)
+        self.inputs.write(spans, own_rows)
         shape = *cuts, *logit_cuts
         self._views[shape] = views = self._views.pop(shape, None) or [
             self._view(ends[-1], slice(*tokens), slice(*logits))
@@ -194,12 +194,12 @@ class Workspace:
         return self._logits[:rows]
 
     def _view(self, total: int, tokens: slice, logits: slice) -> Buffers:
-        inputs = self._inputs.of(total)
+        inputs = self.inputs.of(total)
         return Buffers(
             batch=Batch(
                 inputs.positions[tokens],
                 inputs.owners[tokens],
-                self._inputs.page_table,
+                self.inputs.page_table,
                 inputs.slots[tokens],
                 inputs.snapshots[tokens],
             ),

@@ -109,8 +109,14 @@ class Decoder:
             return None
         if ops.on_host or not progress.temperatures:
             return self.read_logits(sum(rows))
+
+        def meanwhile() -> None:
+            workspace.inputs.expect_after(spans)
+            if progress.meanwhile:
+                progress.meanwhile()
+
         logits = self._scaled_logits(sum(rows))
-        return read_shortlists(ops, logits, progress.temperatures, progress.meanwhile)
+        return read_shortlists(ops, logits, progress.temperatures, meanwhile)
 
     def prepare(self, spans: Sequence[Span], run: range) -> None:
         """The host's share of those layers."""

@@ -39,6 +39,15 @@ class Arrays(NamedTuple):
         return cls(tokens, positions, owners, slots, snapshots, cos_sin, memory[at:])
 
 
+class Prepared(NamedTuple):
+    """On the host. Its `tokens`, a part of `memory`, have yet to be filled in."""
+
+    shape: object
+    memory: NDArray[np.int32]
+    tokens: NDArray[np.int32]
+    pages: NDArray[np.int32]
+
+
 class Inputs:
     def __init__(self, ops: Ops, spec: ModelSpec, capacity: Capacity) -> None:
         self._ops, self._has_slots = ops, spec.has_sequence_state
@@ -47,16 +56,29 @@ class Inputs:
         self._memory = ops.zeros((size,), "int32")
         self._float32 = ops.zeros((1,)).dtype
         self.page_table = ops.zeros((capacity.step_spans, capacity.sequence_pages), "int32")
+        self._expected: Prepared | None = None
 
     def of(self, tokens: int) -> Arrays:
         """On the device, for a step of that many."""
         return Arrays.within(self._memory, self._float32, tokens, self._ropes)
 
     def write(self, spans: Sequence[Span], logit_rows: Sequence[int]) -> None:
+        ready = self._expected
+        if not ready or ready.shape != _shape(spans, logit_rows):
+            ready = self._prepare(spans, logit_rows)
+        np.concatenate([span.tokens for span in spans], out=ready.tokens)
+        self._ops.write(ready.memory, self._memory[: len(ready.memory)])
+        self._ops.write(ready.pages, self.page_table[: len(spans), : ready.pages.shape[1]])
+
+    def expect_after(self, spans: Sequence[Span]) -> None:
+        """Prepare for a further token of each, while the device works on these."""
+        following = [Span([0], span.stop, span.pages, slot=span.slot) for span in spans]
+        self._expected = self._prepare(following, range(len(spans)))
+
+    def _prepare(self, spans: Sequence[Span], logit_rows: Sequence[int]) -> Prepared:
         counts = [len(span.tokens) for span in spans]
         memory = np.zeros(_size(sum(counts), len(logit_rows), self._ropes), np.int32)
         own = Arrays.within(memory, np.float32, sum(counts), self._ropes)
-        np.concatenate([span.tokens for span in spans], out=own.tokens)
         np.concatenate([np.arange(span.start, span.stop) for span in spans], out=own.positions)
         own.owners[:] = np.arange(len(spans)).repeat(counts)
         if self._has_slots:
@@ -67,9 +89,12 @@ class Inputs:
         for rope, embedding in self._ropes.items():
             own.cos_sin[rope][:] = embedding.cos_sin(own.positions)
         own.logit_rows[:] = logit_rows
-        self._ops.write(memory, self._memory[: len(memory)])
-        pages = page_table(spans)
-        self._ops.write(pages, self.page_table[: len(spans), : pages.shape[1]])
+        return Prepared(_shape(spans, logit_rows), memory, own.tokens, page_table(spans))
+
+
+def _shape(spans: Sequence[Span], logit_rows: Sequence[int]) -> object:
+    """All that a step's inputs depend on, but for its tokens."""
+    return [(s.start, s.stop, s.pages[:], s.slot, [*s.snapshots]) for s in spans], [*logit_rows]
 
 
 def page_table(spans: Sequence[Span]) -> NDArray[np.int32]:

@@ -59,15 +59,14 @@ def read_shortlists(
     ops: Ops,
     logits: Tensor,
     temperatures: Sequence[float],
-    meanwhile: Callable[[], None] | None = None,
+    meanwhile: Callable[[], None] = lambda: None,
 ) -> list[Shortlist]:
     """All of the device's work is queued before `meanwhile`, and awaited after it."""
     size = logits.shape[1]
     count = min(SHORTLIST_TOKENS, size)
     sharpness = np.array([(1, 1 / temperature) for temperature in temperatures], np.float32)
     packed = ops.shortlist(logits, count, sharpness)
-    if meanwhile:
-        meanwhile()
+    meanwhile()
     found = ops.read(packed)
     ids, listed, facts = found[:, :count].astype(np.intp), found[:, count:-4], found[:, -4:]
 
