@@ -7,38 +7,59 @@ import sys
 
 import pytest
 
+from moeray.kernels.matrix import FORMATS
 from moeray.workers.errors import UserError
 from moeray.workers.machine.cards import Card
 
 pytestmark = pytest.mark.slow
 
 SHARED_KIB = {"80": 163, "86": 99, "89": 99, "90": 227, "120": 99}  # that a program may have
+# One of each kind of layer, and of each way to run it: the starts must reach them all.
 KERNELS = {
-    *("vector_product", "matrix_product", "embed", "rms_norm", "rotate", "store", "route"),
-    *("divide", "combine", "_attend", "_merge", "post", "collect", "layer_norm"),
-    *("_unpack", "_gather", "_attend_chunk", "_score", "count", "pick", "defer"),
-    *("convolve", "fill_snapshots", "advance", "delta_rule", "gate", "gate_by_match"),
-    *("add_to_streams", "weigh_streams", "read_streams", "compress", "_attend_window", "add_rows"),
+    *("vector_product", "matrix_product", "embed", "_attend", "_merge", "_attend_chunk", "_score"),
+    *("_attend_window", "compress", "delta_rule", "gate_by_match", "weigh_streams"),
 }
 
 
-# Each compiles Q4_K's products, and those of one more kind of layout.
-@pytest.mark.parametrize(
-    ("architecture", "format"),
-    [("80", "FP8"), ("86", "BF16"), ("89", "IQ2_XS"), ("90", "Q6_K"), ("120", "F32")],
-)
-def test_every_kernel_compiles(architecture, format):
+def offline(*arguments):
     done = subprocess.run(
-        [sys.executable, "-m", "tests.gpu.offline", architecture, format],
+        [sys.executable, "-m", "tests.gpu.offline", *arguments],
         env=os.environ | {"TRITON_INTERPRET": "0"},
         cwd=os.path.dirname(__file__) + "/../..",
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stderr
-    shared = json.loads(done.stdout)
-    assert shared.keys() == KERNELS
-    assert max(shared.values()) <= SHARED_KIB[architecture] << 10
+    return json.loads(done.stdout)
+
+
+def overflowing(launches):
+    return [
+        f"{launch} takes {size} bytes on sm_{card}"
+        for launch, sizes in launches
+        for card, size in sizes.items()
+        if size > SHARED_KIB[card] << 10
+    ]
+
+
+def test_every_launch_of_a_start_fits_every_card():
+    launches = offline("starts")
+    assert not overflowing(launches)
+    assert all(sizes.keys() == SHARED_KIB.keys() for _, sizes in launches)
+    assert {launch.partition("(")[0] for launch, _ in launches} >= KERNELS
+
+
+def test_every_format_fits_with_any_operand_and_tile():
+    launches = offline("formats")
+    assert not overflowing(launches)
+    assert len(launches) >= 2 * len(FORMATS)
+
+
+def test_q8_rows_cost_at_most_half_as_much_again_and_nothing_spills():
+    readers = offline("q8")
+    ratios = {name: both["q8"]["cost"] / both["bf16"]["cost"] for name, both in readers.items()}
+    assert max(ratios.values()) <= 1.5, ratios
+    assert not any(each["spilled"] for both in readers.values() for each in both.values()), readers
 
 
 def test_an_older_card_is_refused_by_name():
