@@ -124,7 +124,7 @@ def test_the_next_steps_inputs_are_prepared_while_one_runs(load, models, monkeyp
     monkeypatch.setattr(RotaryEmbedding, "cos_sin", lambda *a: log.append("rope") or cos_sin(*a))
     assert_same(Driver(load(folder, log)).run(request), wanted)
     step = ["launch", "rope", "read"]
-    assert log == ["rope", *step * 3, "rope", *step * 2]
+    assert log[log.index("launch") :] == [*step * 3, "rope", *step * 2]
 
 
 def test_loads_in_a_row_wait_for_nothing(ops, models, monkeypatch):

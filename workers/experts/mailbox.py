@@ -17,6 +17,7 @@ from moeray.kernels import _native
 from moeray.kernels.cpu import ThreadPool
 from moeray.kernels.ops import Tensor
 from moeray.workers.errors import ExpertsUnavailable
+from moeray.workers.machine.memory import shared_file
 from moeray.workers.models.experts import Experts
 from moeray.workers.spec import ModelSpec
 
@@ -91,7 +92,7 @@ class MailboxServer:
         tokens = tokens or slot_tokens(shard.spec)
         slot_bytes = _whole_pages(_native.SlotShape(tokens, width, active).bytes)
         name = f"moeray-mailbox-{secrets.token_hex(8)}"
-        self._file = os.fdopen(os.memfd_create(name), "rb+", buffering=0)
+        self._file = os.fdopen(shared_file(name), "rb+", buffering=0)
         self._file.truncate(clients * SLOTS_PER_CLIENT * slot_bytes)
         fcntl.flock(self._file, fcntl.LOCK_EX)
         path = f"/proc/{os.getpid()}/fd/{self._file.fileno()}"

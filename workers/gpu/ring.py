@@ -17,6 +17,7 @@ from moeray.workers.experts.packed import PackedExpert
 from moeray.workers.experts.staging import Descriptor, StageOrder, Stagers
 from moeray.workers.experts.workers import ExpertWorkers
 from moeray.workers.gpu.pinned import Pinned
+from moeray.workers.machine.memory import shared_file
 from moeray.workers.planning.plan import RING_HEADER_BYTES, RING_SLOTS
 
 AHEAD = RING_SLOTS - 2  # groups that are ordered before their turn
@@ -43,7 +44,7 @@ class Ring:
         self._streams = torch.get_device_module(device)
         self.copy_stream = self._streams.Stream()
         self._slot_bytes, self._workers = slot_bytes, workers
-        file = os.memfd_create("moeray-ring")
+        file = shared_file("moeray-ring")
         weakref.finalize(self, os.close, file)
         os.ftruncate(file, RING_SLOTS * slot_bytes)
         self._file = Descriptor.of(file)

@@ -1,5 +1,7 @@
 """How much memory this process and its children may still take."""
 
+import ctypes
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +15,7 @@ from moeray.workers.machine.topology import read_setting
 LIMITS = {"memory.max": ("anon", "shmem"), "memory.limit_in_bytes": ("total_rss", "total_shmem")}
 CGROUPS = Path("/sys/fs/cgroup")
 ARC_STATS = Path("/proc/spl/kstat/zfs/arcstats")
+MFD_CLOEXEC = 1
 RECLAIMABLE = ("MemFree", "Active(file)", "Inactive(file)", "SReclaimable")
 
 
@@ -67,3 +70,11 @@ def _limits(membership: Path, root: Path) -> Iterator[tuple[int, int]]:
 def _used(stat: Path, names: tuple[str, ...]) -> int:
     rows = map(str.split, stat.read_text().splitlines() if stat.exists() else ())
     return sum(int(count) for name, count in rows if name in names)
+
+
+def shared_file(name: str) -> int:
+    """Memory with a descriptor and no path. conda's Python is built without os.memfd_create."""
+    file: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), MFD_CLOEXEC)
+    if file < 0:
+        raise OSError(error := ctypes.get_errno(), os.strerror(error))
+    return file

@@ -129,3 +129,8 @@ def test_a_late_reply_is_not_taken_for_the_next_and_a_dead_worker_is_noticed(sta
         experts.attach([address])
     experts.attach([start_worker()[1]])
     assert_answers(experts, whole, seed=3)
+
+
+def test_it_needs_no_memfd_create_of_pythons_own(whole, monkeypatch):
+    monkeypatch.delattr("os.memfd_create")  # as in conda's builds
+    MailboxServer(whole, 1, PLACEMENT).close()
