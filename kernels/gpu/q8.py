@@ -6,10 +6,6 @@ the results are UNIT times too small. For 2^-62 <= scale < 2^59 they are rounded
 values themselves would be.
 """
 
-# Triton reads annotations as types of its own.
-# ruff: noqa: ANN001, ANN201, ANN202
-# mypy: allow-untyped-defs
-
 import triton
 import triton.language as tl
 

@@ -16,6 +16,7 @@ from unittest import mock
 
 import torch
 
+from moeray.kernels.gpu import ops as gpu_ops
 from moeray.kernels.gpu.layout import layout_of
 from moeray.kernels.gpu.ops import CudaOps
 from moeray.kernels.gpu.own_attention import Heads, OwnAttention
@@ -36,7 +37,15 @@ def start(checkpoint, **settings):
     """Some experts are hot, so that the card computes some. Weights are not even packed."""
     from tests.gpu.rig import load
 
-    with mock.patch("moeray.kernels.matrix._native.pack"), mock.patch("torch.mm"):
+    def route(logits, choice, router, ids, weights, launch=gpu_ops._route):
+        launch(logits, choice, router, ids, weights)
+        ids.fill_(2)[:, 0] = 0  # a cold expert and a hot one
+
+    with (
+        mock.patch("moeray.kernels.matrix._native.pack"),
+        mock.patch("torch.mm"),
+        mock.patch.object(gpu_ops, "_route", route),
+    ):
         sizes = {"gpu_bytes": [24 << 30], "max_context": 1024, "kv_tokens": 1024}
         model, _ = load(checkpoint, CPU, hot_experts=2, **sizes, **settings)
         model.warm_up()
@@ -56,7 +65,7 @@ def starts(*names):
             with tempfile.TemporaryDirectory() as folder:
                 checkpoint = MODELS[name](Path(folder))
                 for kv_dtype in KV_DTYPES:
-                    start(checkpoint, kv_dtype=kv_dtype, deferred=int(name == "v3.2"))
+                    start(checkpoint, kv_dtype=kv_dtype, deferred=int(name == "gpt-oss"))
                     gc.collect()  # each holds gigabytes
     shared = [(launch, launch.shared_bytes(CARDS)) for launch in launches.values()]
     for card, format in CARDS.items():

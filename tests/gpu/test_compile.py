@@ -14,10 +14,13 @@ from moeray.workers.machine.cards import Card
 pytestmark = pytest.mark.slow
 
 SHARED_KIB = {"80": 163, "86": 99, "89": 99, "90": 227, "120": 99}  # that a program may have
-# One of each kind of layer, and of each way to run it: the starts must reach them all.
 KERNELS = {
-    *("vector_product", "matrix_product", "embed", "_attend", "_merge", "_attend_chunk", "_score"),
-    *("_attend_window", "compress", "delta_rule", "gate_by_match", "weigh_streams"),
+    *("vector_product", "matrix_product", "embed", "rms_norm", "rotate", "store", "route"),
+    *("divide", "combine", "_attend", "_merge", "post", "collect", "layer_norm"),
+    *("_unpack", "_gather", "_attend_chunk", "_score", "count", "pick", "defer"),
+    *("convolve", "fill_snapshots", "advance", "delta_rule", "gate", "gate_by_match"),
+    *("add_to_streams", "weigh_streams", "read_streams", "compress", "_attend_window", "add_rows"),
+    *("send", "fetch", "add_parts"),
 }
 
 
