@@ -132,15 +132,15 @@ def test_the_engine_keeps_each_sequence_its_own_state(recurrent, path):
 
 def test_a_void_step_leaves_no_trace(recurrent):
     model = exact(recurrent[0], paths.capacity_for(SCRIPT))
-    expected, forward, steps = paths.plain(model, SCRIPT), model.forward, iter(range(10**6))
+    expected, advance, steps = paths.plain(model, SCRIPT), model.advance, iter(range(10**6))
 
-    def failing(spans):
-        result = forward(spans)
-        if next(steps) % 3 == 0:
+    def failing(progress, layers):
+        result = advance(progress, layers)
+        if result is not None and next(steps) % 3 == 0:
             raise ExpertsUnavailable("down")
         return result
 
-    model.forward, run = failing, paths.Run(model, recovery=1, step_tokens=50)
+    model.advance, run = failing, paths.Run(model, recovery=1, step_tokens=50)
     for _ in range(2):
         assert np.array_equal(expected, run.answer(SCRIPT))
     assert run.stepper.stats().voided_steps > 20
