@@ -16,7 +16,7 @@ from moeray.kernels.activation import SWIGLU
 from moeray.kernels.ceilings import ceilings
 from moeray.kernels.cpu import ThreadPool
 from moeray.kernels.isa import ISAS, sample_matrix
-from moeray.kernels.matrix import FORMATS, Matrix, allocate
+from moeray.kernels.matrix import FORMATS, TYPES, Matrix, allocate
 
 WIDTH, INNER = 7168, 2048
 WEIGHTS = 3 * WIDTH * INNER
@@ -61,7 +61,7 @@ def main() -> None:
     print(f"\n| Format | ISA | {' | '.join(heads)} |\n|{'---|' * (len(heads) + 2)}")
     random = np.random.default_rng(0)
     for format in args.formats:
-        stored = WEIGHTS // FORMATS[format].block * FORMATS[format].source_bytes
+        stored = 2 * INNER * TYPES[format].row_bytes(WIDTH) + WIDTH * TYPES[format].row_bytes(INNER)
         experts = max(2, args.megabytes * 10**6 // stored)
         up, down = (
             sample_matrix(format, *shape, random) for shape in ((INNER, WIDTH), (WIDTH, INNER))

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from moeray.kernels import _native
 from moeray.kernels.activation import Activation
-from moeray.kernels.matrix import FORMATS, Matrix, pack
+from moeray.kernels.matrix import FORMATS, TYPES, Matrix, pack
 from moeray.kernels.ops import (
     PAGE_TOKENS,
     RING_ROWS,
@@ -125,9 +125,9 @@ def sample_results(isa: str) -> dict[str, NDArray[np.float32]]:
 
 def sample_matrix(format: str, rows: int, columns: int, random: np.random.Generator) -> Matrix:
     """Bytes like 0b?0111??? make a moderate, finite number wherever a float's exponent falls."""
-    layout = FORMATS[format]
-    raw = random.integers(0, 256, (rows, columns // layout.block, layout.source_bytes), np.uint8)
+    stored = TYPES[format]
+    raw = random.integers(0, 256, (rows, stored.row_bytes(columns)), np.uint8)
     raw = raw & 0b1011_1111 | 0b0011_1000
     if format == "MXFP4":
-        raw[..., 0] = 127
-    return pack(format, raw.reshape(rows, -1), columns)
+        raw[:, :: stored.block_bytes] = 127
+    return pack(format, raw, columns)

@@ -20,6 +20,7 @@ class Layout:
     kind: str
     low_bits: int
     high_bits: int
+    entries: str
     index_bits: int
     entry_columns: int
     group: int
@@ -27,17 +28,42 @@ class Layout:
     zero: int
     has_min: bool
     subs: str
+    sub_table: tuple[int, ...]
     table: tuple[int, ...]
-    bf16_scale: bool
+    shift: int
+    d_kind: str
     divisor: int
     block_bytes: int  # of a panel's block
     indices_at: int
     subs_at: int
+    shifts_at: int
     d_at: int
-    source_bytes: int  # of one row's block in a checkpoint
+
+    @property
+    def decodes_slowly(self) -> bool:
+        return self.entries in ("codebook", "trellis")
+
+
+@dataclass(frozen=True)
+class StoredType:
+    """How a checkpoint holds weights. csrc/weights/types.h explains the fields."""
+
+    gguf_id: int
+    format: str
+    block_bytes: int
+    row_scale_bytes: int
+    interleaved_rows: int
+
+    @property
+    def block(self) -> int:
+        return FORMATS[self.format].block
+
+    def row_bytes(self, columns: int) -> int:
+        return self.row_scale_bytes + columns // self.block * self.block_bytes
 
 
 FORMATS = {name: Layout(**fields) for name, fields in _native.FORMATS.items()}
+TYPES = {name: StoredType(**fields) for name, fields in _native.TYPES.items()}
 
 
 @dataclass(frozen=True)
@@ -80,28 +106,30 @@ class Arena:
 
 
 def pack(
-    format: str,
+    type: str,
     raw: NDArray[np.uint8],
     columns: int,
     threads: "_native.Device | None" = None,
     *,
+    first_column: int = 0,
     to: str | None = None,
     memory: NDArray[np.uint8] | None = None,
 ) -> Matrix:
     """Repack stored rows, [rows, bytes], without loss; or round floats `to` a smaller format.
 
     An INT4 block is a bfloat16 scale and 32 nibbles, lowest first. An FP8 block is a float32
-    scale and 128 values. The other formats are GGUF's.
+    scale and 128 values, and an NVFP4 block such a scale and two of GGUF's blocks. The other
+    types are GGUF's. The rows are whole, though only some columns are taken.
     """
-    target = to or format
-    if FORMATS[format].index_bits:
-        _install_codebook(format)
+    target = to or TYPES[type].format
+    if FORMATS[target].entries == "codebook":
+        _install_codebook(target)
     if memory is None:
         memory = allocate(packed_bytes(target, len(raw), columns))
     panels = memory.reshape(_panels_shape(target, len(raw), columns))
     matrix = Matrix(target, len(raw), columns, panels)
     threads = threads or _native.Device([min(os.sched_getaffinity(0))], "portable")
-    _native.pack(threads, format, raw, matrix)
+    _native.pack(threads, type, raw, first_column, matrix)
     return matrix
 
 

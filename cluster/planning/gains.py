@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from moeray.cluster.planning.config import ServerConfig
-from moeray.kernels.matrix import FORMATS
+from moeray.kernels.matrix import FORMATS, TYPES
 from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.errors import UserError
 from moeray.workers.planning.plan import Plan
@@ -81,7 +81,7 @@ def _others(config: ServerConfig) -> Iterator[tuple[str, Checkpoint, Plan]]:
         yield from _replanned(config, "--kv-dtype q8, which is less exact", kv_dtype="q8")
     if not config.settings.quantize:
         yield from _replanned(config, "--quantize q8, which is less exact", quantize="q8")
-    slow = {t.format for t in checkpoint.tensors.values() if _has_codebook(t.format)}
+    slow = {t.format for t in checkpoint.tensors.values() if _decodes_slowly(t.format)}
     for format in ("Q4_K", "Q3_K", "Q2_K") if slow else ():
         tensors = {
             name: replace(tensor, format=format) if tensor.format in slow else tensor
@@ -93,8 +93,8 @@ def _others(config: ServerConfig) -> Iterator[tuple[str, Checkpoint, Plan]]:
             return
 
 
-def _has_codebook(format: str) -> bool:
-    return format in FORMATS and bool(FORMATS[format].index_bits)
+def _decodes_slowly(format: str) -> bool:
+    return format in TYPES and FORMATS[TYPES[format].format].decodes_slowly
 
 
 def _hardware(speeds: Speeds) -> Iterator[tuple[str, Speeds]]:

@@ -3,19 +3,18 @@
 from dataclasses import dataclass, fields
 from functools import cache
 
-import numpy as np
-
 from moeray.kernels.matrix import FORMATS
 
 
 @dataclass(frozen=True)
 class Layout:
-    """csrc/core/layouts.h explains the fields. The table's 16 bytes are four words."""
+    """csrc/core/layouts.h explains the fields. A table is one number, its first byte lowest."""
 
     name: str
     kind: str
     low_bits: int
     high_bits: int
+    entries: str
     index_bits: int
     entry_columns: int
     group: int
@@ -23,17 +22,16 @@ class Layout:
     zero: int
     has_min: bool
     subs: str
-    bf16_scale: bool
+    shift: int
+    d_kind: str
     divisor: int
     block_bytes: int
     indices_at: int
     subs_at: int
+    shifts_at: int
     d_at: int
-    has_table: bool = False
-    table0: int = 0
-    table1: int = 0
-    table2: int = 0
-    table3: int = 0
+    table: int
+    sub_table: int
 
     @property
     def wide(self) -> bool:
@@ -45,6 +43,5 @@ class Layout:
 def layout_of(format: str) -> Layout:
     source = FORMATS[format]
     shared = {f.name: getattr(source, f.name) for f in fields(Layout)[1:] if "table" not in f.name}
-    words = np.array(source.table, np.uint8).view("<u4").tolist()
-    table = {f"table{index}": word for index, word in enumerate(words)}
-    return Layout(format, **shared, has_table=bool(table), **table)
+    table, sub_table = (int.from_bytes(t, "little") for t in (source.table, source.sub_table))
+    return Layout(format, **shared, table=table, sub_table=sub_table)

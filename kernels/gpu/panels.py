@@ -11,6 +11,7 @@ from moeray.kernels.gpu.primitives import byte_as_float, pick_bytes
 
 ROWS = tl.constexpr(32)
 VECTOR = tl.constexpr(128)  # bytes: one word for each row
+TRELLIS_FACTOR, TRELLIS_START = tl.constexpr(0xCBAC1FED), tl.constexpr(4096)  # core/tables.h
 
 
 @triton.jit
@@ -28,46 +29,107 @@ def _fields(plane, row, quad, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def _looked_up(block, row, quad, codebook, L: tl.constexpr):
-    """The low three bits of four codes. `quad` counts from the block's first."""
-    QUADS: tl.constexpr = L.entry_columns // 4
-    entry = quad // QUADS
+def _index(block, row, entry, L: tl.constexpr):
+    """`entry` counts from the block's first."""
     planes = block + L.indices_at + entry // 32 * (L.index_bits * VECTOR)
     four, shift = entry % 32 // 4, entry % 4 * 8
     index = (_fields(planes, row, four, 8) >> shift) & 0xFF
-    if L.index_bits > 8:
+    if L.index_bits == 13:
+        high = _fields(planes + 8 * VECTOR, row, four, 4)
+        index |= (((high | _fields(planes + 12 * VECTOR, row, four, 1) << 4) >> shift) & 0xFF) << 8
+    elif L.index_bits > 8:
         index |= ((_fields(planes + 8 * VECTOR, row, four, L.index_bits - 8) >> shift) & 0xFF) << 8
-    return (element(codebook, index, tl.uint32) >> (quad % QUADS * 4)) & 0x07070707
+    return index
+
+
+@triton.jit
+def _word(codes, TABLE: tl.constexpr, AT: tl.constexpr):
+    return tl.zeros_like(codes) + ((TABLE >> (8 * AT)) & 0xFFFFFFFF)
+
+
+@triton.jit
+def _look_up(codes, TABLE: tl.constexpr, BITS: tl.constexpr):
+    """Each byte's entry, by halves of the table until eight are left."""
+    none = tl.zeros_like(codes)
+    if BITS <= 3:
+        low = codes & 0x07070707
+        nibbles = pick_bytes(low | (low >> 4), none, none + 0x4420)
+        return pick_bytes(_word(codes, TABLE, 0), _word(codes, TABLE, 4), nibbles)
+    else:
+        first = _look_up(codes, TABLE, BITS - 1)
+        second = _look_up(codes, TABLE >> (4 << BITS), BITS - 1)
+        return first ^ ((first ^ second) & ((codes >> (BITS - 1)) & 0x01010101) * 255)
+
+
+@triton.jit
+def _pairs(block, row, quad, L: tl.constexpr):
+    """Four codes into a table that has the pairs' second values after their first."""
+    planes = block + L.indices_at + quad // 16 * (L.index_bits * VECTOR)
+    four = quad % 16 // 2
+    indices = _fields(planes, row, four, 4) | _fields(planes + 4 * VECTOR, row, four, 1) << 4
+    return ((indices >> (quad % 2 * 8)) & 0x00FF00FF) * 0x0101 + 0x20002000
+
+
+@triton.jit
+def _trellis(block, row, chunk, quad, L: tl.constexpr):
+    seed = _index(block, row, (32 * chunk + 4 * quad) // L.entry_columns, L)
+    state = seed.to(tl.uint32) + TRELLIS_START
+    if L.entry_columns == 8:
+        state = tl.where(quad % 2 == 1, state * (TRELLIS_FACTOR**4 % 2**32), state)
+    codes = tl.zeros_like(state)
+    for i in tl.static_range(4):
+        state *= TRELLIS_FACTOR
+        value = (((state & 0x3F3F3F3F) * 0x01010101) >> 24) + 2
+        if L.high_bits:
+            negative = (_fields(block + chunk * VECTOR, row, quad, 1) >> (8 * i)) & 1
+            value = tl.where((value >> 7) == negative, 256 - value, value)
+        codes |= value << (8 * i)
+    return codes
 
 
 @triton.jit
 def values(block, row, chunk, quad, codebook, L: tl.constexpr):
     """A byte each for columns 32 * chunk + 4 * quad and the next three, with L.zero still in."""
     planes = block + chunk * ((L.low_bits + L.high_bits) * VECTOR)
-    if L.index_bits:
-        codes = _looked_up(block, row, 8 * chunk + quad, codebook, L)
+    high = planes + L.low_bits * VECTOR
+    if L.entries == "trellis":
+        return _trellis(block, row, chunk, quad, L)
+    elif L.entries == "pairs":
+        return _look_up(_pairs(block, row, 8 * chunk + quad, L).to(tl.uint32), L.table, 6)
+    elif L.entries == "codebook":
+        index = _index(block, row, (32 * chunk + 4 * quad) // L.entry_columns, L)
+        codes = element(codebook, index, tl.uint32) >> (quad % (L.entry_columns // 4) * 4)
+        codes &= 0x07070707
+        if L.high_bits:
+            codes |= _fields(high, row, quad, 1) << 3
+        return _look_up(codes.to(tl.uint32), L.table, 3 + L.high_bits)
     else:
         codes = _fields(planes, row, quad, L.low_bits)
-    if L.high_bits:
-        high = _fields(planes + L.low_bits * VECTOR, row, quad, L.high_bits)
-        codes |= high << (3 if L.index_bits else L.low_bits)
-    codes = codes.to(tl.uint32)
-    if L.has_table:
-        none = tl.zeros_like(codes)
-        nibbles = pick_bytes(codes | (codes >> 4), none, none + 0x4420)
-        first = pick_bytes(none + L.table0, none + L.table1, nibbles & 0x7777)
-        second = pick_bytes(none + L.table2, none + L.table3, nibbles & 0x7777)
-        codes = pick_bytes(first, second, ((nibbles & 0x8888) >> 1) | 0x3210)
-    return codes
+        if L.high_bits:
+            codes |= _fields(high, row, quad, L.high_bits) << L.low_bits
+        codes = codes.to(tl.uint32)
+        if L.table != 0:
+            codes = _look_up(codes, L.table, L.low_bits + L.high_bits)
+        return codes
+
+
+@triton.jit
+def _e4m3(byte):
+    """From an int8, by hand, since the instruction is newer than sm_86."""
+    return ((byte.to(tl.int32) << 20) & -0x78100000).to(tl.float32, bitcast=True) * 2.0**120
 
 
 @triton.jit
 def scales(block, row, group, L: tl.constexpr):
     """(scale, offset) such that weight = scale * value - offset."""
-    if L.bf16_scale:
+    if L.d_kind == "f32":
+        scale = element(block + L.d_at, row, tl.float32)
+    elif L.d_kind == "bf16":
         scale = element(block + L.d_at, row, tl.bfloat16).to(tl.float32)
     else:
         scale = element(block + L.d_at, row, tl.float16).to(tl.float32)
+    if L.divisor > 1:
+        scale *= 1 / L.divisor
     minimum = 0.0
     if L.has_min:
         minimum = element(block + (L.d_at + 2 * ROWS), row, tl.float16).to(tl.float32)
@@ -75,14 +137,20 @@ def scales(block, row, group, L: tl.constexpr):
         both = element(block + L.subs_at, group * ROWS + row, tl.uint8)
         scale *= (both & 15).to(tl.float32)
         minimum *= (both >> 4).to(tl.float32)
-    elif L.subs == "odd":
+    elif L.subs == "indexed":
         both = element(block + L.subs_at, group // 2 * ROWS + row, tl.uint8).to(tl.int32)
-        scale *= (2 * ((both >> (group % 2 * 4)) & 15) + 1).to(tl.float32) * (1 / L.divisor)
+        index = ((both >> (group % 2 * 4)) & 15).to(tl.uint32)
+        scale *= (_look_up(index, L.sub_table, 4) & 0xFF).to(tl.float32) - 128
+    elif L.subs == "float8":
+        scale *= _e4m3(element(block + L.subs_at, group * ROWS + row, tl.int8))
     elif L.subs == "bytes":
         scale *= element(block + L.subs_at, group * ROWS + row, tl.int8).to(tl.float32)
         if L.has_min:
             minimums = block + (L.subs_at + L.block // L.group * ROWS)
             minimum *= element(minimums, group * ROWS + row, tl.uint8).to(tl.float32)
+    if L.shift:
+        shifts = element(block + L.shifts_at, row, tl.uint16).to(tl.int32)
+        minimum = -scale * (((shifts >> group) & 1) * L.shift).to(tl.float32)
     return scale, scale * L.zero + minimum
 
 
@@ -93,9 +161,8 @@ def floats(block, row, column, NEXT: tl.constexpr, L: tl.constexpr):
         return element(block, (column + NEXT) * ROWS + row, tl.float32)
     elif L.kind == "f16":
         return element(block, (column + NEXT) * ROWS + row, tl.float16).to(tl.float32)
-    elif L.kind == "fp8":  # by hand, since the instruction is newer than sm_86
-        byte = element(block, (column + NEXT) * ROWS + row, tl.int8).to(tl.int32)
-        return ((byte << 20) & -0x78100000).to(tl.float32, bitcast=True) * 2.0**120
+    elif L.kind == "fp8":
+        return _e4m3(element(block, (column + NEXT) * ROWS + row, tl.int8))
     else:
         pair = element(block, column // 2 * ROWS + row, tl.uint32)
         return ((pair >> (NEXT * 16)) << 16).to(tl.uint32).to(tl.float32, bitcast=True)

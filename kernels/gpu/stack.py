@@ -36,7 +36,8 @@ class Stack:
 
     @property
     def codebook(self) -> Tensor | None:
-        return _codebook(self.layout.name, self.data.device) if self.layout.index_bits else None
+        needed = self.layout.entries == "codebook"
+        return _codebook(self.layout.name, self.data.device) if needed else None
 
 
 @dataclass(frozen=True)

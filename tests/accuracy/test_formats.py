@@ -12,6 +12,10 @@ from tests.support.quants import GGUF_TYPES
 from tests.support.running import load, logits
 
 TOKENS = random_tokens(160, 256)
+IK_MIXES = (
+    "IQ2_KS+IQ3_K+IQ4_KSS+IQ2_KL+IQ5_K+Q6_0+IQ3_KT",
+    "IQ4_KS_R4+IQ2_K_R4+IQ4_XS_R8+IQ1_M_R4+Q2_0",
+)
 
 
 def assert_runs_as(reference, model, format):
@@ -21,7 +25,7 @@ def assert_runs_as(reference, model, format):
         assert_right(expected, logits(model, TOKENS, chunk), *limits)
 
 
-@pytest.mark.parametrize("type", GGUF_TYPES)
+@pytest.mark.parametrize("type", [*GGUF_TYPES, *IK_MIXES])
 def test_gguf_types(models, decoder, type):
     assert_runs_as(models.reference("v3", type), decoder(models.gguf("v3", type=type)), type)
 
@@ -42,7 +46,7 @@ def test_sharded_float16_safetensors(models, decoder):
     assert_runs_as(models.reference("v2"), decoder(folder), "F16")
 
 
-@pytest.mark.parametrize("format", ["FP8", "INT4", "MXFP4"])
+@pytest.mark.parametrize("format", ["FP8", "INT4", "MXFP4", "NVFP4"])
 def test_quantized_safetensors(models, decoder, format):
     folder, reference = models.scaled("v3", format)
     assert_runs_as(reference, decoder(folder), format)
@@ -81,11 +85,11 @@ class Slices:
 
 # Three workers leave a remainder; with K-quants, one of them gets nothing of each expert.
 @pytest.mark.parametrize("count", [2, 3])
-@pytest.mark.parametrize("format", ["BF16", "Q4_K", "FP8", "INT4"])
+@pytest.mark.parametrize("format", ["BF16", "Q4_K", "IQ4_KS_R4", "FP8", "INT4"])
 def test_sliced_experts(models, threads, format, count):
     path, reference = (
         (models.gguf("v3", type=format), models.reference("v3", format))
-        if format in GGUF_TYPES
+        if format not in ("FP8", "INT4")
         else models.scaled("v3", format)
     )
     checkpoint, _ = open_checkpoint(path)

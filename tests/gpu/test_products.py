@@ -1,34 +1,17 @@
-import gguf
 import numpy as np
 import pytest
 import torch
 
 from moeray.kernels.activation import SWIGLU, Activation
 from moeray.kernels.gpu.stack import Stack, multiply
-from moeray.kernels.matrix import FORMATS, pack
+from moeray.kernels.matrix import FORMATS
 from tests.gpu.reference import BFLOAT16, EXACT, assert_near, unwritten
-from tests.support.quants import encode
+from tests.kernels import cases
 
 
-def packed(format, rows, columns, seed=0):
-    """A random matrix, and its weights as the gguf package reads them."""
-    rng = np.random.default_rng(seed)
-    values = rng.standard_normal((rows, columns), np.float32) * columns**-0.5
-    if format in ("INT4", "FP8"):  # GGUF has no such types
-        blocks = torch.from_numpy(values).unflatten(1, (-1, FORMATS[format].block))
-        if format == "INT4":
-            scales = blocks[..., :1].bfloat16().contiguous()
-            codes = torch.from_numpy(rng.integers(0, 16, blocks.shape, np.uint8))
-            numbers, codes = codes - 8.0, codes[..., ::2] | codes[..., 1::2] << 4
-        else:
-            scales, numbers = blocks[..., :1].contiguous(), (blocks * 20).to(torch.float8_e4m3fn)
-            codes = numbers.view(torch.uint8)
-        raw = torch.cat([scales.view(torch.uint8), codes], 2).flatten(1).numpy()
-        weights = (numbers.double() * scales.double()).flatten(1).numpy()
-    else:
-        encoded = encode(values, gguf.GGMLQuantizationType[format], rng)
-        raw, weights = encoded.raw, encoded.floats()
-    return pack(format, raw, columns), torch.from_numpy(weights.astype(np.float64))
+def packed(format, rows, columns):
+    matrix, values = cases.weights(format, rows, columns, np.random.default_rng(0))
+    return matrix, torch.from_numpy(values)
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -10,7 +10,7 @@ from tests.kernels.cases import CPUS
 ROOT = Path(__file__).parents[2]
 KERNEL_TESTS = [
     f"tests/kernels/test_{name}.py"
-    for name in ("products", "experts", "attention", "indexer", "recurrent", "tokenwise")
+    for name in ("types", "products", "experts", "attention", "indexer", "recurrent", "tokenwise")
 ]
 STRESS = f"-DMOERAY_TEST_PROGRAM={ROOT}/tests/kernels/native/stress.cpp"
 

@@ -1,13 +1,17 @@
-"""Random weights in every format, each beside what a dequantizer that is not ours reads in it."""
+"""Random weights in every format, each beside what a dequantizer reads in it.
+
+That is not ours, but for the types that test_types.py checks.
+"""
 
 import os
+from dataclasses import replace
 
 import gguf
 import ml_dtypes
 import numpy as np
 
-from moeray.kernels.matrix import FORMATS, pack
-from tests.support.quants import encode
+from moeray.kernels.matrix import FORMATS, pack, unpack
+from tests.support.quants import OtherType, encode
 
 CPUS = sorted(os.sched_getaffinity(0))
 
@@ -18,6 +22,11 @@ def stored(format, values, rng):
     if format in ("FP8", "INT4"):
         return _scaled_blocks(format, values.reshape(rows, -1, FORMATS[format].block))
     encoded = encode(values, gguf.GGMLQuantizationType[format], rng)
+    if format == "NVFP4":
+        blocks = encoded.raw.reshape(rows, -1, 72)
+        scales = rng.uniform(0.5, 1.5, (*blocks.shape[:2], 1)).astype(np.float32)
+        raw = np.concatenate([scales.view(np.uint8), blocks], axis=-1)
+        return raw.reshape(rows, -1), encoded.floats() * scales[..., 0].repeat(128, axis=1)
     return encoded.raw, encoded.floats().reshape(rows, columns)
 
 
@@ -40,6 +49,10 @@ def _scaled_blocks(format, blocks):
 def weights(format, rows, columns, rng):
     """A packed matrix that keeps its input's size, and its values."""
     values = rng.standard_normal((rows, columns), np.float32) / np.float32(columns**0.5)
+    if format in OtherType.__members__:
+        whole = np.resize(values, (rows + -rows % 8, columns))  # as interleaved types need
+        matrix = replace(pack(format, encode(whole, OtherType[format], rng).raw, columns), rows=rows)
+        return matrix, unpack(matrix).astype(np.float64)
     raw, exact = stored(format, values, rng)
     return pack(format, raw, columns), exact.astype(np.float64)
 

@@ -5,6 +5,7 @@ import pytest
 from moeray.kernels.cpu import CpuOps, ThreadPool
 from moeray.kernels.matrix import FORMATS, Arena, Matrix, allocate, pack, packed_bytes, unpack
 from tests.kernels.cases import CPUS, error, exact_inputs, stored, weights
+from tests.support.quants import GGUF_TYPES
 
 every_format = pytest.mark.parametrize("format", FORMATS)
 
@@ -25,7 +26,7 @@ def limit(ops, format):
     return 4e-3 if "amx" in ops.threads.isa and not exact else 1e-5
 
 
-@every_format
+@pytest.mark.parametrize("format", [*GGUF_TYPES, "FP8", "INT4"])
 def test_packing_loses_nothing(format, rng):
     raw, values = stored(format, rng.standard_normal((45, 512), np.float32), rng)
     np.testing.assert_allclose(unpack(pack(format, raw, 512)), values, rtol=1e-6, atol=1e-7)
@@ -54,12 +55,13 @@ def test_rounded_activations_stay_close(ops, format, rng):
 @pytest.mark.parametrize("format", [f for f, layout in FORMATS.items() if layout.kind == "integer"])
 def test_extreme_codes_do_not_overflow(ops, format, rng):
     layout = FORMATS[format]
-    largest_scale = 0x80 if format == "Q6_K" else 0x3F
+    largest_scale = 0x80 if layout.subs == "bytes" and not layout.has_min else 0x3F
     for byte in (0x00, 0xFF, 0x77):
         matrix, _ = weights(format, 32, 256, rng)
         blocks = matrix.panels.reshape(-1, layout.block_bytes)
         blocks[:, : layout.indices_at or layout.subs_at] = byte
-        blocks[:, layout.subs_at : layout.d_at] = largest_scale
+        blocks[:, layout.subs_at : layout.shifts_at] = largest_scale
+        blocks[:, layout.shifts_at : layout.d_at] = byte
         values = unpack(matrix).astype(np.float64)
         for tokens in (2, 20, 90):
             x = np.ones((tokens, 256), np.float32)

@@ -1,6 +1,7 @@
 """Writing a transformers model as the GGUF that llama.cpp's or ik_llama.cpp's converter would."""
 
 import json
+from itertools import cycle
 from pathlib import Path
 
 import gguf
@@ -9,7 +10,8 @@ import transformers
 from gguf import MODEL_ARCH as Arch
 from gguf import GGMLQuantizationType as Type
 
-from tests.support.quants import Encoded, encode
+from moeray.kernels.matrix import TYPES
+from tests.support.quants import Encoded, encode, type_named
 from tests.support.text import MARKERS, TEMPLATE, make_tokenizer
 
 LAYOUTS = ("mainline", "legacy", "ik")
@@ -28,16 +30,18 @@ _PAIRED = "granitemoe", "llama"  # whose queries and keys are reordered
 
 
 def encode_weights(model, type_name: str) -> dict[str, Encoded]:
-    """By transformers' names. Vectors and routers stay in float32, as converters leave them."""
-    rng = np.random.default_rng(0)
+    """By transformers' names. Vectors and routers stay in float32, as converters leave them.
+
+    Matrices take turns at several types, such as "Q4_K+Q6_K".
+    """
+    rng, types = np.random.default_rng(0), cycle(map(type_named, type_name.split("+")))
     encoded = {}
     for name, weight in model.state_dict().items():
         if name == "lm_head.weight" and model.config.tie_word_embeddings:
             continue
-        type = Type[type_name]
         if weight.ndim == 1 or name.endswith(("mlp.gate.weight", "router.weight")):
             type = Type.F32
-        elif weight.shape[-1] % gguf.GGML_QUANT_SIZES[type][0]:
+        elif weight.shape[-1] % TYPES[(type := next(types)).name].block:
             type = Type.Q8_0
         encoded[name] = encode(weight.numpy(), type, rng)
     return encoded
@@ -84,8 +88,9 @@ def write_gguf(
     if config.rope_parameters["rope_type"] == "llama3":
         tensors["rope_freqs.weight"] = encode(_llama3_factors(config), Type.F32, None)
     edit(writer, tensors)
-    for name, (raw, type) in tensors.items():
-        writer.add_tensor(name, np.ascontiguousarray(raw), raw_dtype=type)
+    for name, tensor in tensors.items():  # signed, so that the writer takes the shape as it is
+        raw = np.ascontiguousarray(tensor.raw).view(np.int8)
+        writer.add_tensor(name, raw, tensor.shape, tensor.type)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -1,14 +1,19 @@
 """Weights in any GGUF type."""
 
+from enum import IntEnum
 from typing import NamedTuple
 
 import gguf
+import ml_dtypes
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from moeray.kernels.matrix import FORMATS
+from moeray.kernels.matrix import TYPES, pack, unpack
 
-GGUF_TYPES = [name for name in FORMATS if name in Type.__members__]
+GGUF_TYPES = [name for name in TYPES if name in Type.__members__]
+IK_TYPES = [name for name, stored in TYPES.items() if stored.gguf_id >= 133]
+# Those that the gguf package lacks are read by moeray, which tests/kernels/test_types.py checks.
+OtherType = IntEnum("OtherType", {name: TYPES[name].gguf_id for name in ("Q2_0", *IK_TYPES)})
 # Where a block's float16 scales lie, for the types that the gguf package cannot quantize.
 _SCALES_AT = {
     Type.Q2_K: (80, 82),
@@ -22,14 +27,36 @@ _SCALES_AT = {
 
 class Encoded(NamedTuple):
     raw: np.ndarray  # [..., rows, row bytes] uint8
-    type: Type
+    type: Type | OtherType
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        if isinstance(self.type, Type):
+            return gguf.quant_shape_from_byte_shape(self.raw.shape, self.type)
+        stored = TYPES[self.type.name]
+        blocks = (self.raw.shape[-1] - stored.row_scale_bytes) // stored.block_bytes
+        return *self.raw.shape[:-1], blocks * stored.block
 
     def floats(self) -> np.ndarray:
-        return gguf.dequantize(self.raw, self.type)
+        if isinstance(self.type, Type):
+            return gguf.dequantize(self.raw, self.type)
+        rows = self.raw.reshape(-1, self.raw.shape[-1])
+        return unpack(pack(self.type.name, rows, self.shape[-1])).reshape(self.shape)
 
 
-def encode(values: np.ndarray, type: Type, rng: np.random.Generator) -> Encoded:
+def type_named(name: str) -> Type | OtherType:
+    return Type[name] if name in Type.__members__ else OtherType[name]
+
+
+def encode(values: np.ndarray, type: Type | OtherType, rng: np.random.Generator) -> Encoded:
     """`values` quantized; or, where gguf cannot, random blocks with the same spread."""
+    if isinstance(type, OtherType):
+        return _random_rows(values, type, rng)
+    if type == Type.NVFP4:
+        blocks = rng.integers(0, 256, (values.size // 64, 36), np.uint8)
+        scales = values.std() / 3 * rng.uniform(0.5, 1.5, (len(blocks), 4))
+        blocks[:, :4] = scales.astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
+        return Encoded(blocks.reshape(*values.shape[:-1], -1), type)
     if type not in _SCALES_AT:
         raw = gguf.quantize(np.ascontiguousarray(values), type)
         return Encoded(raw.view(np.uint8), type)
@@ -45,6 +72,18 @@ def encode(values: np.ndarray, type: Type, rng: np.random.Generator) -> Encoded:
     scale = values.std() / sample((1, centring)).std()
     sample((scale, scale * centring))
     return Encoded(blocks.reshape(*values.shape[:-1], -1), type)
+
+
+def _random_rows(values: np.ndarray, type: OtherType, rng: np.random.Generator) -> Encoded:
+    """For a type whose only floats lead its rows or its blocks."""
+    stored, columns = TYPES[type.name], values.shape[-1]
+    together, size = stored.interleaved_rows, stored.row_scale_bytes or 2
+    raw = rng.integers(0, 256, (values.size // columns, stored.row_bytes(columns)), np.uint8)
+    unit = raw.shape[1] if stored.row_scale_bytes else stored.block_bytes
+    scales = raw.reshape(-1, together * unit)[:, : together * size].view(f"f{size}")
+    scales[:] = rng.uniform(0.5, 1, scales.shape) * rng.choice([-1, 1], scales.shape)
+    scales *= values.std() / Encoded(raw[:32], type).floats().std()
+    return Encoded(raw.reshape(*values.shape[:-1], -1), type)
 
 
 def _set_scale(blocks: np.ndarray, type: Type, at: int, scale: np.ndarray) -> None:

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import torch
 from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig, QuantizationScheme
-from compressed_tensors.quantization.utils import calculate_qparams
+from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from transformers import FineGrainedFP8Config
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
@@ -67,6 +67,42 @@ def _mxfp4_as_transformers_reads_it():
     return quantize, targets, FineGrainedFP8Config(scale_fmt="ue8m0").to_dict()
 
 
+def _nvfp4():
+    args = QuantizationArgs(
+        type="float",
+        num_bits=4,
+        group_size=16,
+        strategy="tensor_group",
+        scale_dtype=torch.float8_e4m3fn,
+    )
+    format, scheme = "nvfp4-pack-quantized", QuantizationScheme(targets=["Linear"], weights=args)
+    compressor = BaseCompressor.get_value_from_registry(format)
+
+    def quantize(weight):
+        overall = generate_gparam(*weight.aminmax())
+        scale, _ = calculate_qparams(*weight.unflatten(1, (-1, 16)).aminmax(dim=2), args, overall)
+        state = {"weight": weight, "weight_scale": scale, "weight_global_scale": overall}
+        saved = compressor.compress(state, scheme) | {"input_global_scale": torch.ones(1)}
+        # It reads back in bfloat16, which is exact only without the matrix's scale.
+        unscaled = compressor.decompress(saved | {"weight_global_scale": torch.ones(1)}, scheme)
+        return saved, unscaled["weight"].float() / overall
+
+    settings = QuantizationConfig(config_groups={"group_0": scheme}, format=format)
+    return quantize, _LINEAR, settings.model_dump()
+
+
+def _nvfp4_as_modelopt_names_it():
+    compress, targets, _ = _nvfp4()
+
+    def quantize(weight):
+        saved, exact = compress(weight)
+        scale = 1 / saved["weight_global_scale"].reshape(())
+        own = {"weight_scale_2": scale, "input_scale": torch.ones(())}
+        return {"weight": saved["weight_packed"], "weight_scale": saved["weight_scale"]} | own, exact
+
+    return quantize, targets, {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+
+
 _float8 = partial(_compressed, "float-quantized", _LINEAR, type="float", num_bits=8)
 _int4 = partial(_compressed, "pack-quantized", _EXPERT, num_bits=4)
 # Each makes a quantizer, the tensors that published models apply it to, and its settings.
@@ -90,6 +126,8 @@ SCHEMES = {
         scale_dtype=torch.uint8,
     ),
     "MXFP4 of transformers": _mxfp4_as_transformers_reads_it,
+    "NVFP4": _nvfp4,
+    "NVFP4 of ModelOpt": _nvfp4_as_modelopt_names_it,
 }
 
 

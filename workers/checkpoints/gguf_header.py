@@ -13,7 +13,7 @@ from typing import Any
 import gguf
 from gguf import GGUFValueType as Kind
 
-from moeray.kernels.matrix import FORMATS
+from moeray.kernels.matrix import TYPES
 from moeray.workers.checkpoints.files import Fields, damaged, mapped, unsupported
 from moeray.workers.checkpoints.stored import TOKEN_ROUTES, StoredTensor
 from moeray.workers.errors import UserError
@@ -31,9 +31,9 @@ _SCALARS: dict[int, str] = {
     Kind.FLOAT64: "d",
     Kind.BOOL: "?",
 }
-_TYPE_NAMES = {kind.value: kind.name for kind in gguf.GGMLQuantizationType}
-_FP8_TABLE = "per_layer_token_embd.weight", 43  # its rows are looked up, so it needs no kernel
-_FIRST_IK_TYPE = 133
+_TYPES = {stored.gguf_id: name for name, stored in TYPES.items() if stored.gguf_id >= 0}
+_TYPES |= {40: "NVFP4", 43: "F8_E4M3"}  # each matrix's scale is a tensor of its own
+_OTHER_TYPES = {kind.value: kind.name for kind in gguf.GGMLQuantizationType}
 # Far above any real header's, and low enough that a false one cannot exhaust memory.
 _MAX_HEADER_BYTES = 64 << 20
 _MAX_ITEMS = 2 << 20
@@ -114,14 +114,12 @@ def _parse(path: Path, cursor: _Cursor) -> tuple[Fields, dict[str, StoredTensor]
 
 
 def _format(path: Path, tensor: str, type_id: int) -> str:
-    if (tensor, type_id) == _FP8_TABLE:
-        return "F8_E4M3"
-    name = _TYPE_NAMES.get(type_id, f"number {type_id}")
-    if name in FORMATS or (name == "I32" and tensor.endswith(f"{TOKEN_ROUTES}.weight")):
+    if type_id in _TYPES:
+        return _TYPES[type_id]
+    name = _OTHER_TYPES.get(type_id, f"number {type_id}")
+    if name == "I32" and tensor.endswith(f"{TOKEN_ROUTES}.weight"):
         return name
-    cause = "only ik_llama.cpp reads" if type_id >= _FIRST_IK_TYPE else "moeray cannot run"
-    usable = ", ".join(name for name in FORMATS if name in _TYPE_NAMES.values())
     raise UserError(
-        f"{path}: tensor {tensor} has type {name}, which {cause}. "
-        f"Choose a file that holds only {usable}."
+        f"{path}: tensor {tensor} has type {name}, which moeray cannot run. "
+        "Choose a file in another type, such as Q4_K_M."
     )

@@ -11,6 +11,7 @@ from moeray.workers.checkpoints.files import Fields
 from moeray.workers.checkpoints.gguf_header import read_header
 from moeray.workers.checkpoints.mtp import has_mtp_layer, with_mtp_layer
 from moeray.workers.checkpoints.names import usual_name
+from moeray.workers.checkpoints.scaled import join_gguf_scales
 from moeray.workers.checkpoints.shapes import checked, require_whole_files
 from moeray.workers.checkpoints.stored import StoredTensor
 from moeray.workers.checkpoints.vocabulary import Vocabulary, gguf_vocabulary
@@ -52,6 +53,7 @@ def open_gguf(path: Path, mtp: bool = False) -> tuple[Checkpoint, Vocabulary]:
     metadata = headers[0][0]
     saved = {name: tensor for _, tensors in headers for name, tensor in tensors.items()}
     require_whole_files(saved.values())
+    saved = join_gguf_scales(saved)
 
     architecture = metadata.get("general.architecture", str)
     family = family_of_gguf(architecture, metadata.path)
@@ -92,6 +94,7 @@ def _side_file(path: Path) -> Path | None:
 def _layer_in(side: Path, family: Family, layer: int) -> dict[str, StoredTensor]:
     header, saved = read_header(side)
     require_whole_files(saved.values())
+    saved = join_gguf_scales(saved)
     found = {usual_name(name, family.tensor_names): tensor for name, tensor in saved.items()}
     own = {name: tensor for name, tensor in found.items() if name.startswith(f"blk.{layer}.")}
     if not own or header.get("general.architecture", str) not in family.gguf_architectures:

@@ -2,7 +2,7 @@
 
 from typing import Literal, TypeAlias
 
-from moeray.kernels.matrix import packed_bytes
+from moeray.kernels.matrix import TYPES, packed_bytes
 from moeray.workers.checkpoints.checkpoint import Checkpoint, is_routed, split_name
 from moeray.workers.checkpoints.stored import StoredTensor
 from moeray.workers.models.weights import FLOAT_FORMATS
@@ -12,7 +12,7 @@ Quantize: TypeAlias = Literal["q8", "q4"] | None
 
 def packed_format(tensor: StoredTensor, quantize: Quantize) -> str:
     if quantize is None or tensor.format not in FLOAT_FORMATS or tensor.precision == "exact":
-        return tensor.format
+        return TYPES[tensor.format].format if tensor.format in TYPES else tensor.format
     return "Q8_0" if "q8" in (quantize, tensor.precision) else "Q4_0"
 
 

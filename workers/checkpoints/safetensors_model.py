@@ -24,7 +24,7 @@ _WITH_VISION = "deepseek_v41", "glm5_next", "kimi_k25", "qwen3_5", "qwen3_5_moe"
 # The scales here are for activations and cached values, which the kernels round in their own way.
 _UNUSED = re.compile(
     r"vision_tower\.|visual\.|mm_projector\.|^(vision\.|aligner\.|image_|__metadata__$)"
-    r"|\.(inv_freq|weight_shape|(input|activation|k|v)_scale)$"
+    r"|\.(inv_freq|weight_shape|(input|input_global|activation|k|v)_scale)$"
 )
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 

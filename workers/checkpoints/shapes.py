@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from moeray.kernels.matrix import FORMATS
+from moeray.kernels.matrix import TYPES
 from moeray.kernels.ops import REWIND_TOKENS
 from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.families.family import Design
@@ -100,11 +100,13 @@ class _Unclaimed:
                 f"{tensor.path}: tensor {name} is {tensor.rows} x {tensor.columns}, but the "
                 f"model's settings make it {rows} x {columns}. {_MATCH}"
             )
-        block = FORMATS[tensor.format].block if tensor.format in FORMATS else 1
+        block = TYPES[tensor.format].block if tensor.format in TYPES else 1
         if rows > 1 and columns % block:
             raise unsupported(
                 tensor.path, f"a width of {columns} in {name}, no multiple of {block}"
             )
+        if tensor.splits_interleaved_rows:
+            raise unsupported(tensor.path, f"{rows} rows in {name}, whose type is {tensor.format}")
         return tensor if weight.precision == "any" else replace(tensor, precision=weight.precision)
 
 
@@ -139,6 +141,8 @@ def _take_table(left: _Unclaimed, spec: ModelSpec) -> tuple[StoredTensor, ...]:
     if len({(shard.format, shard.scales and shard.scales.values) for shard in shards}) > 1:
         raise unsupported(shards[0].path, "an n-gram table whose shards differ in type or scale")
     format, factor = shards[0].format, left.drop(f"{TABLE}.scale")
+    if shards[0].row_range(0, 1).splits_interleaved_rows:
+        raise unsupported(shards[0].path, f"an n-gram table in {format}")
     if scales := shards[0].scales:
         if scales.codes != "FP8":
             raise unsupported(shards[0].path, f"an n-gram table in {scales.codes}")

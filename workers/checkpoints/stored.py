@@ -1,5 +1,6 @@
 """A tensor as it lies in a checkpoint file."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, TypeVar
@@ -8,6 +9,7 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
+from moeray.kernels.matrix import TYPES, pack, unpack
 from moeray.workers.spec import Precision
 
 _T = TypeVar("_T", bound=np.generic)
@@ -17,9 +19,16 @@ TOKEN_ROUTES = "tid2eid"  # ends the names of the only tensors that hold integer
 # By format: the columns in a block, and its bytes in the file.
 _BLOCKS = {kind.name: sizes for kind, sizes in gguf.GGML_QUANT_SIZES.items()}
 _BLOCKS |= dict.fromkeys(("F8_E4M3", *EXPONENT_TYPES), (1, 1))
-# The same for codes whose scales are kept apart.
-_CODE_BLOCKS = {"FP8": (128, 128), "INT4": (32, 16), "MXFP4": (32, 16)}
+# The same for codes whose scales are kept apart. GGUF's NVFP4 lacks only the matrix's scale.
+_CODE_BLOCKS = {"FP8": (128, 128), "INT4": (32, 16), "MXFP4": (32, 16), "NVFP4": (16, 8)}
+NVFP4_BLOCKS = "NVFP4 in blocks"
+_CODE_BLOCKS[NVFP4_BLOCKS] = _BLOCKS["NVFP4"]
 _COMPARED_ROWS = 1024  # at a time
+_CONVERSIONS: dict[str, Callable[[NDArray[np.float32]], NDArray[np.float32]]] = {
+    "plus one": lambda values: values + 1,
+    "minus exp": lambda values: -np.exp(values),
+    "reciprocal": np.reciprocal,
+}
 
 
 def _byte_values() -> dict[str, NDArray[np.float32]]:
@@ -31,7 +40,7 @@ def _byte_values() -> dict[str, NDArray[np.float32]]:
     values = {
         "FP8": np.where(byte & 127 == 127, np.nan, np.where(byte < 128, size, -size)),
         "INT4": nibbles - 8,
-        "MXFP4": np.hstack([e2m1, -e2m1])[nibbles],
+        **dict.fromkeys(("MXFP4", "NVFP4"), np.hstack([e2m1, -e2m1])[nibbles]),
     }
     return {format: table.astype(np.float32) for format, table in values.items()}
 
@@ -43,10 +52,13 @@ _BYTE_VALUES = _byte_values()
 class Scales:
     """One for each tile of a whole matrix. The last tiles may be cut short."""
 
-    values: "StoredTensor"
+    values: "StoredTensor | None"  # a GGUF leaves out scales of 1
     codes: str  # the format of what they scale
     height: int
     width: int
+
+    def floats(self) -> NDArray[np.float32]:
+        return self.values.floats() if self.values else np.ones((1, 1), np.float32)
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,11 +71,11 @@ class StoredTensor:
     rows: int
     columns: int
     scales: Scales | None = None
-    factor: "StoredTensor | None" = None  # of an n-gram table: one scale for all of it
+    factor: "StoredTensor | None" = None  # one scale for all of an n-gram table, or of NVFP4's scales
     first_row: int = 0  # within the whole matrix
     precision: Precision = "any"
-    # Of a vector: what GGUF's converter would have done to it.
-    conversion: Literal["plus one", "minus exp"] | None = None
+    # Of a vector or a factor: what GGUF's converter would have done to it.
+    conversion: Literal["plus one", "minus exp", "reciprocal"] | None = None
     # In bytes, where rows or values do not lie side by side.
     row_step: int = 0
     column_step: int = 0
@@ -74,8 +86,15 @@ class StoredTensor:
         if self.scales:
             width, size = _CODE_BLOCKS[self.scales.codes]
             return self.columns * size // width
+        if self.format not in _BLOCKS:
+            return TYPES[self.format].row_bytes(self.columns)
         width, size = _BLOCKS[self.format]
         return self.columns // width * size
+
+    @property
+    def splits_interleaved_rows(self) -> bool:
+        together = TYPES[self.format].interleaved_rows if self.format in TYPES else 1
+        return bool(self.first_row % together or self.rows % together)
 
     @property
     def nbytes(self) -> int:
@@ -113,30 +132,35 @@ class StoredTensor:
         return replace(self, offset=self.offset + before.nbytes, columns=stop - start)
 
     def raw(self) -> NDArray[np.uint8]:
-        """Each row as a run of blocks. A separate scale is copied to the front of its block."""
+        """As `pack` takes it. A separate scale is copied to the front of its block."""
         if self.scales is None:
             return self._mapped()
         if self.format == "F32":
             return self.floats().view(np.uint8)
         if self.format == "BF16":  # exactly, since the scales are powers of two
             return (self.floats().view(np.uint32) >> 16).astype(np.uint16).view(np.uint8)
-        width, size = _CODE_BLOCKS[self.format]
-        codes, tiles = self._mapped().reshape(self.rows, -1, size), self.scales.values
-        scales = tiles.floats().view(np.uint8) if self.format == "FP8" else tiles.raw()
-        heads = self._spread(scales.reshape(tiles.rows, tiles.columns, -1), width)
+        block, tiles = TYPES[self.format].block, self.scales.values
+        codes = self._mapped().reshape(self.rows, self.columns // block, -1)
+        if tiles and self.scales.codes == "NVFP4":
+            return self._nvfp4_blocks(codes, tiles)
+        if tiles and self.format in ("INT4", "MXFP4"):
+            scales = tiles.raw().reshape(tiles.rows, tiles.columns, -1)
+        else:
+            scales = self.scales.floats()[..., None].view(np.uint8)
         codes = _in_gguf_order(codes) if self.format == "MXFP4" else codes
-        return _joined(heads, codes).reshape(self.rows, -1)
+        return _joined(self._spread(scales, block), codes).reshape(self.rows, -1)
 
     def floats(self) -> NDArray[np.float32]:
         if self.scales:
-            values = _BYTE_VALUES[self.scales.codes][self._mapped()].reshape(self.rows, -1)
-            return values * self._spread(self.scales.values.floats(), 1)
+            if self.scales.codes == NVFP4_BLOCKS:
+                values = gguf.dequantize(self._mapped(), gguf.GGMLQuantizationType.NVFP4)
+            else:
+                values = _BYTE_VALUES[self.scales.codes][self._mapped()].reshape(self.rows, -1)
+            return values * self._spread(self.scales.floats(), 1)
         if self.format in INTEGER_TYPES:
             return self._mapped().view(INTEGER_TYPES[self.format]).astype(np.float32)
         values = self.decode(self.raw())
-        if self.conversion:
-            return values + 1 if self.conversion == "plus one" else -np.exp(values)
-        return values
+        return _CONVERSIONS[self.conversion](values) if self.conversion else values
 
     def decode(self, rows: NDArray[np.uint8]) -> NDArray[np.float32]:
         """Any of its rows, from their bytes in the file, if it has no `scales`."""
@@ -144,8 +168,10 @@ class StoredTensor:
             return np.ldexp(np.float32(1), np.array(rows, np.int32) - 127)
         if self.format == "F8_E4M3":
             values = _BYTE_VALUES["FP8"][rows].reshape(len(rows), -1)
-        else:
+        elif self.format in _BLOCKS:
             values = np.array(gguf.dequantize(rows, gguf.GGMLQuantizationType[self.format]))
+        else:
+            values = unpack(pack(self.format, rows, self.columns))
         return values * self.factor.floats() if self.factor else values
 
     def repeats(self, other: "StoredTensor") -> bool:
@@ -164,6 +190,14 @@ class StoredTensor:
         item, steps = f"u{self.row_bytes // self.columns}", (self._row_step, self.column_step)
         return np.ndarray((self.rows, self.columns), item, data, 0, steps).copy().view(np.uint8)
 
+    def _nvfp4_blocks(self, codes: NDArray[np.uint8], tiles: "StoredTensor") -> NDArray[np.uint8]:
+        assert tiles.factor
+        own = tiles.row_range(self.first_row, self.first_row + self.rows).raw()
+        ordered = _in_gguf_order(codes.reshape(self.rows, -1, 8)).reshape(self.rows, -1, 32)
+        blocks = _joined(own.reshape(self.rows, -1, 4), ordered).reshape(*codes.shape[:2], -1)
+        factors = np.full((*codes.shape[:2], 1), tiles.factor.floats()).view(np.uint8)
+        return _joined(factors, blocks).reshape(self.rows, -1)
+
     def _spread(self, by_tile: NDArray[_T], step: int) -> NDArray[_T]:
         """From one for each tile, to one for each `step` columns of these rows."""
         assert self.scales
@@ -178,9 +212,10 @@ def _joined(*parts: NDArray[np.uint8]) -> NDArray[np.uint8]:
 
 
 def _in_gguf_order(blocks: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    """A byte of safetensors holds neighbours. One of GGUF holds values that are 16 apart."""
-    first, second = np.moveaxis(blocks.view(np.uint64), 2, 0)[..., None]
-    low = np.uint64(0x0F0F0F0F0F0F0F0F)
+    """A byte of safetensors holds neighbours. One of GGUF holds values half a block apart."""
+    half = f"u{blocks.shape[-1] // 2}"
+    first, second = np.moveaxis(blocks.view(half), 2, 0)[..., None]
+    low = np.iinfo(half).max // np.array(17, half)  # 0x0F in each byte
     out = np.empty_like(blocks, subok=False)
     out[..., 0::2] = (first & low | (second & low) << 4).view(np.uint8)
     out[..., 1::2] = (first >> 4 & low | second & ~low).view(np.uint8)

@@ -26,7 +26,7 @@ class DiskTable:
             if not 0 <= start < start + rows <= sum(shard.rows for shard in shards):
                 raise unsupported(shards[0].path, "n-gram heads that reach beyond their table")
         codes = [replace(s, format="F8_E4M3", scales=None) if s.scales else s for s in shards]
-        scales = [shard.scales.values for shard in shards if shard.scales]
+        scales = [s.scales.values for s in shards if s.scales and s.scales.values]
         self._parts = [_DiskRows(part, threads) for part in (codes, scales) if part]
 
     def read(self, rows: NDArray[np.int64]) -> NDArray[np.float32]:

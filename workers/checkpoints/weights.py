@@ -73,9 +73,12 @@ class WeightLoader:
 
     def packed_in_parts(self, name: str, parts: int) -> Matrix:
         tensor, (stored, to) = self._counted(name), self.formats(name)
-        padded = np.pad(tensor.raw(), ((0, -tensor.rows % PANEL_ROWS), (0, 0)))
-        raw = np.concatenate(np.split(padded, parts, axis=1))
-        return self._pack_rows(stored, raw, tensor.columns // parts, to)
+        raw, columns = tensor.raw(), tensor.columns // parts
+        panels = -(-tensor.rows // PANEL_ROWS) * parts
+        memory = self.memory(packed_bytes(to, panels * PANEL_ROWS, columns))
+        for part, own in enumerate(np.split(memory, parts)):
+            pack(stored, raw, columns, self.threads, first_column=part * columns, to=to, memory=own)
+        return Matrix(to, panels * PANEL_ROWS, columns, memory.reshape(panels, -1))
 
     def pack(self, values: NDArray[np.float32], format: str) -> Matrix:
         values = np.ascontiguousarray(values)

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from moeray.kernels import _native
 from moeray.kernels.cpu import ThreadPool
-from moeray.kernels.matrix import FORMATS, Matrix, allocate, pack, packed_bytes
+from moeray.kernels.matrix import TYPES, Matrix, allocate, pack, packed_bytes
 from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.convoy import advise, drop_cached
 from moeray.workers.checkpoints.quantize import Quantize, packed_format
@@ -44,13 +44,10 @@ class Part:
         return packed_bytes(self.format, self.stored.rows, self.columns)
 
     def raw(self) -> NDArray[np.uint8]:
-        layout = FORMATS[self.stored.format]
-        start, size = (
-            n // layout.block * layout.source_bytes for n in (self.first_column, self.columns)
-        )
+        """Its whole rows."""
         if not self.stored.rows:
-            return np.empty((0, size), np.uint8)
-        return self.stored.raw()[:, start : start + size]
+            return np.empty((0, TYPES[self.stored.format].row_bytes(self.columns)), np.uint8)
+        return self.stored.raw()
 
 
 def _parts(
@@ -227,8 +224,15 @@ class ExpertShard:
     def _pack(self, part: Part, raw: NDArray[np.uint8], memory: NDArray[np.uint8]) -> Matrix:
         """While calls come in, packing takes at most half of the threads' time."""
         calls, began = self.native.counters()[0], time.perf_counter()
-        format = part.stored.format
-        matrix = pack(format, raw, part.columns, self.threads, to=part.format, memory=memory)
+        matrix = pack(
+            part.stored.format,
+            raw,
+            part.columns,
+            self.threads,
+            first_column=part.first_column,
+            to=part.format,
+            memory=memory,
+        )
         if self.native.counters()[0] != calls:
             time.sleep(time.perf_counter() - began)
         return matrix

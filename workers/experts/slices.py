@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from moeray.kernels.matrix import FORMATS
+from moeray.kernels.matrix import TYPES
 from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.stored import StoredTensor
 
@@ -12,7 +12,7 @@ SAMPLED_TOKENS = 1000
 
 def expert_slice(down: StoredTensor, expert: int, index: int, count: int) -> range:
     """A worker's share, in whole blocks. Remainders rotate."""
-    block = FORMATS[down.format].block
+    block = TYPES[down.format].block
     each, left_over = divmod(down.columns // block, count)
     sizes = [each + ((worker - expert * left_over) % count < left_over) for worker in range(count)]
     first = sum(sizes[:index])

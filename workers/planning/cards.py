@@ -60,7 +60,7 @@ class CardSizes:
 
         # A codebook's kernels need their weights on the card.
         coded = FORMATS[packed_format(self._checkpoint.tensors["token_embd"], choice.quantize)]
-        embeds_from_host = bool(weights["output"]) and not coded.index_bits
+        embeds_from_host = bool(weights["output"]) and coded.entries != "codebook"
 
         def embedding_bytes(run: range) -> int:
             """If they are tied, the head is the embedding."""

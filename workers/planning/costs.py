@@ -7,7 +7,7 @@ from moeray.kernels.matrix import FORMATS
 from moeray.workers.planning.demands import Demands, Matrices
 
 # In 8-bit operations for each weight. docs/full-size.md has the measurements.
-UNPACKING, LOOKING_UP = 3, 20  # once a pass; the latter for formats with a codebook
+UNPACKING, LOOKING_UP = 3, 20  # once a pass; the latter for formats with a codebook or a trellis
 INTEGER_PRODUCT, FLOAT_PRODUCT = 2, 6  # for each token
 ATTENTION_OPERATION = 2  # which has 16 bits
 LAYER_SECONDS = 1.5e-4  # of work that only one thread can do, and of waiting for the others
@@ -49,6 +49,6 @@ class AssumedCosts:
         for format, weights in matrices.weights.items():
             layout = FORMATS[format]
             product = INTEGER_PRODUCT if layout.kind == "integer" else FLOAT_PRODUCT
-            unpacking = LOOKING_UP if layout.index_bits else UNPACKING
+            unpacking = LOOKING_UP if layout.decodes_slowly else UNPACKING
             operations += weights * (tokens * product + passes * unpacking)
         return max(passes * matrices.nbytes / self.memory, operations / self.cpu)

@@ -189,8 +189,9 @@ def blank(checkpoint: Checkpoint) -> Iterator[Checkpoint]:
         zeros.truncate(max(stamp.size for stamp in checkpoint.stamps))
 
         def moved(tensor: StoredTensor) -> StoredTensor:
-            scales = tensor.scales and replace(tensor.scales, values=moved(tensor.scales.values))
-            factor = tensor.factor and moved(tensor.factor)
+            own = tensor.scales
+            scales = own and replace(own, values=own.values and moved(own.values))
+            factor = tensor.factor and replace(moved(tensor.factor), conversion=None)
             return replace(tensor, path=path, offset=0, scales=scales, factor=factor)
 
         tensors = {name: moved(tensor) for name, tensor in checkpoint.tensors.items()}

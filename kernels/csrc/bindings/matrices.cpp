@@ -5,20 +5,25 @@
 #include "bindings/device.h"
 #include "weights/pack.h"
 #include "weights/table.h"
+#include "weights/types.h"
+#include "weights/unpack.h"
 
 namespace moeray {
 namespace {
 
-nb::dict describe(const Format& format) {
+nb::tuple describe(Table table, int entries) {
+  nb::list values;
+  for (int i = 0; table != Table::kNone && i < entries; ++i) values.append(kTables[int(table)][i]);
+  return nb::tuple(values);
+}
+
+nb::dict describe(const Layout& l) {
   constexpr const char* kinds[] = {"integer", "f32", "f16", "bf16", "fp8"};
-  constexpr const char* subs[] = {"none", "bytes", "nibbles", "odd"};
-  const Layout& l = format.layout;
-  nb::list table;
-  if (l.table != Table::kNone) {
-    for (int value : kTables[int(l.table)]) table.append(value);
-  }
+  constexpr const char* subs[] = {"none", "bytes", "nibbles", "indexed", "float8"};
+  constexpr const char* entries[] = {"none", "codebook", "pairs", "trellis"};
   nb::dict fields;
   fields["kind"] = kinds[int(l.kind)];
+  fields["entries"] = entries[int(l.entries)];
   fields["low_bits"] = l.low_bits;
   fields["high_bits"] = l.high_bits;
   fields["index_bits"] = l.index_bits;
@@ -28,14 +33,26 @@ nb::dict describe(const Format& format) {
   fields["zero"] = l.zero;
   fields["has_min"] = l.has_min;
   fields["subs"] = subs[int(l.subs)];
-  fields["table"] = nb::tuple(table);
-  fields["bf16_scale"] = l.bf16_scale;
+  fields["sub_table"] = describe(l.sub_table, 16);
+  fields["table"] = describe(l.table, sizeof kTables[0]);
+  fields["shift"] = l.shift;
+  fields["d_kind"] = kinds[int(l.d_kind)];
   fields["divisor"] = l.divisor;
   fields["block_bytes"] = l.block_bytes();
   fields["indices_at"] = l.indices_at();
   fields["subs_at"] = l.subs_at();
+  fields["shifts_at"] = l.shifts_at();
   fields["d_at"] = l.d_at();
-  fields["source_bytes"] = format.source_bytes;
+  return fields;
+}
+
+nb::dict describe(const Type& type) {
+  nb::dict fields;
+  fields["gguf_id"] = type.gguf_id;
+  fields["format"] = type.format;
+  fields["block_bytes"] = type.block_bytes;
+  fields["row_scale_bytes"] = type.row_scale_bytes;
+  fields["interleaved_rows"] = type.interleaved_rows;
   return fields;
 }
 
@@ -48,19 +65,27 @@ void set_codebook(nb::handle format, nb::object array) {
                          [shift](uint32_t entry) -> uint16_t { return entry | entry >> shift; });
 }
 
-void pack(Device& device, nb::handle source_format, nb::object raw, nb::object target) {
-  const int format = format_of(source_format);
+void pack(Device& device, const std::string& name, nb::object raw, int first, nb::object target) {
+  const int index = type_named(name);
+  require(index >= 0, "there is no reader for this type");
+  const Type& type = kTypes[index];
   const auto source = rows_of<const uint8_t>(raw).view;
   const Matrix matrix = matrix_of(target).view;
   const auto panels = rows_of<uint8_t>(target.attr("panels")).view;
-  const Packer pack_panel = packer(format, matrix.format);
-  const int64_t blocks = matrix.columns / kFormats[format].layout.block;
-  require(source.count == matrix.rows && source.dims == blocks * kFormats[format].source_bytes,
+  const Packer pack_panel = packer(index, matrix.format);
+  const int block = type.layout().block, bytes = source.dims - type.row_scale_bytes;
+  require(source.count == matrix.rows && first >= 0 && first % block == 0 &&
+              bytes % type.block_bytes == 0 &&
+              int64_t{bytes} / type.block_bytes * block >= int64_t{first} + matrix.columns,
           "the stored rows do not have the matrix's size");
+  require(type.interleaved_rows == 1 || source.count == 0 ||
+              (source.count % type.interleaved_rows == 0 && source.stride == source.dims),
+          "interleaved rows must come together");
   const std::function<void()> work = [&] {
     device.threads.run(matrix.panels(), [&](int panel) {
-      const int first = panel * kPanelRows, count = std::min(kPanelRows, matrix.rows - first);
-      pack_panel({source[first], count, source.dims, source.stride}, matrix.columns, panels[panel]);
+      const int row = panel * kPanelRows, count = std::min(kPanelRows, matrix.rows - row);
+      pack_panel({source[row], count, source.dims, source.stride}, first, matrix.columns,
+                 panels[panel]);
     });
   };
   device.run({&work, 1});
@@ -79,9 +104,7 @@ void unpack(nb::object packed, nb::object floats) {
 
 int format_of(nb::handle name) {
   const auto wanted = nb::cast<std::string>(name);
-  for (int format = 0; format < kFormatCount; ++format) {
-    if (wanted == kFormats[format].name) return format;
-  }
+  if (const int format = format_named(wanted); format >= 0) return format;
   throw std::invalid_argument("there are no kernels for the format " + wanted);
 }
 
@@ -112,9 +135,11 @@ void bind_matrices(nb::module_& m) {
     const auto rows = rows_of<uint8_t>(out);
     d.perform(read_rows, file_rows(files, offsets, rows.view.dims), rows);
   });
-  nb::dict formats;
-  for (const Format& format : kFormats) formats[format.name] = describe(format);
+  nb::dict formats, types;
+  for (const Format& format : kFormats) formats[format.name] = describe(format.layout);
+  for (const Type& type : kTypes) types[type.name] = describe(type);
   m.attr("FORMATS") = formats;
+  m.attr("TYPES") = types;
   m.def("set_codebook", set_codebook);
   m.def("pack", pack);
   m.def("unpack", unpack);

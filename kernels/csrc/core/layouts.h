@@ -9,11 +9,11 @@
 // An integer block holds, in this order:
 //   codes    For each 32 columns, a plane of low bits and then one of high bits. Either may be
 //            absent.
-//   indices  If there is a codebook: for each 32 indices, a plane of 8 bits and one of the rest.
-//            An entry holds the low three bits of `entry_columns` codes, column 4k + c at bit 4k
-//            of byte c. The high plane, if any, is the fourth bit.
+//   indices  If the layout has `Entries`: for each 32 indices, planes of their bits from the lowest
+//            on, each the widest that the bits left can fill. An index gives `entry_columns` values.
 //   subs     Scales and minimums of the block's groups, as `Subs` says.
-//   d        [32 rows] float16 or bfloat16.
+//   shifts   [32 rows] u16, if `shift`. Bit g adds `shift` to the values of group g.
+//   d        [32 rows] of `d_kind`.
 //   dmin     [32 rows] float16, if `has_min`.
 // weight = d / divisor * sub_scale * (value - zero) - dmin * sub_min, where value is the code, or
 // its entry in the table if there is one. Without subs, sub_scale and sub_min are 1.
@@ -24,6 +24,8 @@
 
 #include <cstddef>
 #include <cstdint>
+
+#include "core/tables.h"
 
 namespace moeray {
 
@@ -36,26 +38,39 @@ enum class Subs {
   kNone,
   kBytes,    // [groups][32 rows] i8 scales, and with `has_min` as many u8 minimums
   kNibbles,  // [groups][32 rows]: the scale in a byte's low half, the minimum in its high half
-  kOdd,      // [groups / 2][32 rows]: a nibble s for each group, low half first, meaning 2s + 1
+  kIndexed,  // [groups / 2][32 rows]: a nibble for each group, low half first, into `sub_table`
+  kFloat8,   // [groups][32 rows] e4m3
 };
 
-enum class Table { kNone, kNonLinear, kFloat4, kIq1, kIq2, kIq3Xxs, kIq3 };
+enum class Entries {
+  kNone,
+  // An entry holds the low three bits of its codes, column 4k + c at bit 4k of byte c. The high
+  // plane, if any, is the fourth bit.
+  kCodebook,
+  // The table has 32 first values, and then their seconds. Four indices go to columns 0, 4, 2, 6.
+  kPairs,
+  // An index is a seed. With a high plane, that has the signs, and the trellis only the sizes.
+  kTrellis,
+};
 
-// Indexed by Table. Entries include the layout's zero.
-inline constexpr uint8_t kTables[7][16] = {
-    {},
-    {1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241},
-    {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0},
-    {2, 10, 18, 0, 0, 8, 16},
-    {136, 153, 171, 0, 0, 0, 0, 0, 120, 103, 85},
-    {132, 140, 148, 156, 164, 172, 180, 190, 124, 116, 108, 100, 92, 84, 76, 66},
-    {16, 18, 20, 22, 24, 26, 28, 30, 14, 12, 10, 8, 6, 4, 2, 0},
+// All that the loops know of a layout once its values are decoded.
+struct Arithmetic {
+  int group;
+  int span;  // columns that share a float scale
+  int zero;
+  int magnitude;  // the largest |value - zero|
+  bool has_min;
+
+  constexpr bool has_subs() const { return span > group; }
+  // Columns whose activations share a scale.
+  constexpr int token_block() const { return has_subs() ? span : 32; }
 };
 
 struct Layout {
   Kind kind = Kind::kInteger;
   int low_bits = 0;
   int high_bits = 0;
+  Entries entries = Entries::kNone;
   int index_bits = 0;
   int entry_columns = 8;
   int group = 32;  // columns that share a scale
@@ -63,8 +78,10 @@ struct Layout {
   int zero = 0;
   bool has_min = false;
   Subs subs = Subs::kNone;
+  Table sub_table = Table::kNone;
   Table table = Table::kNone;
-  bool bf16_scale = false;
+  int shift = 0;
+  Kind d_kind = Kind::kF16;
   int divisor = 1;
 
   constexpr int groups() const { return block / group; }
@@ -73,57 +90,89 @@ struct Layout {
   constexpr int subs_at() const {
     return indices_at() + block / entry_columns * index_bits * kPanelRows / 8;
   }
-  constexpr int d_at() const {
+  constexpr int shifts_at() const {
     if (subs == Subs::kNone) return subs_at();
-    const int bits = subs == Subs::kOdd ? 4 : subs == Subs::kBytes && has_min ? 16 : 8;
+    const int bits = subs == Subs::kIndexed ? 4 : subs == Subs::kBytes && has_min ? 16 : 8;
     return subs_at() + bits * groups() * kPanelRows / 8;
   }
+  constexpr int d_at() const { return shifts_at() + (shift ? 2 * kPanelRows : 0); }
+  constexpr int d_bytes() const { return d_kind == Kind::kF32 ? 4 : 2; }
   constexpr int block_bytes() const {
-    if (kind == Kind::kInteger) return d_at() + (has_min ? 4 : 2) * kPanelRows;
+    if (kind == Kind::kInteger) return d_at() + (d_bytes() + 2 * has_min) * kPanelRows;
     return d_at() + (kind == Kind::kFP8 ? 4 * kPanelRows : 0);
   }
   constexpr size_t panel_bytes(size_t columns) const { return columns / block * block_bytes(); }
+  // The width of the plane that starts at this bit of the indices.
+  constexpr int plane_bits(int from) const {
+    int width = 8;
+    while (width > index_bits - from) width /= 2;
+    return width;
+  }
   // An IQ2 or IQ3 entry fits 16 bits if its high half is shifted this far down into its gaps.
   constexpr int fold_shift() const { return entry_columns == 4 ? 12 : 14; }
-  // The largest |value - zero|.
-  constexpr int magnitude() const {
-    return zero ? zero : table == Table::kNone ? (1 << bits()) - 1 : 255;
+
+  constexpr Arithmetic arithmetic() const {
+    int top = table == Table::kNone ? (1 << bits()) - 1 : 0;
+    for (int value : kTables[int(table)]) top = value + shift > top ? value + shift : top;
+    const bool whole = subs != Subs::kNone && subs != Subs::kFloat8;
+    return {group, whole ? block : group, zero, top > 2 * zero ? top - zero : zero, has_min};
   }
 };
 
+// One set of kernels. weights/types.h has the stored types that are packed into each.
 struct Format {
   const char* name;
-  int source_bytes;  // of one row's block in a checkpoint
   Layout layout;
 };
 
 // clang-format off
 inline constexpr Format kFormats[] = {
-    {"F32",     128, {.kind = Kind::kF32, .low_bits = 32}},
-    {"F16",      64, {.kind = Kind::kF16, .low_bits = 16}},
-    {"BF16",     64, {.kind = Kind::kBF16, .low_bits = 16}},
-    {"FP8",     132, {.kind = Kind::kFP8, .low_bits = 8, .block = 128}},
-    {"Q8_0",     34, {.low_bits = 8, .zero = 128}},
-    {"Q4_0",     18, {.low_bits = 4, .zero = 8}},
-    {"Q4_1",     20, {.low_bits = 4, .has_min = true}},
-    {"Q5_0",     22, {.low_bits = 4, .high_bits = 1, .zero = 16}},
-    {"Q5_1",     24, {.low_bits = 4, .high_bits = 1, .has_min = true}},
-    {"Q2_K",     84, {.low_bits = 2, .group = 16, .block = 256, .has_min = true, .subs = Subs::kNibbles}},
-    {"Q3_K",    110, {.low_bits = 2, .high_bits = 1, .group = 16, .block = 256, .zero = 4, .subs = Subs::kBytes}},
-    {"Q4_K",    144, {.low_bits = 4, .block = 256, .has_min = true, .subs = Subs::kBytes}},
-    {"Q5_K",    176, {.low_bits = 4, .high_bits = 1, .block = 256, .has_min = true, .subs = Subs::kBytes}},
-    {"Q6_K",    210, {.low_bits = 4, .high_bits = 2, .group = 16, .block = 256, .zero = 32, .subs = Subs::kBytes}},
-    {"IQ4_NL",   18, {.low_bits = 4, .zero = 128, .table = Table::kNonLinear}},
-    {"IQ4_XS",  136, {.low_bits = 4, .block = 256, .zero = 128, .subs = Subs::kBytes, .table = Table::kNonLinear}},
-    {"MXFP4",    17, {.low_bits = 4, .zero = 12, .table = Table::kFloat4, .bf16_scale = true}},
-    {"INT4",     18, {.low_bits = 4, .zero = 8, .bf16_scale = true}},
-    {"IQ1_S",    50, {.index_bits = 12, .block = 256, .zero = 9, .subs = Subs::kOdd, .table = Table::kIq1, .divisor = 8}},
-    {"IQ1_M",    56, {.index_bits = 12, .group = 16, .block = 256, .zero = 9, .subs = Subs::kOdd, .table = Table::kIq1, .divisor = 8}},
-    {"IQ2_XXS",  66, {.high_bits = 1, .index_bits = 8, .block = 256, .zero = 128, .subs = Subs::kOdd, .table = Table::kIq2, .divisor = 8}},
-    {"IQ2_XS",   74, {.high_bits = 1, .index_bits = 9, .group = 16, .block = 256, .zero = 128, .subs = Subs::kOdd, .table = Table::kIq2, .divisor = 8}},
-    {"IQ2_S",    82, {.high_bits = 1, .index_bits = 10, .group = 16, .block = 256, .zero = 128, .subs = Subs::kOdd, .table = Table::kIq2, .divisor = 8}},
-    {"IQ3_XXS",  98, {.high_bits = 1, .index_bits = 8, .entry_columns = 4, .block = 256, .zero = 128, .subs = Subs::kOdd, .table = Table::kIq3Xxs, .divisor = 4}},
-    {"IQ3_S",   110, {.high_bits = 1, .index_bits = 9, .entry_columns = 4, .block = 256, .zero = 15, .subs = Subs::kOdd, .table = Table::kIq3}},
+    {"F32",      {.kind = Kind::kF32, .low_bits = 32}},
+    {"F16",      {.kind = Kind::kF16, .low_bits = 16}},
+    {"BF16",     {.kind = Kind::kBF16, .low_bits = 16}},
+    {"FP8",      {.kind = Kind::kFP8, .low_bits = 8, .block = 128}},
+    {"Q8_0",     {.low_bits = 8, .zero = 128}},
+    {"Q4_0",     {.low_bits = 4, .zero = 8}},
+    {"Q4_1",     {.low_bits = 4, .has_min = true}},
+    {"Q5_0",     {.low_bits = 4, .high_bits = 1, .zero = 16}},
+    {"Q5_1",     {.low_bits = 4, .high_bits = 1, .has_min = true}},
+    {"Q6_0",     {.low_bits = 4, .high_bits = 2, .zero = 32}},
+    {"Q2_0",     {.low_bits = 2, .block = 64, .zero = 1}},
+    {"Q2_K",     {.low_bits = 2, .group = 16, .block = 256, .has_min = true, .subs = Subs::kNibbles}},
+    {"Q3_K",     {.low_bits = 2, .high_bits = 1, .group = 16, .block = 256, .zero = 4, .subs = Subs::kBytes}},
+    {"Q4_K",     {.low_bits = 4, .block = 256, .has_min = true, .subs = Subs::kBytes}},
+    {"Q5_K",     {.low_bits = 4, .high_bits = 1, .block = 256, .has_min = true, .subs = Subs::kBytes}},
+    {"Q6_K",     {.low_bits = 4, .high_bits = 2, .group = 16, .block = 256, .zero = 32, .subs = Subs::kBytes}},
+    {"Q8_K_R8",  {.low_bits = 8, .block = 256, .zero = 128}},
+    {"IQ4_NL",   {.low_bits = 4, .zero = 128, .table = Table::kNonLinear4}},
+    {"IQ4_XS",   {.low_bits = 4, .block = 256, .zero = 128, .subs = Subs::kBytes, .table = Table::kNonLinear4}},
+    {"MXFP4",    {.low_bits = 4, .zero = 12, .table = Table::kFloat4, .d_kind = Kind::kBF16}},
+    {"NVFP4",    {.low_bits = 4, .group = 16, .block = 128, .zero = 12, .subs = Subs::kFloat8, .table = Table::kFloat4, .d_kind = Kind::kF32, .divisor = 2}},
+    {"INT4",     {.low_bits = 4, .zero = 8, .d_kind = Kind::kBF16}},
+
+    {"IQ1_S",    {.entries = Entries::kCodebook, .index_bits = 12, .block = 256, .zero = 9, .subs = Subs::kIndexed, .sub_table = Table::kOdd, .table = Table::kIq1, .divisor = 8}},
+    {"IQ1_M",    {.entries = Entries::kCodebook, .index_bits = 12, .group = 16, .block = 256, .zero = 9, .subs = Subs::kIndexed, .sub_table = Table::kUnsigned, .table = Table::kIq1, .divisor = 8}},
+    {"IQ2_XXS",  {.high_bits = 1, .entries = Entries::kCodebook, .index_bits = 8, .block = 256, .zero = 64, .subs = Subs::kIndexed, .sub_table = Table::kOdd, .table = Table::kIq2, .divisor = 8}},
+    {"IQ2_XS",   {.high_bits = 1, .entries = Entries::kCodebook, .index_bits = 9, .group = 16, .block = 256, .zero = 64, .subs = Subs::kIndexed, .sub_table = Table::kOdd, .table = Table::kIq2, .divisor = 8}},
+    {"IQ2_S",    {.high_bits = 1, .entries = Entries::kCodebook, .index_bits = 10, .group = 16, .block = 256, .zero = 64, .subs = Subs::kIndexed, .sub_table = Table::kOdd, .table = Table::kIq2, .divisor = 8}},
+    {"IQ3_XXS",  {.high_bits = 1, .entries = Entries::kCodebook, .index_bits = 8, .entry_columns = 4, .block = 256, .zero = 64, .subs = Subs::kIndexed, .sub_table = Table::kOdd, .table = Table::kIq3Xxs, .divisor = 4}},
+    {"IQ3_S",    {.high_bits = 1, .entries = Entries::kCodebook, .index_bits = 9, .entry_columns = 4, .block = 256, .zero = 15, .subs = Subs::kIndexed, .sub_table = Table::kOdd, .table = Table::kIq3}},
+
+    {"IQ2_K",    {.low_bits = 2, .group = 16, .block = 256, .zero = 32, .subs = Subs::kIndexed, .sub_table = Table::kSigned, .table = Table::kNonLinear2, .shift = 5}},
+    {"IQ3_K",    {.low_bits = 2, .high_bits = 1, .group = 16, .block = 256, .zero = 64, .subs = Subs::kBytes, .table = Table::kNonLinear3, .shift = 4}},
+    {"IQ4_K",    {.low_bits = 4, .group = 16, .block = 256, .zero = 128, .subs = Subs::kBytes, .table = Table::kNonLinear4, .shift = 4}},
+    {"IQ5_K",    {.low_bits = 4, .high_bits = 1, .group = 16, .block = 256, .zero = 128, .subs = Subs::kBytes, .table = Table::kNonLinear5, .shift = 2}},
+    {"IQ6_K",    {.low_bits = 4, .high_bits = 2, .group = 16, .block = 256, .zero = 128, .subs = Subs::kBytes, .table = Table::kNonLinear6, .shift = 1}},
+    {"IQ2_KS",   {.low_bits = 2, .block = 256, .zero = 32, .subs = Subs::kBytes, .table = Table::kNonLinear2, .shift = 5}},
+    {"IQ3_KS",   {.low_bits = 2, .high_bits = 1, .block = 256, .zero = 64, .subs = Subs::kBytes, .table = Table::kNonLinear3, .shift = 4}},
+    {"IQ4_KS",   {.low_bits = 4, .block = 256, .zero = 128, .subs = Subs::kBytes, .table = Table::kNonLinear4, .shift = 4, .d_kind = Kind::kF32}},
+    {"IQ5_KS",   {.low_bits = 4, .high_bits = 1, .block = 256, .zero = 128, .subs = Subs::kBytes, .table = Table::kNonLinear5, .shift = 2, .d_kind = Kind::kF32}},
+    {"IQ2_KL",   {.entries = Entries::kPairs, .index_bits = 5, .entry_columns = 2, .block = 256, .zero = 64, .subs = Subs::kBytes, .table = Table::kPairs}},
+
+    {"IQ1_KT",   {.entries = Entries::kTrellis, .index_bits = 13, .block = 256, .zero = 128, .subs = Subs::kIndexed, .sub_table = Table::kNonLinear4, .d_kind = Kind::kF32}},
+    {"IQ2_KT",   {.entries = Entries::kTrellis, .index_bits = 16, .block = 256, .zero = 128, .subs = Subs::kIndexed, .sub_table = Table::kNonLinear4, .d_kind = Kind::kF32}},
+    {"IQ3_KT",   {.high_bits = 1, .entries = Entries::kTrellis, .index_bits = 16, .block = 256, .zero = 128, .subs = Subs::kIndexed, .sub_table = Table::kUnsigned, .d_kind = Kind::kF32}},
+    {"IQ4_KT",   {.entries = Entries::kTrellis, .index_bits = 16, .entry_columns = 4, .block = 256, .zero = 128, .subs = Subs::kBytes, .d_kind = Kind::kF32}},
 };
 // clang-format on
 

@@ -6,6 +6,8 @@
 #include <cstdint>
 #include <cstring>
 
+#include "core/layouts.h"
+
 namespace moeray {
 
 template <class T>
@@ -42,6 +44,12 @@ inline uint16_t to_half(float value) {
   if (size < 0x1p-14f) return sign | (std::bit_cast<uint32_t>(size + 0.5f) & 0x7ff);
   const uint32_t bits = std::bit_cast<uint32_t>(size) - (112 << 23);
   return sign | (bits + 0xfff + (bits >> 13 & 1)) >> 13;
+}
+
+inline float float_at(Kind kind, const uint8_t* floats, int index) {
+  if (kind == Kind::kF32) return read<float>(floats + 4 * index);
+  const auto bits = read<uint16_t>(floats + 2 * index);
+  return kind == Kind::kF16 ? from_half(bits) : from_bf16(bits);
 }
 
 inline float from_e4m3(uint8_t bits) {

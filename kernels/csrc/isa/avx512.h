@@ -27,6 +27,11 @@ MOERAY_INLINE I lookup(const uint8_t* table, I codes) {
   return I(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), __m512i(codes)));
 }
 
+MOERAY_INLINE I by_top_bits(U chooser, I if_clear, I if_set) {
+  const auto set = _mm512_movepi8_mask(__m512i(chooser));
+  return I(_mm512_mask_blend_epi8(set, __m512i(if_clear), __m512i(if_set)));
+}
+
 MOERAY_INLINE I gather(const uint32_t* table, I at) {
   return I(_mm512_i32gather_epi32(__m512i(at), table, 4));
 }

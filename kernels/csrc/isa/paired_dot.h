@@ -16,6 +16,6 @@ struct PairedDot : WideDot<Zero> {
   MOERAY_INLINE static F finish(Total total) { return to_float(total); }
 };
 
-template <Layout L>
-using Dot = std::conditional_t<L.magnitude() * L.group * 127 <= INT16_MAX, PairedDot<L.zero>,
-                               WideDot<L.zero>>;
+template <Arithmetic A>
+using Dot = std::conditional_t<A.magnitude * A.group * 127 <= INT16_MAX, PairedDot<A.zero>,
+                               WideDot<A.zero>>;

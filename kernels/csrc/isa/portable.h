@@ -28,8 +28,12 @@ MOERAY_INLINE F from_halves(Halves halves) {
 MOERAY_INLINE I lookup(const uint8_t* table, I codes) {
   uint8_t bytes[16];
   store(bytes, codes);
-  for (uint8_t& byte : bytes) byte = table[byte];
+  for (uint8_t& byte : bytes) byte = table[byte & 15];
   return load<I>(bytes);
+}
+
+MOERAY_INLINE I by_top_bits(U chooser, I if_clear, I if_set) {
+  return I(Bytes(chooser) < 128 ? Bytes(if_clear) : Bytes(if_set));
 }
 
 MOERAY_INLINE I gather(const uint32_t* table, I at) {
@@ -50,5 +54,5 @@ MOERAY_INLINE I dot4(I sum, I w, I x) {
 
 #include "isa/wide_dot.h"
 
-template <Layout L>
-using Dot = WideDot<L.zero>;
+template <Arithmetic A>
+using Dot = WideDot<A.zero>;

@@ -4,6 +4,14 @@
 // weights' zero out again.
 #pragma once
 
+// Byte i of a lane is the sum of the bytes of that lane of words[i], which are under 64.
+MOERAY_INLINE U byte_sums(const U (&words)[4]) {
+  I sums = {};
+  MOERAY_UNROLL
+  for (int i = 3; i >= 0; --i) sums = dot4(I(U(sums) << 8), I(words[i]), splat(0x01010101));
+  return U(sums);
+}
+
 template <int Zero>
 struct WideDot {
   static constexpr int kRun = 32;

@@ -27,6 +27,11 @@ MOERAY_INLINE I lookup(const uint8_t* table, I codes) {
   return I(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(codes)));
 }
 
+// For each byte.
+MOERAY_INLINE I by_top_bits(U chooser, I if_clear, I if_set) {
+  return I(_mm256_blendv_epi8(__m256i(if_clear), __m256i(if_set), __m256i(chooser)));
+}
+
 MOERAY_INLINE I gather(const uint32_t* table, I at) {
   return I(_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), __m256i(at), 4));
 }

@@ -7,8 +7,8 @@ template <int Format>
                                      int tokens, PanelRow* out) {
   constexpr Layout L = kFormats[Format].layout;
   constexpr int bytes = L.block_bytes();
-  static_assert(L.magnitude() * 7 <= 255 && L.zero == 0);
-  const auto* x = reinterpret_cast<const Quantized*>(group);
+  static_assert(L.arithmetic().magnitude * 7 <= 255 && L.zero == 0);
+  const auto* x = reinterpret_cast<const Quantized<L.arithmetic()>*>(group);
   __builtin_memset(out, 0, tokens * sizeof(PanelRow));
   Lookahead ahead(bytes, tokens);
   configure_tiles();
@@ -38,7 +38,7 @@ template <int Format>
     ahead.aim(panel, bytes + 1024);
     I sums[2][16][kStrips];
     for (int t = 0; t < tokens; ++t) {
-      if (t % 16 == 0) byte_product(x[t].values, sizeof(Quantized), planes, sums);
+      if (t % 16 == 0) byte_product(x[t].values, sizeof *x, planes, sums);
       ahead.pull();
       MOERAY_UNROLL
       for (int s = 0; s < kStrips; ++s) {

@@ -13,7 +13,7 @@ inline int32_t read_memory(const uint8_t* data, size_t bytes) {
 }
 
 inline double multiply_registers(int rounds) {
-  using D = Dot<Layout{.low_bits = 4}>;
+  using D = Dot<Layout{.low_bits = 4}.arithmetic()>;
   constexpr int tokens = 6;
   I stored[2] = {}, sums[tokens][2] = {}, all = {};
   int32_t values[tokens] = {};

@@ -14,9 +14,6 @@ inline void copy_floats(const float* x, int columns, int token, int tokens, std:
   }
 }
 
-// An e4m3's bits, moved to their places in a float16, give its value divided by this.
-constexpr float kFp8Factor = 256;
-
 // Column `within` of the quad that starts at `quad`.
 template <Kind K>
 MOERAY_INLINE F float_column(const uint8_t* quad, int within, int strip) {

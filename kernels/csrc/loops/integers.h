@@ -4,10 +4,10 @@
 constexpr int kMinimumsPerPull = 4;  // they take about as long as a chunk, and memory must not idle
 
 // The sums over one run of a chunk, for each token and strip.
-template <Layout L, int Tokens, int Strips, class Source>
+template <Arithmetic A, int Tokens, int Strips, class Source>
 MOERAY_INLINE void sum_run(const Source& w, unsigned chunk, int first, int run, int strip,
-                           const Quantized* x, I (&sums)[Tokens][Strips]) {
-  using D = Dot<L>;
+                           const Quantized<A>* x, I (&sums)[Tokens][Strips]) {
+  using D = Dot<A>;
   MOERAY_UNROLL
   for (int quad = first / 4; quad < (first + run) / 4; ++quad) {
     typename D::Weights weights[Strips];
@@ -16,7 +16,7 @@ MOERAY_INLINE void sum_run(const Source& w, unsigned chunk, int first, int run, 
     MOERAY_UNROLL
     for (int t = 0; t < Tokens; ++t) {
       const I four = splat(load<int32_t>(x[t].values + size_t{chunk} * 32 + 4 * quad));
-      const int32_t& term = x[t].terms[size_t{chunk} * (32 / L.group) + first / L.group];
+      const int32_t& term = x[t].terms[size_t{chunk} * (32 / kTermColumns<A>) + first / kTermColumns<A>];
       MOERAY_UNROLL
       for (int s = 0; s < Strips; ++s) {
         sums[t][s] = D::add(quad == first / 4 ? D::begin(term) : sums[t][s], weights[s], four);
@@ -26,35 +26,34 @@ MOERAY_INLINE void sum_run(const Source& w, unsigned chunk, int first, int run, 
 }
 
 // Adds a stretch's share to `Strips` vectors of each token's row.
-template <Layout L, int Tokens, int Strips, class Source>
-MOERAY_INLINE void integer_tile(const Source& w, unsigned chunks, int strip, const Quantized* x,
+template <Arithmetic A, int Tokens, int Strips, class Source>
+MOERAY_INLINE void integer_tile(const Source& w, unsigned chunks, int strip, const Quantized<A>* x,
                                 PanelRow* out, Lookahead& ahead) {
-  using D = Dot<L>;
-  constexpr int run = L.group < D::kRun ? L.group : D::kRun;
-  static_assert(L.zero == 0 || run == L.group, "a term covers a whole group");
+  using D = Dot<A>;
+  constexpr int run = kRun<A>;
   const auto each = [](auto body) { for_each_sum<Tokens, Strips>(body); };
   const auto row = [&](int t, int s) { return out[t] + (strip + s) * kLanes; };
 
   typename D::Total totals[Tokens][Strips] = {};
   F results[Tokens][Strips];
-  if (L.subs == Subs::kNone) each([&](int t, int s) { results[t][s] = load<F>(row(t, s)); });
+  if (!A.has_subs()) each([&](int t, int s) { results[t][s] = load<F>(row(t, s)); });
   for (unsigned chunk = 0; chunk < chunks; ++chunk) {
     for (int s = 0; s < Strips; s += 2) ahead.pull();
     MOERAY_UNROLL
     for (int first = 0; first < 32; first += run) {
       I sums[Tokens][Strips];
-      sum_run<L>(w, chunk, first, run, strip, x, sums);
+      sum_run<A>(w, chunk, first, run, strip, x, sums);
       MOERAY_UNROLL
       for (int s = 0; s < Strips; ++s) {
-        if constexpr (L.subs == Subs::kNone) {
-          const F d = w.d(chunk, strip + s);
+        if constexpr (!A.has_subs()) {
+          const F d = w.d(chunk * (32 / A.group) + first / A.group, strip + s);
           MOERAY_UNROLL
           for (int t = 0; t < Tokens; ++t) {
             const F scale = d * x[t].scales[chunk];
             results[t][s] = fma(D::widen(sums[t][s]), scale, results[t][s]);
           }
         } else {
-          const auto scale = w.scale(chunk * (32 / L.group) + first / L.group, strip + s);
+          const auto scale = w.scale(chunk * (32 / A.group) + first / A.group, strip + s);
           MOERAY_UNROLL
           for (int t = 0; t < Tokens; ++t) {
             totals[t][s] = D::add_scaled(totals[t][s], sums[t][s], scale);
@@ -63,12 +62,13 @@ MOERAY_INLINE void integer_tile(const Source& w, unsigned chunks, int strip, con
       }
     }
   }
-  each([&](int t, int s) {
-    if (L.subs == Subs::kNone) return;
-    const F scale = w.d(0, strip + s) * x[t].scales[0];
-    results[t][s] = fma(D::finish(totals[t][s]), scale, load<F>(row(t, s)));
-  });
-  for (unsigned group = 0; L.has_min && group < chunks * 32 / L.group; ++group) {
+  if constexpr (A.has_subs()) {
+    each([&](int t, int s) {
+      const F scale = w.d(0, strip + s) * x[t].scales[0];
+      results[t][s] = fma(D::finish(totals[t][s]), scale, load<F>(row(t, s)));
+    });
+  }
+  for (unsigned group = 0; A.has_min && group < chunks * 32 / A.group; ++group) {
     for (int s = 0; group % kMinimumsPerPull == 0 && s < Strips; s += 2) ahead.pull();
     each([&](int t, int s) {
       const F sum = splat(load<float>(x[t].terms + group));
@@ -78,16 +78,16 @@ MOERAY_INLINE void integer_tile(const Source& w, unsigned chunks, int strip, con
   each([&](int t, int s) { store(row(t, s), results[t][s]); });
 }
 
-template <Layout L, int Tokens, class Source>
+template <Arithmetic A, int Tokens, class Source>
 [[gnu::noinline, gnu::flatten]] void integer_tiles(const Source& source, unsigned chunks,
-                                                   const Quantized* __restrict x,
+                                                   const Quantized<A>* __restrict x,
                                                    PanelRow* __restrict out, Lookahead& shared) {
   constexpr int strips = Tokens == 1 && kStrips <= 4 ? kStrips : 2;
-  if (L.block == kStretch) chunks = 8;
+  if (A.has_subs()) chunks = 8;
   Lookahead ahead = shared;  // in registers
 #pragma GCC unroll 1
   for (int strip = 0; strip < kStrips; strip += strips) {
-    integer_tile<L, Tokens, strips>(source, chunks, strip, x, out, ahead);
+    integer_tile<A, Tokens, strips>(source, chunks, strip, x, out, ahead);
   }
   shared.at = ahead.at;
 }
@@ -96,9 +96,10 @@ template <int Format>
 void multiply_integers(const uint8_t* panel, int columns, const std::byte* group, int tokens,
                        PanelRow* out) {
   constexpr Layout L = kFormats[Format].layout;
+  constexpr Arithmetic A = L.arithmetic();
   constexpr unsigned bytes = L.panel_bytes(kStretch);
   constexpr int staged_tiles = L.index_bits ? 2 : 3;  // the fewest that repay staging
-  const auto* x = reinterpret_cast<const Quantized*>(group);
+  const auto* x = reinterpret_cast<const Quantized<A>*>(group);
   const int tiles = (tokens + kIntegerTokens - 1) / kIntegerTokens;
   const int size =
       (tokens + tiles - 1) / tiles;  // a last tile of one or two would wait on its sums
@@ -114,7 +115,7 @@ void multiply_integers(const uint8_t* panel, int columns, const std::byte* group
     const auto serve = [&](const auto& source) {
       for (int t = 0; t < tokens; t += size) {
         with_constant<kIntegerTokens>(smaller(size, tokens - t), [&]<int Tokens>() {
-          integer_tiles<L, Tokens>(source, chunks, x + t, out + t, ahead);
+          integer_tiles<A, Tokens>(source, chunks, x + t, out + t, ahead);
         });
       }
     };
@@ -123,7 +124,7 @@ void multiply_integers(const uint8_t* panel, int columns, const std::byte* group
     if (tiles < staged_tiles) {
       serve(packed);
     } else {
-      Staged<L> staged;
+      Staged<A> staged;
       staged.fill(packed, chunks);
       serve(staged);
     }

@@ -52,8 +52,8 @@ MOERAY_INLINE void stage_integer_chunk(const uint8_t* stretch, unsigned chunk, i
   for (int quad = 0; quad < 8; ++quad) {
     if (4 * quad % L.group == 0) {
       const unsigned group = (32 * chunk + 4 * quad) / L.group;
-      scale = w.d(chunk, strip);
-      if (L.subs != Subs::kNone) scale *= to_float(w.sub_scale(group, strip));
+      scale = w.d(group * L.group / w.A.span, strip);
+      if (w.A.has_subs()) scale *= to_float(w.sub_scale(group, strip));
       offset = L.has_min ? -w.minimum(group, strip) : scale * float(-L.zero);
     }
     const U bytes = U(w.values(chunk, quad, strip));

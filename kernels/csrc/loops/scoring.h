@@ -57,7 +57,7 @@ inline void score_exactly(const IndexQuery& q, const Keys& page, int32_t* ranks)
 }
 
 // Keys are unsigned bytes around 128, as Q8_0's weights are, and queries signed ones.
-using ByteDot = Dot<Layout{.low_bits = 8, .zero = 128}>;
+using ByteDot = Dot<Layout{.low_bits = 8, .zero = 128}.arithmetic()>;
 
 // A rounded query is a run of these. Each is followed by its bytes, 64 dimensions at a time.
 // Spare heads and dimensions are zero.

@@ -5,6 +5,9 @@ constexpr int kStretch = 256;
 constexpr int kStrips = kPanelRows / kLanes;  // vectors across a panel
 constexpr unsigned kPrefetchBytes = 4096;     // half as far ahead reads 12% slower on Zen 3
 
+// An e4m3's bits, moved to their places in a float16, give its value divided by this.
+constexpr float kFp8Factor = 256;
+
 MOERAY_INLINE size_t stretches(int columns) { return (columns + kStretch - 1) / kStretch; }
 
 // Calls body.operator()<count>(), for a count from 1 to Most.

@@ -19,6 +19,7 @@ namespace {
 #include MOERAY_ISA_HEADER
 #include "loops/stretches.h"
 #include "loops/activations.h"
+#include "loops/values.h"
 #include "loops/decode.h"
 #include "loops/floats.h"
 #include "loops/elementwise.h"
@@ -47,9 +48,9 @@ constexpr Product tile_product() {
   if constexpr (fits_byte_tiles(L)) {
     // Tiles read past the last token.
     const auto bytes = [](int columns, int tokens) {
-      return quantized_bytes(columns, tokens + 16);
+      return quantized_bytes<kFormats[Format].layout.arithmetic()>(columns, tokens + 16);
     };
-    return {bytes, quantize<L>, multiply_bytes<Format>};
+    return {bytes, quantize<L.arithmetic()>, multiply_bytes<Format>};
   } else
 #endif
     return {rounded_bytes<remainders>, round_tokens<remainders>, multiply_pairs<Format>};

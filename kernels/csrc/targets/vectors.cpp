@@ -19,6 +19,7 @@ namespace {
 #include MOERAY_ISA_HEADER
 #include "loops/stretches.h"
 #include "loops/activations.h"
+#include "loops/values.h"
 #include "loops/decode.h"
 #include "loops/integers.h"
 #include "loops/floats.h"
@@ -40,7 +41,7 @@ template <int Format>
 constexpr Product product() {
   constexpr Layout L = kFormats[Format].layout;
   if constexpr (L.kind == Kind::kInteger) {
-    return {quantized_bytes, quantize<L>, multiply_integers<Format>};
+    return {quantized_bytes<L.arithmetic()>, quantize<L.arithmetic()>, multiply_integers<Format>};
   } else {
     return {float_bytes, copy_floats, multiply_floats<L>};
   }

@@ -5,7 +5,7 @@
 #include <functional>
 #include <numeric>
 
-#include "weights/pack.h"
+#include "weights/unpack.h"
 
 namespace moeray {
 namespace {

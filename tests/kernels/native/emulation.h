@@ -79,6 +79,12 @@ inline __m512i to_bf16(__m512 high, __m512 low) {
   return simde_mm512_mask_blend_epi16(mask, a, b);
 }
 
+[[gnu::noinline]] inline uint64_t top_bits(__m512i a) { return simde_mm512_movepi8_mask(a); }
+
+[[gnu::noinline]] inline __m512i blend_bytes(uint64_t mask, __m512i a, __m512i b) {
+  return simde_mm512_mask_blend_epi8(mask, a, b);
+}
+
 }  // namespace emulation
 
 #undef _mm512_dpbusd_epi32
@@ -88,6 +94,10 @@ inline __m512i to_bf16(__m512 high, __m512 low) {
 #undef _mm512_permutex2var_epi16
 #undef _mm512_test_epi16_mask
 #undef _mm512_mask_blend_epi16
+#undef _mm512_movepi8_mask
+#undef _mm512_mask_blend_epi8
+#define _mm512_movepi8_mask emulation::top_bits
+#define _mm512_mask_blend_epi8 emulation::blend_bytes
 #define _mm512_permutex2var_epi16 emulation::permute
 #define _mm512_test_epi16_mask emulation::test
 #define _mm512_mask_blend_epi16 emulation::blend

@@ -14,6 +14,8 @@
 #include "transport/tcp_client.h"
 #include "weights/pack.h"
 #include "weights/projections.h"
+#include "weights/types.h"
+#include "weights/unpack.h"
 
 using namespace moeray;
 
@@ -36,13 +38,14 @@ std::vector<float> random_tokens(int count) {
 Matrix random_matrix(int format) {
   static std::deque<Scratch> memory;
   const Format& f = kFormats[format];
-  const int row_bytes = kWidth / f.layout.block * f.source_bytes;
+  const int type = type_named(f.name);
+  const int row_bytes = kTypes[type].row_scale_bytes + kWidth / f.layout.block * kTypes[type].block_bytes;
   const size_t panel_bytes = f.layout.panel_bytes(kWidth);
   auto* panels = memory.emplace_back().take<uint8_t>(kWidth / kPanelRows * panel_bytes);
   std::vector<uint8_t> raw(kPanelRows * row_bytes);
   for (int panel = 0; panel < kWidth / kPanelRows; ++panel) {
     for (uint8_t& byte : raw) byte = (random_bits() & 0b1011'1111) | 0b0011'1000;
-    packer(format, format)({raw.data(), kPanelRows, row_bytes, row_bytes}, kWidth,
+    packer(type, format)({raw.data(), kPanelRows, row_bytes, row_bytes}, 0, kWidth,
                            panels + panel * panel_bytes);
   }
   return {panels, format, kWidth, kWidth};

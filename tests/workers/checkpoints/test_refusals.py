@@ -111,7 +111,7 @@ def test_a_renamed_gguf_shard(shards):
 
 @pytest.mark.parametrize(
     ("type_id", "cause"),
-    [(34, "TQ1_0, which moeray cannot"), (139, "only ik_llama.cpp reads"), (99, "number 99")],
+    [(34, "TQ1_0, which moeray cannot"), (134, "number 134")],
 )
 def test_an_unknown_gguf_tensor_type(file, type_id, cause):
     name = b"token_embd.weight"

@@ -1,6 +1,7 @@
 import copy
 import json
 import os
+from functools import partial
 
 import numpy as np
 import pytest
@@ -45,11 +46,13 @@ def test_a_weight_is_what_its_library_reads_back(quantized, scheme):
     tensor = open_checkpoint(folder)[0].tensors["blk.1.ffn_down_exps.3"]
     expected = model.state_dict()["model.layers.1.mlp.experts.down_proj"][3]
     assert tensor.format == scheme.split()[0]
-    assert np.array_equal(tensor.floats(), expected)
+    # NVFP4's two scales may be multiplied in either order.
+    assert_same = partial(np.testing.assert_allclose, rtol=3e-7 * (tensor.format == "NVFP4"))
+    assert_same(tensor.floats(), expected)
 
     part = tensor.row_range(32, 256).row_range(64, 160)  # across two of FP8's tiles
-    assert np.array_equal(part.floats(), expected[96:192])
-    assert np.array_equal(unpack(pack(part.format, part.raw(), part.columns)), expected[96:192])
+    assert_same(part.floats(), expected[96:192])
+    assert_same(unpack(pack(part.format, part.raw(), part.columns)), expected[96:192])
 
 
 @pytest.mark.parametrize(
@@ -59,9 +62,10 @@ def test_a_weight_is_what_its_library_reads_back(quantized, scheme):
         ("minimax", "FP8", {"intermediate_size": 128}),
         # As in GLM-4.5-Air, the dense layer is no whole number of FP8's blocks wide.
         ("glm-air", "FP8 by row", {"moe_intermediate_size": 128, "intermediate_size": 192}),
+        ("glm-air", "NVFP4", {"moe_intermediate_size": 128, "intermediate_size": 192}),
     ],
 )
-def test_each_family_runs_in_its_published_fp8(quantized, family, scheme, sizes):
+def test_each_family_runs_in_its_published_type(quantized, family, scheme, sizes):
     folder, model = quantized(family, scheme, **sizes)
     tokens = random_tokens(100, 256)
     found = logits(load(open_checkpoint(folder)[0], make_threads()), tokens, 90)
@@ -122,13 +126,23 @@ def test_wrong_scales_are_refused(folder, edit, cause):
         open_checkpoint(folder)
 
 
-def test_nvfp4_is_refused(folder):
-    quantization = json.loads((folder / "config.json").read_text())["quantization_config"]
-    edit_json(
-        folder / "config.json",
-        quantization_config=quantization | {"format": "nvfp4-pack-quantized"},
-    )
-    with pytest.raises(UserError, match="nvfp4"):
+def test_other_algorithms_of_modelopt_are_refused(folder):
+    edit_json(folder / "config.json", quantization_config={"quant_algo": "NVFP4_AWQ"})
+    with pytest.raises(UserError, match="NVFP4_AWQ"):
+        open_checkpoint(folder)
+
+
+@pytest.mark.parametrize(
+    ("edit", "cause"),
+    [
+        (lambda t: t.pop(f"{SCALES}_2"), "F8_E4M3 scales"),
+        (lambda t: t.update({f"{SCALES}_2": torch.ones(2)}), "anything but one float32"),
+    ],
+)
+def test_nvfp4_needs_one_scale_for_each_matrix(quantized, edit, cause):
+    folder, _ = quantized("qwen3-moe", "NVFP4 of ModelOpt", moe_intermediate_size=128)
+    edit_tensors(folder, edit)
+    with pytest.raises(UserError, match=cause):
         open_checkpoint(folder)
 
 

@@ -1,56 +1,14 @@
-// Reads one row's block as checkpoints store it. Each reader only moves bits.
+// llama.cpp's types, and those of safetensors.
 #pragma once
 
-#include <algorithm>
-#include <bit>
-#include <string_view>
+#include "weights/readers/block.h"
 
-#include "core/layouts.h"
-#include "core/numbers.h"
-
-namespace moeray {
-
-// An integer block, in the terms of layouts.h.
-struct Block {
-  uint8_t codes[256];  // with a codebook, only the fourth bit, as 0 or 1
-  uint16_t indices[64];
-  uint8_t scales[16];
-  uint8_t mins[16];
-  uint16_t d;
-  uint16_t dmin;
-};
-
-namespace formats {
-
-constexpr uint64_t kEachByte = 0x0101010101010101;
-
-// ORs `count` fields, each `width` bits at `shift` of a source byte, into codes at bit `to`.
-inline void merge(const uint8_t* source, int count, int shift, int width, uint8_t* codes, int to) {
-  for (int i = 0; i < count; i += 8) {
-    const uint64_t fields = read<uint64_t>(source + i) >> shift & kEachByte * ((1 << width) - 1);
-    write(codes + i, (to ? read<uint64_t>(codes + i) : 0) | fields << to);
-  }
-}
-
-// Low halves are the first `count` codes, high halves the next.
-inline void nibbles(const uint8_t* source, int count, uint8_t* codes) {
-  merge(source, count, 0, 4, codes, 0);
-  merge(source, count, 4, 4, codes + count, 0);
-}
-
-// Bit i becomes byte i.
-inline uint64_t spread(uint8_t bits) {
-  return (((bits * kEachByte & 0x8040201008040201) + 0x7f * kEachByte) >> 7) & kEachByte;
-}
+namespace moeray::readers {
 
 inline void fifth_bits(const uint8_t* source, uint8_t* codes) {
   for (int i = 0; i < 4; ++i) {
     write(codes + 8 * i, read<uint64_t>(codes + 8 * i) | spread(source[i]) << 4);
   }
-}
-
-inline void two_bit_codes(const uint8_t* source, uint8_t* codes) {
-  for (int i = 0; i < 8; ++i) merge(source + i / 4 * 32, 32, i % 4 * 2, 2, codes + 32 * i, 0);
 }
 
 inline void six_bit_subs(const uint8_t* s, Block& b) {
@@ -60,10 +18,6 @@ inline void six_bit_subs(const uint8_t* s, Block& b) {
     b.scales[i + 4] = (s[i + 8] & 15) | (s[i] >> 6 << 4);
     b.mins[i + 4] = (s[i + 8] >> 4) | (s[i + 4] >> 6 << 4);
   }
-}
-
-inline int nibble(const uint8_t* source, int index) {
-  return source[index / 2] >> (index % 2 * 4) & 15;
 }
 
 // The eighth sign is stored as the parity of the other seven.
@@ -109,6 +63,14 @@ inline void q5_1(const uint8_t* s, Block& b) {
   fifth_bits(s + 4, b.codes);
 }
 
+inline void q2_0(const uint8_t* s, Block& b) {
+  b.d = read<uint16_t>(s);
+  for (int i = 0; i < 16; ++i) {
+    const uint32_t twice = s[2 + i] | s[2 + i] << 12;
+    write(b.codes + 4 * i, (twice | twice << 6) & 0x03030303);
+  }
+}
+
 inline void q2_k(const uint8_t* s, Block& b) {
   merge(s, 16, 0, 4, b.scales, 0);
   merge(s, 16, 4, 4, b.mins, 0);
@@ -119,10 +81,9 @@ inline void q2_k(const uint8_t* s, Block& b) {
 
 inline void q3_k(const uint8_t* s, Block& b) {
   two_bit_codes(s + 32, b.codes);
-  for (int i = 0; i < 8; ++i) merge(s, 32, i, 1, b.codes + 32 * i, 2);
+  high_bits(s, b.codes, 2);
   for (int i = 0; i < 16; ++i) {
-    const int low = s[96 + i % 8] >> (i / 8 * 4) & 15, high = s[104 + i % 4] >> (i / 4 * 2) & 3;
-    b.scales[i] = (low | high << 4) - 32;
+    b.scales[i] = (dealt<4>(s + 96, 8, i) | dealt<2>(s + 104, 4, i) << 4) - 32;
   }
   b.d = read<uint16_t>(s + 108);
 }
@@ -138,7 +99,7 @@ inline void q4_k(const uint8_t* s, Block& b) { k_header_and_nibbles(s, 16, b); }
 
 inline void q5_k(const uint8_t* s, Block& b) {
   k_header_and_nibbles(s, 48, b);
-  for (int i = 0; i < 8; ++i) merge(s + 16, 32, i, 1, b.codes + 32 * i, 4);
+  high_bits(s + 16, b.codes, 4);
 }
 
 inline void q6_k(const uint8_t* s, Block& b) {
@@ -156,9 +117,25 @@ inline void iq4_xs(const uint8_t* s, Block& b) {
   }
 }
 
+// As a bfloat16, and halved, as the table's values are doubled.
+inline uint16_t power_of_two(uint8_t exponent) {
+  return exponent < 2 ? 0x20 << exponent : (exponent - 1) << 7;
+}
+
 inline void mxfp4(const uint8_t* s, Block& b) {
-  b.d = s[0] < 2 ? 0x20 << s[0] : (s[0] - 1) << 7;  // halved, as the table's values are doubled
+  b.d = power_of_two(s[0]);
   nibbles(s + 1, 16, b.codes);
+}
+
+// The matrix's float32 scale, then two of GGUF's blocks.
+inline void nvfp4(const uint8_t* s, Block& b) {
+  b.d = read<uint32_t>(s);
+  for (int i = 0; i < 8; ++i) {
+    const uint8_t* half = s + 4 + i / 4 * 36;
+    b.scales[i] = half[i % 4] & 127;
+    if (b.scales[i] == 127) b.d = std::bit_cast<uint32_t>(NAN);  // the loops would read 480
+    nibbles(half + 4 + i % 4 * 8, 8, b.codes + 16 * i);
+  }
 }
 
 // A bfloat16 scale, then the nibbles in column order.
@@ -187,7 +164,7 @@ inline void iq1_m(const uint8_t* s, Block& b) {
   b.d = 0;
   for (int i = 0; i < 4; ++i) {
     const int word = read<uint16_t>(s + 48 + 2 * i);
-    for (int j = 0; j < 4; ++j) b.scales[4 * i + j] = word >> 3 * j & 7;
+    for (int j = 0; j < 4; ++j) b.scales[4 * i + j] = 2 * (word >> 3 * j & 7) + 1;
     b.d |= word >> 12 << 4 * i;
   }
 }
@@ -232,24 +209,4 @@ inline void iq3_s(const uint8_t* s, Block& b) {
   for (int i = 0; i < 8; ++i) b.scales[i] = nibble(s + 106, i);
 }
 
-}  // namespace formats
-
-using Reader = void (*)(const uint8_t*, Block&);
-
-constexpr Reader reader_of(std::string_view name) {
-  using namespace formats;
-  constexpr std::pair<std::string_view, Reader> readers[] = {
-      {"Q8_0", q8_0},       {"Q4_0", q4_0},     {"Q4_1", q4_1},   {"Q5_0", q5_0},
-      {"Q5_1", q5_1},       {"Q2_K", q2_k},     {"Q3_K", q3_k},   {"Q4_K", q4_k},
-      {"Q5_K", q5_k},       {"Q6_K", q6_k},     {"IQ4_NL", q4_0}, {"IQ4_XS", iq4_xs},
-      {"MXFP4", mxfp4},     {"INT4", int4},     {"IQ1_S", iq1_s}, {"IQ1_M", iq1_m},
-      {"IQ2_XXS", iq2_xxs}, {"IQ2_XS", iq2_xs}, {"IQ2_S", iq2_s}, {"IQ3_XXS", iq3_xxs},
-      {"IQ3_S", iq3_s},
-  };
-  for (const auto& [format, reader] : readers) {
-    if (format == name) return reader;
-  }
-  throw "a format without a reader";
-}
-
-}  // namespace moeray
+}  // namespace moeray::readers
