@@ -7,6 +7,8 @@ struct Packed {
   static constexpr Arithmetic A = L.arithmetic();
   const uint8_t* stretch;
 
+  MOERAY_INLINE void fill(const Packed& source, unsigned) { *this = source; }
+
   MOERAY_INLINE I values(unsigned chunk, int quad, int strip) const {
     const I plain = values_of<Format>(block(chunk) + 4 * kLanes * strip, chunk % (L.block / 32), quad);
     if (!L.shift) return plain;

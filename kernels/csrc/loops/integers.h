@@ -92,15 +92,15 @@ template <Arithmetic A, int Tokens, class Source>
   shared.at = ahead.at;
 }
 
-template <int Format>
-void multiply_integers(const uint8_t* panel, int columns, const std::byte* group, int tokens,
-                       PanelRow* out) {
+// Calls serve.operator()<Tokens>(weights, chunks, x, out, ahead) for each stretch and tile of at most
+// `Most` tokens. `Held` holds a stretch while its tiles read it.
+template <int Format, int Most, class Held, class Serve>
+MOERAY_INLINE void for_each_tile(const uint8_t* panel, int columns, const std::byte* group,
+                                 int tokens, PanelRow* out, Serve serve) {
   constexpr Layout L = kFormats[Format].layout;
-  constexpr Arithmetic A = L.arithmetic();
   constexpr unsigned bytes = L.panel_bytes(kStretch);
-  constexpr int staged_tiles = L.index_bits ? 2 : 3;  // the fewest that repay staging
-  const auto* x = reinterpret_cast<const Quantized<A>*>(group);
-  const int tiles = (tokens + kIntegerTokens - 1) / kIntegerTokens;
+  const auto* x = reinterpret_cast<const Quantized<L.arithmetic()>*>(group);
+  const int tiles = (tokens + Most - 1) / Most;
   const int size =
       (tokens + tiles - 1) / tiles;  // a last tile of one or two would wait on its sums
   // All of a stretch must be there when it begins, if it is read in several passes, or if its last
@@ -112,21 +112,31 @@ void multiply_integers(const uint8_t* panel, int columns, const std::byte* group
   __builtin_memset(out, 0, tokens * sizeof(PanelRow));
   for (int first = 0; first < columns; first += kStretch, panel += bytes, x += tokens) {
     const unsigned chunks = L.block == kStretch ? 8 : smaller(columns - first, kStretch) / 32;
-    const auto serve = [&](const auto& source) {
-      for (int t = 0; t < tokens; t += size) {
-        with_constant<kIntegerTokens>(smaller(size, tokens - t), [&]<int Tokens>() {
-          integer_tiles<A, Tokens>(source, chunks, x + t, out + t, ahead);
-        });
-      }
-    };
-    const Packed<Format> packed{panel};
     ahead.aim(panel, distance);
-    if (tiles < staged_tiles) {
-      serve(packed);
-    } else {
-      Staged<A> staged;
-      staged.fill(packed, chunks);
-      serve(staged);
+    Held held;
+    held.fill(Packed<Format>{panel}, chunks);
+    for (int t = 0; t < tokens; t += size) {
+      with_constant<Most>(smaller(size, tokens - t), [&]<int Tokens>() {
+        serve.template operator()<Tokens>(held, chunks, x + t, out + t, ahead);
+      });
     }
   }
+}
+
+template <int Format>
+void multiply_integers(const uint8_t* panel, int columns, const std::byte* group, int tokens,
+                       PanelRow* out) {
+  constexpr Layout L = kFormats[Format].layout;
+  constexpr Arithmetic A = L.arithmetic();
+  constexpr int unstaged_tiles = L.index_bits ? 1 : 2;  // more repay staging
+  const auto integers = []<int Tokens>(auto&&... all) { integer_tiles<A, Tokens>(all...); };
+  if (tokens <= unstaged_tiles * kIntegerTokens)
+    return for_each_tile<Format, kIntegerTokens, Packed<Format>>(panel, columns, group, tokens, out, integers);
+#ifdef MOERAY_WIDENS_BYTES
+  if constexpr (A.zero == 128) {
+    const auto widened = []<int Tokens>(auto&&... all) { widened_tiles<A, Tokens>(all...); };
+    for_each_tile<Format, kWidenedTokens, Widened<A>>(panel, columns, group, tokens, out, widened);
+  } else
+#endif
+    for_each_tile<Format, kIntegerTokens, Staged<A>>(panel, columns, group, tokens, out, integers);
 }

@@ -21,6 +21,9 @@ namespace {
 #include "loops/activations.h"
 #include "loops/values.h"
 #include "loops/decode.h"
+#ifdef MOERAY_WIDENS_BYTES
+#include "loops/widened.h"
+#endif
 #include "loops/integers.h"
 #include "loops/floats.h"
 #include "loops/elementwise.h"
