@@ -75,6 +75,18 @@ class Settings(BaseModel):
     memory: values.MemorySize | None = flag(
         None, "The RAM to plan for, such as 480GB. Default: what is available."
     )
+    resident_experts: int | None = flag(
+        None,
+        "Each layer's most used experts that stay in RAM. The others are read from the disk. "
+        "Default: all, or what fits.",
+        ge=0,
+    )
+    disk_bandwidth: float | None = flag(
+        None,
+        "Assume this many GB/s from the model's disk. Default: measured.",
+        ge=0.001,
+        allow_inf_nan=False,
+    )
     max_context: values.Context = flag(
         None, "Tokens in a prompt and its reply, as in 128k. Default: the model's, or what fits."
     )

@@ -105,6 +105,14 @@ class Arena:
         return taken
 
 
+def blank_matrix(
+    format: str, rows: int, columns: int, memory: NDArray[np.uint8] | None = None
+) -> Matrix:
+    if memory is None:
+        memory = allocate(packed_bytes(format, rows, columns))
+    return Matrix(format, rows, columns, memory.reshape(_panels_shape(format, rows, columns)))
+
+
 def pack(
     type: str,
     raw: NDArray[np.uint8],
@@ -124,11 +132,7 @@ def pack(
     target = to or TYPES[type].format
     if FORMATS[target].entries == "codebook":
         _install_codebook(target)
-    if memory is None:
-        memory = allocate(packed_bytes(target, len(raw), columns))
-    panels = memory.reshape(_panels_shape(target, len(raw), columns))
-    matrix = Matrix(target, len(raw), columns, panels)
-    threads = threads or _native.Device([min(os.sched_getaffinity(0))], "portable")
+    matrix = blank_matrix(target, len(raw), columns, memory)
     _native.pack(threads, type, raw, first_column, matrix)
     return matrix
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import TypeAlias
 
 from moeray.kernels.cpu import CpuOps, ThreadPool
@@ -10,7 +11,10 @@ from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.convoy import Reader, drop_cached
 from moeray.workers.checkpoints.weights import Progress, WeightLoader
 from moeray.workers.engine.drafts.drafter import Drafter
-from moeray.workers.experts.shard import ExpertShard
+from moeray.workers.experts.loader import Loader
+from moeray.workers.experts.paged import open_shard
+from moeray.workers.experts.pager import Paging
+from moeray.workers.experts.parts import ShardSlice
 from moeray.workers.experts.workers import ExpertWorkers, InProcessWorker
 from moeray.workers.models.decoder import Decoder
 from moeray.workers.models.split import SplitModel
@@ -29,6 +33,7 @@ def load_model(
     gpus: Sequence[str] = (),
     progress: Progress | None = None,
     reader: Reader | None = None,
+    cache_dir: Path | None = None,
 ) -> LoadedModel:
     """Without `workers`, the routed experts are loaded into this process, by `reader` if given.
 
@@ -41,7 +46,9 @@ def load_model(
     if workers is None:
         layers = plan.host_layers(checkpoint.spec)
         passed = reader.reach_tensor if reader else drop_cached
-        shard = ExpertShard(checkpoint, threads, 0, 1, plan.quantize, progress, layers, (), passed)
+        loader = Loader(ShardSlice(checkpoint, quantize=plan.quantize), threads, progress, passed)
+        paging = None if plan.resident is None else Paging(plan.resident, cache_dir)
+        shard = open_shard(loader, layers, paging)
         workers = InProcessWorker(shard, for_gpu=bool(plan.cards))
     weights = WeightLoader(checkpoint, CpuOps(threads), threads, plan.quantize, progress)
     model: LoadedModel

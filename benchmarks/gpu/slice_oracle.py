@@ -124,7 +124,8 @@ class Oracle:
     def _experts(self, layer: int, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         out = torch.zeros_like(x)
         for expert in ids.unique().tolist():
-            gate, up, down = map(self._unpacked, self._shard.slice(layer, expert)[1:])
+            [batch] = self._shard.batches(layer, [expert])
+            gate, up, down = map(self._unpacked, batch[expert])
             shares = (weights * (ids == expert)).sum(1, True)
             out += shares * ((silu(x @ gate.T) * (x @ up.T)) @ down.T)
         return out

@@ -1,9 +1,9 @@
 """From settings to all that the workers are given."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from moeray.cluster.api.model import Defaults, ModelCard
@@ -16,6 +16,7 @@ from moeray.cluster.planning.gpu_memory import (
     usable_gpu_bytes,
 )
 from moeray.cluster.planning.notices import (
+    disk_notices,
     host_notices,
     model_notices,
     slice_notices,
@@ -37,11 +38,12 @@ from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.checkpoints.vocabulary import Vocabulary
 from moeray.workers.engine.context_shift import ContextShift
 from moeray.workers.errors import UserError
+from moeray.workers.experts.disk import USUAL_RATE, disk_rate
 from moeray.workers.experts.shard import require_experts
 from moeray.workers.experts.slices import is_even
 from moeray.workers.machine.cards import Card
 from moeray.workers.machine.topology import Topology, discover
-from moeray.workers.planning.plan import Plan
+from moeray.workers.planning.plan import GB, Plan
 from moeray.workers.planning.planner import make_plan
 from moeray.workers.spec import ModelSpec
 from moeray.workers.speculation.vocabulary import require_same_tokens
@@ -61,7 +63,9 @@ class ServerConfig:
     attention: tuple[Backend, ...]  # on the GPUs
 
     def replan(self, checkpoint: Checkpoint, settings: Settings) -> Plan:
-        return _plan(settings, checkpoint, self.draft, self.placement, self.gpu_bytes, self.memory)
+        rate = self.plan.disk_rate or USUAL_RATE
+        given = self.draft, self.gpu_bytes, lambda: rate
+        return _plan(checkpoint, *given, settings, self.placement, self.memory)
 
     @property
     def host_layers(self) -> Sequence[int]:
@@ -82,8 +86,9 @@ class ServerConfig:
         layers = tuple(f"blk.{layer}." for layer in self.host_layers)
         routed = sum(t.nbytes for n, t in tensors.items() if is_routed(n) and n.startswith(layers))
         total = sum(tensor.nbytes for tensor in tensors.values())
-        experts = {member.name: routed // member.count for member in self.placement.of("expert")}
-        own = total - routed if experts or self.settings.hosted else total
+        resident = round(routed * (1 - self.plan.disk_share(self.checkpoint.spec)))
+        experts = {member.name: resident // member.count for member in self.placement.of("expert")}
+        own = total - routed + (0 if experts or self.settings.hosted else resident)
         own += sum(tensor.nbytes for tensor in self.draft.tensors.values()) if self.draft else 0
         return experts | {member.name: own for member in self.placement.of("attention")}
 
@@ -138,21 +143,26 @@ def prepare(
     room = (
         Room.here(settings.memory, running) if memory is None else Room.described(memory, topology)
     )
-    plan = _plan(settings, checkpoint, draft, placement, gpu_bytes, room.available)
+    rate = cache(lambda: disk_rate(checkpoint) if memory is None else USUAL_RATE)
+    planned = partial(_plan, checkpoint, draft, gpu_bytes, rate)
+    plan = planned(settings, placement, room.available)
     if plan.cpu_layers:  # which need all the cores
         placement = placed()
-        plan = _plan(settings, checkpoint, draft, placement, gpu_bytes, room.available)
+        plan = planned(settings, placement, room.available)
+    if plan.resident is not None:  # it fills what it is given, evenly over the nodes
+        plan = planned(settings, placement, room.evenly_available(placement))
 
     notices = [
         *host_notices(settings, topology),
         *model_notices(settings, checkpoint.spec, vocabulary),
+        *disk_notices(checkpoint, plan),
         *slice_notices(checkpoint, placement),
         *trade_notices(settings, trained.spec.routing, checkpoint.spec.routing),
     ]
     if plan.cpu_layers and settings.cpu_layers is None:
         whole = settings.model_copy(update={"cpu_layers": 0, "max_context": plan.capacity.context})
         try:
-            _plan(whole, checkpoint, draft, placement, gpu_bytes, room.available)
+            planned(whole, placement, room.available)
         except UserError as why:
             notices.append(
                 f"The first {plan.cpu_layers} layers run on the CPU, which is slower. {why}"
@@ -225,11 +235,12 @@ def _open_draft(model: str, target: Vocabulary, fetch: Fetch) -> Checkpoint:
 
 
 def _plan(
-    settings: Settings,
     checkpoint: Checkpoint,
     draft: Checkpoint | None,
-    placement: Placement,
     gpu_bytes: list[int],
+    rate: Callable[[], float],
+    settings: Settings,
+    placement: Placement,
     memory: int,
 ) -> Plan:
     return make_plan(
@@ -246,6 +257,8 @@ def _plan(
         expert_workers=None if settings.hosted else len(placement.of("expert")),
         attention_workers=len(placement.of("attention")),
         available=memory,
+        resident_experts=settings.resident_experts,
+        disk_rate=lambda: GB * (settings.disk_bandwidth or 0) or rate(),
     )
 
 

@@ -14,6 +14,8 @@ def require_compatible(settings: Settings) -> None:
     require_isa(settings.isa)
     if settings.hosted and settings.transport != "auto":
         raise UserError("Expert hosts are reached only by TCP. Drop transport.")
+    if settings.hosted and settings.resident_experts is not None:
+        raise UserError("Expert hosts keep their experts in RAM. Drop resident_experts.")
     if settings.transport == "object-ref" and settings.expert_workers == 0:
         raise UserError("--transport object-ref needs expert workers. Drop --expert-workers 0.")
     if settings.deferred_experts and any(len(cards) > 1 for cards in settings.gpus):

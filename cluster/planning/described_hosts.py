@@ -8,7 +8,8 @@ from pydantic import BaseModel, ByteSize, Field
 from moeray.cluster.hosts.assignment import Room, assign
 from moeray.cluster.planning.config import ServerConfig
 from moeray.cluster.planning.survey import USABLE_SHARE
-from moeray.workers.experts.shard import expert_bytes, shard_bytes
+from moeray.workers.experts.parts import ShardSlice
+from moeray.workers.experts.shard import expert_bytes
 from moeray.workers.machine.topology import Cpu, Topology
 
 
@@ -49,6 +50,8 @@ def shares_of(config: ServerConfig, hosts: Sequence[ExpertHost]) -> list[Share]:
         hosts, assign(checkpoint.spec.routing.experts, rooms, {}).values(), strict=True
     ):
         slices = range(host.nodes)
-        sizes = (shard_bytes(checkpoint, at, host.nodes, quantize, experts=held) for at in slices)
+        sizes = (
+            ShardSlice(checkpoint, at, host.nodes, quantize).nbytes(experts=held) for at in slices
+        )
         shares.append(Share(host, len(held), tuple(sizes)))
     return shares

@@ -79,6 +79,9 @@ def _others(config: ServerConfig) -> Iterator[tuple[str, Checkpoint, Plan]]:
     checkpoint = config.checkpoint
     if not config.plan.cards:  # on a GPU it loses FlashInfer, which the rates do not know
         yield from _replanned(config, "--kv-dtype q8, which is less exact", kv_dtype="q8")
+    if config.plan.resident is not None:
+        whole = replace(config.plan, resident=None)
+        yield "enough memory for all the experts", checkpoint, whole
     if not config.settings.quantize:
         yield from _replanned(config, "--quantize q8, which is less exact", quantize="q8")
     slow = {t.format for t in checkpoint.tensors.values() if _decodes_slowly(t.format)}

@@ -12,6 +12,8 @@ from moeray.workers.checkpoints.trades import differences
 from moeray.workers.checkpoints.vocabulary import Vocabulary
 from moeray.workers.experts.slices import imbalance, is_even
 from moeray.workers.machine.topology import Topology
+from moeray.workers.planning.paging import stored_expert_bytes
+from moeray.workers.planning.plan import GB, Plan
 from moeray.workers.spec import ModelSpec, Routing
 
 
@@ -41,6 +43,18 @@ def model_notices(settings: Settings, spec: ModelSpec, vocabulary: Vocabulary) -
         )
     if settings.expert_workers and not spec.expert_layers:
         yield "This model has no routed experts, so no expert worker starts."
+
+
+def disk_notices(checkpoint: Checkpoint, plan: Plan) -> Iterator[str]:
+    spec = checkpoint.spec
+    if share := plan.disk_share(spec):
+        stored = share * stored_expert_bytes(checkpoint, plan.host_layers(spec))
+        seconds = stored * spec.routing.active / spec.routing.experts / plan.disk_rate
+        yield (
+            f"{share:.0%} of the experts ({stored / GB:.1f} GB) are not in RAM. Reading them at "
+            f"{plan.disk_rate / GB:.2g} GB/s takes up to {1000 * seconds:.0f} ms for each new "
+            f"token, and {stored / plan.disk_rate:.1f} s for each step of a prompt."
+        )
 
 
 def slice_notices(checkpoint: Checkpoint, placement: Placement) -> Iterator[str]:

@@ -51,6 +51,10 @@ def summarize(config: ServerConfig, numbered_cpus: bool = True) -> str:
         rows[member.name] = _NEXT_LINE.join(lines)
     for member in placement.of("expert"):
         rows[member.name] = f"{_where(member, numbered_cpus)}: {ram[member.name] / GB:.1f} GB"
+    if plan.resident is not None:
+        rows["on the disk"] = (
+            f"all but the {plan.resident} most used of each layer's {spec.routing.experts} experts"
+        )
     if config.attention:
         sentences = [text for each in config.attention for text in (each.reason, each.remedy)]
         rows["kernels"] = _printable(_NEXT_LINE.join(filter(None, sentences)))

@@ -77,8 +77,9 @@ class AttentionWorker(Worker):
         cards = zip(settings.gpus[member.index], self._plan.cards, strict=True) if gpus else ()
         held = (HeldGpu(at, c.tensor_bytes + c.draft_bytes, c.gpu_bytes) for at, c in cards)
         self.update(gpus=tuple(held))
+        folder = settings.cache_dir if caches else None
         model = load_model(
-            self._checkpoint, self._plan, threads, workers, gpus, self.count_loaded, loader
+            self._checkpoint, self._plan, threads, workers, gpus, self.count_loaded, loader, folder
         )
         drafter = load_drafter(model, self._draft, self._plan, threads, gpus, self.count_loaded)
         drafter = drafter or (NgramDrafter() if settings.speculate == "ngram" else None)

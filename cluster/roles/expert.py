@@ -13,8 +13,11 @@ from moeray.kernels.cpu import ThreadPool
 from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.quantize import Quantize
 from moeray.workers.checkpoints.stamp import Stamp
+from moeray.workers.experts.loader import Loader
 from moeray.workers.experts.mailbox import Address, MailboxServer, mailbox_for_gpu
-from moeray.workers.experts.shard import ExpertShard
+from moeray.workers.experts.paged import open_shard
+from moeray.workers.experts.pager import Paging
+from moeray.workers.experts.parts import ShardSlice
 from moeray.workers.experts.staging import Line, Stager
 
 
@@ -28,6 +31,7 @@ class ExpertSettings:
     isa: str | None
     deterministic: bool
     clients: int
+    paging: Paging | None
 
     def identity(self, member: Member, actor_options: str | None) -> str:
         checkpoint, spec = self.checkpoint, self.checkpoint.spec
@@ -51,16 +55,10 @@ class ExpertWorker(Worker):
         threads = ThreadPool(member.cpus, settings.isa, settings.deterministic)
         self.update(isa=threads.isa)
         [reader] = self.join_convoy(settings.checkpoint, readers=1)
-        self._shard = shard = ExpertShard(
-            settings.checkpoint,
-            threads,
-            member.index,
-            member.count,
-            settings.quantize,
-            self.count_loaded,
-            settings.layers,
-            passed=reader.reach_tensor,
-        )
+        share = ShardSlice(settings.checkpoint, member.index, member.count, settings.quantize)
+        loader = Loader(share, threads, self.count_loaded, reader.reach_tensor)
+        self._shard = shard = open_shard(loader, settings.layers, settings.paging)
+        shard.load()
         reader.close()
         settings.checkpoint.require_unchanged()  # last, since a load can take many minutes
         self._stager = Stager(shard)

@@ -15,8 +15,11 @@ from moeray.kernels.cpu import ThreadPool
 from moeray.kernels.isa import ISAS
 from moeray.workers.engine.sampling import Floats, logprobs
 from moeray.workers.errors import ExpertsUnavailable, UserError
+from moeray.workers.experts.loader import Loader
 from moeray.workers.experts.mailbox import MailboxExperts, MailboxServer
-from moeray.workers.experts.shard import ExpertShard
+from moeray.workers.experts.paged import open_shard
+from moeray.workers.experts.pager import Paging
+from moeray.workers.experts.parts import ShardSlice
 from moeray.workers.experts.workers import ExpertWorkers
 from moeray.workers.load import load_model
 from moeray.workers.models.step import Capacity, Model
@@ -83,9 +86,11 @@ def verify(
         with ExitStack() as stack:
             addresses = []
             for index in range(SHARDS):
-                shard = ExpertShard(
-                    checkpoint, ThreadPool(threads.cpus, threads.isa), index, SHARDS, quantize
-                )
+                share = ShardSlice(checkpoint, index, SHARDS, quantize)
+                loader = Loader(share, ThreadPool(threads.cpus, threads.isa))
+                paging = None if config.plan.resident is None else Paging(config.plan.resident)
+                shard = open_shard(loader, checkpoint.spec.expert_layers, paging)
+                shard.load()
                 server = MailboxServer(shard, clients=1, placement=0)
                 stack.callback(server.close)
                 addresses.append(server.address)

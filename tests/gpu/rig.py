@@ -14,7 +14,11 @@ from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.checkpoints.trades import Trades
 from moeray.workers.checkpoints.weights import WeightLoader
 from moeray.workers.experts.in_process import InProcessExperts
+from moeray.workers.experts.loader import Loader
 from moeray.workers.experts.mailbox import MailboxExperts, MailboxServer, mailbox_for_gpu
+from moeray.workers.experts.paged import open_shard
+from moeray.workers.experts.pager import Paging
+from moeray.workers.experts.parts import ShardSlice
 from moeray.workers.experts.shard import ExpertShard
 from moeray.workers.experts.staging import Stager
 from moeray.workers.experts.workers import ExpertWorkers
@@ -74,13 +78,13 @@ class Watched(Stager):
 class Hosts(ExpertWorkers):
     version = 7
 
-    def __init__(self, checkpoint, layers, count):
-        self.shards = [
-            ExpertShard(
-                checkpoint, ThreadPool([CPUS[index % len(CPUS)]]), index, count, layers=layers
-            )
-            for index in range(count)
-        ]
+    def __init__(self, checkpoint, layers, count, resident=None):
+        self.shards, paging = [], None if resident is None else Paging(resident)
+        for index in range(count):
+            threads = ThreadPool([CPUS[index % len(CPUS)]])
+            loader = Loader(ShardSlice(checkpoint, index, count), threads)
+            self.shards.append(open_shard(loader, layers, paging))
+            self.shards[-1].load()
         self.stagers = [Watched(shard) for shard in self.shards]
         self.orders, self.remote, self.lines = self.stagers[0].orders, False, 0
         self.threads = ThreadPool(CPUS[:1])
@@ -116,7 +120,7 @@ def load(
     plan = make_plan(checkpoint, gpu_bytes, available=1 << 40, **settings)
     plan = replace(plan, cards=tuple(map(edit, plan.cards)))
     plan = replace(plan, capacity=replace(plan.capacity, **capacity or {}))
-    hosts = hosts or Hosts(checkpoint, plan.host_layers(checkpoint.spec), 2)
+    hosts = hosts or Hosts(checkpoint, plan.host_layers(checkpoint.spec), 2, plan.resident)
     devices = [device] * len(gpu_bytes)
     if device.type == "cuda":
         devices = [f"cuda:{at % torch.cuda.device_count()}" for at in range(len(gpu_bytes))]

@@ -127,13 +127,23 @@ def test_the_rates_are_measured_at_the_start(rig, check):
     check(experts, THRESHOLD)
 
 
+def test_experts_on_the_disk_are_relayed_and_streamed(rig, check, monkeypatch):
+    experts, hosts = rig(resident_experts=2)
+    check(experts, 2)
+    check(experts, THRESHOLD)
+    assert hosts.calls and len(staged(hosts)) > 2
+    monkeypatch.setattr(os, "preadv", lambda *_: 0)
+    with pytest.raises(OSError, match="could not be read from the disk"):
+        check(experts, 10)
+
+
 def test_pinned_experts_are_not_in_ram(rig, check):
     experts, hosts = rig(gpu_layers=1)
     check(experts, 2)
     check(experts, THRESHOLD)
     assert (hosts.calls, staged(hosts)) == (0, [])
     with pytest.raises(KeyError):
-        hosts.shards[0].slice(LAYER, 0)
+        next(hosts.shards[0].batches(LAYER, [0]))
 
 
 @pytest.mark.parametrize("slow", ["staging", "copy", "compute"])

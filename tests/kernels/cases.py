@@ -51,7 +51,9 @@ def weights(format, rows, columns, rng):
     values = rng.standard_normal((rows, columns), np.float32) / np.float32(columns**0.5)
     if format in OtherType.__members__:
         whole = np.resize(values, (rows + -rows % 8, columns))  # as interleaved types need
-        matrix = replace(pack(format, encode(whole, OtherType[format], rng).raw, columns), rows=rows)
+        matrix = replace(
+            pack(format, encode(whole, OtherType[format], rng).raw, columns), rows=rows
+        )
         return matrix, unpack(matrix).astype(np.float64)
     raw, exact = stored(format, values, rng)
     return pack(format, raw, columns), exact.astype(np.float64)

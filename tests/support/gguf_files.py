@@ -41,7 +41,10 @@ def encode_weights(model, type_name: str) -> dict[str, Encoded]:
             continue
         if weight.ndim == 1 or name.endswith(("mlp.gate.weight", "router.weight")):
             type = Type.F32
-        elif weight.shape[-1] % TYPES[(type := next(types)).name].block:
+        elif (
+            weight.shape[-1] % (stored := TYPES[(type := next(types)).name]).block
+            or weight.shape[-2] % stored.interleaved_rows
+        ):
             type = Type.Q8_0
         encoded[name] = encode(weight.numpy(), type, rng)
     return encoded

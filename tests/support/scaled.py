@@ -98,7 +98,10 @@ def _nvfp4_as_modelopt_names_it():
         saved, exact = compress(weight)
         scale = 1 / saved["weight_global_scale"].reshape(())
         own = {"weight_scale_2": scale, "input_scale": torch.ones(())}
-        return {"weight": saved["weight_packed"], "weight_scale": saved["weight_scale"]} | own, exact
+        return {
+            "weight": saved["weight_packed"],
+            "weight_scale": saved["weight_scale"],
+        } | own, exact
 
     return quantize, targets, {"quant_method": "modelopt", "quant_algo": "NVFP4"}
 

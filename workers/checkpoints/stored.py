@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Literal, TypeAlias, TypeVar
 
 import gguf
 import numpy as np
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from moeray.kernels.matrix import TYPES, pack, unpack
 from moeray.workers.spec import Precision
 
+Read: TypeAlias = Callable[[Path, int, int], NDArray[np.uint8]]  # from an offset, that many bytes
 _T = TypeVar("_T", bound=np.generic)
 EXPONENT_TYPES = "F8_E8M0", "U8"  # as scales, a byte e stands for 2 ** (e - 127)
 INTEGER_TYPES = {"I32": np.int32, "I64": np.int64}
@@ -57,9 +58,6 @@ class Scales:
     height: int
     width: int
 
-    def floats(self) -> NDArray[np.float32]:
-        return self.values.floats() if self.values else np.ones((1, 1), np.float32)
-
 
 @dataclass(frozen=True, slots=True)
 class StoredTensor:
@@ -71,7 +69,9 @@ class StoredTensor:
     rows: int
     columns: int
     scales: Scales | None = None
-    factor: "StoredTensor | None" = None  # one scale for all of an n-gram table, or of NVFP4's scales
+    factor: "StoredTensor | None" = (
+        None  # one scale for all of an n-gram table, or of NVFP4's scales
+    )
     first_row: int = 0  # within the whole matrix
     precision: Precision = "any"
     # Of a vector or a factor: what GGUF's converter would have done to it.
@@ -79,6 +79,7 @@ class StoredTensor:
     # In bytes, where rows or values do not lie side by side.
     row_step: int = 0
     column_step: int = 0
+    read: Read | None = None  # in place of mapping the file
 
     @property
     def row_bytes(self) -> int:
@@ -126,6 +127,12 @@ class StoredTensor:
         offset = self.offset + start * self._row_step
         return replace(self, offset=offset, rows=stop - start, first_row=self.first_row + start)
 
+    def read_by(self, read: Read) -> "StoredTensor":
+        own = self.scales
+        scales = own and replace(own, values=own.values and own.values.read_by(read))
+        factor = self.factor and self.factor.read_by(read)
+        return replace(self, read=read, scales=scales, factor=factor)
+
     def value_range(self, start: int, stop: int) -> "StoredTensor":
         """Of a vector of floats."""
         before = replace(self, columns=start)
@@ -139,14 +146,14 @@ class StoredTensor:
             return self.floats().view(np.uint8)
         if self.format == "BF16":  # exactly, since the scales are powers of two
             return (self.floats().view(np.uint32) >> 16).astype(np.uint16).view(np.uint8)
-        block, tiles = TYPES[self.format].block, self.scales.values
+        block, tiles = TYPES[self.format].block, self._tiles()
         codes = self._mapped().reshape(self.rows, self.columns // block, -1)
         if tiles and self.scales.codes == "NVFP4":
             return self._nvfp4_blocks(codes, tiles)
         if tiles and self.format in ("INT4", "MXFP4"):
             scales = tiles.raw().reshape(tiles.rows, tiles.columns, -1)
         else:
-            scales = self.scales.floats()[..., None].view(np.uint8)
+            scales = self._tile_values()[..., None].view(np.uint8)
         codes = _in_gguf_order(codes) if self.format == "MXFP4" else codes
         return _joined(self._spread(scales, block), codes).reshape(self.rows, -1)
 
@@ -156,7 +163,7 @@ class StoredTensor:
                 values = gguf.dequantize(self._mapped(), gguf.GGMLQuantizationType.NVFP4)
             else:
                 values = _BYTE_VALUES[self.scales.codes][self._mapped()].reshape(self.rows, -1)
-            return values * self._spread(self.scales.floats(), 1)
+            return values * self._spread(self._tile_values(), 1)
         if self.format in INTEGER_TYPES:
             return self._mapped().view(INTEGER_TYPES[self.format]).astype(np.float32)
         values = self.decode(self.raw())
@@ -184,26 +191,42 @@ class StoredTensor:
 
     def _mapped(self) -> NDArray[np.uint8]:
         """Mapped for as long as the array lives."""
-        data = np.memmap(self.path, np.uint8, "r", self.offset, self.extent)
+        data = (self.read or _map)(self.path, self.offset, self.extent)
         if not self.column_step:
             return np.ndarray((self.rows, self.row_bytes), np.uint8, data, 0, (self._row_step, 1))
         item, steps = f"u{self.row_bytes // self.columns}", (self._row_step, self.column_step)
         return np.ndarray((self.rows, self.columns), item, data, 0, steps).copy().view(np.uint8)
 
+    def _tiles(self) -> "StoredTensor | None":
+        """The scales of these rows."""
+        assert self.scales
+        values, height = self.scales.values, self.scales.height
+        stop = -(-(self.first_row + self.rows) // height)
+        return values and values.row_range(self.first_row // height, stop)
+
+    def _tile_values(self) -> NDArray[np.float32]:
+        return tiles.floats() if (tiles := self._tiles()) else np.ones((1, 1), np.float32)
+
     def _nvfp4_blocks(self, codes: NDArray[np.uint8], tiles: "StoredTensor") -> NDArray[np.uint8]:
         assert tiles.factor
-        own = tiles.row_range(self.first_row, self.first_row + self.rows).raw()
         ordered = _in_gguf_order(codes.reshape(self.rows, -1, 8)).reshape(self.rows, -1, 32)
-        blocks = _joined(own.reshape(self.rows, -1, 4), ordered).reshape(*codes.shape[:2], -1)
+        blocks = _joined(tiles.raw().reshape(self.rows, -1, 4), ordered).reshape(
+            *codes.shape[:2], -1
+        )
         factors = np.full((*codes.shape[:2], 1), tiles.factor.floats()).view(np.uint8)
         return _joined(factors, blocks).reshape(self.rows, -1)
 
     def _spread(self, by_tile: NDArray[_T], step: int) -> NDArray[_T]:
-        """From one for each tile, to one for each `step` columns of these rows."""
+        """From one for each of `_tiles`, to one for each `step` columns of these rows."""
         assert self.scales
         if self.scales.width > step:
             by_tile = by_tile.repeat(self.scales.width // step, axis=1)[:, : self.columns // step]
-        return by_tile[(self.first_row + np.arange(self.rows)) // self.scales.height]
+        height = self.scales.height
+        return by_tile[(self.first_row % height + np.arange(self.rows)) // height]
+
+
+def _map(path: Path, offset: int, size: int) -> NDArray[np.uint8]:
+    return np.memmap(path, np.uint8, "r", offset, size)
 
 
 def _joined(*parts: NDArray[np.uint8]) -> NDArray[np.uint8]:

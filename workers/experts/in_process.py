@@ -1,13 +1,13 @@
 """Experts that need no transport."""
 
 from moeray.kernels.ops import Tensor
-from moeray.workers.experts.shard import ExpertShard
+from moeray.workers.experts.paged import Shard
 
 
 class InProcessExperts:
     """An `Experts` that runs on the decoder's own threads."""
 
-    def __init__(self, shard: ExpertShard) -> None:
+    def __init__(self, shard: Shard) -> None:
         self._shard = shard
 
     def submit(self, layer: int, hidden: Tensor, ids: Tensor, weights: Tensor) -> None:

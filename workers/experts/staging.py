@@ -8,8 +8,9 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import partial
 from io import FileIO
 from multiprocessing.connection import Connection, Pipe
 
@@ -19,8 +20,9 @@ from numpy.typing import NDArray
 from moeray.kernels import _native
 from moeray.kernels.matrix import PANEL_ROWS, packed_bytes
 from moeray.workers.errors import ExpertsUnavailable
+from moeray.workers.experts.loader import Expert
 from moeray.workers.experts.packed import PackedExpert
-from moeray.workers.experts.shard import ExpertShard
+from moeray.workers.experts.paged import Shard
 
 STAGE_SECONDS = 30
 
@@ -115,7 +117,7 @@ class Stagers:
 class Stager:
     """A worker's side. The workers' slices land side by side, so they write whole experts."""
 
-    def __init__(self, shard: ExpertShard) -> None:
+    def __init__(self, shard: Shard) -> None:
         self._shard = shard
         self._threads: dict[Descriptor, threading.Thread] = {}  # by ring
 
@@ -134,11 +136,13 @@ class Stager:
         """On the worker's own threads, which take turns between this and computing."""
         threads = self._shard.threads
 
-        def copy() -> None:
-            for source, target in self._pairs(ring, order):
+        def copy(batch: dict[int, Expert]) -> None:
+            for source, target in self._pairs(ring, order, batch):
                 _native.copy(threads, source.view(np.float32), target.view(np.float32))
 
-        threads.run(threads.record(copy))
+        with closing(self._shard.batches(order.layer, order.experts)) as batches:
+            for batch in batches:
+                threads.run(threads.record(partial(copy, batch)))
 
     def _serve(self, ring: NDArray[np.uint8], orders: Connection, replies: Connection) -> None:
         with orders, replies:
@@ -153,14 +157,14 @@ class Stager:
                 log.exception("Experts could not be copied for a GPU")
 
     def _pairs(
-        self, ring: NDArray[np.uint8], order: StageOrder
+        self, ring: NDArray[np.uint8], order: StageOrder, batch: dict[int, Expert]
     ) -> Iterator[tuple[NDArray[np.uint8], NDArray[np.uint8]]]:
         """Sources and targets: some of gate's and up's panels, and a part of each of down's."""
         packed = order.packed
-        for at, expert in enumerate(order.experts):
-            target = ring[order.start + at * packed.nbytes :]
-            first, *matrices = self._shard.slice(order.layer, expert)
-            for part, matrix in zip(packed.parts, matrices, strict=True):
+        for id, matrices in batch.items():
+            target = ring[order.start + order.experts.index(id) * packed.nbytes :]
+            first = self._shard.share.columns(order.layer, id).start
+            for part, matrix in zip(packed.parts, matrices[:3], strict=True):
                 whole = target[part.span].reshape(-1, packed_bytes(part.format, 1, part.columns))
                 if part is packed.parts[-1]:
                     whole = whole[:, packed_bytes(part.format, 1, first) :]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from moeray.workers.errors import ExpertsUnavailable
 from moeray.workers.experts.in_process import InProcessExperts
 from moeray.workers.experts.mailbox import Address, mailbox_for_gpu
-from moeray.workers.experts.shard import ExpertShard
+from moeray.workers.experts.paged import Shard
 from moeray.workers.experts.staging import Line, Stager
 from moeray.workers.models.experts import Experts
 
@@ -52,7 +52,7 @@ class ExpertWorkers:
 
 
 class InProcessWorker(ExpertWorkers):
-    def __init__(self, shard: ExpertShard, for_gpu: bool = False) -> None:
+    def __init__(self, shard: Shard, for_gpu: bool = False) -> None:
         super().__init__(InProcessExperts(shard))
         self._shard, self._stager = shard, Stager(shard)
         self._servers = [mailbox_for_gpu(shard, self.version)] if for_gpu else []
@@ -63,11 +63,11 @@ class InProcessWorker(ExpertWorkers):
 
     @property
     def loaded(self) -> bool:
-        return len(self._shard.held) == self._shard.spec.routing.experts
+        return self._shard.loaded
 
     def finish_loading(self) -> None:
         if not self.loaded:
-            self._shard.hold(range(self._shard.spec.routing.experts))
+            self._shard.load()
 
     def open_line(self, worker: int, line: Line) -> None:
         self._stager.open(line)

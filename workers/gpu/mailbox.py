@@ -21,6 +21,7 @@ FAILURES = {
     1: "holds another version of the placement",
     2: "refused the layer or an expert id",
 }
+UNREADABLE = 3
 
 
 class GpuMailbox:
@@ -57,6 +58,10 @@ class GpuMailbox:
         self.join()
         if status := int(self._failed.item()):
             self._failed.zero_()
+            if status == UNREADABLE:
+                raise OSError(
+                    "An expert could not be read from the disk. The server's log says why."
+                )
             if self._workers.remote:
                 raise ExpertsUnavailable("An expert host is not answering.")
             raise ExpertsUnavailable(f"An expert worker {FAILURES[status]}.")

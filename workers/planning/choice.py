@@ -21,6 +21,7 @@ class Choice:
     cpu_layers: int = 0  # the first ones, although there is a GPU
     long_step: int = 0
     keeps_on_host: bool = True  # as `CardPlan` has it
+    resident: int | None = None  # as `Plan` has it
 
     @property
     def pages(self) -> int:

@@ -94,6 +94,8 @@ class Plan:
     cards: tuple[CardPlan, ...] = ()
     gpu_layers: int = 0  # the last ones, whose experts only a GPU holds
     attention_workers: int = 1
+    resident: int | None = None  # each layer's experts in RAM, if the others stay on the disk
+    disk_rate: float = 0  # in bytes per second, if so
     # In the host's memory, as the planner has counted them:
     attention_bytes: int = 0  # one worker's weights, buffers and slots
     kv_bytes: int = 0  # one worker's pool, whose pages take memory only once they are used
@@ -118,8 +120,12 @@ class Plan:
     def resident_expert_bytes(self) -> int:
         return sum(card.resident_expert_bytes for card in self.cards)
 
+    def disk_share(self, spec: ModelSpec) -> float:
+        """Of the experts of the `host_layers`."""
+        return 0 if self.resident is None else 1 - self.resident / spec.routing.experts
+
     def host_layers(self, spec: ModelSpec) -> range:
-        """Those whose experts are in RAM."""
+        """Those whose experts the CPU computes."""
         return range(spec.dense_layers, spec.layers - self.gpu_layers)
 
     def of_draft(self, draft: ModelSpec) -> "Plan":

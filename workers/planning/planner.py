@@ -1,6 +1,6 @@
 """Choosing the context, the steps and the KV pool, or refusing with the settings that would fit."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from moeray.kernels.kv import KvDtype
@@ -12,6 +12,7 @@ from moeray.workers.machine.memory import available_bytes
 from moeray.workers.models.step import Capacity
 from moeray.workers.planning.cards import cuts
 from moeray.workers.planning.choice import Choice
+from moeray.workers.planning.paging import DiskLimit, filled
 from moeray.workers.planning.plan import CardPlan, Plan
 from moeray.workers.planning.refusals import refusal
 from moeray.workers.planning.sizes import Sizes, largest
@@ -43,18 +44,22 @@ def make_plan(
     expert_workers: int | None = 1,
     attention_workers: int = 1,
     available: int | None = None,
+    resident_experts: int | None = None,
+    disk_rate: Callable[[], float] | None = None,
 ) -> Plan:
     """Memory goes to slots and the context, then to steps, then to more KV and hot experts.
 
     `gpu_bytes` is what each of one worker's cards offers. `hot_experts` is per layer. Without
     `max_context`, the context is the model's limit, or as much of it as fits. Without
-    `cpu_layers`, as few stay on the CPU as the cards' memory allows.
+    `cpu_layers`, as few stay on the CPU as the cards' memory allows. Given a `disk_rate`, experts
+    that do not fit stay on the disk, as do those of a layer beyond `resident_experts`.
     """
     spec = checkpoint.spec
     for flag, value, least, most in (
         ("--max-context", max_context, 1, spec.max_context),
         ("--gpu-layers", gpu_layers, 0, len(spec.expert_layers)),
         ("--hot-experts", hot_experts, 0, spec.routing.experts),
+        ("--resident-experts", resident_experts, 0, spec.routing.experts),
         ("The number of one worker's GPUs", len(gpu_bytes), 0, len(cuts(spec)) - 1),
     ):
         if value is not None and not least <= value <= most:
@@ -89,19 +94,32 @@ def make_plan(
         bool(draft),
         FEWEST_SLOTS,
         cpu_layers or 0,
+        resident=None if resident_experts == spec.routing.experts else resident_experts,
     )
     given = kv_tokens or max_context
     useful, tolerable = (
-        replace(choice, tokens=given or min(each, spec.max_context))
-        for each in (USEFUL_CONTEXT, USEFUL_CONTEXT // 2)
+        given or min(each, spec.max_context) for each in (USEFUL_CONTEXT, USEFUL_CONTEXT // 2)
     )
-    if cpu_layers is None and not (gpu_layers or hot_experts or sizes.fits_on_cards(tolerable)):
-        fewer = (replace(useful, step=CPU_STEPS[0], cpu_layers=at) for at in firsts)
-        choice = next(filter(sizes.fits, fewer), choice)
+
+    def divided(choice: Choice) -> Choice:
+        """Between the CPU and the cards."""
+        on_cards = sizes.fits_on_cards(replace(choice, tokens=tolerable))
+        if cpu_layers is not None or gpu_layers or hot_experts or on_cards:
+            return choice
+        fewer = (replace(choice, tokens=useful, step=CPU_STEPS[0], cpu_layers=at) for at in firsts)
+        return next(filter(sizes.fits, fewer), choice)
+
+    whole, choice, limit = choice, divided(choice), None
     if not sizes.fits(choice):
-        raise refusal(sizes, choice, max_context, kv_tokens)
+        lean = divided(replace(whole, resident=0))
+        if disk_rate and resident_experts is None and sizes.fits(lean):
+            limit = DiskLimit(checkpoint, sizes, lean, disk_rate())
+        if not limit or limit.most < limit.fewest:
+            why = refusal(sizes, choice, max_context, kv_tokens)
+            raise UserError(f"{why} {limit.excuse()}") if limit else why
+        choice = limit.with_room()
     if gpu_bytes and not given:
-        choice = replace(choice, tokens=max(tokens, sizes.most_tokens(choice, useful.tokens)))
+        choice = replace(choice, tokens=max(tokens, sizes.most_tokens(choice, useful)))
     if spec.has_sequence_state:
         choice = replace(choice, slots=_slots(sizes, choice))
     if choice.cpu_layers:
@@ -117,7 +135,9 @@ def make_plan(
         choice = _with_steps(sizes, choice, context, steps, long_steps)
         if kv_tokens is None:
             choice = replace(choice, tokens=_pool_pages(sizes, choice, context) * PAGE_TOKENS)
-        plan = sizes.plan(choice)
+        plan = sizes.plan(filled(sizes, choice) if limit else choice)
+        if disk_rate and plan.resident is not None:
+            plan = replace(plan, disk_rate=disk_rate())
         cards, in_ram = plan.cards, plan.host_layers(spec)
         if hot_experts is None:
             cards = tuple(_filled(card, in_ram, spec.routing.experts) for card in cards)

@@ -13,6 +13,7 @@ from moeray.workers.planning.cards import kept_bytes
 from moeray.workers.planning.costs import AssumedCosts, Costs
 from moeray.workers.planning.demands import Demands
 from moeray.workers.planning.division import CardCosts, ExpertCosts, divide, even_work
+from moeray.workers.planning.paging import stored_expert_bytes
 from moeray.workers.planning.plan import Plan
 
 # docs/full-size.md has the measurements.
@@ -67,6 +68,10 @@ class Rates:
         self._assumed = AssumedCosts(self._needs, speeds.memory, speeds.cpu)
         self._costs = costs or self._assumed
         self._workers = len(plan.expert_bytes) if plan.crossing_bytes else 0
+        self._disk_seconds = 0.0  # for all that is not in RAM
+        if share := plan.disk_share(self._spec):
+            stored = stored_expert_bytes(checkpoint, plan.host_layers(self._spec))
+            self._disk_seconds = share * stored / plan.disk_rate
         self._imbalance = imbalance(checkpoint, max(self._workers, 1))
 
     def decode(self, depth: int) -> Rate:
@@ -94,6 +99,8 @@ class Rates:
         tokens, routing = sum(count for count, _ in spans), self._spec.routing
         parts = [*map(self._on_gpu, self._chunks(spans))] if on_gpu else [self._on_cpu(spans)]
         way = (on_gpu and self._streamed(tokens)) or self._at_workers(tokens)
+        if (reading := self._disk_seconds * self._needs.touched(tokens)) > sum(way.values()):
+            way = {"the disk": reading}  # the experts in RAM are computed meanwhile
         if routing.deferred and tokens == len(spans) and (on_gpu or self._speeds.hosts):
             cause = max(way, key=way.__getitem__)
             way[cause] -= min(

@@ -9,7 +9,8 @@ from moeray.kernels.ops import PAGE_TOKENS
 from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.quantize import Quantize, weight_sizes
 from moeray.workers.experts.mailbox import RELAY_TOKENS
-from moeray.workers.experts.shard import shard_bytes
+from moeray.workers.experts.paged import paged_shard_bytes
+from moeray.workers.experts.parts import ShardSlice
 from moeray.workers.models.buffers import carried_buffers, workspace_bytes
 from moeray.workers.models.mtp import mtp_bytes
 from moeray.workers.models.pages import mtp_hidden_bytes, page_bytes, paged_bytes
@@ -38,7 +39,7 @@ class Sizes:
         self.spec, self.available = checkpoint.spec, available
         self._checkpoint, self._draft, self._expert_workers = checkpoint, draft, expert_workers
         self._cards = CardSizes(checkpoint, gpu_bytes, draft, streams=expert_workers is not None)
-        self._shards = cache(self._shards_of_layer)
+        self._shards = cache(self._slices_of_layer)
         self._weights = cache(self._cpu_weights)
 
     def plan(self, choice: Choice) -> Plan:
@@ -54,11 +55,11 @@ class Sizes:
         )
         plan = Plan(capacity, choice.quantize, cards, choice.gpu_layers, choice.attention_workers)
         own, page = self._beside_cards(plan) if cards else self._on_cpu(plan, choice.drafts)
-        layers = [self._shards(choice.quantize, layer) for layer in plan.host_layers(spec)]
-        shards = tuple(sum(sizes[at] for sizes in layers) for at in range(self._slices))
+        shards = tuple(self._shard(at, plan, choice.resident) for at in range(self._slices))
         slots = choice.attention_workers * (self._expert_workers or 0)
         return replace(
             plan,
+            resident=choice.resident,
             crossing_bytes=slots * self._slot_bytes,
             attention_bytes=own,
             kv_bytes=choice.pages * page,
@@ -94,9 +95,16 @@ class Sizes:
     def _slices(self) -> int:
         return 0 if self._expert_workers is None else self._expert_workers or 1
 
-    def _shards_of_layer(self, quantize: Quantize, layer: int) -> list[int]:
-        count = self._slices
-        return [shard_bytes(self._checkpoint, at, count, quantize, [layer]) for at in range(count)]
+    def _shard(self, index: int, plan: Plan, resident: int | None) -> int:
+        layers = [self._shards(index, plan.quantize, at) for at in plan.host_layers(self.spec)]
+        if resident is None:
+            return sum(total for total, _ in layers)
+        return paged_shard_bytes([most for _, most in layers], resident, self.spec.hidden)
+
+    def _slices_of_layer(self, index: int, quantize: Quantize, layer: int) -> tuple[int, int]:
+        """The bytes of all, and of the largest."""
+        sizes = ShardSlice(self._checkpoint, index, self._slices, quantize).sizes(layer)
+        return sum(sizes), max(sizes)
 
     def _beside_cards(self, plan: Plan) -> tuple[int, int]:
         """What an attention worker takes of the host: once, and for each page."""
@@ -138,7 +146,7 @@ class Sizes:
             return sum(weight_sizes(checkpoint, quantize).values()) + derived
 
         draft = self._draft if drafts else None
-        beside = size(draft) + shard_bytes(draft, 0, 1, quantize) if draft else 0
+        beside = size(draft) + ShardSlice(draft, quantize=quantize).nbytes() if draft else 0
         return size(self._checkpoint) + beside
 
 

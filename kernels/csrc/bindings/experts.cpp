@@ -30,11 +30,60 @@ Slot slot_of(Object memory, const SlotShape& shape) {
   return {bytes.data(), shape};
 }
 
+// A shard whose calls Python answers.
+struct CallingShard {
+  nb::callable answer;
+
+  void compute(Cpu& cpu, int layer, const Routed& in, Rows<float> out) const {
+    require(in.ids.count == in.hidden.count && in.weights.count == in.ids.count &&
+                in.weights.dims == in.ids.dims && out.count == in.hidden.count,
+            "ids, weights and out must have a row for each token");
+    cpu.threads.rest();
+    const nb::gil_scoped_acquire acquired;
+    try {
+      answer(layer, array(in.hidden), array(in.ids), array(in.weights), array(out));
+    } catch (const nb::python_error& error) {
+      const std::string why = nb::str(error.value()).c_str();
+      if (error.matches(PyExc_ValueError)) throw std::invalid_argument(why);
+      throw Unreadable(why);
+    }
+    cpu.threads.rouse();
+  }
+
+  template <class T>
+  static Object array(Rows<T> rows) {
+    nb::ndarray<nb::numpy, T> view(rows.data, {size_t(rows.count), size_t(rows.dims)}, {},
+                                   {rows.stride, 1});
+    return view.cast(nb::rv_policy::reference);
+  }
+};
+
+// The call that it waits for at its end may need Python.
+struct Server {
+  std::optional<SlotServer> running;
+
+  ~Server() {
+    const nb::gil_scoped_release released;
+    running.reset();
+  }
+};
+
 template <class Experts>
-void serve(SlotServer* self, Slot slot, uint32_t placement, Device& device, Experts& experts) {
-  new (self) SlotServer(slot, placement, device, [&](int layer, const Routed& in, Rows<float> out) {
+void serve(Server* self, Slot slot, uint32_t placement, Device& device, Experts& experts) {
+  const auto compute = [&](int layer, const Routed& in, Rows<float> out) {
     experts.compute(device, layer, in, out);
-  });
+  };
+  (new (self) Server)->running.emplace(slot, placement, device, compute);
+}
+
+template <class Experts>
+void compute(const Experts& experts, Device& device, int layer, Object hidden, Object ids,
+             Object weights, Object out) {
+  device.perform(
+      [&experts, layer, self = nb::find(experts)](Cpu& cpu, const Routed& inputs, Rows<float> sum) {
+        experts.compute(cpu, layer, inputs, sum);
+      },
+      routed_of(hidden, ids, weights), rows_of(out));
 }
 
 struct Client : MailboxClient {
@@ -75,7 +124,9 @@ void bind_mailbox(nb::module_& m) {
         slot.header().polled = polled;
         if (polled) slot.ring();
       });
-  nb::class_<SlotServer>(m, "SlotServer")
+  nb::class_<Server>(m, "SlotServer")
+      .def("__init__", &serve<CallingShard>, nb::keep_alive<1, 2>(), nb::keep_alive<1, 4>(),
+           nb::keep_alive<1, 5>())
       .def("__init__", &serve<OwningShard>, nb::keep_alive<1, 2>(), nb::keep_alive<1, 4>(),
            nb::keep_alive<1, 5>())
       .def("__init__", &serve<TcpClient>, nb::keep_alive<1, 2>(), nb::keep_alive<1, 4>(),
@@ -131,13 +182,15 @@ void bind_experts(nb::module_& m) {
              const auto& [calls, pairs, nanoseconds, bytes] = shard.counters();
              return nb::make_tuple(calls.load(), pairs.load(), nanoseconds * 1e-9, bytes.load());
            })
-      .def("compute", [](const OwningShard& shard, Device& device, int layer, Object hidden,
-                         Object ids, Object weights, Object out) {
-        device.perform([&shard, layer, self = nb::find(shard)](
-                           Cpu& cpu, const Routed& inputs,
-                           Rows<float> sum) { shard.compute(cpu, layer, inputs, sum); },
-                       routed_of(hidden, ids, weights), rows_of(out));
-      });
+      .def("compute", compute<OwningShard>);
+  nb::class_<CallingShard>(m, "CallingShard")
+      .def(nb::init<nb::callable>())
+      .def("compute", compute<CallingShard>);
+  m.def("add_weighted",
+        [](Device& d, Object results, Object rows, Object tokens, Object weights, Object out) {
+          d.perform(add_weighted, rows_of<const float>(results), list_of<int32_t>(rows),
+                    list_of<int32_t>(tokens), list_of<float>(weights), rows_of(out));
+        });
   bind_mailbox(m);
   bind_hosts(m);
 }

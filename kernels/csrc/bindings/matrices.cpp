@@ -65,7 +65,8 @@ void set_codebook(nb::handle format, nb::object array) {
                          [shift](uint32_t entry) -> uint16_t { return entry | entry >> shift; });
 }
 
-void pack(Device& device, const std::string& name, nb::object raw, int first, nb::object target) {
+// Without a device, on the calling thread.
+void pack(Device* device, const std::string& name, nb::object raw, int first, nb::object target) {
   const int index = type_named(name);
   require(index >= 0, "there is no reader for this type");
   const Type& type = kTypes[index];
@@ -81,14 +82,17 @@ void pack(Device& device, const std::string& name, nb::object raw, int first, nb
   require(type.interleaved_rows == 1 || source.count == 0 ||
               (source.count % type.interleaved_rows == 0 && source.stride == source.dims),
           "interleaved rows must come together");
-  const std::function<void()> work = [&] {
-    device.threads.run(matrix.panels(), [&](int panel) {
-      const int row = panel * kPanelRows, count = std::min(kPanelRows, matrix.rows - row);
-      pack_panel({source[row], count, source.dims, source.stride}, first, matrix.columns,
-                 panels[panel]);
-    });
+  const auto task = [&](int panel) {
+    const int row = panel * kPanelRows, count = std::min(kPanelRows, matrix.rows - row);
+    pack_panel({source[row], count, source.dims, source.stride}, first, matrix.columns,
+               panels[panel]);
   };
-  device.run({&work, 1});
+  if (device) {
+    const std::function<void()> work = [&] { device->threads.run(matrix.panels(), task); };
+    return device->run({&work, 1});
+  }
+  const nb::gil_scoped_release released;
+  for (int panel = 0; panel < matrix.panels(); ++panel) task(panel);
 }
 
 void unpack(nb::object packed, nb::object floats) {
@@ -141,7 +145,7 @@ void bind_matrices(nb::module_& m) {
   m.attr("FORMATS") = formats;
   m.attr("TYPES") = types;
   m.def("set_codebook", set_codebook);
-  m.def("pack", pack);
+  m.def("pack", pack, nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg());
   m.def("unpack", unpack);
 }
 

@@ -10,7 +10,8 @@
 //   codes    For each 32 columns, a plane of low bits and then one of high bits. Either may be
 //            absent.
 //   indices  If the layout has `Entries`: for each 32 indices, planes of their bits from the lowest
-//            on, each the widest that the bits left can fill. An index gives `entry_columns` values.
+//            on, each the widest that the bits left can fill. An index gives `entry_columns`
+//            values.
 //   subs     Scales and minimums of the block's groups, as `Subs` says.
 //   shifts   [32 rows] u16, if `shift`. Bit g adds `shift` to the values of group g.
 //   d        [32 rows] of `d_kind`.

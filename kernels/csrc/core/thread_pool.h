@@ -72,8 +72,8 @@ class ThreadPool {
   // Keeps the calling thread on the thread pool's first CPU while it lives.
   class Pin {
    public:
-    explicit Pin(const ThreadPool& threads) { resume(threads); }
-    ~Pin() { leave(); }
+    explicit Pin(const ThreadPool& threads) : outer_(before_) { resume(threads); }
+    ~Pin() { leave(), before_ = outer_; }
 
     // For a while, so that threads which the caller starts do not inherit its one CPU.
     static void leave();
@@ -81,6 +81,7 @@ class ThreadPool {
 
    private:
     static inline thread_local cpu_set_t before_;
+    cpu_set_t outer_;  // of the pin that this one is within
   };
 
  private:

@@ -22,7 +22,8 @@ template <Arithmetic A>
 MOERAY_INLINE void quantize_block(const float* x, int index, Quantized<A>& out) {
   // As integers, sizes order as they do as floats, and a NaN wins, so it reaches the result.
   I largest = {};
-  for (int i = 0; i < A.token_block(); i += kLanes) largest = larger(largest, load<I>(x + i) & INT32_MAX);
+  for (int i = 0; i < A.token_block(); i += kLanes)
+    largest = larger(largest, load<I>(x + i) & INT32_MAX);
   const float size = __builtin_bit_cast(float, lane_max(largest)), scale = size / 127;
   const bool usable = size > 1e-30f && size <= __FLT_MAX__;
   const F inverse = splat(usable ? 127 / size : 0.f);
@@ -48,7 +49,8 @@ template <Arithmetic A>
 void quantize(const float* x, int columns, int token, int tokens, std::byte* group) {
   auto* out = reinterpret_cast<Quantized<A>*>(group) + token;
   for (unsigned first = 0; first < unsigned(columns); first += A.token_block()) {
-    quantize_block<A>(x + first, first % kStretch / A.token_block(), out[first / kStretch * tokens]);
+    quantize_block<A>(x + first, first % kStretch / A.token_block(),
+                      out[first / kStretch * tokens]);
   }
 }
 

@@ -10,7 +10,8 @@ struct Packed {
   MOERAY_INLINE void fill(const Packed& source, unsigned) { *this = source; }
 
   MOERAY_INLINE I values(unsigned chunk, int quad, int strip) const {
-    const I plain = values_of<Format>(block(chunk) + 4 * kLanes * strip, chunk % (L.block / 32), quad);
+    const I plain =
+        values_of<Format>(block(chunk) + 4 * kLanes * strip, chunk % (L.block / 32), quad);
     if (!L.shift) return plain;
     const U shifts = U(widen<uint16_t>(stretch + L.shifts_at() + 2 * kLanes * strip));
     const int group = chunk * (32 / L.group) + 4 * quad / L.group;

@@ -16,7 +16,8 @@ MOERAY_INLINE void sum_run(const Source& w, unsigned chunk, int first, int run, 
     MOERAY_UNROLL
     for (int t = 0; t < Tokens; ++t) {
       const I four = splat(load<int32_t>(x[t].values + size_t{chunk} * 32 + 4 * quad));
-      const int32_t& term = x[t].terms[size_t{chunk} * (32 / kTermColumns<A>) + first / kTermColumns<A>];
+      const int32_t& term =
+          x[t].terms[size_t{chunk} * (32 / kTermColumns<A>)+first / kTermColumns<A>];
       MOERAY_UNROLL
       for (int s = 0; s < Strips; ++s) {
         sums[t][s] = D::add(quad == first / 4 ? D::begin(term) : sums[t][s], weights[s], four);
@@ -92,8 +93,8 @@ template <Arithmetic A, int Tokens, class Source>
   shared.at = ahead.at;
 }
 
-// Calls serve.operator()<Tokens>(weights, chunks, x, out, ahead) for each stretch and tile of at most
-// `Most` tokens. `Held` holds a stretch while its tiles read it.
+// Calls serve.operator()<Tokens>(weights, chunks, x, out, ahead) for each stretch and tile of at
+// most `Most` tokens. `Held` holds a stretch while its tiles read it.
 template <int Format, int Most, class Held, class Serve>
 MOERAY_INLINE void for_each_tile(const uint8_t* panel, int columns, const std::byte* group,
                                  int tokens, PanelRow* out, Serve serve) {
@@ -131,7 +132,8 @@ void multiply_integers(const uint8_t* panel, int columns, const std::byte* group
   constexpr int unstaged_tiles = L.index_bits ? 1 : 2;  // more repay staging
   const auto integers = []<int Tokens>(auto&&... all) { integer_tiles<A, Tokens>(all...); };
   if (tokens <= unstaged_tiles * kIntegerTokens)
-    return for_each_tile<Format, kIntegerTokens, Packed<Format>>(panel, columns, group, tokens, out, integers);
+    return for_each_tile<Format, kIntegerTokens, Packed<Format>>(panel, columns, group, tokens, out,
+                                                                 integers);
 #ifdef MOERAY_WIDENS_BYTES
   if constexpr (A.zero == 128) {
     const auto widened = []<int Tokens>(auto&&... all) { widened_tiles<A, Tokens>(all...); };

@@ -22,7 +22,8 @@ struct Widened {
         I bytes[8];
         Words scales[32 / A.group];
         MOERAY_UNROLL
-        for (int quad = 0; quad < 8; ++quad) bytes[quad] = source.weights(chunk, quad, strip).centred;
+        for (int quad = 0; quad < 8; ++quad)
+          bytes[quad] = source.weights(chunk, quad, strip).centred;
         for (int i = 0; i < 32 / A.group; ++i) {
           scales[i] = Words{} + 1;
           if constexpr (A.has_subs())

@@ -121,6 +121,8 @@ Status SlotServer::answer() {
     return Status::kBadRequest;
   } catch (const Unavailable&) {
     return Status::kWrongPlacement;
+  } catch (const Unreadable&) {
+    return Status::kUnreadable;
   }
   return Status::kDone;
 }
@@ -214,6 +216,8 @@ void MailboxClient::await(const Peer& peer, Clock::time_point began,
   if (header.status == Status::kWrongPlacement) {
     throw Unavailable("An expert worker holds another version of the placement.");
   }
+  if (header.status == Status::kUnreadable)
+    throw Unreadable("An expert could not be read from the disk. The server's log says why.");
   require(header.status == Status::kDone, "an expert worker refused the layer or an expert id");
 }
 

@@ -24,7 +24,7 @@
 
 namespace moeray {
 
-enum class Status : uint32_t { kDone, kWrongPlacement, kBadRequest };
+enum class Status : uint32_t { kDone, kWrongPlacement, kBadRequest, kUnreadable };
 
 struct SlotHeader {
   alignas(128) std::atomic<uint32_t> sequence;  // byte 0

@@ -259,6 +259,28 @@ void Shard::compute(Cpu& cpu, int layer, const Routed& inputs, Rows<float> out) 
   counters_.nanoseconds += (std::chrono::steady_clock::now() - began) / std::chrono::nanoseconds(1);
 }
 
+void add_weighted(Cpu& cpu, Rows<float> results, std::span<const int32_t> rows,
+                  std::span<const int32_t> tokens, std::span<const float> weights,
+                  Rows<float> out) {
+  require(rows.size() == tokens.size() && rows.size() == weights.size() &&
+              results.dims == out.dims && out.dims % kPanelRows == 0,
+          "each row needs a token and a weight, and out's width");
+  for (size_t i = 0; i < rows.size(); ++i) {
+    require(rows[i] >= 0 && rows[i] < results.count && tokens[i] >= 0 && tokens[i] < out.count,
+            "a row or a token is out of range");
+  }
+  constexpr int step = 4 * kPanelRows;
+  cpu.threads.run_light(ceil_div(out.dims, step), rows.size() * step, [&](int task) {
+    for (size_t i = 0; i < rows.size(); ++i) {
+      for (int at = task * step; at < std::min(out.dims, (task + 1) * step); at += kPanelRows) {
+        float* target = out[tokens[i]] + at;
+        const auto* row = reinterpret_cast<const PanelRow*>(results[rows[i]] + at);
+        cpu.kernels.accumulate(row, &weights[i], 1, &target);
+      }
+    }
+  });
+}
+
 void mlp(Cpu& cpu, const Expert& expert, Activation activation, Rows<float> x, Rows<float> out) {
   expert.check(x.dims);
   if (x.count <= kSlicedTokens && expert.gate.panels() < cpu.splitting_threads() / 2)

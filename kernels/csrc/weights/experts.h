@@ -34,6 +34,11 @@ struct Unavailable : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// An expert could not be read from the checkpoint. Its requests fail.
+struct Unreadable : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
 // One expert worker's share of the model. Any thread may call it.
 class Shard {
  public:
@@ -67,6 +72,10 @@ class Shard {
   std::shared_ptr<const Layers> layers_;
   mutable Counters counters_;
 };
+
+// out[tokens[i]] += weights[i] * results[rows[i]], in that order, rounded as a Shard rounds it.
+void add_weighted(Cpu& cpu, Rows<float> results, std::span<const int32_t> rows,
+                  std::span<const int32_t> tokens, std::span<const float> weights, Rows<float> out);
 
 // out = down(activation(gate(x), up(x)))
 void mlp(Cpu& cpu, const Expert& expert, Activation activation, Rows<float> x, Rows<float> out);

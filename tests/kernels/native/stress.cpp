@@ -39,14 +39,15 @@ Matrix random_matrix(int format) {
   static std::deque<Scratch> memory;
   const Format& f = kFormats[format];
   const int type = type_named(f.name);
-  const int row_bytes = kTypes[type].row_scale_bytes + kWidth / f.layout.block * kTypes[type].block_bytes;
+  const int row_bytes =
+      kTypes[type].row_scale_bytes + kWidth / f.layout.block * kTypes[type].block_bytes;
   const size_t panel_bytes = f.layout.panel_bytes(kWidth);
   auto* panels = memory.emplace_back().take<uint8_t>(kWidth / kPanelRows * panel_bytes);
   std::vector<uint8_t> raw(kPanelRows * row_bytes);
   for (int panel = 0; panel < kWidth / kPanelRows; ++panel) {
     for (uint8_t& byte : raw) byte = (random_bits() & 0b1011'1111) | 0b0011'1000;
     packer(type, format)({raw.data(), kPanelRows, row_bytes, row_bytes}, 0, kWidth,
-                           panels + panel * panel_bytes);
+                         panels + panel * panel_bytes);
   }
   return {panels, format, kWidth, kWidth};
 }

@@ -13,7 +13,8 @@ from moeray.workers.checkpoints import convoy
 from moeray.workers.checkpoints.convoy import Convoy
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.engine.store import fingerprint
-from moeray.workers.experts import shard
+from moeray.workers.experts import loader, shard
+from moeray.workers.experts.parts import ShardSlice
 from tests.kernels.cases import CPUS
 
 PAGE, LEAD, WORKERS = 512, 64 << 10, 4
@@ -50,7 +51,7 @@ def test_readers_that_start_apart_read_each_byte_once(models, gguf, tmp_path, mo
     monkeypatch.setattr(convoy, "FOLIO_BYTES", PAGE)
     monkeypatch.setattr(convoy, "WAIT_SECONDS", 0.001)
     monkeypatch.setattr(fingerprint, "PIECE_BYTES", LEAD // 4)
-    for module in (convoy, shard):
+    for module in (convoy, loader):
         monkeypatch.setattr(module, "advise", cache.advise)
     processes = []
     for _ in range(WORKERS + 1):
@@ -77,6 +78,6 @@ def test_readers_that_start_apart_read_each_byte_once(models, gguf, tmp_path, mo
     with ThreadPoolExecutor(WORKERS) as threads:
         list(threads.map(load, range(WORKERS)))
     assert seed.result(60) == alone
-    size, experts = sum(s.size for s in checkpoint.stamps), shard.shard_bytes(checkpoint, 0, 1)
+    size, experts = sum(s.size for s in checkpoint.stamps), ShardSlice(checkpoint).nbytes()
     assert cache.read == pytest.approx(size, rel=0.01)
     assert cache.most < size - experts / 2 and cache.size < size - 0.9 * experts

@@ -12,7 +12,8 @@ from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.checkpoints.stored import StoredTensor
 from moeray.workers.errors import ExpertsUnavailable
 from moeray.workers.experts.in_process import InProcessExperts
-from moeray.workers.experts.shard import ExpertShard, expert_bytes, shard_bytes
+from moeray.workers.experts.parts import ShardSlice
+from moeray.workers.experts.shard import ExpertShard, expert_bytes
 from moeray.workers.experts.slices import expert_slice
 from tests.workers.experts.calls import CPUS, answer, request
 
@@ -31,7 +32,7 @@ def ask(shard, *experts):
 
 
 def mapping_of(shard, expert):
-    memory = shard.slice(shard.layers[0], expert)[1].panels
+    memory = next(shard.batches(shard.layers[0], [expert]))[expert][0].panels
     while isinstance(memory, np.ndarray):
         memory = memory.base
     return weakref.ref(memory.obj)
@@ -113,5 +114,5 @@ def test_counters_and_sizes_add_up_over_slices(checkpoint, quantize):
     assert all(c["expert_seconds"] > 0 for c in counters)
     read = sum(c["expert_bytes"] for c in counters)
     assert read == 3 * expert_bytes(checkpoint, quantize, [layer])
-    held = sum(shard_bytes(checkpoint, i, count, quantize) for i in range(count))
+    held = sum(ShardSlice(checkpoint, i, count, quantize).nbytes() for i in range(count))
     assert held == checkpoint.spec.routing.experts * expert_bytes(checkpoint, quantize)

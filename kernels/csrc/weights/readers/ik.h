@@ -93,7 +93,8 @@ inline void iq5_ks(const uint8_t* s, Block& b) {
   high_bits(s + 136, b.codes, 4);
 }
 
-// IQ4_KS, with a group's byte in the last bits of its eight words. Their other bits are a Gray code.
+// IQ4_KS, with a group's byte in the last bits of its eight words. Their other bits are a Gray
+// code.
 inline void iq4_kss(const uint8_t* s, Block& b) {
   uint8_t plain[136] = {};
   for (int i = 0; i < 64; ++i) {

@@ -1,0 +1,102 @@
+"""What one worker holds of an expert's stored matrices."""
+
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moeray.kernels.cpu import ThreadPool
+from moeray.kernels.matrix import TYPES, Matrix, pack, packed_bytes
+from moeray.workers.checkpoints.checkpoint import Checkpoint
+from moeray.workers.checkpoints.quantize import Quantize, packed_format
+from moeray.workers.checkpoints.stored import StoredTensor
+from moeray.workers.experts.packed import PART_NAMES
+from moeray.workers.experts.slices import expert_slice
+from moeray.workers.spec import ModelSpec
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    """Some rows of a stored matrix, or some columns."""
+
+    stored: StoredTensor
+    first_column: int
+    columns: int
+    format: str
+
+    @property
+    def nbytes(self) -> int:
+        return packed_bytes(self.format, self.stored.rows, self.columns)
+
+    @property
+    def stored_bytes(self) -> int:
+        return self.stored.nbytes * self.columns // self.stored.columns
+
+    def raw(self) -> NDArray[np.uint8]:
+        """Its whole rows."""
+        if not self.stored.rows:
+            return np.empty((0, TYPES[self.stored.format].row_bytes(self.columns)), np.uint8)
+        return self.stored.raw()
+
+    def pack(
+        self, raw: NDArray[np.uint8], memory: NDArray[np.uint8], threads: ThreadPool | None = None
+    ) -> Matrix:
+        type, first = self.stored.format, self.first_column
+        return pack(
+            type, raw, self.columns, threads, first_column=first, to=self.format, memory=memory
+        )
+
+
+@dataclass(frozen=True)
+class ShardSlice:
+    """Slice `index` of `count`, of every expert."""
+
+    checkpoint: Checkpoint
+    index: int = 0
+    count: int = 1
+    quantize: Quantize = None
+
+    @property
+    def spec(self) -> ModelSpec:
+        return self.checkpoint.spec
+
+    def columns(self, layer: int, expert: int) -> range:
+        """Of the intermediate dimension."""
+        down = self.checkpoint.tensors[f"blk.{layer}.ffn_down_exps.{expert}"]
+        return expert_slice(down, expert, self.index, self.count)
+
+    def parts(self, layer: int, expert: int) -> list[Part]:
+        """Its gate, up and down."""
+        own, (*cut, down) = self.columns(layer, expert), self._stored(layer, expert)
+        views = [(each.row_range(own.start, own.stop), 0, each.columns) for each in cut]
+        views.append((down, own.start, len(own)))
+        return [Part(*view, packed_format(view[0], self.quantize)) for view in views]
+
+    def placed(
+        self, layer: int, expert: int, place: NDArray[np.uint8]
+    ) -> Iterator[tuple[Part, NDArray[np.uint8]]]:
+        """Each part with its memory."""
+        for part in self.parts(layer, expert):
+            yield part, place[: (size := part.nbytes)]
+            place = place[size:]
+
+    def sizes(self, layer: int, experts: Iterable[int] | None = None) -> list[int]:
+        """Packed, of each of `experts`, or of all."""
+        known: dict[object, int] = {}  # the slices repeat
+        sizes = []
+        for expert in range(self.spec.routing.experts) if experts is None else experts:
+            kind = expert % self.count, *(each.format for each in self._stored(layer, expert))
+            if kind not in known:
+                known[kind] = sum(part.nbytes for part in self.parts(layer, expert))
+            sizes.append(known[kind])
+        return sizes
+
+    def nbytes(
+        self, layers: Iterable[int] | None = None, experts: Collection[int] | None = None
+    ) -> int:
+        layers = self.spec.expert_layers if layers is None else layers
+        return sum(sum(self.sizes(layer, experts)) for layer in layers)
+
+    def _stored(self, layer: int, expert: int) -> list[StoredTensor]:
+        return [self.checkpoint.tensors[f"blk.{layer}.{name}.{expert}"] for name in PART_NAMES]
