@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from moeray.workers.errors import UserError
-from moeray.workers.spec import Routing
 
 if TYPE_CHECKING:  # every command imports this file, and few need NumPy
     from moeray.workers.checkpoints.checkpoint import Checkpoint
+    from moeray.workers.spec import Routing
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Trades:
         spec = replace(checkpoint.spec, routing=self._reroute(checkpoint.spec.routing))
         return replace(checkpoint, spec=spec)
 
-    def _reroute(self, trained: Routing) -> Routing:
+    def _reroute(self, trained: "Routing") -> "Routing":
         active = self.experts_per_token or trained.active
         if trained.token_layers and active != trained.active:
             raise UserError(
@@ -50,7 +50,7 @@ class Trades:
         return replace(trained, active=active, scale=scale, deferred=self.deferred_experts)
 
 
-def differences(trained: Routing, traded: Routing) -> list[str]:
+def differences(trained: "Routing", traded: "Routing") -> list[str]:
     changes = {
         "active": f"{traded.active} experts per token, not {trained.active}",
         "scale": f"an expert scale of {traded.scale:g}, not {trained.scale:g}",

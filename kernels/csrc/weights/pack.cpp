@@ -4,6 +4,7 @@
 #include <array>
 #include <utility>
 
+#include "weights/panels.h"
 #include "weights/types.h"
 
 namespace moeray {
@@ -12,72 +13,6 @@ uint32_t codebooks[kFormatCount][kCodebookEntries];
 alignas(64) uint16_t folded_codebooks[kFormatCount][kCodebookEntries];
 
 namespace {
-
-// One row's share of a plane, from `Width` bits at `shift` of 32 bytes.
-template <int Width>
-void write_plane(const uint8_t* fields, int shift, uint8_t* row) {
-  constexpr uint32_t mask = 0x01010101u * ((1 << Width) - 1);
-  for (int word = 0; word < Width; ++word) {
-    uint32_t bits = 0;
-    for (int i = 0; i * Width < 8; ++i) {
-      bits |= (read<uint32_t>(fields + 4 * (word * 8 / Width + i)) >> shift & mask) << i * Width;
-    }
-    write(row + word * kVectorBytes, bits);
-  }
-}
-
-// The planes of 32 indices, from this bit on.
-template <Layout L, int Bit = 0>
-void write_indices(const uint16_t* indices, uint8_t* row) {
-  if constexpr (Bit < L.index_bits) {
-    uint8_t fields[32];
-    for (int i = 0; i < 32; ++i) fields[i] = indices[i] >> Bit;
-    write_plane<L.plane_bits(Bit)>(fields, 0, row + Bit * kVectorBytes);
-    write_indices<L, Bit + L.plane_bits(Bit)>(indices, row);
-  }
-}
-
-template <Layout L>
-void write_block(const Block& b, int row, uint8_t* out) {
-  for (int chunk = 0; chunk < L.block / 32; ++chunk) {
-    const uint8_t* codes = b.codes + 32 * chunk;
-    uint8_t* low = out + chunk * L.bits() * kVectorBytes + 4 * row;
-    if constexpr (L.low_bits > 0) write_plane<L.low_bits>(codes, 0, low);
-    if constexpr (L.high_bits > 0) {
-      write_plane<L.high_bits>(codes, L.low_bits, low + L.low_bits * kVectorBytes);
-    }
-  }
-  for (int i = 0; L.index_bits && i < L.block / L.entry_columns / 32; ++i) {
-    uint8_t* planes = out + L.indices_at() + i * L.index_bits * kVectorBytes;
-    write_indices<L>(b.indices + 32 * i, planes + 4 * row);
-  }
-  uint8_t* subs = out + L.subs_at() + row;
-  for (int g = 0; g < L.groups(); ++g) {
-    if (L.subs == Subs::kNibbles) subs[g * kPanelRows] = b.scales[g] | b.mins[g] << 4;
-    if (L.subs == Subs::kIndexed && g % 2)
-      subs[g / 2 * kPanelRows] = b.scales[g - 1] | b.scales[g] << 4;
-    if (L.subs == Subs::kBytes || L.subs == Subs::kFloat8) subs[g * kPanelRows] = b.scales[g];
-    if (L.subs == Subs::kBytes && L.has_min) subs[(L.groups() + g) * kPanelRows] = b.mins[g];
-  }
-  if (L.shift) write(out + L.shifts_at() + 2 * row, b.shifts);
-  std::memcpy(out + L.d_at() + L.d_bytes() * row, &b.d, L.d_bytes());
-  if (L.has_min) write(out + L.d_at() + 2 * (kPanelRows + row), b.dmin);
-}
-
-template <Layout L>
-void write_floats(const uint8_t* source, int row, uint8_t* out) {
-  if constexpr (L.kind == Kind::kFP8) {
-    // The loops would read a NaN's code as 480, so its block's scale carries it.
-    const auto is_nan = [](uint8_t code) { return (code & 0x7f) == 0x7f; };
-    const bool broken = std::count_if(source + 4, source + 4 + L.block, is_nan);
-    write(out + L.d_at() + 4 * row, broken ? NAN : read<float>(source));
-    source += 4;
-  }
-  constexpr int unit = L.kind == Kind::kBF16 ? 4 : L.bits() / 8;
-  for (int i = 0; i < L.block * L.bits() / 8 / unit; ++i) {
-    std::memcpy(out + (i * kPanelRows + row) * unit, source + i * unit, unit);
-  }
-}
 
 template <Kind From, Layout To>
 void quantize(const uint8_t* source, Block& b) {
@@ -94,44 +29,81 @@ void quantize(const uint8_t* source, Block& b) {
   }
 }
 
+// A panel's rows are too many for the CPU to prefetch, so the next panel's are asked for, in order.
+template <int From>
+class NextPanel {
+ public:
+  NextPanel(Rows<const uint8_t> source, int first, int columns)
+      : step_(source.stride * T.interleaved_rows),
+        bytes_(bytes_of(columns)),
+        rows_(uintptr_t(source.data) + kPanelRows * source.stride + bytes_of(first)) {}
+
+  // For each row's block.
+  void pull() {
+    for (int i = 0; i < T.block_bytes; i += 64)
+      __builtin_prefetch(reinterpret_cast<void*>(rows_ + at_ + i), 0, 2);
+    if ((at_ += T.block_bytes) >= bytes_) at_ = 0, rows_ += step_;
+  }
+
+ private:
+  static constexpr Type T = kTypes[From];
+
+  static size_t bytes_of(size_t columns) {
+    constexpr int block = T.layout().block;
+    return columns / block * T.block_bytes * T.interleaved_rows;
+  }
+
+  size_t step_, bytes_, rows_, at_ = 0;
+};
+
 template <int From, int To>
-void pack_block(Rows<const uint8_t> source, int row, size_t index, uint8_t* out) {
+[[gnu::flatten]] void pack_integers(Rows<const uint8_t> source, int first, int columns,
+                                    uint8_t* panel) {
   constexpr Type T = kTypes[From];
   constexpr Layout L = kFormats[To].layout;
-  constexpr bool lossless = format_named(T.format) == To;
-  const int within = row % T.interleaved_rows;
-  const uint8_t* scales = source[row - within];
-  const uint8_t* stored = scales + T.interleaved_rows * (T.row_scale_bytes + index * T.block_bytes);
-  if constexpr (L.kind == Kind::kInteger) {
-    Block block;
-    std::memcpy(&block.d, scales + within * T.row_scale_bytes, T.row_scale_bytes);
-    if constexpr (!lossless) {
-      quantize<T.layout().kind, L>(stored, block);
-    } else if constexpr (T.interleaved_rows > 1) {
-      T.read_interleaved({stored, within, T.interleaved_rows}, block);
-    } else {
-      T.read(stored, block);
+  constexpr int together = T.interleaved_rows, share = L.block_bytes() / kPanelRows;
+  Block blocks[kPanelRows] = {};
+  NextPanel<From> ahead(source, first, columns);
+  for (size_t index = first / L.block; index < size_t(first + columns) / L.block; ++index) {
+    for (int row = 0; row < source.count; ++row) {
+      const uint8_t* scales = source[row - row % together];
+      const uint8_t* stored = scales + together * (T.row_scale_bytes + index * T.block_bytes);
+      ahead.pull();
+      for (int i = 0; i < share; i += 64) __builtin_prefetch(panel + row * share + i, 1);
+      Block& block = blocks[row];
+      std::memcpy(&block.d, scales + row % together * T.row_scale_bytes, T.row_scale_bytes);
+      if constexpr (format_named(T.format) != To) {
+        quantize<T.layout().kind, L>(stored, block);
+      } else if constexpr (together > 1) {
+        T.read_interleaved({stored, row % together, together}, block);
+      } else {
+        T.read(stored, block);
+      }
     }
-    write_block<L>(block, row, out);
-  } else if constexpr (lossless) {
-    write_floats<L>(stored, row, out);
-  } else {
-    uint16_t rounded[32];
-    for (int i = 0; i < 32; ++i) {
-      const float value = float_at(Kind::kF32, stored, i);
-      rounded[i] = L.kind == Kind::kF16 ? to_half(value) : to_bf16(value);
-    }
-    write_floats<L>(reinterpret_cast<const uint8_t*>(rounded), row, out);
+    write_integers<L>(blocks, std::exchange(panel, panel + L.block_bytes()));
   }
 }
 
 template <int From, int To>
-void pack_panel(Rows<const uint8_t> source, int first, int columns, uint8_t* panel) {
+void pack_floats(Rows<const uint8_t> source, int first, int columns, uint8_t* panel) {
+  constexpr Type T = kTypes[From];
   constexpr Layout L = kFormats[To].layout;
-  if (source.count < kPanelRows) std::memset(panel, 0, L.panel_bytes(columns));
-  for (int index = first / L.block; index < (first + columns) / L.block; ++index) {
-    for (int row = 0; row < source.count; ++row) pack_block<From, To>(source, row, index, panel);
-    panel += L.block_bytes();
+  static constexpr uint8_t zeros[T.block_bytes] = {};
+  NextPanel<From> ahead(source, first, columns);
+  for (size_t index = first / L.block; index < size_t(first + columns) / L.block; ++index) {
+    const uint8_t* rows[kPanelRows];
+    uint16_t rounded[kPanelRows][32];
+    for (int row = 0; row < kPanelRows; ++row) {
+      ahead.pull();
+      rows[row] = row < source.count ? source[row] + index * T.block_bytes : zeros;
+      if constexpr (format_named(T.format) == To) continue;
+      for (int i = 0; i < 32; ++i) {
+        const float value = float_at(Kind::kF32, rows[row], i);
+        rounded[row][i] = L.kind == Kind::kF16 ? to_half(value) : to_bf16(value);
+      }
+      rows[row] = reinterpret_cast<const uint8_t*>(rounded[row]);
+    }
+    write_floats<L>(rows, std::exchange(panel, panel + L.block_bytes()));
   }
 }
 
@@ -141,15 +113,19 @@ Packer packer_from(int format) {
   constexpr int own = format_named(kTypes[From].format), q8 = format_named("Q8_0"),
                 q4 = format_named("Q4_0"), f16 = format_named("F16");
   if constexpr (name == "F32" || name == "F16" || name == "BF16") {
-    if (format == q8) return pack_panel<From, q8>;
-    if (format == q4) return pack_panel<From, q4>;
+    if (format == q8) return pack_integers<From, q8>;
+    if (format == q4) return pack_integers<From, q4>;
   }
   if constexpr (name == "F32") {
-    if (format == f16) return pack_panel<From, f16>;
-    if (format == kBF16Format) return pack_panel<From, kBF16Format>;
+    if (format == f16) return pack_floats<From, f16>;
+    if (format == kBF16Format) return pack_floats<From, kBF16Format>;
   }
   require(format == own, "only floats can be converted: to Q8_0 or Q4_0, or from 32 to 16 bits");
-  return pack_panel<From, own>;
+  if constexpr (kFormats[own].layout.kind == Kind::kInteger) {
+    return pack_integers<From, own>;
+  } else {
+    return pack_floats<From, own>;
+  }
 }
 
 }  // namespace

@@ -22,8 +22,8 @@ inline void six_bit_subs(const uint8_t* s, Block& b) {
 
 // The eighth sign is stored as the parity of the other seven.
 inline void seven_signs(unsigned bits, uint8_t* codes) {
-  bits &= 127;
-  write(codes, spread(bits | (std::popcount(bits) & 1) << 7));
+  const uint64_t seven = spread(bits & 127);
+  write(codes, seven | (seven * kEachByte & uint64_t{1} << 56));
 }
 
 inline void signs_and_scale(uint32_t word, int group, Block& b) {
