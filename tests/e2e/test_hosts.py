@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
@@ -123,14 +124,17 @@ def test_other_settings_and_a_refusal_keep_the_experts(cluster, models):
 
 def test_a_new_model_loads_once_the_old_one_has_gone(cluster, models):
     before = cluster.pids()
-    with cluster.complete([5], 4000, stream=True) as lingering:
+
+    def new_expert():
+        worker = cluster.workers().get("expert-0")
+        return worker if worker and worker["pid"] not in (None, before["expert-0"]) else {}
+
+    with cluster.complete([5], 4000, stream=True) as lingering, ThreadPoolExecutor(1) as reader:
         next(lingering)
         one_machine(cluster, model=str(models.folder("v2")))
-        while (new := cluster.workers().get("expert-0", {})).get("pid") in (
-            None,
-            before["expert-0"],
-        ) or not new["progress"]:
-            time.sleep(0.05)
+        eventually(new_expert, PATIENCE)
+        reader.submit(list, lingering)  # or a full socket would keep the old workers to the last
+        eventually(lambda: new_expert().get("progress"), PATIENCE)
         assert not any(map(is_alive, (before["expert-0"], before["attention-0"])))
     assert replaced(cluster, before) == before.keys()
     assert_serves_right(cluster, models.reference("v2"))
