@@ -10,7 +10,8 @@ from typing import Any
 from moeray.cluster.api.listener import listen
 from moeray.cluster.bench.client import Client
 from moeray.cluster.bench.suite import HEADING, Ceilings, Suite
-from moeray.cluster.embedded.launcher import host
+from moeray.cluster.embedded.hosting import host
+from moeray.cluster.embedded.process import EmbeddedRay
 from moeray.cluster.planning.config import ServerConfig, prepare
 from moeray.cluster.settings import Settings
 from moeray.kernels.ceilings import ceilings
@@ -41,8 +42,9 @@ def run(settings: Settings, suite: Suite, json_path: Path | None) -> None:
             report["results"].append(asdict(row))
             _write(report, json_path)
 
-    if not host(config, lambda url: Background("bench").submit(partial(measure, url))):
-        sys.exit("The benchmark was interrupted.")
+    with EmbeddedRay() as ray:
+        if not host(config, ray, lambda url: Background("bench").submit(partial(measure, url))):
+            sys.exit("The benchmark was interrupted.")
 
 
 def _private(settings: Settings) -> Settings:

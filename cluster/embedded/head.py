@@ -1,11 +1,12 @@
-"""The process that owns the embedded Ray. A line on its standard input makes the server drain,
-and the end of that input stops it.
+"""The process that owns the embedded Ray. A first line on its standard input starts it, a later
+one makes the server drain, and the end of that input stops it.
 
 It is apart from the launcher because Ray reads its settings from the environment on import,
 takes over signals, and leaves the terminal's process group, where Ctrl-C would not reach it.
 """
 
 import contextlib
+import gc
 import pickle
 import select
 import shutil
@@ -21,6 +22,7 @@ from ray.cluster_utils import Cluster
 
 from moeray.cluster.application import assemble
 from moeray.cluster.channels.peer import Unreachable, call_replica
+from moeray.cluster.embedded import fork_server
 from moeray.cluster.embedded.process import ending
 
 APPLICATION = "moeray"
@@ -31,7 +33,8 @@ FAREWELL_SECONDS = 0.2  # for the router to tell clients why their replies end
 
 
 def start_ray(object_store_bytes: int) -> Cluster:
-    """Only in a `private_environment`."""
+    """Only in a `private_environment`, and before any thread has started."""
+    fork_server.start(str(Path.home() / "forks"))
     # With the dashboard off, its process would still start, only to gather usage statistics.
     Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign]
     # Unlike `ray.init`, this can do without the autoscaler, the log monitor and a fixed port.
@@ -46,6 +49,7 @@ def start_ray(object_store_bytes: int) -> Cluster:
             "include_log_monitor": False,
             "no_monitor": True,
             "dashboard_agent_listen_port": 0,
+            "setup_worker_path": fork_server.__file__,
         },
     )
     ray.init(address=cluster.address, log_to_driver=False)
@@ -60,7 +64,9 @@ def _next_line(cluster: Cluster) -> str:
     return sys.stdin.readline()
 
 
-def main(folder: Path) -> None:
+def host(folder: Path) -> None:
+    if not sys.stdin.readline():  # the launcher is gone
+        return shutil.rmtree(folder, ignore_errors=True)
     config = pickle.loads((folder / "config").read_bytes())
     attention_workers = [member.name for member in config.placement.of("attention")]
     drain_seconds = config.settings.drain_timeout + CLOSE_SECONDS
@@ -98,9 +104,10 @@ def main(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
 
 
-if __name__ == "__main__":
+def main() -> None:
+    gc.enable()
     try:
-        main(Path(sys.argv[1]))
+        host(Path(sys.argv[1]))
     except Exception as error:  # Ray's own last words will bury it in the log
         Path(sys.argv[1], "failure").write_text(str(error) or repr(error), errors="replace")
         raise

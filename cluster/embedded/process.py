@@ -11,13 +11,18 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import TYPE_CHECKING, Self
 
 import psutil
 
 from moeray.cluster.embedded.environment import private_environment
-from moeray.cluster.planning.config import ServerConfig
 from moeray.workers.errors import UserError
 
+if TYPE_CHECKING:
+    from moeray.cluster.planning.config import ServerConfig
+
+# Collecting garbage would take a sixth of the time of its imports.
+HEAD = "import gc; gc.disable(); from moeray.cluster.embedded.head import main; main()"
 PR_SET_CHILD_SUBREAPER = 36
 LONGEST_TEMP_DIR = 20  # Ray and we add about 85 characters, and a socket's path holds 107
 CLOSE_SECONDS = 8
@@ -32,20 +37,19 @@ def ending(status: int) -> str:
 
 
 class EmbeddedRay:
-    """Use one in a process with no other children: `kill` ends all of this one's descendants."""
+    """Its head imports Ray from the outset, so that a plan can be made meanwhile.
+
+    Use one in a process with no other children: `kill` ends all of this one's descendants.
+    """
 
     def __init__(self) -> None:
         parent = tempfile.gettempdir()
         parent = parent if len(os.fsencode(parent)) <= LONGEST_TEMP_DIR else "/tmp"
         self.folder = Path(tempfile.mkdtemp(prefix="moeray-", dir=parent))
-        self._head: subprocess.Popen[bytes] | None = None
-
-    def start(self, config: ServerConfig) -> None:
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphans stay our children
-        (self.folder / "config").write_bytes(pickle.dumps(config))
         with (self.folder / "head.log").open("wb") as log:
             self._head = subprocess.Popen(
-                [sys.executable, "-m", "moeray.cluster.embedded.head", self.folder],
+                [sys.executable, "-c", HEAD, self.folder],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
@@ -54,6 +58,17 @@ class EmbeddedRay:
                 start_new_session=True,
             )
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.kill()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def start(self, config: "ServerConfig") -> None:
+        (self.folder / "config").write_bytes(pickle.dumps(config))
+        self._tell(b"start")
+
     def owns(self, pid: int) -> bool:
         return any(process.pid == pid for process in psutil.Process().children(recursive=True))
 
@@ -61,7 +76,7 @@ class EmbeddedRay:
         """Raises if Ray is gone."""
         if (failure := self.folder / "failure").exists() and (text := failure.read_text().strip()):
             raise UserError(f"Ray has stopped: {text.splitlines()[-1].rstrip('.')}.")
-        if self._head is None or self._head.poll() is None:
+        if self._head.poll() is None:
             return
         name, status = "head", self._head.returncode
         for orphan in psutil.Process().children():  # the head ends at once when its raylet does
@@ -72,9 +87,7 @@ class EmbeddedRay:
 
     def drain(self) -> None:
         """Start refusing new requests. `drained` says when the open ones have had their time."""
-        assert self._head and self._head.stdin
-        with contextlib.suppress(BrokenPipeError):
-            os.write(self._head.stdin.fileno(), b"drain\n")
+        self._tell(b"drain")
 
     @property
     def drained(self) -> bool:
@@ -82,7 +95,7 @@ class EmbeddedRay:
 
     def close(self) -> None:
         """Give the workers a moment to end their requests and save their blocks."""
-        assert self._head and self._head.stdin
+        assert self._head.stdin
         self._head.stdin.close()
         deadline = time.monotonic() + CLOSE_SECONDS
         while time.monotonic() < deadline and self._head.poll() is None:
@@ -97,5 +110,7 @@ class EmbeddedRay:
                     process.kill()
             psutil.wait_procs(descendants, timeout=1)
 
-    def remove(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
+    def _tell(self, line: bytes) -> None:
+        assert self._head.stdin
+        with contextlib.suppress(BrokenPipeError):  # which `check` reports
+            os.write(self._head.stdin.fileno(), line + b"\n")

@@ -3,7 +3,7 @@
 Every expert worker needs a part of each row of `down`, and the hash needs everything. The page
 cache cannot hold a file that is about to fill the memory. So all go through it in order, none far
 ahead of the slowest, and what the slowest has passed is dropped: cached pages would crowd out the
-weights' huge pages.
+weights' huge pages. Where there is room for both, they stay, and make the next start quicker.
 """
 
 import os
@@ -18,11 +18,13 @@ from pathlib import Path
 
 from moeray.workers.checkpoints.checkpoint import Checkpoint, is_routed
 from moeray.workers.checkpoints.stored import StoredTensor
+from moeray.workers.machine.memory import available_bytes
 
 END = sys.maxsize
 LEAD_BYTES = 2 << 30  # the others' positions are some tenths of a second old
 FOLIO_BYTES = 2 << 20  # the kernel drops only whole ones
 WAIT_SECONDS = 0.02
+ROOMY = 3  # times the files' size, in available memory
 
 
 @dataclass
@@ -66,6 +68,8 @@ class Convoy:
             *(t for name, t in checkpoint.tensors.items() if is_routed(name)),
             *checkpoint.table,
         ]
+        if ROOMY * sum(stamp.size for stamp in checkpoint.stamps) < available_bytes():
+            bulk.clear()
         self._cached: deque[Stretch] = deque()
         for tensor in sorted(bulk, key=lambda t: self.starts[t.path] + t.offset):
             last, stop = self._cached and self._cached[-1], tensor.offset + tensor.extent

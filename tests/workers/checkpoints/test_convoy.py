@@ -47,6 +47,7 @@ def test_readers_that_start_apart_read_each_byte_once(models, gguf, tmp_path, mo
     checkpoint = open_checkpoint(source)[0]
     alone = fingerprint.start_key_seed(checkpoint, tmp_path / "a", fingerprint.Numerics()).result()
     cache = PageCache(checkpoint.files)
+    monkeypatch.setattr(convoy, "available_bytes", lambda: 0)
     monkeypatch.setattr(convoy, "LEAD_BYTES", LEAD)
     monkeypatch.setattr(convoy, "FOLIO_BYTES", PAGE)
     monkeypatch.setattr(convoy, "WAIT_SECONDS", 0.001)
@@ -81,3 +82,14 @@ def test_readers_that_start_apart_read_each_byte_once(models, gguf, tmp_path, mo
     size, experts = sum(s.size for s in checkpoint.stamps), ShardSlice(checkpoint).nbytes()
     assert cache.read == pytest.approx(size, rel=0.01)
     assert cache.most < size - experts / 2 and cache.size < size - 0.9 * experts
+
+
+def test_files_stay_cached_where_there_is_room_for_them_too(models, monkeypatch):
+    checkpoint, dropped = open_checkpoint(models.gguf("v3"))[0], []
+    monkeypatch.setattr(convoy, "advise", lambda *arguments: dropped.append(arguments))
+    for times, drops in ((4, False), (2, True)):
+        monkeypatch.setattr(
+            convoy, "available_bytes", lambda n=times: n * checkpoint.stamps[0].size
+        )
+        Convoy(checkpoint).readers[0].close()
+        assert bool(dropped) == drops
