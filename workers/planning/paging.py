@@ -41,7 +41,7 @@ class DiskLimit:
         needed = self._sizes.plan(replace(self._lean, resident=enough)).total_bytes
         return (
             f"With {share:.0%} of the experts read from the disk at {self.rate / GB:.2g} GB/s, it "
-            f"would give under {1 / (share * self._token_seconds):.2g} tokens a second. One a "
+            f"could give as few as {1 / (share * self._token_seconds):.2g} tokens a second. One a "
             f"second needs {needed / GB:.1f} GB. To run it anyway, add "
             f"--resident-experts {self.most}."
         )

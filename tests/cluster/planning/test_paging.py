@@ -50,7 +50,7 @@ def test_a_model_that_fits_has_nothing_on_the_disk(planned):
 
 
 def test_a_useless_speed_is_refused_with_what_would_do(planned):
-    with pytest.raises(UserError, match=r"under 0\.\d+ tokens a second") as refused:
+    with pytest.raises(UserError, match=r"as few as 0\.\d+ tokens a second") as refused:
         planned(200)
     needed, count = re.search(r"needs (\S+) GB. To .* (\d+)\.$", str(refused.value)).groups()
     assert planned(float(needed) + 0.1).plan.resident
