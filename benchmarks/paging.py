@@ -45,7 +45,9 @@ def main() -> None:
         for work, whole in zip(WORKLOADS, in_ram, strict=True):
             before = counted(url)
             best = Depth(Client(url), 0).measure(work, REPEATS).best
-            hits, misses, size = (now - then for now, then in zip(counted(url), before, strict=True))
+            hits, misses, size = (
+                now - then for now, then in zip(counted(url), before, strict=True)
+            )
             disk = (1 + REPEATS) * max(work.prompt_tokens, work.new_tokens) * rate / size
             shares = f"{best / min(whole, disk):.0%} | {hits / (hits + misses):.0%}"
             print(f"| {work.name} | {best:.1f} | {whole:.1f} | {disk:.1f} | {shares} |", flush=True)

@@ -31,7 +31,6 @@ from moeray.cluster.roles.router import Router
 from moeray.cluster.roles.worker import FLUSH_SECONDS
 from moeray.cluster.settings import NODE_LABEL, DeploySettings, HostSettings
 from moeray.kernels.isa import INVARIANT_ISAS
-from moeray.workers.experts.pager import Paging
 
 OPEN_REQUESTS = 1024  # through Serve's proxy; its default of 5 would cap the batch
 HANDOVER_SECONDS = 3600  # for a leaving host's experts to load elsewhere
@@ -90,11 +89,7 @@ def assemble(
 def _for_experts(config: ServerConfig) -> ExpertSettings:
     settings, clients = config.settings, len(config.placement.of("attention"))
     numerics = settings.quantize, settings.isa, settings.deterministic
-    folder, resident = (
-        settings.cache_dir if settings.cache_size != 0 else None,
-        config.plan.resident,
-    )
-    paging = None if resident is None else Paging(resident, folder)
+    paging = config.plan.paging(settings.cache_dir if config.placement.of("cache") else None)
     return ExpertSettings(config.checkpoint, config.host_layers, *numerics, clients, paging)
 
 

@@ -11,3 +11,7 @@ class ExpertsUnavailable(Exception):
 
 class ExpertsLoading(ExpertsUnavailable):
     """Their replacement has got further than ever before, so it is worth waiting for."""
+
+
+class Unreadable(UserError):
+    """An expert on the disk could not be read. Retrying is of no use."""

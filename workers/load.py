@@ -13,7 +13,6 @@ from moeray.workers.checkpoints.weights import Progress, WeightLoader
 from moeray.workers.engine.drafts.drafter import Drafter
 from moeray.workers.experts.loader import Loader
 from moeray.workers.experts.paged import open_shard
-from moeray.workers.experts.pager import Paging
 from moeray.workers.experts.parts import ShardSlice
 from moeray.workers.experts.workers import ExpertWorkers, InProcessWorker
 from moeray.workers.models.decoder import Decoder
@@ -47,8 +46,7 @@ def load_model(
         layers = plan.host_layers(checkpoint.spec)
         passed = reader.reach_tensor if reader else drop_cached
         loader = Loader(ShardSlice(checkpoint, quantize=plan.quantize), threads, progress, passed)
-        paging = None if plan.resident is None else Paging(plan.resident, cache_dir)
-        shard = open_shard(loader, layers, paging)
+        shard = open_shard(loader, layers, plan.paging(cache_dir))
         workers = InProcessWorker(shard, for_gpu=bool(plan.cards))
     weights = WeightLoader(checkpoint, CpuOps(threads), threads, plan.quantize, progress)
     model: LoadedModel

@@ -13,7 +13,7 @@ import socket
 import sys
 import traceback
 
-ADDRESS_VARIABLE = "MOERAY_FORK_SERVER"
+ADDRESS_VARIABLE = "_MOERAY_FORK_SERVER"
 
 
 def start(address: str) -> None:
@@ -56,7 +56,7 @@ def _ask(command: list[str]) -> None:
     with socket.socket(socket.AF_UNIX) as server:
         try:
             server.connect(os.environ[ADDRESS_VARIABLE])
-        except ConnectionError:  # it was killed, and a worker must still be replaced
+        except OSError:  # it was killed, and a worker must still be replaced
             os.execv(sys.executable, [sys.executable, *command])
         server.sendall(json.dumps([command, dict(os.environ)]).encode())
 

@@ -22,7 +22,7 @@ from moeray.cluster.planning.notices import (
     slice_notices,
     trade_notices,
 )
-from moeray.cluster.planning.preflight import advice, require_room_on_nodes
+from moeray.cluster.planning.preflight import advice, overfull_nodes, require_room_on_nodes
 from moeray.cluster.planning.room import Room
 from moeray.cluster.saved_text import read_file
 from moeray.cluster.settings import Settings
@@ -72,13 +72,7 @@ class ServerConfig:
         return self.plan.host_layers(self.checkpoint.spec)
 
     def ram_bytes(self) -> dict[str, int]:
-        """Each worker's, with its KV pool full."""
-        plan, placement = self.plan, self.placement
-        experts = {
-            member.name: plan.expert_bytes[member.index] for member in placement.of("expert")
-        }
-        own = plan.attention_bytes + plan.kv_bytes + (0 if experts else sum(plan.expert_bytes[:1]))
-        return experts | {member.name: own for member in placement.of("attention")}
+        return _ram_bytes(self.plan, self.placement)
 
     def bytes_to_load(self) -> dict[str, int]:
         """How much of the checkpoint each worker packs, for showing progress."""
@@ -149,8 +143,11 @@ def prepare(
     if plan.cpu_layers:  # which need all the cores
         placement = placed()
         plan = planned(settings, placement, room.available)
-    if plan.resident is not None:  # it fills what it is given, evenly over the nodes
-        plan = planned(settings, placement, room.evenly_available(placement))
+    while plan.resident is not None and settings.resident_experts is None:  # it fills all nodes
+        if not (full := overfull_nodes(placement, _ram_bytes(plan, placement), room.nodes)):
+            break
+        excess = max(needed - room.nodes[node].available for node, needed in full.items())
+        plan = planned(settings, placement, plan.total_bytes - excess * len(room.nodes))
 
     notices = [
         *host_notices(settings, topology),
@@ -199,6 +196,13 @@ def prepare(
     )
     require_room_on_nodes(placement, config.ram_bytes(), room.nodes)
     return config
+
+
+def _ram_bytes(plan: Plan, placement: Placement) -> dict[str, int]:
+    """Each worker's, with its KV pool full."""
+    experts = {member.name: plan.expert_bytes[member.index] for member in placement.of("expert")}
+    own = plan.attention_bytes + plan.kv_bytes + (0 if experts else sum(plan.expert_bytes[:1]))
+    return experts | {member.name: own for member in placement.of("attention")}
 
 
 def _attention(spec: ModelSpec, plan: Plan, cards: Mapping[int, Card]) -> tuple[Backend, ...]:

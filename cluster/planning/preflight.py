@@ -14,22 +14,29 @@ from moeray.workers.planning.plan import BLOCK_STORE_BYTES, GB
 UNEVEN_CORES = 1.25
 
 
-def require_room_on_nodes(
+def overfull_nodes(
     placement: Placement, needs: Mapping[str, int], nodes: Mapping[int, NodeMemory]
-) -> None:
-    """A worker that is bound to a node is killed when that node is full, whatever others have."""
+) -> dict[int, int]:
+    """And what each needs. A worker that is bound to a node is killed when that node is full."""
     needed: Counter[int] = Counter()
     for member in placement.members:
         for node in member.memory_nodes:
             needed[node] += needs.get(member.name, 0) // len(member.memory_nodes)
     bound = {member.numa_node for member in placement.members}
-    for node, memory in nodes.items():
-        if node in bound and needed[node] > memory.available:
-            raise UserError(
-                f"NUMA node {node} needs {needed[node] / GB:.1f} GB for its workers, but has "
-                f"{memory.available / GB:.1f} GB available. Free its memory, or use "
-                "--expert-workers 1, which is bound to no node and is slower."
-            )
+    return {
+        n: needed[n] for n, memory in nodes.items() if n in bound and needed[n] > memory.available
+    }
+
+
+def require_room_on_nodes(
+    placement: Placement, needs: Mapping[str, int], nodes: Mapping[int, NodeMemory]
+) -> None:
+    for node, needed in overfull_nodes(placement, needs, nodes).items():
+        raise UserError(
+            f"NUMA node {node} needs {needed / GB:.1f} GB for its workers, but has "
+            f"{nodes[node].available / GB:.1f} GB available. Free its memory, or use "
+            "--expert-workers 1, which is bound to no node and is slower."
+        )
 
 
 def advice(

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from moeray.cluster.placement import Placement
 from moeray.cluster.status import Status
 from moeray.workers.errors import UserError
 from moeray.workers.machine.memory import NodeMemory, available_bytes, node_memory, total_bytes
@@ -16,13 +15,6 @@ from moeray.workers.planning.plan import GB
 class Room:
     available: int
     nodes: dict[int, NodeMemory]
-
-    def evenly_available(self, placement: Placement) -> int:
-        """If each expert worker that is bound to a node needs as much as any other."""
-        experts = placement.of("expert")
-        bound = Counter(m.numa_node for m in experts if m.numa_node in self.nodes)
-        each = (self.nodes[n].available // count for n, count in bound.items() if n is not None)
-        return min([self.available, *(len(experts) * size for size in each)])
 
     @classmethod
     def described(cls, memory: int, topology: Topology) -> "Room":

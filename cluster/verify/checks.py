@@ -18,7 +18,6 @@ from moeray.workers.errors import ExpertsUnavailable, UserError
 from moeray.workers.experts.loader import Loader
 from moeray.workers.experts.mailbox import MailboxExperts, MailboxServer
 from moeray.workers.experts.paged import open_shard
-from moeray.workers.experts.pager import Paging
 from moeray.workers.experts.parts import ShardSlice
 from moeray.workers.experts.workers import ExpertWorkers
 from moeray.workers.load import load_model
@@ -88,8 +87,7 @@ def verify(
             for index in range(SHARDS):
                 share = ShardSlice(checkpoint, index, SHARDS, quantize)
                 loader = Loader(share, ThreadPool(threads.cpus, threads.isa))
-                paging = None if config.plan.resident is None else Paging(config.plan.resident)
-                shard = open_shard(loader, checkpoint.spec.expert_layers, paging)
+                shard = open_shard(loader, checkpoint.spec.expert_layers, config.plan.paging())
                 shard.load()
                 server = MailboxServer(shard, clients=1, placement=0)
                 stack.callback(server.close)

@@ -13,7 +13,7 @@ from torch.nn.functional import silu
 
 from moeray.kernels.gpu.experts import SortedPairs
 from moeray.kernels.gpu.scratch import Scratch
-from moeray.workers.errors import ExpertsUnavailable
+from moeray.workers.errors import ExpertsUnavailable, Unreadable
 from moeray.workers.experts.staging import Descriptor
 from moeray.workers.gpu.hot import REVIEW_TOKENS
 from moeray.workers.gpu.popularity import HALF_LIFE_TOKENS, Popularity
@@ -133,8 +133,9 @@ def test_experts_on_the_disk_are_relayed_and_streamed(rig, check, monkeypatch):
     check(experts, THRESHOLD)
     assert hosts.calls and len(staged(hosts)) > 2
     monkeypatch.setattr(os, "preadv", lambda *_: 0)
-    with pytest.raises(OSError, match="could not be read from the disk"):
-        check(experts, 10)
+    for tokens, cause in ((10, "could not be read"), (THRESHOLD, "only a part")):
+        with pytest.raises(Unreadable, match=cause):
+            check(experts, tokens)
 
 
 def test_pinned_experts_are_not_in_ram(rig, check):

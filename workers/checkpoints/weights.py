@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moeray.kernels.cpu import ThreadPool
-from moeray.kernels.matrix import PANEL_ROWS, Matrix, allocate, pack, packed_bytes
+from moeray.kernels.matrix import PANEL_ROWS, TYPES, Matrix, allocate, pack, packed_bytes
 from moeray.kernels.ops import Ops, Tensor, Weights
 from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.quantize import Quantize, packed_format
@@ -69,6 +69,9 @@ class WeightLoader:
 
     def packed(self, name: str, rows: NDArray[np.intp] | slice = EVERY_ROW) -> Matrix:
         tensor, (stored, to) = self._counted(name), self.formats(name)
+        groups = np.arange(tensor.rows)[rows].reshape(-1, TYPES[stored].interleaved_rows)
+        if (groups[:, 0] % groups.shape[1]).any() or (np.diff(groups) != 1).any():
+            return self.pack(tensor.floats()[rows], "F32")  # its small runs part interleaved rows
         return self._pack_rows(stored, tensor.raw()[rows], tensor.columns, to)
 
     def packed_in_parts(self, name: str, parts: int) -> Matrix:

@@ -3,6 +3,7 @@
 import errno
 import mmap
 import os
+import resource
 import threading
 import time
 import weakref
@@ -18,11 +19,13 @@ from numpy.typing import NDArray
 from moeray.kernels.matrix import PANEL_ROWS, Matrix, allocate
 from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.stamp import Stamp
+from moeray.workers.errors import Unreadable
 from moeray.workers.experts.parts import Part
 
 READERS = 16  # an SSD needs that many reads at once
 PIECE_BYTES = 2 << 20
 BUFFER_BYTES = 2 * PIECE_BYTES  # of each reader: a piece, its scales, and their pages' ends
+READER_BYTES = BUFFER_BYTES + 4 * PIECE_BYTES  # with the copies that join scales to codes
 MEASURED_PIECES = 128
 USUAL_RATE = 3e9  # bytes per second, of an NVMe disk
 
@@ -34,6 +37,8 @@ class Disk:
     """
 
     def __init__(self, checkpoint: Checkpoint, cpus: Sequence[int]) -> None:
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # a model may have hundreds of files
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         self._stamps = dict(zip(checkpoint.files, checkpoint.stamps, strict=True))
         self._files = {
             (path, direct): self._open(path, direct)
@@ -72,7 +77,7 @@ class Disk:
         except OSError as error:
             if direct and error.errno == errno.EINVAL:  # this file system always caches
                 return self._open(path, False)
-            raise
+            raise Unreadable(f"{path} cannot be opened: {error.strerror}.") from None
         weakref.finalize(self, os.close, file)
         os.posix_fadvise(file, 0, 0, os.POSIX_FADV_RANDOM)
         return file
@@ -99,11 +104,11 @@ class Disk:
         try:
             count = os.preadv(file, [buffer.data], offset - before)
         except OSError as error:
-            raise OSError(f"{path} cannot be read: {error.strerror}. Check its disk.") from None
+            raise Unreadable(f"{path} cannot be read: {error.strerror}. Check its disk.") from None
         if not Stamp.of(file).matches(self._stamps[path]):
-            raise OSError(f"{path} has changed since the server started. Restart the server.")
+            raise Unreadable(f"{path} has changed since the server started. Restart the server.")
         if count < before + size:
-            raise OSError(f"{path} gave only a part of what was read. Check its disk.")
+            raise Unreadable(f"{path} gave only a part of what was read. Check its disk.")
         return buffer[before : before + size]
 
 

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from moeray.kernels import _native
 from moeray.kernels.ops import Tensor
-from moeray.workers.experts.disk import BUFFER_BYTES, READERS
+from moeray.workers.errors import Unreadable
+from moeray.workers.experts.disk import READER_BYTES, READERS
 from moeray.workers.experts.loader import Expert, Loader
 from moeray.workers.experts.mailbox import RELAY_TOKENS
 from moeray.workers.experts.pager import SPARE_PLACES, Pager, Paging
@@ -24,7 +25,7 @@ log = logging.getLogger(__name__)
 def paged_shard_bytes(place_sizes: Sequence[int], resident: int, hidden: int) -> int:
     """A `PagedShard`'s memory. A place has room for any expert of its layer."""
     places = resident * sum(place_sizes) + SPARE_PLACES * max(place_sizes, default=0)
-    return places + READERS * BUFFER_BYTES + 2 * WAVE_PAIRS * 4 * hidden
+    return places + READERS * READER_BYTES + 2 * WAVE_PAIRS * 4 * hidden
 
 
 class PagedShard:
@@ -89,7 +90,7 @@ class Calls:
                 self.counts["expert_tokens"] += len(tokens)
                 self.counts["expert_seconds"] += time.perf_counter() - began
         except Exception as error:  # of which a mailbox passes on only the kind
-            log.error("%s", error, exc_info=not isinstance(error, OSError))
+            log.error("%s", error, exc_info=not isinstance(error, Unreadable))
             raise
 
     def _compute(

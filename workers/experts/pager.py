@@ -2,7 +2,6 @@
 
 import hashlib
 import threading
-import time
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, wait
@@ -19,7 +18,6 @@ from moeray.workers.experts.loader import Expert, Held, Loader
 from moeray.workers.experts.residency import Uses
 
 SPARE_PLACES = 8  # for experts that are read and do not stay
-SAVING_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -42,7 +40,7 @@ class Pager:
         files = zip(checkpoint.files, checkpoint.stamps, strict=True)
         name = hashlib.sha256(repr([spec.layers, *((f.name, s.size) for f, s in files)]).encode())
         file = paging.folder and paging.folder / "expert-uses" / name.hexdigest()
-        self._uses, self._save_at = Uses(spec.layers, spec.routing.experts, file), 0.0
+        self._uses = Uses(spec.layers, spec.routing.experts, file)
 
         sizes = {layer: max(share.sizes(layer)) for layer in layers}
         self._places = {
@@ -61,7 +59,7 @@ class Pager:
         self._disk, self._lock = Disk(checkpoint, loader.threads.cpus), threading.Lock()
         self._waiting: deque[int] = deque()
         self._reads: dict[int, Read] = {}
-        self.counts = Counter(expert_hits=0, expert_misses=0, expert_disk_bytes=0)
+        self.counts = Counter({"expert_hits": 0, "expert_misses": 0, "expert_disk_bytes": 0})
 
     def load(self) -> None:
         self._held = self._loader.load(
@@ -114,9 +112,8 @@ class Pager:
             for new, old in self._uses.swaps(layer, rising, places.keys() - experts).items():
                 self._held.pop((layer, old), None)
                 places[new] = places.pop(old)
-        if self._share.index == 0 and time.monotonic() >= self._save_at:  # all see the same uses
-            self._save_at = time.monotonic() + SAVING_SECONDS
-            self._disk.readers.submit(self._uses.save)
+        if self._share.index == 0:  # all the workers see the same uses
+            self._uses.save_soon()
 
     def _start_reads(self, layer: int) -> None:
         places = self._places[layer]

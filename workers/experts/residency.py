@@ -2,6 +2,7 @@
 
 import io
 import logging
+import threading
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from moeray.workers.machine.private_files import write_private
 
 HALF_LIFE_TOKENS = 256
+SAVING_SECONDS = 5.0
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +22,7 @@ class Uses:
 
     def __init__(self, layers: int, experts: int, file: Path | None = None) -> None:
         self._scores, self._file = np.zeros((layers, experts)), file
+        self._saving: threading.Timer | None = None
         if file and file.exists():
             try:
                 self._scores[:] = np.load(io.BytesIO(file.read_bytes()))
@@ -38,12 +41,17 @@ class Uses:
         pairs = zip(sorted(rising, key=score, reverse=True), sorted(idle, key=score), strict=False)
         return {new: old for new, old in pairs if score(new) > score(old)}
 
-    def save(self) -> None:
-        if not self._file:
-            return
+    def save_soon(self) -> None:
+        if self._file and not self._saving:
+            self._saving = threading.Timer(SAVING_SECONDS, self._save, [self._file])
+            self._saving.daemon = True
+            self._saving.start()
+
+    def _save(self, file: Path) -> None:
+        self._saving = None
         np.save(data := io.BytesIO(), self._scores)
         try:
-            write_private(self._file, [data.getbuffer()])
+            write_private(file, [data.getbuffer()])
         except OSError as error:
             log.warning("The next start will not know which experts are used most: %s", error)
             self._file = None

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from moeray.kernels import _native
 from moeray.kernels.matrix import PANEL_ROWS, packed_bytes
-from moeray.workers.errors import ExpertsUnavailable
+from moeray.workers.errors import ExpertsUnavailable, Unreadable
 from moeray.workers.experts.loader import Expert
 from moeray.workers.experts.packed import PackedExpert
 from moeray.workers.experts.paged import Shard
@@ -106,6 +106,8 @@ class Stagers:
                 seconds.append(replies.recv())
             except EOFError:
                 raise ExpertsUnavailable("An expert worker has stopped.") from None
+            if isinstance(seconds[-1], Unreadable):
+                raise seconds[-1]
         return max(seconds)
 
     def close(self) -> None:
@@ -149,7 +151,11 @@ class Stager:
             try:
                 while True:
                     order, began = orders.recv(), time.perf_counter()
-                    self.stage(ring, order)
+                    try:
+                        self.stage(ring, order)
+                    except Unreadable as error:
+                        replies.send(error)
+                        continue
                     replies.send(time.perf_counter() - began)
             except (EOFError, BrokenPipeError):
                 return

@@ -10,6 +10,7 @@ from moeray.kernels.gpu.limits import GRAPH_TOKENS
 from moeray.kernels.gpu.ops import CudaOps
 from moeray.workers.checkpoints.weights import WeightLoader
 from moeray.workers.errors import UserError
+from moeray.workers.experts.mailbox import RELAY_TOKENS
 from moeray.workers.experts.workers import ExpertWorkers
 from moeray.workers.gpu.bridge import Bridge
 from moeray.workers.gpu.hot import HotExperts
@@ -70,7 +71,14 @@ def load_on_gpus(
     for card in model.cards:
         _connect(card, in_ram)
     team.divide = division or _measured(model)
+    if plan.resident is not None:
+        team.divide = partial(_relaying_once, team.divide)
     return model
+
+
+def _relaying_once(divide: Callable[[Work], Division], work: Work) -> Division:
+    """Each further call to the expert workers would read the disk again."""
+    return divide(replace(work, most_relayed=min(work.most_relayed, RELAY_TOKENS)))
 
 
 def _connect(card: GpuDecoder, in_ram: range) -> None:

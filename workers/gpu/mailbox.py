@@ -9,7 +9,7 @@ from triton import cdiv
 
 from moeray.kernels.gpu import exchange
 from moeray.kernels.gpu.experts import Routed
-from moeray.workers.errors import ExpertsUnavailable
+from moeray.workers.errors import ExpertsUnavailable, Unreadable
 from moeray.workers.experts.mailbox import TIMEOUT_SECONDS, Address, Mailbox
 from moeray.workers.experts.workers import ExpertWorkers
 from moeray.workers.gpu.pinned import Pinned
@@ -59,7 +59,7 @@ class GpuMailbox:
         if status := int(self._failed.item()):
             self._failed.zero_()
             if status == UNREADABLE:
-                raise OSError(
+                raise Unreadable(
                     "An expert could not be read from the disk. The server's log says why."
                 )
             if self._workers.remote:

@@ -1,9 +1,11 @@
 """What goes into the memory of a host, and of its GPUs if it has any."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from moeray.workers.checkpoints.quantize import Quantize
 from moeray.workers.experts.packed import PackedExpert
+from moeray.workers.experts.pager import Paging
 from moeray.workers.models.buffers import lasting_buffers
 from moeray.workers.models.step import Capacity
 from moeray.workers.spec import Buffer, ModelSpec
@@ -119,6 +121,9 @@ class Plan:
     @property
     def resident_expert_bytes(self) -> int:
         return sum(card.resident_expert_bytes for card in self.cards)
+
+    def paging(self, folder: Path | None = None) -> Paging | None:
+        return None if self.resident is None else Paging(self.resident, folder)
 
     def disk_share(self, spec: ModelSpec) -> float:
         """Of the experts of the `host_layers`."""

@@ -67,6 +67,11 @@ def make_plan(
                 f"{flag} is {value}, but this model allows at most {most}. "
                 f"Choose a value from {least} to {most}."
             )
+    # Any rows of such a matrix lie all over it.
+    if any(tensor.column_step for tensor in checkpoint.tensors.values()):
+        if resident_experts not in (None, spec.routing.experts):
+            raise UserError("Transposed experts cannot stay on the disk. Use the model's GGUF.")
+        disk_rate = None
     firsts = [0]  # where the first card's layers may begin
     if gpu_bytes and not spec.routing.deferred:
         firsts = [at for at in cuts(spec)[: -len(gpu_bytes)] if at <= spec.layers - gpu_layers]

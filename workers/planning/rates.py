@@ -195,6 +195,8 @@ class Rates:
         work = even_work(tokens, routing.active / calls, routing.experts, held, size)
         capacity = self._plan.capacity
         spare = capacity.step_tokens + max(0, capacity.long_step_tokens - tokens)
+        if self._disk_seconds:
+            spare = min(spare, RELAY_TOKENS)
         division = divide(replace(work, most_relayed=spare), costs)
         if cold and not division.streams:
             return {}

@@ -6,7 +6,7 @@ template <int Format>
 [[gnu::flatten]] void multiply_bytes(const uint8_t* panel, int columns, const std::byte* group,
                                      int tokens, PanelRow* out) {
   constexpr Layout L = kFormats[Format].layout;
-  constexpr int bytes = L.block_bytes();
+  constexpr int bytes = L.block_bytes(), groups = L.groups();
   static_assert(L.arithmetic().magnitude * 7 <= 255 && L.zero == 0);
   const auto* x = reinterpret_cast<const Quantized<L.arithmetic()>*>(group);
   __builtin_memset(out, 0, tokens * sizeof(PanelRow));
@@ -15,7 +15,7 @@ template <int Format>
   for (int first = 0; first < columns; first += kStretch, panel += bytes, x += tokens) {
     const Packed<Format> w{panel};
     I planes[2][64][kStrips];
-    F minimums[kStrips][L.groups()];
+    F minimums[kStrips][groups];
     for (unsigned chunk = 0; chunk < 8; ++chunk) {
       for (int strip = 0; strip < kStrips; ++strip) {
         Shorts low = {}, high = {};
@@ -45,7 +45,7 @@ template <int Format>
         const F total = to_float(sums[0][t % 16][s] + 8 * sums[1][t % 16][s]);
         F result = fma(total, d[s] * x[t].scales[0], load<F>(out[t] + s * kLanes));
         MOERAY_UNROLL
-        for (int g = 0; g < L.groups(); ++g) {
+        for (int g = 0; g < groups; ++g) {
           result = fma(minimums[s][g], splat(load<float>(x[t].terms + g)), result);
         }
         store(out[t] + s * kLanes, result);

@@ -7,9 +7,11 @@ import pytest
 from benchmarks.make_model import write_hollow_v3
 from moeray.cluster.planning.config import prepare
 from moeray.cluster.planning.described_hosts import topology_of
+from moeray.cluster.planning.room import Room
 from moeray.cluster.planning.summary import summarize, summarize_rates
 from moeray.cluster.settings import Settings
 from moeray.workers.errors import UserError
+from moeray.workers.machine.memory import NodeMemory
 from moeray.workers.planning.plan import GB
 from moeray.workers.planning.rates import Rates, Speeds
 
@@ -20,9 +22,11 @@ SPEEDS = Speeds(300e9, 12e12, 900e9, 150e12, 25e9)
 def planned(tmp_path_factory):
     write_hollow_v3(path := tmp_path_factory.mktemp("v3") / "v3.gguf")
 
-    def planned(gigabytes, **flags):
+    def planned(gigabytes, numa_nodes=2, **flags):
         settings = Settings(model=str(path), **flags)
-        return prepare(settings, int(gigabytes * GB), topology=topology_of(64, 2), find_gpus=False)
+        return prepare(
+            settings, int(gigabytes * GB), topology=topology_of(64, numa_nodes), find_gpus=False
+        )
 
     return planned
 
@@ -61,3 +65,16 @@ def test_a_useless_speed_is_refused_with_what_would_do(planned):
 def test_asking_for_all_the_experts_refuses_instead(planned):
     with pytest.raises(UserError, match=r"The model needs 4\d\d\.\d GB"):
         planned(400, resident_experts=256)
+
+
+def test_the_fullest_numa_node_sets_the_limit(planned, monkeypatch):
+    free = [110 * GB, 110 * GB, 110 * GB, 88 * GB]
+    nodes = {node: NodeMemory(128 * GB, size) for node, size in enumerate(free)}
+    monkeypatch.setattr(Room, "described", lambda memory, _: Room(memory, nodes))
+    config = planned(400, numa_nodes=4)
+    assert 0.85 * free[3] < config.ram_bytes()["expert-3"] < free[3]
+
+
+def test_transposed_experts_stay_in_ram(models):
+    with pytest.raises(UserError, match="Transposed experts"):
+        prepare(Settings(model=str(models.folder("gpt-oss")), resident_experts=1), 100 * GB)

@@ -160,12 +160,12 @@ def test_an_unknown_architecture_is_refused_before_its_weights_download(hub, mod
     assert "config.json" in hub.requests and "model.safetensors" not in hub.requests
 
 
-def test_a_gguf_of_ik_llama_cpps_types_is_refused_before_it_downloads(hub, models):
+def test_a_gguf_of_an_unknown_type_is_refused_before_it_downloads(hub, models):
     data, name = bytearray(models.gguf("v3").read_bytes()), b"token_embd.weight"
-    data[data.index(name) + len(name) + struct.calcsize("<I2Q")] = 139
-    hub.files = {"v3-IQ4_K.gguf": data}
-    message = hub.resolve(f"{REPO}:IQ4_K")
-    assert message.startswith(f"{REPO}/v3-IQ4_K.gguf: ") and "only ik_llama.cpp" in message
+    data[data.index(name) + len(name) + struct.calcsize("<I2Q")] = 135
+    hub.files = {"v3-IQ2_BN.gguf": data}
+    message = hub.resolve(f"{REPO}:IQ2_BN")
+    assert message.startswith(f"{REPO}/v3-IQ2_BN.gguf: ") and "moeray cannot run" in message
     assert not list(hub.home.rglob("*.gguf"))
 
 

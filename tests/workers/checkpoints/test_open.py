@@ -15,11 +15,14 @@ import numpy as np
 import pytest
 import torch
 
+from moeray.kernels.cpu import CpuOps
+from moeray.kernels.matrix import unpack
 from moeray.workers.checkpoints.families import kimi
 from moeray.workers.checkpoints.families.deepseek import DEEPSEEK
 from moeray.workers.checkpoints.files import Fields
 from moeray.workers.checkpoints.gguf_header import read_header
 from moeray.workers.checkpoints.open import open_checkpoint
+from moeray.workers.checkpoints.weights import WeightLoader
 from moeray.workers.errors import UserError
 from tests.support.edits import ABSENT, copy_folder, edit_json, edit_tensors, edited_gguf
 from tests.support.families import FAMILIES, random_model
@@ -92,7 +95,7 @@ def test_fused_queries_keys_and_values(models, tmp_path):
         for layer, kind in product(range(3), ("weight", "bias")):
             parts = [tensors.pop(f"blk.{layer}.attn_{part}.{kind}") for part in "qkv"]
             raw = np.concatenate([part.raw for part in parts])
-            tensors[f"blk.{layer}.attn_qkv.{kind}"] = raw, parts[0].type
+            tensors[f"blk.{layer}.attn_qkv.{kind}"] = parts[0]._replace(raw=raw)
 
     path = edited_gguf(models.reference("glm"), tmp_path, tensors=fuse)
     assert_same_model(opened(path), opened(models.folder("glm")))
@@ -306,3 +309,12 @@ def test_real_granite(granite):
     assert (spec.layers, spec.routing.experts, spec.mixers[0].kv_heads) == (24, 32, 8)
     assert checkpoint.tensors["output"] == checkpoint.tensors["token_embd"]
     assert pickle.loads(pickle.dumps(checkpoint)) == checkpoint
+
+
+@pytest.mark.parametrize(("run", "format"), [(2, "F32"), (8, "IQ4_KS")])
+def test_interleaved_rows_may_be_taken_in_any_order(models, run, format):
+    checkpoint, threads = open_checkpoint(models.gguf("v3", type="IQ4_KS_R4"))[0], make_threads()
+    tensor = checkpoint.tensors[name := "blk.0.attn_output"]
+    rows = np.arange(tensor.rows).reshape(-1, run)[::-1].ravel()
+    matrix = WeightLoader(checkpoint, CpuOps(threads), threads).packed(name, rows)
+    assert matrix.format == format and np.array_equal(unpack(matrix), tensor.floats()[rows])

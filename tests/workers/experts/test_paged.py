@@ -13,7 +13,7 @@ import pytest
 
 from moeray.kernels.cpu import ThreadPool
 from moeray.workers.checkpoints.open import open_checkpoint
-from moeray.workers.experts import disk, paged, pager
+from moeray.workers.experts import disk, paged, pager, residency
 from moeray.workers.experts.in_process import InProcessExperts
 from moeray.workers.experts.loader import Loader
 from moeray.workers.experts.mailbox import MailboxExperts, MailboxServer
@@ -41,6 +41,7 @@ def small_limits(monkeypatch):
     monkeypatch.setattr(disk, "PIECE_BYTES", 16 << 10)
     monkeypatch.setattr(paged, "WAVE_PAIRS", 40)
     monkeypatch.setattr(pager, "SPARE_PLACES", 2)
+    monkeypatch.setattr(residency, "SAVING_SECONDS", 0)
 
 
 @pytest.fixture
