@@ -19,6 +19,8 @@ import ray
 from ray import serve
 from ray._private.node import Node
 from ray.cluster_utils import Cluster
+from ray.serve._private import controller
+from ray.serve._private.constants import SERVE_CONTROLLER_NAME, SERVE_NAMESPACE
 
 from moeray.cluster.application import assemble
 from moeray.cluster.channels.peer import Unreachable, call_replica
@@ -29,6 +31,7 @@ APPLICATION = "moeray"
 REFUSE_SECONDS = 2
 CLOSE_SECONDS = 6
 WATCH_SECONDS = 2
+STARTING_PACE_SECONDS = 0.05
 FAREWELL_SECONDS = 0.2  # for the router to tell clients why their replies end
 
 
@@ -56,6 +59,11 @@ def start_ray(object_store_bytes: int) -> Cluster:
     return cluster
 
 
+def _pace(_: object, seconds: float) -> None:
+    """Of this process's Serve controller. A start waits for four of its rounds."""
+    controller.CONTROL_LOOP_INTERVAL_S = seconds
+
+
 def _next_line(cluster: Cluster) -> str:
     assert cluster.head_node
     while not select.select([sys.stdin], [], [], WATCH_SECONDS)[0]:
@@ -70,6 +78,8 @@ def host(folder: Path) -> None:
     config = pickle.loads((folder / "config").read_bytes())
     attention_workers = [member.name for member in config.placement.of("attention")]
     drain_seconds = config.settings.drain_timeout + CLOSE_SECONDS
+    usual_pace = controller.CONTROL_LOOP_INTERVAL_S
+    _pace(None, STARTING_PACE_SECONDS)  # which the controller inherits
     cluster = start_ray(config.plan.object_store_bytes)
     serve.start(proxy_location="Disabled")
     target = serve.RunTarget(
@@ -82,6 +92,7 @@ def host(folder: Path) -> None:
         causes = [d.message for d in deployments if d.status == "DEPLOY_FAILED"]
         raise RuntimeError("\n".join([str(error), *causes])) from None
     del config, target
+    ray.get_actor(SERVE_CONTROLLER_NAME, SERVE_NAMESPACE).__ray_call__.remote(_pace, usual_pace)
 
     def drain() -> None:
         with contextlib.suppress(Unreachable):

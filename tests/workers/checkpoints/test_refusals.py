@@ -18,6 +18,7 @@ from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.errors import UserError
 from tests.support.edits import ABSENT, copy_folder, edit_json, edit_tensors, edited_gguf
 from tests.support.families import FAMILIES
+from tests.support.quants import encode
 
 REMEDY = re.compile(r"\. (Check|Choose|Correct|Download|Give|Keep|Restore|Run|Save|Use) .*\.$")
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
@@ -205,7 +206,9 @@ def test_llama_ggufs_that_cannot_run(models, tmp_path):
         assert_refused(edited_gguf(models.reference("llama"), tmp_path, **edits), cause)
 
     def rope_freqs(values):
-        return lambda t: t.update({"rope_freqs.weight": (values, gguf.GGMLQuantizationType.F32)})
+        return lambda t: t.update(
+            {"rope_freqs.weight": encode(values, gguf.GGMLQuantizationType.F32, None)}
+        )
 
     refused("expert_count = 8", keys={"llama.expert_count": 8})
     refused("does not hold 32 values", tensors=rope_freqs(np.ones(16, np.float32)))
