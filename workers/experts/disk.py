@@ -22,7 +22,7 @@ from moeray.workers.checkpoints.stamp import Stamp
 from moeray.workers.errors import Unreadable
 from moeray.workers.experts.parts import Part
 
-READERS = 16  # an SSD needs that many reads at once
+FEWEST_READERS, READERS = 4, 16  # an SSD needs several reads at once
 PIECE_BYTES = 2 << 20
 BUFFER_BYTES = 2 * PIECE_BYTES  # of each reader: a piece, its scales, and their pages' ends
 READER_BYTES = BUFFER_BYTES + 4 * PIECE_BYTES  # with the copies that join scales to codes
@@ -46,7 +46,8 @@ class Disk:
             for direct in (False, True)
         }
         self._own = threading.local()
-        self.readers = ThreadPoolExecutor(READERS, "disk", os.sched_setaffinity, (0, cpus))
+        count = min(max(2 * len(cpus), FEWEST_READERS), READERS)
+        self.readers = ThreadPoolExecutor(count, "disk", os.sched_setaffinity, (0, cpus))
 
     def start(self, part: Part, matrix: Matrix) -> list[Future[None]]:
         """Fill `matrix`, a piece at a time."""

@@ -24,36 +24,40 @@ MOERAY_INLINE I twice(I sub) {
   return I(_mm256_shuffle_epi8(__m256i(sub), __m256i(low_half_twice)));
 }
 
-// Sums of two products of signed bytes. `second` must not hold -128.
-MOERAY_INLINE I signed_pairs(I first, I second) {
-  const __m256i turned = _mm256_sign_epi8(__m256i(second), __m256i(first));
-  return I(_mm256_maddubs_epi16(_mm256_abs_epi8(__m256i(first)), turned));
-}
-
-// For weights of 8 bits, whose products with a raised zero would saturate.
+// For weights of 8 bits, whose products with a raised zero would saturate: moves their sign to the
+// activations instead.
 struct SignDot {
   static constexpr int kRun = 32;
   struct Weights {
-    I centred;
+    __m256i sign, size;
   };
   using Total = I;
 
   MOERAY_INLINE static int32_t term(I) { return 0; }
   MOERAY_INLINE static I begin(const int32_t&) { return I{}; }
-  MOERAY_INLINE static Weights weights(I values) { return {I(Bytes(values) - 128)}; }
-  MOERAY_INLINE static I add(I sum, Weights w, I x) {
-    return dot2(sum, signed_pairs(w.centred, x), splat(0x00010001));
+  MOERAY_INLINE static Weights weights(I values) {
+    const auto centred = __m256i(Bytes(values) - 128);
+    return {centred, _mm256_abs_epi8(centred)};
+  }
+  MOERAY_INLINE static I add(I sum, const Weights& w, I x) {
+    const __m256i pairs = _mm256_maddubs_epi16(w.size, _mm256_sign_epi8(__m256i(x), w.sign));
+    return dot2(sum, I(pairs), splat(0x00010001));
   }
   MOERAY_INLINE static F widen(I sum) { return to_float(sum); }
 };
 
-// The step that widens each quad's pairs can apply a sub-scale for free. No format with
-// sub-scales has the value -128, so all strips can share the activations' sizes.
+// The step that widens each quad's pairs can apply a sub-scale for free. No format with sub-scales
+// has the value -128, so here the activations give up their sign, once for all strips.
 struct ScaledSignDot : SignDot {
   static constexpr int kRun = 4;
+  using Weights = I;
   using Scale = I;
 
-  MOERAY_INLINE static I add(I, Weights w, I x) { return signed_pairs(x, w.centred); }
+  MOERAY_INLINE static Weights weights(I values) { return I(Bytes(values) - 128); }
+  MOERAY_INLINE static I add(I, Weights w, I x) {
+    const __m256i turned = _mm256_sign_epi8(__m256i(w), __m256i(x));
+    return I(_mm256_maddubs_epi16(_mm256_abs_epi8(__m256i(x)), turned));
+  }
   MOERAY_INLINE static Scale scale(I sub) { return twice(sub); }
   MOERAY_INLINE static Total add_scaled(Total total, I sum, Scale scale) {
     return dot2(total, sum, scale);

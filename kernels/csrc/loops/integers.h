@@ -135,7 +135,7 @@ void multiply_integers(const uint8_t* panel, int columns, const std::byte* group
     return for_each_tile<Format, kIntegerTokens, Packed<Format>>(panel, columns, group, tokens, out,
                                                                  integers);
 #ifdef MOERAY_WIDENS_BYTES
-  if constexpr (A.zero == 128) {
+  if constexpr (A.zero == 128 && A.has_subs()) {
     const auto widened = []<int Tokens>(auto&&... all) { widened_tiles<A, Tokens>(all...); };
     for_each_tile<Format, kWidenedTokens, Widened<A>>(panel, columns, group, tokens, out, widened);
   } else
