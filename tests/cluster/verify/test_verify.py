@@ -6,7 +6,7 @@ from moeray.cluster.cli import app
 from moeray.cluster.verify import checks
 from moeray.kernels.isa import ISAS
 from moeray.workers.errors import UserError
-from moeray.workers.experts import shard
+from moeray.workers.experts import parts
 from moeray.workers.models.decoder import Decoder
 from tests.support.edits import copy_folder, edit_tensors
 
@@ -65,9 +65,9 @@ def mix_up_a_batch(monkeypatch):
 
 
 def give_each_worker_the_first_slice(monkeypatch):
-    share = shard.expert_slice
+    share = parts.expert_slice
     monkeypatch.setattr(
-        shard, "expert_slice", lambda down, expert, _, count: share(down, expert, 0, count)
+        parts, "expert_slice", lambda down, expert, _, count: share(down, expert, 0, count)
     )
 
 
