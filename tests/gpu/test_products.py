@@ -9,8 +9,8 @@ from tests.gpu.reference import BFLOAT16, EXACT, assert_near, unwritten
 from tests.kernels import cases
 
 
-def packed(format, rows, columns):
-    matrix, values = cases.weights(format, rows, columns, np.random.default_rng(0))
+def packed(format, rows, columns, seed=0):
+    matrix, values = cases.weights(format, rows, columns, np.random.default_rng(seed))
     return matrix, torch.from_numpy(values)
 
 
