@@ -128,6 +128,7 @@ def sample_matrix(format: str, rows: int, columns: int, random: np.random.Genera
     stored = TYPES[format]
     raw = random.integers(0, 256, (rows, stored.row_bytes(columns)), np.uint8)
     raw = raw & 0b1011_1111 | 0b0011_1000
+    raw[:, : stored.row_scale_bytes] = 0b0011_1000  # or one row's rounding would outweigh the rest
     if format == "MXFP4":
         raw[:, :: stored.block_bytes] = 127
     return pack(format, raw, columns)

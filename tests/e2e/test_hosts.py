@@ -132,7 +132,6 @@ def test_a_new_model_loads_once_the_old_one_has_gone(cluster, models):
     with cluster.complete([5], 4000, stream=True) as lingering, ThreadPoolExecutor(1) as reader:
         next(lingering)
         one_machine(cluster, model=str(models.folder("v2")))
-        eventually(new_expert, PATIENCE)
         reader.submit(list, lingering)  # or a full socket would keep the old workers to the last
         eventually(lambda: new_expert().get("progress"), PATIENCE)
         assert not any(map(is_alive, (before["expert-0"], before["attention-0"])))

@@ -58,7 +58,10 @@ MOERAY_INLINE void stage_integer_chunk(const uint8_t* stretch, unsigned chunk, i
     }
     const U bytes = U(w.values(chunk, quad, strip));
     const auto column = [&](int c) {
-      return fma(to_float(I(bytes >> 8 * c & 255)), scale, offset);
+      const I value = I(bytes >> 8 * c & 255);
+      // With such a scale the offset would be rounded, and a weight of zero would not stay so.
+      if (L.d_kind == Kind::kF32) return to_float(value - L.zero) * scale;
+      return fma(to_float(value), scale, offset);
     };
     out[16 * chunk + 2 * quad][strip] = pair(column(0), column(1));
     out[16 * chunk + 2 * quad + 1][strip] = pair(column(2), column(3));
