@@ -85,8 +85,8 @@ def test_a_key_in_the_deploying_shell_alone_opens_no_server(cluster, models):
 
 
 def test_one_machine(cluster, models):
-    (key := cluster.network.home / "key").write_text(f"{KEY}\n")
-    cluster.deploy("serve.yaml", drain_timeout=PATIENCE, host="0.0.0.0", api_key_file=str(key))
+    (cluster.network.home / "key").write_text(f"{KEY}\n")
+    one_machine(cluster)
     cluster.settle()
     assert cluster.http.get("/cluster", headers={"x-api-key": ""}).status_code == 401
     assert set(cluster.workers()) == {"router", "attention-0", "expert-0", "cache"}
@@ -94,8 +94,9 @@ def test_one_machine(cluster, models):
 
 
 def one_machine(cluster, **args):
-    key = str(cluster.network.home / "key")
-    cluster.deploy("serve.yaml", drain_timeout=PATIENCE, host="0.0.0.0", api_key_file=key, **args)
+    """Without drafts, whose timing would move the last bits of a repeated reply."""
+    args |= {"api_key_file": str(cluster.network.home / "key"), "speculate": "off"}
+    cluster.deploy("serve.yaml", drain_timeout=PATIENCE, host="0.0.0.0", **args)
 
 
 def replaced(cluster, before):
