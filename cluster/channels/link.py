@@ -4,8 +4,12 @@ A Ray call costs over a millisecond of CPU, which the kernels would lose, so the
 connection. Both ends first prove that they hold a secret handed out through Ray; then each side
 sends msgpack arrays:
 
-    router:  ["submit", request, live]  ["cancel", id]
+    router:  ["submit", request, live]  ["cancel", id]  ["pixels", id, digest, pixels]
     worker:  ["accepted", id]  ["refused", id, kind, message]  ["events", [event, ...]]
+             ["wanted", id, digest]
+
+A request goes without its images' pixels. An agent sends every screenshot again on each turn,
+hundreds of megabytes of them, and the worker asks only for those that it has to encode.
 """
 
 import dataclasses
@@ -14,7 +18,7 @@ from typing import Any
 
 import msgpack
 
-from moeray.workers.engine.messages import Guidance, QueueFull, Request, Sampling
+from moeray.workers.engine.messages import Guidance, Image, QueueFull, Request, Sampling
 from moeray.workers.errors import UserError
 from moeray.workers.experts.tcp.handshake import HostAddress
 
@@ -38,9 +42,15 @@ def pack(message: Any) -> bytes:
     )
 
 
+def without_pixels(request: Request) -> Request:
+    images = [dataclasses.replace(image, pixels=b"") for image in request.images]
+    return dataclasses.replace(request, images=images)
+
+
 def unpack_request(fields: list[Any]) -> Request:
     request: Any = Request(*fields)  # whose own dataclasses are still arrays
     guidance = request.guidance and Guidance(*request.guidance)
     sampling: Any = Sampling(*request.sampling)
     sampling = dataclasses.replace(sampling, logit_bias=tuple(map(tuple, sampling.logit_bias)))
-    return dataclasses.replace(request, sampling=sampling, guidance=guidance)
+    images = tuple(Image(*image) for image in request.images)
+    return dataclasses.replace(request, sampling=sampling, guidance=guidance, images=images)

@@ -12,6 +12,7 @@ from moeray.cluster.channels.link import (
     REFUSALS,
     LinkAddress,
     pack,
+    without_pixels,
 )
 from moeray.cluster.channels.stream import Stream, Unavailable
 from moeray.workers.engine.messages import Event, Request
@@ -26,6 +27,7 @@ class LinkClient(asyncio.Protocol):
         self.stopped = False  # the worker still answers, but its engine has stopped for good
         self.streams: dict[str, Stream] = {}
         self._verdicts: dict[str, asyncio.Future[None]] = {}
+        self._pixels: dict[str, dict[bytes, bytes]] = {}  # of each stream's images, by digest
         self._messages = msgpack.Unpacker()
 
     @classmethod
@@ -41,9 +43,10 @@ class LinkClient(asyncio.Protocol):
     async def open(self, request: Request, live: bool) -> Stream:
         if self.closed:
             raise Unavailable("The attention worker has stopped. Try again.")
-        self._transport.write(pack(("submit", request, live)))
+        self._transport.write(pack(("submit", without_pixels(request), live)))
         stream = Stream(lambda: self._cancel(request.id), self.address.worker)
         self.streams[request.id] = stream
+        self._pixels[request.id] = {image.digest: image.pixels for image in request.images}
         verdict = self._verdicts[request.id] = asyncio.get_running_loop().create_future()
         try:
             await verdict
@@ -63,13 +66,15 @@ class LinkClient(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self._messages.feed(data)
-        for verb, body, *refusal in self._messages:
+        for verb, body, *rest in self._messages:
             if verb == "events":
                 events = [Event(*fields) for fields in body]
                 self.stopped |= events[-1].resumable
                 self._deliver(events)
-            else:
-                self._settle(body, REFUSALS[refusal[0]](refusal[1]) if refusal else None)
+            elif verb != "wanted":
+                self._settle(body, REFUSALS[rest[0]](rest[1]) if rest else None)
+            elif pixels := self._pixels.get(body):  # or else a cancel is on its way
+                self._transport.write(pack(("pixels", body, rest[0], pixels[rest[0]])))
 
     def connection_lost(self, _: Exception | None) -> None:
         self.closed = True
@@ -95,8 +100,10 @@ class LinkClient(asyncio.Protocol):
                 stream.put(event)
                 if event.finish:
                     del self.streams[event.request_id]
+                    self._pixels.pop(event.request_id, None)
 
     def _cancel(self, request_id: str) -> None:
+        self._pixels.pop(request_id, None)
         if self.streams.pop(request_id, None) and not self.closed:
             self._transport.write(pack(("cancel", request_id)))
 

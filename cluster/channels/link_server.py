@@ -6,6 +6,7 @@ import logging
 import socket
 import threading
 import time
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
@@ -19,7 +20,7 @@ from moeray.cluster.channels.link import (
     pack,
     unpack_request,
 )
-from moeray.workers.engine.messages import Event, Request
+from moeray.workers.engine.messages import Event, Image, Request
 from moeray.workers.engine.store.background import Background
 from moeray.workers.errors import UserError
 from moeray.workers.experts.tcp import wire
@@ -27,6 +28,7 @@ from moeray.workers.experts.tcp.handshake import Gate
 
 COALESCE_SECONDS = 0.04  # the least time between sends, except for first and last tokens
 MOST_HELD = 64  # tokens of a reply that nobody reads yet; a worker's death loses them
+READ_BYTES = 4 << 20  # after each read the thread must win the interpreter's lock back
 GUIDED_AT_ONCE = 16  # requests whose grammars are being compiled, or wait to be
 
 log = logging.getLogger(__name__)
@@ -39,7 +41,7 @@ class Submits(Protocol):
 
 
 class LinkServer:
-    """Give `emit` to the engine, then the engine to `start`."""
+    """Give `emit` and `pixels` to the engine, then the engine to `start`."""
 
     def __init__(
         self, host: str, name: str = "attention", coalesce: float = COALESCE_SECONDS
@@ -78,6 +80,13 @@ class LinkServer:
         for connection, batch in due.items():
             connection.send("events", batch)
 
+    def pixels(self, request_id: str, image: Image) -> Future[bytes]:
+        """Ask the router for them. If no answer comes, the request is cancelled."""
+        outbox = self._outboxes[request_id]
+        answer = outbox.wanted[image.digest] = Future()
+        outbox.connection.send("wanted", request_id, image.digest)
+        return answer
+
     def _admit(self, peer: socket.socket, proof: bytes) -> None:
         peer.sendall(wire.encode(wire.Proof(proof)))
         threading.Thread(target=self._serve, args=(peer.dup(),), name="link", daemon=True).start()
@@ -96,11 +105,18 @@ class LinkServer:
         messages = msgpack.Unpacker()
         while data := connection.read():
             messages.feed(data)
-            for verb, body, *live in messages:
+            for verb, body, *rest in messages:
                 if verb == "cancel":
                     self._cancel(body)
+                elif verb == "pixels":
+                    self._receive(body, *rest)
                 else:
-                    self._take(unpack_request(body), _Outbox(connection, *live))
+                    self._take(unpack_request(body), _Outbox(connection, *rest))
+
+    def _receive(self, request_id: str, digest: bytes, pixels: bytes) -> None:
+        outbox = self._outboxes.get(request_id)
+        if outbox and (answer := outbox.wanted.pop(digest, None)):
+            answer.set_result(pixels)
 
     def _take(self, request: Request, outbox: "_Outbox") -> None:
         self._outboxes[request.id] = outbox
@@ -138,6 +154,7 @@ class _Outbox:
     cancelled: bool = False
     started: bool = False  # until the first token, nothing is held
     held: list[Event] = dataclasses.field(default_factory=list)
+    wanted: dict[bytes, Future[bytes]] = dataclasses.field(default_factory=dict)  # by digest
 
     def empty_into(self, due: dict["_Connection", list[Event]]) -> None:
         due.setdefault(self.connection, []).extend(self.held)
@@ -154,7 +171,7 @@ class _Connection:
     def read(self) -> bytes:
         while True:
             with contextlib.suppress(TimeoutError):
-                return self._peer.recv(1 << 16)
+                return self._peer.recv(READ_BYTES)
 
     def send(self, *message: Any) -> None:
         """A failure ends the connection, and so its requests; it never reaches the engine."""

@@ -17,6 +17,12 @@ def page_key(before: bytes, tokens: Sequence[int]) -> bytes:
     return hashlib.sha256(before + struct.pack(f"<{len(tokens)}I", *tokens)).digest()
 
 
+def image_digest(shape: Sequence[int], pixels: bytes) -> bytes:
+    digest = hashlib.sha256(b"moeray image\0" + struct.pack(f"<{len(shape)}I", *shape))
+    digest.update(pixels)
+    return digest.digest()
+
+
 def stored_key(seed: bytes, key: bytes) -> bytes:
     return hashlib.sha256(seed + key).digest()
 

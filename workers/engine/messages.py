@@ -1,8 +1,10 @@
 """What goes in and out of an engine. Every field is plain data, so that msgpack can carry it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
+
+from moeray.workers.engine.keys import image_digest
 
 Finish = Literal["stop", "length", "cancelled", "unavailable", "error"]
 Score = tuple[float, Sequence[tuple[int, float]]]  # a token's logprob, and the likeliest tokens
@@ -43,6 +45,35 @@ class Guidance:
 
 
 @dataclass(frozen=True, slots=True)
+class Image:
+    """A picture, or one tile of it. `prompt[start:stop]` are its placeholders, row by row.
+
+    Making one hashes its pixels, so keep that off an event loop.
+    """
+
+    start: int
+    rows: int  # of tokens
+    columns: int
+    width: int  # in pixels, as the tower takes them
+    height: int
+    pixels: bytes = field(repr=False)  # RGB, row by row. The link leaves them out until asked.
+    digest: bytes = b""  # of all but `start`
+
+    def __post_init__(self) -> None:
+        if not self.digest:
+            shape = self.rows, self.columns, self.width, self.height
+            object.__setattr__(self, "digest", image_digest(shape, self.pixels))
+
+    @property
+    def tokens(self) -> int:
+        return self.rows * self.columns
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.tokens
+
+
+@dataclass(frozen=True, slots=True)
 class Request:
     id: str
     prompt: Sequence[int]
@@ -56,6 +87,7 @@ class Request:
     guidance: Guidance | None = None
     group: str = ""  # the choices of one HTTP request, which give way to other requests
     first_thought: int = 0  # where in the prompt, if it has one; a later turn may drop it
+    images: Sequence[Image] = ()  # in the prompt's order
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,6 +128,7 @@ class Stats:
     restored_tokens: int = 0  # read from the store
     unresumable_tokens: int = 0  # whose KV was found, but no snapshot after them
     generated_tokens: int = 0
+    encoded_images: int = 0  # each tile counts
     drafts: int = 0  # verified; at most one for each request and step
     draft_tokens: int = 0
     accepted_tokens: int = 0  # of draft_tokens

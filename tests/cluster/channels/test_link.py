@@ -9,7 +9,7 @@ from moeray.cluster.channels.link_client import LinkClient
 from moeray.cluster.channels.link_server import LinkServer
 from moeray.cluster.channels.stream import Unavailable
 from moeray.workers.engine.engine import Engine
-from moeray.workers.engine.messages import Event, Guidance
+from moeray.workers.engine.messages import Event, Guidance, Image
 from moeray.workers.errors import UserError
 from tests.cluster.scripted import ScriptedEngine
 from tests.workers.engine.fakes import FakeModel, expected, prompt_of, request_of
@@ -79,6 +79,22 @@ def test_progress_is_not_held_back_and_neither_is_the_first_token_after_it():
             server.emit([event])
             [arrived] = await asyncio.wait_for(stream.take(), 30)
             assert (arrived.computed, arrived.token) == (event.computed, event.token)
+
+    asyncio.run(run())
+
+
+def test_pixels_cross_only_when_the_worker_asks_for_them():
+    server, engine = silent_worker(0)
+    screenshots = [Image(n, 1, 1, 1920, 1088, bytes([n]) * 1920 * 1088 * 3) for n in range(20)]
+
+    async def run():
+        link = await LinkClient.connect(server.address)
+        stream = await link.open(request_of("a", [1] * 20, images=screenshots), live=True)
+        arrived = engine.requests.get(timeout=30).images
+        assert list(arrived) == [dataclasses.replace(each, pixels=b"") for each in screenshots]
+        assert await asyncio.wrap_future(server.pixels("a", arrived[7])) == screenshots[7].pixels
+        stream.close()
+        assert not link._pixels
 
     asyncio.run(run())
 
