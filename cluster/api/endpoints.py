@@ -12,7 +12,7 @@ from moeray.cluster.api.disconnect import while_connected
 from moeray.cluster.api.generation import Generation
 from moeray.cluster.api.generator import Generator
 from moeray.cluster.api.model import ServedModel
-from moeray.cluster.api.replies import EventReply, WholeReply
+from moeray.cluster.api.replies import PROGRESS_SECONDS, EventReply, WholeReply
 from moeray.cluster.api.requests import GenerationRequest
 from moeray.cluster.api.validation import Body, parsed
 from moeray.cluster.api.writer import Writer
@@ -61,7 +61,8 @@ class Endpoints:
         def plan(body: Asked) -> tuple[Generation, Response]:
             generation = self.generator.plan(body.orders(), entry.id, _session(request, body))
             writer = writer_for(generation, body, self.model)
-            reply = EventReply(writer, self.heartbeat) if body.stream else WholeReply(writer)
+            heartbeat = PROGRESS_SECONDS if body.return_progress else self.heartbeat
+            reply = EventReply(writer, heartbeat) if body.stream else WholeReply(writer)
             return generation, reply
 
         generation, reply = await self.process(request, schema, plan)

@@ -88,7 +88,7 @@ IDLE = frozenset(
     user_profile_id workspace_id server_timeout_minutes container access_programs storage_routing
     background_options image max_tool_calls truncation context_management cache_control betas
     prompt_cache_options prompt_cache_retention cache_prompt id_slot n_cache_reuse backend_sampling
-    stream_options stream_interval stream_reasoning timings_per_token return_progress verbose
+    stream_options stream_interval stream_reasoning timings_per_token verbose
     sse_ping_interval response_fields t_max_prompt_ms reasoning_control
     dry_base dry_allowed_length dry_penalty_last_n dry_sequence_breakers dynatemp_exponent
     xtc_threshold mirostat_tau mirostat_eta adaptive_decay length_penalty truncation_side

@@ -33,6 +33,8 @@ WORKER_METRICS = (
     ("waiting", "num_requests_waiting", "Requests that wait for a place in the batch"),
     ("kv_usage", "kv_cache_usage_perc", "Share of the KV pool that requests hold, 0 to 1"),
     ("prompt_tokens", "prompt_tokens_total", "Prompt tokens, cached or not"),
+    ("prefilled_tokens", "prefill_tokens_total", "Prompt tokens computed, as the work goes on"),
+    ("encoded_images", "encoded_images_total", "Images, or tiles of them, that were encoded"),
     ("generated_tokens", "generation_tokens_total", "Generated tokens"),
     ("prompt_tokens", "prefix_cache_queries_total", "Prompt tokens looked for in the caches"),
     ("cached_tokens", "prefix_cache_hits_total", "Prompt tokens found in the pool or on disk"),

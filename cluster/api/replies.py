@@ -20,6 +20,7 @@ from moeray.cluster.fields import Json
 log = logging.getLogger(__name__)
 
 HEARTBEAT_SECONDS = 5.0
+PROGRESS_SECONDS = 0.25  # instead, for a client that draws the prefill's progress
 EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),

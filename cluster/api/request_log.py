@@ -81,6 +81,6 @@ class LogRequests:
             entry.status = 500
             raise
         finally:
-            usual = entry.status == 200 or (entry.status, scope["path"]) == (503, "/health")
+            usual = entry.status in (200, 304) or (entry.status, scope["path"]) == (503, "/health")
             if not (usual and scope["method"] in ("GET", "HEAD")):
                 log.info("%s %s %s", scope["method"], quote(scope["path"][:100]), entry)

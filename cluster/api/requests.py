@@ -90,6 +90,7 @@ class GenerationRequest(SamplingFields, ConstraintFields):
 
     model: str | None = None
     stream: Switch = False
+    return_progress: Switch = False
     max_tokens: Limit | None = None
     stop: Stop | Stops = []
     stop_sequences: Stops = []

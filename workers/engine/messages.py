@@ -123,6 +123,7 @@ class Stats:
     failure: str | None = None  # why the engine has stopped for good
     steps: int = 0
     step_seconds: float = 0.0
+    prefilled_tokens: float = 0.0  # a step's count in shares, as it goes through the layers
     prompt_tokens: int = 0
     cached_tokens: int = 0  # of prompt_tokens, those found in the pool or the store
     restored_tokens: int = 0  # read from the store

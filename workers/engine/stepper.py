@@ -150,7 +150,7 @@ class Stepper:
         """Its logits, or None if it has paused."""
         began = self._clock()
         batch.progress = progress = batch.progress or self._begin(batch.chunks)
-        logits, layers = None, 1
+        logits, layers, first = None, 1, progress.layer
         if not batch.pauses:
             logits = self._model.advance(progress, self._model.spec.main_layers)
         while logits is None and layers:
@@ -162,6 +162,9 @@ class Stepper:
         self._last_seconds = self._clock() - began
         batch.seconds += self._last_seconds
         self._totals.step_seconds += self._last_seconds
+        depth = self._model.spec.main_layers
+        share = ((progress.layer if logits is None else depth) - first) / depth
+        self._totals.prefilled_tokens += share * sum(c.tokens for c in batch.chunks if c.tokens > 1)
         self.scheduler.measure(batch, self._last_seconds)
         return logits
 

@@ -31,6 +31,7 @@ class ChoicesRequest(GenerationRequest):
     n: Number[Annotated[int, within(ge=1, le=MAX_CHOICES)]] = 1
     stream_options: StreamOptions = StreamOptions()
     return_tokens_as_token_ids: Switch = False
+    timings_per_token: Switch = False
 
 
 class CompletionRequest(ChoicesRequest):

@@ -28,7 +28,7 @@ class ChoicesWriter(Writer):
         super().__init__(generation)
         self._tokenizer = model.tokenizer
         self._spell = cache(partial(spell, model.tokenizer, as_id=body.return_tokens_as_token_ids))
-        self._options = body.stream_options
+        self._options, self._always_timed = body.stream_options, body.timings_per_token
         self._head = {
             "id": f"{self.id_prefix}-{generation.id}",
             "object": self.chunk_object if body.stream else self.whole_object,
@@ -45,10 +45,9 @@ class ChoicesWriter(Writer):
 
     def write(self, piece: Piece) -> Iterator[Json]:
         content = self._delta(piece)
-        if piece.finish:
-            yield self._chunk(self._entry(piece, content)) | self._timings()
-        elif content != self.silence:
-            yield self._chunk(self._entry(piece, content))
+        if piece.finish or content != self.silence:
+            chunk = self._chunk(self._entry(piece, content))
+            yield chunk | self._timings() if piece.finish or self._always_timed else chunk
 
     def heartbeat(self) -> Iterable[Json]:
         """It has a choice, since many clients read the first without looking."""

@@ -59,6 +59,22 @@ def test_heartbeats_flow_in_the_queue(server, path, monkeypatch):
         assert [beat["processed"] for beat in islice(progress_of(response), 3)] == [0] * 3
 
 
+def test_a_client_can_ask_for_progress_sooner_than_the_heartbeat():
+    body = {"messages": HI, "stream": True, "return_progress": True}
+    with ScriptedServer(heartbeat=3600) as server:
+        server.engine.script = []
+        with server.http.stream("POST", "/v1/chat/completions", json=body) as response:
+            assert any(beat["processed"] == 2 for beat in progress_of(response))
+
+
+@pytest.mark.parametrize("asked", [False, True])
+def test_timings_come_with_every_token_on_request(scripted, asked):
+    body = {"prompt": "a", "stream": True, "timings_per_token": asked}
+    lines = scripted.http.post("/v1/completions", json=body).text.splitlines()
+    *early, last = ["timings" in json.loads(line[6:]) for line in lines if "choices" in line]
+    assert last and set(early) == {asked}
+
+
 def test_a_held_back_call_has_heartbeats_that_the_clients_accept(server, api, monkeypatch):
     """The model goes on only after two more heartbeats, before each of its last tokens."""
     server.engine.say(f"a</think>b{qwen_call('weather', '{}')}")

@@ -33,6 +33,13 @@ def test_a_short_request_is_served_within_a_step_of_a_long_one(driver):
     assert driver.model.computed == 1000 + 3 + 40 + 3
 
 
+def test_prefill_is_counted_before_its_step_ends_and_decode_is_not(driver):
+    job = driver.add(LONG)
+    driver.step()
+    assert job.computed == 0 < driver.stepper.stats().prefilled_tokens < 256
+    assert driver.run().stepper.stats().prefilled_tokens == pytest.approx(1000)
+
+
 def test_a_stream_gets_its_share_of_the_time_after_every_layer(driver):
     driver.add(request_of("stream", [1], 200))
     driver.step()
