@@ -30,7 +30,7 @@ ROWS = {
         "load",
         "speculation gpu",
         "engine planning",
-        "experts",
+        "experts vision",
         "checkpoints",
         "models machine",
         "spec errors",

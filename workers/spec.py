@@ -35,6 +35,8 @@ class Rope:
     stretches: tuple[float, ...] = ()  # if any, each pair turns this many times more slowly
     lag: int = 0  # it turns a token as if that stood this many positions earlier
     backwards: bool = False  # it undoes that turn
+    # M-RoPE: how many pairs turn by time, by row and by column. They take the pairs in turn.
+    sections: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -251,6 +253,69 @@ class NgramTable:
 
 
 @dataclass(frozen=True)
+class Rounded:
+    """A picture is stretched to whole tokens, and scaled if its area is out of bounds."""
+
+    least_pixels: int
+    most_pixels: int
+
+
+@dataclass(frozen=True)
+class Padded:
+    """A picture is shrunk if it has too many patches, and padded with black to whole tokens."""
+
+    most_patches: int
+    most_along_side: int
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A picture is scaled to a longest side, and cut into square tiles. An overview follows."""
+
+    longest_side: int
+    tile_side: int
+
+
+@dataclass(frozen=True)
+class PatchRope:
+    """Half of a head's pairs turn by a patch's row, and half by its column."""
+
+    theta: float
+    adjacent_pairs: bool
+    order: Literal["rows first", "columns first", "alternating"]  # the last starts with a column
+
+
+@dataclass(frozen=True)
+class VisionSpec:
+    """A vision transformer, the *tower*, and how pictures are prepared for it.
+
+    The fields' names and values go into the cache keys of images.
+    """
+
+    placeholder: str  # the token that a template writes for a picture, and that embeddings replace
+    sizing: Rounded | Padded | Cut
+    mean: tuple[float, ...]  # of each colour, from 0 to 1
+    deviation: tuple[float, ...]
+    patch: int  # pixels along a side
+    merge: int  # patches along a token's side
+    layers: int
+    hidden: int
+    heads: int
+    inner: int  # the width of a layer's feed-forward
+    norm_eps: float
+    grid: int  # learned positions along a side
+    interpolation: Literal["bilinear", "bicubic"]  # of those
+    rope: PatchRope | None
+    out_dims: int
+    most_tokens: int | None = None  # for a picture, if the user allows fewer than `sizing` does
+
+    @property
+    def token_side(self) -> int:
+        """In pixels."""
+        return self.patch * self.merge
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     architecture: str
     vocab_size: int
@@ -267,6 +332,9 @@ class ModelSpec:
     streams: Streams | HyperConnections | None = None
     tables: tuple[NgramTable, ...] = ()  # before different layers
     mtp: bool = False  # the last of `layers` only drafts: it is the multi-token prediction layer
+    vision: VisionSpec | None = None
+    # Without `vision`: what to tell someone who sends an image.
+    why_no_vision: str = field(default="This model has no vision tower.", compare=False)
 
     @property
     def layers(self) -> int:

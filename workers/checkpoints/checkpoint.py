@@ -1,6 +1,6 @@
 """A checkpoint's header, in the same terms whatever its file format."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -8,6 +8,17 @@ from moeray.workers.checkpoints.stamp import Stamp
 from moeray.workers.checkpoints.stored import StoredTensor
 from moeray.workers.errors import UserError
 from moeray.workers.spec import ModelSpec
+
+
+@dataclass(frozen=True)
+class StoredTower:
+    """The tensors of `ModelSpec.vision`. towers/tensors.py lists them."""
+
+    tensors: Mapping[str, StoredTensor]
+    stamps: Mapping[Path, Stamp]  # of the files that hold them
+
+    def require_unchanged(self) -> None:
+        _require_unchanged(self.stamps.items())
 
 
 @dataclass(frozen=True)
@@ -32,6 +43,7 @@ class Checkpoint:
     tensors: Mapping[str, StoredTensor]
     table: tuple[StoredTensor, ...] = ()  # the shards of all n-gram tables, which stay on disk
     stamps: tuple[Stamp, ...] = ()  # of each file, when its header was read
+    tower: StoredTower | None = None  # a GGUF's is not in `files`
 
     @property
     def tied_head(self) -> bool:
@@ -42,9 +54,13 @@ class Checkpoint:
 
     def require_unchanged(self) -> None:
         """A restarted worker would read another file's bytes at this header's offsets."""
-        for path, stamp in zip(self.files, self.stamps, strict=True):
-            if not (path.exists() and stamp.matches(Stamp.of(path))):
-                raise UserError(f"{path} has changed since the server started. Restart the server.")
+        _require_unchanged(zip(self.files, self.stamps, strict=True))
+
+
+def _require_unchanged(stamps: Iterable[tuple[Path, Stamp]]) -> None:
+    for path, stamp in stamps:
+        if not (path.exists() and stamp.matches(Stamp.of(path))):
+            raise UserError(f"{path} has changed since the server started. Restart the server.")
 
 
 def split_name(name: str) -> tuple[int | None, str]:

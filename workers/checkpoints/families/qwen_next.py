@@ -20,6 +20,7 @@ from moeray.workers.checkpoints.families.feed_forward import (
 )
 from moeray.workers.checkpoints.families.grouped import grouped, grouped_from_gguf
 from moeray.workers.checkpoints.families.qwen import assemble_qwen
+from moeray.workers.checkpoints.families.rope import read_sections
 from moeray.workers.checkpoints.files import Fields
 from moeray.workers.checkpoints.stored import StoredTensor
 from moeray.workers.models.mixers.delta_net import DeltaNetSpec
@@ -40,7 +41,8 @@ def design(config: Fields, experts: bool) -> Design:
 def attention(config: Fields) -> GroupedSpec:
     config.require("attn_output_gate", True)
     config = config.with_defaults(head_dim=256, partial_rotary_factor=0.25)
-    return replace(grouped(config, norm="each", partial_rope=True), gated=True)
+    full = grouped(config, norm="each", partial_rope=True)
+    return replace(full, gated=True, rope=replace(full.rope, sections=read_sections(config)))
 
 
 def mixers(config: Fields, full: MixerSpec) -> Sequence[MixerSpec]:

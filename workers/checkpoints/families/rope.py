@@ -36,6 +36,15 @@ def read_rope(
     return replace(plain, yarn=yarn), gain
 
 
+def read_sections(config: Fields) -> tuple[int, ...]:
+    """M-RoPE's. GGUF lists a fourth, which is empty."""
+    rope = _settings(config)
+    sections = rope.get("mrope_section", list, [11, 11, 10])[:3]
+    if len(sections) < 3 or any(type(pairs) is not int or pairs < 0 for pairs in sections):
+        raise rope.invalid("mrope_section", "three counts of pairs")
+    return tuple(sections)
+
+
 def _settings(config: Fields) -> Fields:
     """Model cards tell users to add `rope_scaling`, also to a file that has `rope_parameters`."""
     values: dict[str, Any] = {
@@ -109,6 +118,8 @@ def rope_from_gguf(rope: Fields) -> dict[str, Any]:
     rope.require("scaling.attn_factor", 1)
     rope.require("scaling.yarn_ext_factor", 1)
     values: dict[str, Any] = {"rope_theta": rope.get("freq_base", float, 10_000.0)}
+    if "dimension_sections" in rope:
+        values["mrope_section"] = rope.get("dimension_sections", list)
     scaling = rope.under("scaling")
     if scaling.get("type", str, "none") == "none":
         scaling.require("factor", 0, 1)  # without a type, a factor means linear scaling

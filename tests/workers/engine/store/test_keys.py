@@ -91,6 +91,8 @@ def altered(value):
     """Copies that differ in one setting each, at any depth."""
     if is_dataclass(value):
         for field in fields(value):
+            if field.name in ("sections", "why_no_vision"):  # which change nothing for text
+                continue
             own = getattr(value, field.name)
             for other in altered(own) if own or field.name != "tables" else ():
                 yield replace(value, **{field.name: other})
