@@ -102,7 +102,7 @@ class LinkServer:
                     self._cancel(request_id)
 
     def _obey(self, connection: "_Connection") -> None:
-        messages = msgpack.Unpacker()
+        messages = msgpack.Unpacker(max_buffer_size=0)  # an image's limit is the model's
         while data := connection.read():
             messages.feed(data)
             for verb, body, *rest in messages:
@@ -120,7 +120,8 @@ class LinkServer:
 
     def _take(self, request: Request, outbox: "_Outbox") -> None:
         self._outboxes[request.id] = outbox
-        if request.guidance and request.guidance.grammar:  # it may take seconds to compile
+        # A grammar may take seconds to compile, and the tower's file to hash.
+        if request.images or (request.guidance and request.guidance.grammar):
             self._guided.submit(partial(self._submit, request, outbox))
         else:
             self._submit(request, outbox)

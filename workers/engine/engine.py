@@ -12,6 +12,7 @@ from queue import Empty, SimpleQueue
 from moeray.kernels.ops import PAGE_TOKENS
 from moeray.workers.engine.context_shift import ContextShift, longest_request
 from moeray.workers.engine.drafts.drafter import Drafter
+from moeray.workers.engine.encoder import Pixels, Tower, own_pixels
 from moeray.workers.engine.job import Job
 from moeray.workers.engine.messages import Event, Finish, QueueFull, Request, Stats
 from moeray.workers.engine.pace import Pace
@@ -33,6 +34,7 @@ class Engine:
     The engine's thread calls the hooks: `emit` with each step's events, `refresh` about once a
     second between steps, and `reconnect` from a step that lost its experts until it stops raising
     ExpertsUnavailable. Requests wait `recovery` seconds for that, from the last ExpertsLoading.
+    It asks for an image's `pixels` only if it has to encode them.
     """
 
     def __init__(
@@ -49,13 +51,17 @@ class Engine:
         refresh: Callable[[], object] | None = None,
         recovery: float = RECOVERY_SECONDS,
         drafter: Drafter | None = None,
+        tower: Tower | None = None,
+        pixels: Pixels = own_pixels,
     ) -> None:
         self.context = min(model.capacity.context, model.capacity.pages * PAGE_TOKENS)
         self._context_shift = ContextShift.of(model.spec, self.context, context_shift)
-        self._vocab_size = model.spec.vocab_size
+        self._vocab_size, self._why_no_vision = model.spec.vocab_size, model.spec.why_no_vision
         self._emit, self._refresh, self._max_requests = emit, refresh, max_requests
-        self._samplers = samplers
-        self._stepper = Stepper(model, store, seed, reconnect, recovery, drafter)
+        self._samplers, self._tower = samplers, tower
+        self._stepper = Stepper(
+            model, store, seed, reconnect, recovery, drafter, tower=tower, pixels=pixels
+        )
         self._inbox: SimpleQueue[Callable[[], list[Event] | None]] = SimpleQueue()
         self._lock = threading.RLock()  # orders events, and guards the next two
         self._open: dict[str, Job] = {}
@@ -68,10 +74,13 @@ class Engine:
 
     def submit(self, request: Request) -> None:
         """Unless this raises UserError or QueueFull, events follow, and the last has a finish."""
-        self._check(request)
+        shift = None if request.images else self._context_shift  # it would cut through one
+        # A shift would drop tokens that are to be scored.
+        self._check(request, shifts=shift is not None and not request.scores_prompt)
+        tower = self._tower_for(request) if request.images else b""
         with self._lock:  # before hashing and compiling too, which can take seconds
             self._require_room(request)
-        job, sampler = Job(request, self.context, self._context_shift), self._samplers(request)
+        job, sampler = Job(request, self.context, shift, tower), self._samplers(request)
         with self._lock:
             self._require_room(request)
             self._open[request.id] = job
@@ -113,12 +122,10 @@ class Engine:
         if len(self._open) >= room:
             raise QueueFull(f"{len(self._open)} requests are open. Try again shortly.")
 
-    def _check(self, request: Request) -> None:
+    def _check(self, request: Request, shifts: bool) -> None:
         if not request.prompt:
             raise UserError("The prompt is empty. Send at least one token.")
         tokens = [*request.prompt, *request.generated]
-        # A shift would drop tokens that are to be scored.
-        shifts = self._context_shift is not None and not request.scores_prompt
         if len(tokens) >= (longest := longest_request(self.context, shifts)):
             raise UserError(
                 f"The prompt has {len(tokens)} tokens, but the context holds {longest}, "
@@ -129,6 +136,18 @@ class Engine:
                 raise UserError(f"Token id {token} is unknown. Use 0 to {self._vocab_size - 1}.")
         if request.max_tokens is not None and request.max_tokens < len(request.generated):
             raise UserError(f"max_tokens must be at least {len(request.generated)}.")
+
+    def _tower_for(self, request: Request) -> bytes:
+        """Check its images, and return the identity of what encodes them."""
+        if not self._tower:
+            raise UserError(self._why_no_vision)
+        stop, most = 0, self._tower.most_tokens
+        for number, image in enumerate(request.images, 1):
+            if min(image.rows, image.columns) < 1 or image.tokens > most:
+                raise UserError(f"Image {number} has {image.tokens} tokens. Use 1 to {most}.")
+            if image.start < stop or (stop := image.stop) > len(request.prompt):
+                raise UserError(f"Image {number} overlaps another, or lies outside the prompt.")
+        return self._tower.identity()
 
     def _run(self) -> None:
         try:

@@ -4,13 +4,15 @@ import itertools
 import secrets
 import sys
 from array import array
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterable
 
 from moeray.kernels.ops import PAGE_TOKENS
 from moeray.workers.engine.context_shift import ContextShift, longest_request
-from moeray.workers.engine.keys import page_key, root_key
-from moeray.workers.engine.messages import Finish, Request
+from moeray.workers.engine.keys import embeddings_key, image_marks, page_key, root_key
+from moeray.workers.engine.messages import Finish, Image, Request
+from moeray.workers.models.images import Grids
 
 DOUBLE_COST_DEPTH = 8192  # where attention costs about as much as all the rest
 
@@ -21,13 +23,22 @@ class Job:
     """There are no prefill and decode phases, only `computed` catching up with `tokens`."""
 
     def __init__(
-        self, request: Request, context: int, context_shift: ContextShift | None = None
+        self,
+        request: Request,
+        context: int,
+        context_shift: ContextShift | None = None,
+        tower: bytes = b"",
     ) -> None:
+        """`tower` is the identity of the one that encodes its images."""
         self.request, self.context_shift = request, context_shift
         self.arrival = next(_arrivals)
         self.tokens = array("i", [*request.prompt, *request.generated])
         self.length = len(self.tokens)  # with those that a shift has dropped
         self.keys: list[bytes] = []  # one for each full page of `tokens`
+        self._root, images = root_key(request.cache_salt), request.images
+        self._marks = image_marks(tower, ((image.start, image.digest) for image in images))
+        self._images = [(embeddings_key(self._root, tower, i.digest), i) for i in images]
+        self.grids = Grids((i.start, i.rows, i.columns) for i in images) if images else None
         self.pages = array("i")
         self.running = False
         self.found = 0  # leading pages that hold their KV. Without a snapshot, some may not count.
@@ -36,6 +47,7 @@ class Job:
         self.computed = 0  # leading tokens whose KV is committed to `pages`
         self.cached_tokens = 0
         self.restoring = False  # waiting for the store
+        self.awaits_images = False  # for the embeddings that its next step needs
         self.cancelled = False  # it stays only until its paused step has ended
         self.last_chunk: tuple[int, float] | None = None  # its tokens and seconds
         self._reached = 0  # the most that `computed` has been
@@ -52,6 +64,20 @@ class Job:
     @property
     def remaining(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def waits(self) -> bool:
+        return self.restoring or self.awaits_images
+
+    @property
+    def has_images_left(self) -> bool:
+        return any(image.stop > self.computed for image in self.request.images[-1:])
+
+    def images_within(self, start: int, stop: int) -> list[tuple[bytes, Image]]:
+        """Those with tokens there, and the keys of their embeddings."""
+        first = bisect_right(self.request.images, start, key=lambda image: image.stop)
+        last = bisect_left(self.request.images, stop, key=lambda image: image.start)
+        return self._images[first:last]
 
     @property
     def work_left(self) -> float:
@@ -121,8 +147,9 @@ class Job:
         for start in range(
             len(self.keys) * PAGE_TOKENS, len(self.tokens) - PAGE_TOKENS + 1, PAGE_TOKENS
         ):
-            before = self.keys[-1] if self.keys else root_key(self.request.cache_salt)
-            self.keys.append(page_key(before, self.tokens[start : start + PAGE_TOKENS]))
+            before = self.keys[-1] if self.keys else self._root
+            marks = self._marks.get(len(self.keys), b"")
+            self.keys.append(page_key(before, self.tokens[start : start + PAGE_TOKENS], marks))
 
 
 def by_precedence(jobs: Iterable[Job]) -> list[Job]:

@@ -78,14 +78,15 @@ class Scheduler:
         self._recall_loans()
         self._grow()
         self._recall_loans()  # a job that it preempts takes its whole paused step with it
-        busy = self._paused_jobs()
-        ready = [job for job in self.running if not (job.restoring or job.cancelled or job in busy)]
+        busy = self.paused_jobs()
+        ready = [job for job in self.running if not (job.waits or job.cancelled or job in busy)]
         streams = [
             Chunk(job, job.computed, job.computed + 1) for job in ready if job.remaining == 1
         ]
         prompts = sorted((job for job in ready if job.remaining > 1), key=lambda job: job.work_left)
         if not self.paused and sum(job.work_left for job in prompts) <= JOINING_WORK:
-            self._owed_seconds = 0
+            encoding = any(job.awaits_images for job in self.running)
+            self._owed_seconds = max(self._owed_seconds, 0) if encoding else 0
             chunks = streams + self._chunks(prompts, len(streams))
             return Batch(chunks) if chunks else None
         if streams and self._owed_seconds > 0:
@@ -102,11 +103,18 @@ class Scheduler:
             self.paused.append(first := Batch(chunks, pauses=True))
         return first or (Batch(streams) if streams else None)
 
-    def measure(self, batch: Batch, seconds: float) -> None:
-        """A batch has had a turn of that length."""
-        if not batch.pauses:
+    def leads(self, job: Job) -> bool:
+        """Whether the next turn is that of a job's images. They rank as its prompt does."""
+        others = [other for other in self.running if not (other.waits or other.cancelled)]
+        if self._owed_seconds > 0 and any(other.remaining == 1 for other in others):
+            return False
+        return all(job.work_left <= other.work_left for other in others if other.remaining > 1)
+
+    def measure(self, batch: Batch | None, seconds: float) -> None:
+        """A batch, or else the tower, has had a turn of that length."""
+        if batch and not batch.pauses:
             self._owed_seconds -= seconds
-        elif any(job.remaining == 1 and not job.restoring for job in self.running):
+        elif any(job.remaining == 1 and not job.waits for job in self.running):
             self._owed_seconds += seconds * STREAMS_SHARE / (1 - STREAMS_SHARE)
         else:
             self._owed_seconds = 0
@@ -187,7 +195,7 @@ class Scheduler:
             self.slots.release(job)
         self._give_back(job, 0)
         job.computed = job.seen = 0
-        job.running = job.restoring = False
+        job.running = job.restoring = job.awaits_images = False
         self._refused.clear()
 
     def shift(self, job: Job, context_shift: ContextShift) -> list[tuple[int, int]]:
@@ -223,7 +231,7 @@ class Scheduler:
     def _recall_loans(self) -> None:
         """Those of steps that did not count."""
         if self.slots:
-            for job in self.slots.loans.keys() - self._paused_jobs():
+            for job in self.slots.loans.keys() - self.paused_jobs():
                 self.slots.recall(job)
 
     def _in_the_way(self, prompts: Sequence[Job]) -> list[Batch]:
@@ -245,7 +253,7 @@ class Scheduler:
         waiting = [job for job in prompts if self._would_repeat(job, batch.chunks)]
         return min((job.work_left for job in (*own, *waiting)), default=math.inf)
 
-    def _paused_jobs(self) -> set[Job]:
+    def paused_jobs(self) -> set[Job]:
         return {chunk.job for batch in self.paused for chunk in batch.chunks}
 
     def _chunks(
@@ -258,7 +266,7 @@ class Scheduler:
         # Beyond the one that each job may need.
         spare_logits = self._step_logits - streams - len(prompts)
         for job in prompts:
-            self._reuse(job)
+            self.reuse(job)
             if self._would_repeat(job, under_way + chunks):
                 continue
             most = self._step_tokens - streams
@@ -339,7 +347,7 @@ class Scheduler:
             self.slots.admit(job)
         self.resume(job)
 
-    def _reuse(self, job: Job) -> None:
+    def reuse(self, job: Job) -> None:
         """Skip pages that others have filled since the job was admitted."""
         self.attach(job, self.resumable(job, job.found + len(self._pooled(job))))
         self.resume(job)

@@ -13,6 +13,7 @@ from moeray.workers.engine.batch import Batch, Chunk
 from moeray.workers.engine.chunk_costs import PAUSE_SECONDS
 from moeray.workers.engine.drafts.drafter import Drafter, Kept
 from moeray.workers.engine.drafts.speculator import Speculator
+from moeray.workers.engine.encoder import Encoder, Need, Pixels, Tower, own_pixels
 from moeray.workers.engine.job import Job
 from moeray.workers.engine.messages import Event, Finish, Stats
 from moeray.workers.engine.outcomes import ending, events_of
@@ -20,10 +21,12 @@ from moeray.workers.engine.sampling import Sampler
 from moeray.workers.engine.scheduler import Scheduler
 from moeray.workers.engine.slots import SlotPool
 from moeray.workers.engine.store.blocks import BlockStore
+from moeray.workers.engine.store.embeddings import StoredEmbeddings
 from moeray.workers.engine.store.restorer import Restorer
 from moeray.workers.engine.store.saver import Saver
 from moeray.workers.engine.store.seeded_store import SeededStore
 from moeray.workers.errors import ExpertsLoading, ExpertsUnavailable
+from moeray.workers.models.images import Placed
 from moeray.workers.models.pages import erase_from, shift_back
 from moeray.workers.models.shortlist import Logits, all_finite
 from moeray.workers.models.step import Model, Progress, Span
@@ -45,6 +48,8 @@ class Stepper:
         recovery: float = RECOVERY_SECONDS,
         drafter: Drafter | None = None,
         clock: Callable[[], float] = time.perf_counter,
+        tower: Tower | None = None,
+        pixels: Pixels = own_pixels,
     ) -> None:
         spec, self._clock = model.spec, clock
         self.scheduler = Scheduler(model.capacity, spec.has_sequence_state, spec.main_layers)
@@ -58,12 +63,17 @@ class Stepper:
         self._last_seconds = 0.0
         self._saver: Saver | None = None
         self._restorer: Restorer | None = None
+        self._embeddings: StoredEmbeddings | None = None
         if store is not None:
             if seed is None:
                 raise ValueError("A store needs a key seed.")
             seeded = SeededStore(store, seed)
             self._saver = Saver(model, self.scheduler, seeded)
             self._restorer = Restorer(model, self.scheduler, self._saver, seeded)
+            self._embeddings = StoredEmbeddings(seeded) if tower else None
+        self._encoder = tower and Encoder(
+            tower, pixels, model.capacity, self.scheduler, self._embeddings
+        )
 
     @property
     def busy(self) -> bool:
@@ -92,10 +102,11 @@ class Stepper:
         for job in [job for job in scheduler.running if job.overflows]:
             self._shift(job)
         self._admit()
-        batch = scheduler.plan()
+        need = self._encoder.review() if self._encoder else None
+        batch = None if need and scheduler.leads(need.job) else scheduler.plan()
         self._last_seconds = RESTORE_SECONDS
         if not batch:
-            return []
+            return self._encode(self._encoder, need) if self._encoder else []
         try:
             if self.speculator:
                 batch.chunks = self.speculator.propose(batch)
@@ -127,6 +138,8 @@ class Stepper:
         if self._saver and self._restorer:
             self._restorer.close()
             self._saver.close(deadline)
+        if self._embeddings:
+            self._embeddings.close(deadline)
 
     def stats(self) -> Stats:
         """Any thread may call this."""
@@ -144,7 +157,22 @@ class Stepper:
             stats.unsaved_pages = self._saver.unsaved
             stats.restored_tokens = self._restorer.tokens
             stats.store_errors = self._saver.errors + self._restorer.errors
+        if self._embeddings:
+            stats.unsaved_pages += self._embeddings.unsaved
+            stats.store_errors += self._embeddings.errors
+        stats.encoded_images = self._encoder.encoded if self._encoder else 0
         return stats
+
+    def _encode(self, encoder: Encoder, need: Need | None) -> list[Event]:
+        """The tower's turn."""
+        if not need:
+            encoder.wait()
+            return []
+        began = self._clock()
+        failure = encoder.advance(need)
+        self._last_seconds = self._clock() - began
+        self.scheduler.measure(None, self._last_seconds)
+        return self._end(need.job, "error", failure) if failure else []
 
     def _run(self, batch: Batch) -> Logits | None:
         """Its logits, or None if it has paused."""
@@ -170,12 +198,15 @@ class Stepper:
 
     def _begin(self, chunks: list[Chunk]) -> Progress:
         return Progress(
-            [span_of(chunk, self.scheduler.slots) for chunk in chunks],
+            [span_of(chunk, self.scheduler.slots, self._placed(chunk)) for chunk in chunks],
             temperatures=[
                 self._samplers[c.job].temperature for c in chunks for _ in range(c.logits)
             ],
             meanwhile=partial(self._prepare_samplers, chunks),
         )
+
+    def _placed(self, chunk: Chunk) -> Placed:
+        return self._encoder.placed(chunk) if self._encoder and chunk.job.has_images_left else ()
 
     def _prepare_samplers(self, chunks: list[Chunk]) -> None:
         for chunk in chunks:
@@ -233,7 +264,9 @@ class Stepper:
                 stop = chunk.stop + max(0, len(events) - 1)
                 outcomes.append((job, stop, events))
                 snapshots = [each for each in span.snapshots if each[0] <= stop]
-                kept.append(Kept(job, chunk.start, stop, row, span.slot, snapshots))
+                kept.append(
+                    Kept(job, chunk.start, stop, row, span.slot, snapshots, span.embeddings)
+                )
             else:
                 failures.append(chunk)
             row += chunk.end - chunk.start
@@ -277,6 +310,8 @@ class Stepper:
     def _remove(self, job: Job) -> None:
         self.scheduler.remove(job)
         del self._samplers[job]
+        if self._encoder:
+            self._encoder.forget(job)
         self._forget(job)
         if not self.busy:  # a later request gets its own time to wait
             self._lost_at = None
@@ -305,11 +340,12 @@ class Stepper:
         return [end for chunk in chunks for end in self._end(chunk.job, "error", reason)]
 
 
-def span_of(chunk: Chunk, slots: SlotPool | None) -> Span:
+def span_of(chunk: Chunk, slots: SlotPool | None, embeddings: Placed) -> Span:
     job = chunk.job
     tokens = job.tokens[chunk.start : chunk.stop]
     tokens.extend(chunk.draft)
-    span = Span(tokens, chunk.start, job.pages[: pages_for(chunk.end)], chunk.logits)
+    pages = job.pages[: pages_for(chunk.end)]
+    span = Span(tokens, chunk.start, pages, chunk.logits, grids=job.grids, embeddings=embeddings)
     if not slots:
         return span
     if job not in slots.loans:  # a stream's length is known only once it has its draft

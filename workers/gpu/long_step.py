@@ -157,7 +157,9 @@ class LongStep:
         while layer < self._stop:
             run = range(layer, layer := layer + 1)
             decoder.prepare([chunk], run)
-            yield from (Reached.EXPERTS for _ in decoder.run_layers(run, buffers, experts))
+            embedded = decoder.embed_images([chunk], run)
+            for _ in decoder.run_layers(run, buffers, experts, embedded):
+                yield Reached.EXPERTS
             if layer <= decoder.spec.dense_layers:
                 yield Reached.DENSE_LAYERS_END
 

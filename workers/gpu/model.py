@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -110,7 +111,7 @@ class GpuModel(SplitModel):
     ) -> None:
         super().__init__([on_cpu, *cards] if on_cpu else cards)
         self.cards, self._host_counters = cards, host_counters
-        self.stream_from = max(self.capacity.step_tokens, self.capacity.long_step_tokens) + 1
+        self.stream_from = self.capacity.longest_step + 1
 
     def rehearse(self) -> None:
         """Steps without the host's experts, so that a faulty kernel shows while those load."""
@@ -165,4 +166,6 @@ def _singly(span: Span) -> Iterator[Span]:
     for position, token in enumerate(span.tokens, span.start):
         pages = span.pages[: position // PAGE_TOKENS + 1]
         snapshots = [each for each in span.snapshots if each[0] == position + 1]
-        yield Span([token], position, pages, slot=span.slot, snapshots=snapshots)
+        yield replace(
+            span, tokens=[token], start=position, pages=pages, logits=1, snapshots=snapshots
+        )

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 
 from moeray.kernels.matrix import PANEL_ROWS
-from moeray.kernels.ops import Batch, Ops, Tensor
+from moeray.kernels.ops import Batch, Ops, Tensor, Weights
+from moeray.workers.models.images import write_embeddings
 from moeray.workers.models.inputs import Inputs, input_bytes
 from moeray.workers.models.mixers.mixer import MixerBuffers
 from moeray.workers.models.step import Capacity, Progress, Span
@@ -110,7 +111,7 @@ def workspace_bytes(spec: ModelSpec, capacity: Capacity) -> int:
 class Workspace:
     def __init__(self, ops: Ops, spec: ModelSpec, capacity: Capacity) -> None:
         self._ops = ops
-        self._capacity = capacity
+        self._capacity, self._embedding_scale = capacity, spec.embedding_scale
         tokens = capacity.step_tokens
         self.inputs = Inputs(ops, spec, capacity)
         self._per_token = {
@@ -175,6 +176,16 @@ class Workspace:
             self._ops.write(values, self._carried[name][: len(values)])
         progress.carried = {}
         return views
+
+    def embed(self, table: Weights, spans: Sequence[Span], outs: Sequence[Tensor]) -> None:
+        """For a loaded step with images. Their rows differ each time, so this is never replayed."""
+        ops, (first, *others), row = self._ops, outs, 0
+        ops.embed(table, self.inputs.of(len(first)).tokens, self._embedding_scale, first)
+        for span in spans:
+            own = first[row : (row := row + len(span.tokens))]
+            write_embeddings(ops, span.embeddings, span.start, own)
+        for other in others:
+            ops.copy(first, other)
 
     def residual(self, tokens: int) -> Tensor:
         """That of all the parts."""

@@ -90,16 +90,17 @@ class Decoder:
         self.prepare(spans, run)
         spans = self.as_run(spans)
         parts = workspace.resume(progress, spans, 2 if tokens >= self.overlap_from else 1)
+        embedded = self.embed_images(spans, run)
 
         def work() -> None:
             experts = OneStep(self.experts) if len(parts) > 1 else self.experts
             # The first half stays ahead, so the second finds its keys in the cache.
-            for _ in zip_longest(*(self.run_layers(run, part, experts) for part in parts)):
+            for _ in zip_longest(*(self.run_layers(run, b, experts, embedded) for b in parts)):
                 pass
 
         lengths = [(len(span.tokens), span.stop) for span in spans]
         rows = [len(part.logits) for part in parts]
-        ops.run((len(spans), tokens, run, *rows), lengths, work)
+        ops.run((len(spans), tokens, run, embedded, *rows), lengths, work)
         progress.layer = run.stop
         if run.stop < self.spec.main_layers:
             workspace.paused = progress
@@ -128,6 +129,14 @@ class Decoder:
                 rows = ngrams.look_up(spans)
                 self.ops.write(rows, self.workspace.ngrams(len(rows))[:, ngrams.columns])
 
+    def embed_images(self, spans: Sequence[Span], run: range) -> bool:
+        """If a loaded step begins with images, embed all of it. Returns whether it did."""
+        if run.start or not any(span.embeddings for span in spans):
+            return False
+        residual = self.workspace.residual(sum(len(span.tokens) for span in spans))
+        self.workspace.embed(self._embedding, spans, each_stream(self.spec, residual))
+        return True
+
     def read_logits(self, rows: int) -> NDArray[np.float32]:
         return self.ops.read(self._scaled_logits(rows))
 
@@ -138,10 +147,12 @@ class Decoder:
             logits *= self.spec.logit_scale
         return logits
 
-    def run_layers(self, run: range, b: Buffers, experts: Experts) -> Iterator[None]:
+    def run_layers(
+        self, run: range, b: Buffers, experts: Experts, embedded: bool
+    ) -> Iterator[None]:
         """Those layers of the forward pass. It yields wherever the routed experts are at work."""
         ops, spec = self.ops, self.spec
-        for stream in each_stream(spec, b.residual) if run.start == 0 else ():
+        for stream in each_stream(spec, b.residual) if run.start == 0 and not embedded else ():
             ops.embed(self._embedding, b.tokens, spec.embedding_scale, stream)
         for index in run:
             layer = self._layers[index]

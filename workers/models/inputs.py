@@ -1,6 +1,7 @@
 """What the host tells the device about a step. All but the page table goes in one copy."""
 
 from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -72,7 +73,7 @@ class Inputs:
 
     def expect_after(self, spans: Sequence[Span]) -> None:
         """Prepare for a further token of each, while the device works on these."""
-        following = [Span([0], span.stop, span.pages, slot=span.slot) for span in spans]
+        following = [Span([0], s.stop, s.pages, slot=s.slot, grids=s.grids) for s in spans]
         self._expected = self._prepare(following, range(len(spans)))
 
     def _prepare(self, spans: Sequence[Span], logit_rows: Sequence[int]) -> Prepared:
@@ -86,15 +87,28 @@ class Inputs:
             for span, end in zip(spans, np.cumsum(counts), strict=True):
                 for tokens, slot in span.snapshots:
                     own.snapshots[end - 1 - (span.stop - tokens)] = slot
+        locate = partial(_in_grids, spans) if any(span.grids for span in spans) else None
         for rope, embedding in self._ropes.items():
-            own.cos_sin[rope][:] = embedding.cos_sin(own.positions)
+            own.cos_sin[rope][:] = embedding.cos_sin(
+                own.positions, locate if rope.sections else None
+            )
         own.logit_rows[:] = logit_rows
         return Prepared(_shape(spans, logit_rows), memory, own.tokens, page_table(spans))
 
 
+def _in_grids(spans: Sequence[Span], places: NDArray[np.int32]) -> NDArray[np.int32]:
+    positions, row = np.tile(places, (3, 1)), 0
+    for span in spans:
+        own = slice(row, row := row + len(span.tokens))
+        if span.grids:
+            positions[:, own] = span.grids.positions(places[own])
+    return positions
+
+
 def _shape(spans: Sequence[Span], logit_rows: Sequence[int]) -> object:
     """All that a step's inputs depend on, but for its tokens."""
-    return [(s.start, s.stop, s.pages[:], s.slot, [*s.snapshots]) for s in spans], [*logit_rows]
+    each = [(s.start, s.stop, s.pages[:], s.slot, [*s.snapshots], s.grids) for s in spans]
+    return each, [*logit_rows]
 
 
 def page_table(spans: Sequence[Span]) -> NDArray[np.int32]:

@@ -96,12 +96,15 @@ class MtpLayer:
 
         b = self._load([replace(span, logits=0) for span in spans])
         ops.write(np.concatenate(before), b.residual)
+        if embedded := any(span.embeddings for span in spans):
+            workspace.embed(self._shared.embedding, spans, [b.update])
 
         def work() -> None:
-            self._enter(b)
+            self._enter(b, embedded)
             self._layer.extend_cache(ops, b, queries=False)
 
-        ops.run(("follow", len(b.tokens)), [(len(s.tokens), s.stop) for s in spans], work)
+        lengths = [(len(span.tokens), span.stop) for span in spans]
+        ops.run(("follow", len(b.tokens), embedded), lengths, work)
 
     def guess(
         self, spans: Sequence[Span], hidden: Floats, shortlists: bool = False
@@ -141,11 +144,12 @@ class MtpLayer:
         [b] = self._shared.workspace.load(spans)
         return replace(b, residual=b.residual[:, : self._spec.mtp_dims])
 
-    def _enter(self, b: Buffers) -> None:
+    def _enter(self, b: Buffers, embedded: bool = False) -> None:
         """From `tokens`, and the states before them in `residual`, to the layer's input."""
         ops, spec = self._ops, self._spec
+        if not embedded:
+            ops.embed(self._shared.embedding, b.tokens, spec.embedding_scale, b.update)
         # DeepSeek-V3's report writes the state first, but the published matrices take it second.
-        ops.embed(self._shared.embedding, b.tokens, spec.embedding_scale, b.update)
         token, hidden = b.joined[:, : spec.hidden], b.joined[:, spec.hidden :]
         ops.rms_norm(b.update, self._token_norm, spec.norm_eps, token)
         if halved := len(self._joins) > 1:

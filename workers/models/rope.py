@@ -1,11 +1,15 @@
 """Rotary position angles, with YaRN's or Llama 3's scaling."""
 
 import math
+from collections.abc import Callable
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from moeray.workers.spec import Facts, Rope, unless_default
+
+Locate: TypeAlias = Callable[[NDArray[np.int32]], NDArray[np.int32]]
 
 
 def rope_facts(rope: Rope) -> Facts:
@@ -44,14 +48,27 @@ def frequencies(rope: Rope) -> NDArray[np.float32]:
 class RotaryEmbedding:
     def __init__(self, rope: Rope) -> None:
         self._frequencies = -frequencies(rope) if rope.backwards else frequencies(rope)
-        self._lag = rope.lag
+        self._lag, self._axes = rope.lag, _axes(rope)
         self._amplitude = np.float32(rope.yarn.amplitude if rope.yarn else 1)
 
-    def cos_sin(self, positions: NDArray[np.int32]) -> NDArray[np.float32]:
-        """[tokens, dims]: each pair's cosine, then each pair's sine."""
+    def cos_sin(
+        self, places: NDArray[np.int32], locate: Locate | None = None
+    ) -> NDArray[np.float32]:
+        """[tokens, dims]: each pair's cosine, then each pair's sine.
+
+        For M-RoPE, `locate` gives the positions of places, [3, tokens].
+        """
+        places = places - self._lag
+        positions = locate(places).T[:, self._axes] if locate else places[:, None]
         # Models are trained with float32 angles, whose rounding is visible at long range.
-        angles = (positions - self._lag).astype(np.float32)[:, None] * self._frequencies
+        angles = positions.astype(np.float32, order="C") * self._frequencies
         return np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * self._amplitude
+
+
+def _axes(rope: Rope) -> NDArray[np.intp]:
+    """The pairs take time, row and column in turn. Time gets those beyond the others' sections."""
+    turns, axes = np.divmod(np.arange(rope.dims // 2), 3)
+    return np.where(turns < np.array(rope.sections or (0, 0, 0))[axes], axes, 0)
 
 
 def rotate_back(rope: Rope, heads: NDArray[np.float32], tokens: int) -> None:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from moeray.kernels.kv import KvDtype
 from moeray.kernels.ops import pages_for
+from moeray.workers.models.images import Grids, Placed
 from moeray.workers.models.shortlist import Logits
 from moeray.workers.spec import ModelSpec
 
@@ -31,6 +32,8 @@ class Span:
     snapshots: Sequence[tuple[int, int]] = ()  # (tokens, slot): it gets the state after those
     # For a model with an n-gram table: the sequence's tokens, at least those before `start`.
     text: Sequence[int] = ()
+    grids: Grids | None = None  # all the sequence's images, if it has any
+    embeddings: Placed = ()  # of at least those that have tokens here
 
     @property
     def stop(self) -> int:
@@ -68,6 +71,10 @@ class Capacity:
     @property
     def sequence_pages(self) -> int:
         return pages_for(self.context)
+
+    @property
+    def longest_step(self) -> int:
+        return max(self.step_tokens, self.long_step_tokens)
 
 
 class Model(Protocol):

@@ -1,6 +1,7 @@
 """Drafts from the checkpoint's own multi-token prediction layer."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -56,4 +57,5 @@ class MtpDrafter:
     def _span(self, job: Job, tokens: Sequence[int], start: int, kept: Kept | None = None) -> Span:
         pages = job.pages[: pages_for(start + len(tokens))]
         slot = self._latest[job].slot if job in self._latest else 0
-        return Span(tokens, start, pages, slot=slot, snapshots=kept.snapshots if kept else ())
+        span = Span(tokens, start, pages, slot=slot, grids=job.grids)
+        return replace(span, snapshots=kept.snapshots, embeddings=kept.embeddings) if kept else span

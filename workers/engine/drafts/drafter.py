@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 
 from moeray.workers.engine.job import Job
 from moeray.workers.engine.sampling import relative_weights
+from moeray.workers.models.images import Placed
 from moeray.workers.models.shortlist import Row, Shortlist, whole
 
 CONFIDENCE_GRADES = 8
@@ -26,8 +27,9 @@ class Kept:
     start: int
     stop: int
     row: int  # of `start`, among all the step's tokens
-    slot: int = 0  # as `Span` has these two
+    slot: int = 0  # as `Span` has these three
     snapshots: Sequence[tuple[int, int]] = ()
+    embeddings: Placed = ()
 
 
 class Drafter(Protocol):

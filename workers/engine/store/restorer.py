@@ -37,6 +37,10 @@ class Read:
     then: Callable[[Any], None]
 
 
+def patience_for(job: Job) -> float:
+    return PATIENCE_SECONDS + PATIENCE_SECONDS_PER_TOKEN * job.remaining
+
+
 class Restorer:
     def __init__(
         self, model: Model, scheduler: Scheduler, saver: Saver, store: SeededStore
@@ -90,8 +94,7 @@ class Restorer:
         self._threads.close()
 
     def _await(self, job: Job, call: Future[Any], then: Callable[[Any], None]) -> None:
-        patience = PATIENCE_SECONDS + PATIENCE_SECONDS_PER_TOKEN * job.remaining
-        self._reads[job] = Read(call, time.monotonic() + patience, then)
+        self._reads[job] = Read(call, time.monotonic() + patience_for(job), then)
         job.restoring = True
 
     def _drop(self, job: Job) -> None:
