@@ -9,7 +9,7 @@ import itertools
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextvars import ContextVar, copy_context
 from typing import Any, ClassVar, TypeVar
 
@@ -36,6 +36,16 @@ def checkpoint() -> None:
         work.take_turn()
 
 
+def run_on(executor: Executor, function: Callable[..., T], *args: Any) -> T:
+    """From offloaded work, which lets others have their turns while it waits."""
+    if not (work := _current.get()):
+        return executor.submit(function, *args).result()
+    work.step_aside()
+    result = executor.submit(work.unless_cancelled, function, args).result()
+    work.take_turn()
+    return result
+
+
 class _Work:
     _lock = threading.Lock()
     _long: ClassVar[dict["_Work", tuple[float, int]]] = {}  # its seconds, and its arrival
@@ -54,9 +64,17 @@ class _Work:
             self.take_turn()
             return function(*args)
         finally:
-            with self._lock:
-                if self._long.pop(self, None):
-                    self._wake_next()
+            self.step_aside()
+
+    def step_aside(self) -> None:
+        with self._lock:
+            if self._long.pop(self, None):
+                self._wake_next()
+
+    def unless_cancelled(self, function: Callable[..., T], args: tuple[Any, ...]) -> T:
+        if self._cancelled:
+            raise asyncio.CancelledError
+        return function(*args)
 
     def take_turn(self) -> None:
         seconds = max(self._expected, time.thread_time() - self._began)

@@ -140,6 +140,10 @@ class Settings(BaseModel):
         (), "The name that clients use. Repeat it for further names. Default: from MODEL."
     )
     chat_template: LocalPath | None = flag(None, "A Jinja file to use in place of the model's.")
+    no_images: bool = flag(False, "Take only text, and set no memory aside for a vision tower.")
+    image_max_tokens: Tokens | None = flag(
+        None, "Scale pictures down to this many tokens. Default: the model's own limit.", ge=1
+    )
     seed: values.Seed = flag(None, "Makes the seeds of requests that bring none repeatable.")
     temperature: float | None = request_default("temperature")
     top_k: int | None = request_default("top_k")

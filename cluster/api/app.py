@@ -39,7 +39,7 @@ def create_app(
 ) -> FastAPI:
     metrics = Metrics(card.name)
     generator = Generator(ServedModel(card), backend, seed, metrics)
-    endpoints = Endpoints(generator, Bodies(card.longest), heartbeat)
+    endpoints = Endpoints(generator, Bodies(card.longest, bool(card.vision)), heartbeat)
     # FastAPI's own pages about the API load their scripts from other hosts.
     app = FastAPI(title="moeray", version=version("moeray"), docs_url=None, redoc_url=None)
     for routes in (openai_routes, responses_routes, anthropic_routes, infill_routes, token_routes):

@@ -15,12 +15,15 @@ from moeray.cluster.offload import checkpoint, offload
 from moeray.workers.engine.messages import QueueFull
 
 MEDIA_BYTES = 32 << 20  # of the pictures and files in a history, besides its text
+# With a tower there is more, such that screenshots fill the context before they fill the body.
+IMAGE_BYTES_PER_TOKEN = 1024
+IMAGE_BYTES = 64 << 20, 256 << 20  # the least and the most
 HELD_BYTES = 64 << 20  # of all bodies together, unless that is under HELD_BODIES of the largest
 HELD_BODIES = 4
 SILENT_SECONDS = 30.0
 SECONDS_PER_BYTE = 1e-6  # more than a body takes to become tokens, so that few are under way
 
-_MEDIA = re.compile(rb'(?:;base64,|"(?:data|file_data|result)"\s*:\s*")[\w+/=\\]{1024,}')
+_MEDIA = re.compile(rb'(?:;base64,|"(?:data|file_data|result)"\s*:\s*")[\w+/=\\-]{1024,}')
 
 T = TypeVar("T")
 
@@ -28,11 +31,22 @@ T = TypeVar("T")
 class Bodies:
     """When they take too much memory, the largest gives way: small requests always get in."""
 
-    def __init__(self, context: int) -> None:
+    def __init__(self, context: int, takes_images: bool) -> None:
         self._context = context
         self._limit = text_bytes(context)
-        self._room = max(HELD_BYTES, HELD_BODIES * self._limit) + MEDIA_BYTES
+        least, most = IMAGE_BYTES
+        self._pictures = takes_images * min(max(IMAGE_BYTES_PER_TOKEN * context, least), most)
+        self._room = max(HELD_BYTES, HELD_BODIES * self._limit) + self._media
         self._held: dict[asyncio.Timeout, int] = {}  # a request's own way to be ended; its bytes
+
+    @property
+    def _media(self) -> int:
+        return max(MEDIA_BYTES, self._pictures)
+
+    def require_short(self, size: int) -> None:
+        """`size` is without the pictures: other base64 may be read as text, so it gets no more."""
+        if size > self._limit + MEDIA_BYTES:
+            raise self._too_long(self._limit + MEDIA_BYTES)
 
     async def process(self, request: Request, work: Callable[[bytearray], T]) -> T:
         """Read the body, and do `work` on it off the loop, for as long as the client stays."""
@@ -43,7 +57,7 @@ class Bodies:
                 async for part in request.stream():
                     data += part
                     if limit == self._limit < len(data) and _MEDIA.search(data):
-                        limit += MEDIA_BYTES
+                        limit += self._media
                     if len(data) > limit:
                         raise self._too_long(limit)
                     self._count(holder, len(part))
@@ -65,12 +79,14 @@ class Bodies:
         return work(data)
 
     def _too_long(self, limit: int) -> ApiError:
-        return ApiError(
-            400,
-            f"The request is over {limit} bytes, too long for the maximum context length of "
-            f"{self._context} tokens. Shorten it, or raise --max-context.",
-            code="context_length_exceeded",
+        why = (
+            f"too long for the maximum context length of {self._context} tokens. Shorten it, or "
+            "raise --max-context."
+            if limit == self._limit
+            else "the limit with its images and files. Leave out older ones, or scale them down."
         )
+        code = "context_length_exceeded"  # at which agents shorten their history
+        return ApiError(400, f"The request is over {limit} bytes, {why}", code=code)
 
     def _count(self, holder: asyncio.Timeout, more: int) -> None:
         if holder in self._held:

@@ -17,6 +17,7 @@ from moeray.cluster.api.disconnect import while_connected
 from moeray.cluster.api.download import Download
 from moeray.cluster.api.endpoints import Endpoints
 from moeray.cluster.api.errors import ApiError
+from moeray.cluster.api.images.store import Lease
 from moeray.cluster.api.openai.chat_request import ChatRequest
 from moeray.cluster.api.openai.requests import CompletionRequest
 from moeray.cluster.api.openapi import takes
@@ -85,7 +86,9 @@ class _Handlers:
 
     async def warm(self, request: Request, name: str = "") -> Response:
         checked_name(name)
-        order, tokens = await self._endpoints.process(request, WarmRequest, self._encoded)
+        order, (tokens, lease) = await self._endpoints.process(request, WarmRequest, self._encoded)
+        if lease.images:
+            raise UserError("A named prefix cannot hold images.")
         if not PAGE_TOKENS <= len(tokens) < self._card.context:
             raise UserError(
                 f"The prompt has {len(tokens)} tokens. A named prefix needs from {PAGE_TOKENS} to "
@@ -168,11 +171,11 @@ class _Handlers:
         finally:
             self._transfers -= 1
 
-    def _encoded(self, body: WarmRequest) -> tuple[Order, list[int]]:
+    def _encoded(self, body: WarmRequest) -> tuple[Order, tuple[list[int], Lease]]:
         order, *others = body.root.orders()
         if others:
             raise UserError("A name stands for one prefix. Send one prompt.")
-        return order, list(self._endpoints.model.encode(order))
+        return order, self._endpoints.model.encode(order)
 
     async def _add(self, prefix: Prefix, replace: bool, patience: float) -> Json:
         """Name a prefix once all of its blocks are stored."""

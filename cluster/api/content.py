@@ -14,6 +14,7 @@ from moeray.cluster.fields import Json, Many, OpenFields
 from moeray.cluster.offload import checkpoint
 from moeray.cluster.text import Turn
 from moeray.cluster.text.arguments import dumps
+from moeray.cluster.text.pictures import joined
 
 TEXTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text")
 THOUGHTS = ("thinking", "reasoning")
@@ -42,6 +43,10 @@ _MEDIA_KEYS = {
 _BASE64 = re.compile(r"[A-Za-z0-9+/=]{1024,}")
 _TEXT_FILE = re.compile(r"data:(text/[\w.+-]+|application/(json|xml))(;[\w=-]+)*;base64,")
 _CIPHERTEXT = re.compile(r"gAAAAA[\w=-]+")  # only OpenAI has the key
+
+
+class NoImages(ApiError):
+    """Whoever knows the model can say why it takes none."""
 
 
 class Part(OpenFields):
@@ -98,7 +103,7 @@ Content = Annotated[str | Many[Part], BeforeValidator(as_parts)]
 def text_of(content: str | Iterable[Part]) -> str:
     if isinstance(content, str):
         return content
-    return "\n".join(text for part in content if (text := part.shown()) is not None)
+    return joined(text for part in content if (text := part.shown()) is not None)
 
 
 def thought_of(content: str | Iterable[Part]) -> str:
@@ -108,7 +113,7 @@ def thought_of(content: str | Iterable[Part]) -> str:
 
 def shown(node: Any) -> str:
     """All the text in it, with a note in place of what the model cannot read."""
-    return "\n".join(filter(None, _texts(node)))
+    return joined(filter(None, _texts(node)))
 
 
 def left_out(kind: str) -> str:
@@ -127,8 +132,12 @@ def require_readable(content: str | Sequence[Part], path: str) -> None:
             continue
         if _is_media(part.whole) or not shown(part.whole):
             kind, param = MEDIA.get(part.type, "parts of this type"), f"{path}.{at}.type"
-            why = f"{param}: Send only text: {kind} are not supported yet."
-            raise ApiError(400, why, param=param)
+            why = f"{param}: Leave this part out: {kind} are not supported here."
+            raise (NoImages if kind == "images" else ApiError)(400, why, param=param)
+
+
+def is_image(node: Json) -> bool:
+    return MEDIA.get(str(node.get("type"))) == "images" and _is_media(node)
 
 
 def _texts(node: Any) -> Iterator[str]:

@@ -8,13 +8,16 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from moeray.cluster.api.bodies import Bodies
+from moeray.cluster.api.content import NoImages
 from moeray.cluster.api.disconnect import while_connected
+from moeray.cluster.api.errors import ApiError
 from moeray.cluster.api.generation import Generation
 from moeray.cluster.api.generator import Generator
+from moeray.cluster.api.images.parts import take_pictures
 from moeray.cluster.api.model import ServedModel
 from moeray.cluster.api.replies import PROGRESS_SECONDS, EventReply, WholeReply
 from moeray.cluster.api.requests import GenerationRequest
-from moeray.cluster.api.validation import Body, parsed
+from moeray.cluster.api.validation import Body, parsed, validated
 from moeray.cluster.api.writer import Writer
 
 T = TypeVar("T")
@@ -44,9 +47,19 @@ class Endpoints:
         """Do `work` on the request's body, off the event loop."""
 
         def on_body(data: bytearray) -> T:
-            body = parsed(data, schema)
-            self.model.require_served(getattr(body, "model", None))
-            return work(body)
+            fields, card = parsed(data), self.model.card
+            pictures = take_pictures(fields) if card.vision else []
+            try:
+                self.bodies.require_short(len(data) - sum(len(each.url) for each in pictures))
+                body = validated(fields, schema, pictures)
+                self.model.require_served(getattr(body, "model", None))
+                return work(body)
+            except NoImages as error:
+                why = f"{error.param}: Send only text. {card.why_no_vision}"
+                raise (error if card.vision else ApiError(400, why, param=error.param)) from None
+            finally:
+                for picture in pictures:  # the body outlives the room that `Bodies` gave it
+                    picture.url = ""
 
         return await self.bodies.process(request, on_body)
 

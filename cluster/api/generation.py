@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
 from moeray.cluster.api.choice import FAILURES, Choice, Piece, Tally
+from moeray.cluster.api.images.store import Lease
 from moeray.cluster.channels.stream import Stream
 from moeray.workers.engine.messages import QueueFull, Request
 from moeray.workers.errors import UserError
@@ -36,10 +37,11 @@ class Generation:
         choices: Sequence[Choice],
         open: Callable[[Request], Awaitable[Stream]],
         ended: Callable[[Tally], None],
+        lease: Lease,
     ) -> None:
         self.id, self.choices = id, choices
         self.lost_tokens = 0  # of the conversation's earlier prompt, to a changed history
-        self._open, self._ended = open, ended
+        self._open, self._ended, self._lease = open, ended, lease
         self._unopened = dict(enumerate(choices))
         self._streams: dict[int, Stream] = {}  # of the choices under way
         self._arrived = asyncio.Event()
@@ -109,6 +111,7 @@ class Generation:
         for stream in self._streams.values():
             stream.close()
         self._streams.clear()
+        self._lease.close()
         for choice in self.choices:
             choice.tally.finish = choice.tally.finish or "cancelled"
             if choice.index not in self._unopened:

@@ -18,6 +18,8 @@ from moeray.cluster.api.preparation import Prepared, prepare
 from moeray.cluster.offload import checkpoint, offload
 from moeray.cluster.routing.histories import Histories
 from moeray.cluster.text import Conversation
+from moeray.cluster.text.pictures import MARK
+from moeray.workers.engine.messages import Request
 from moeray.workers.errors import UserError
 
 MOST_SCORES = 1 << 22  # of prompts' tokens and their alternatives, at 12 bytes each
@@ -37,12 +39,16 @@ class Generator:
         started = time.monotonic()
         prompts = [prepare(self.model, order, self._seeds.getrandbits(63)) for order in orders]
         _require_few_scores(prompts)
+        # Last, since it is the most work. Only a conversation has pictures, and it comes alone.
+        if (lease := self.model.images(prompts[0].prompt)).images:
+            prompts = [replace(p, request=replace(p.request, images=lease.images)) for p in prompts]
         opener = partial(self._backend.open, live=any(o.live for o in orders), session=session)
         choices = list(_choices(prompts, id, started))
-        generation = Generation(id, choices, opener, self._metrics.record)
+        generation = Generation(id, choices, opener, self._metrics.record, lease)
         if isinstance(chat := orders[0].prompt, Conversation):
-            question = next((turn.content for turn in chat.turns if turn.role == "user"), "")
-            generation.lost_tokens = self._histories.lost(session or question, prompts[0].request)
+            request = prompts[0].request
+            name = session or _first_question(chat, request)
+            generation.lost_tokens = self._histories.lost(name, request)
             self._metrics.lost_tokens.inc(generation.lost_tokens)
         return generation
 
@@ -52,6 +58,12 @@ class Generator:
         with closing(generation):
             await generation.start()
             await generation.take_all()
+
+
+def _first_question(chat: Conversation, request: Request) -> str:
+    """The same words about another picture begin another conversation."""
+    words = next((turn.content for turn in chat.turns if turn.role == "user"), "")
+    return words + "".join(i.digest.hex() for i in request.images[: len(MARK.findall(words))])
 
 
 def _choices(prompts: Sequence[Prepared], id: str, started: float) -> Iterator[Choice]:

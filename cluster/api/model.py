@@ -3,13 +3,17 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from moeray.cluster.api.images.placeholders import Placed, Placeholders
+from moeray.cluster.api.images.store import Lease
 from moeray.cluster.api.order import DeferredTool, Order, Prompt
 from moeray.cluster.text import ChatFormat, ChatPrompt, Conversation, Tokenizer
 from moeray.cluster.text.fill_in import FillIn
 from moeray.cluster.text.tokenizer import FarTooLong
 from moeray.workers.checkpoints.vocabulary import Vocabulary
 from moeray.workers.engine.context_shift import longest_request
+from moeray.workers.engine.messages import Opening
 from moeray.workers.errors import UserError
+from moeray.workers.spec import ModelSpec, VisionSpec
 
 SPARE_BYTES = 1 << 20
 BYTES_PER_TOKEN = 32  # several times what text takes, even escaped
@@ -68,6 +72,8 @@ class ModelCard:
     shifts: bool = False  # whether the engine makes room in a full context
     aliases: tuple[str, ...] = ()  # further names
     defaults: Defaults = Defaults()
+    vision: VisionSpec | None = None
+    why_no_vision: str = ModelSpec.why_no_vision
 
     @property
     def longest(self) -> int:
@@ -75,35 +81,61 @@ class ModelCard:
         return longest_request(self.context, self.shifts)
 
 
+@dataclass(frozen=True)
+class Rendered:
+    tokens: list[int]
+    opening: Opening = "answering"
+    pictures: Sequence[Placed] = ()  # none is decoded yet
+
+
 class ServedModel:
     def __init__(self, card: ModelCard) -> None:
         self.card = card
         self.tokenizer = Tokenizer(card.vocabulary, SPARE_BYTES + text_bytes(card.longest))
         self.chat = ChatFormat(self.tokenizer, card.chat_template)
+        self._placeholders = card.vision and Placeholders(card.vision, self.tokenizer, card.context)
 
     def require_served(self, name: str | None) -> None:
         served = self.card.name
         if name and name not in (served, *self.card.aliases):
             raise NotServed(f"The model {name[:200]!r} is not served here. Ask for {served!r}.")
 
-    def encode(self, order: Order) -> Sequence[int]:
-        return self.fitting(self.render(order.prompt, add_bos=order.add_bos).tokens)
+    def encode(self, order: Order) -> tuple[list[int], Lease]:
+        prompt = self.render(order.prompt, add_bos=order.add_bos)
+        return list(self.fitting(prompt.tokens)), self.images(prompt)
 
-    def render(self, prompt: Prompt, any_length: bool = False, add_bos: bool = True) -> ChatPrompt:
+    def images(self, prompt: Rendered) -> Lease:
+        """It can take seconds: keep it off the event loop."""
+        if not (self._placeholders and prompt.pictures):
+            return Lease()
+        return self._placeholders.decode(prompt.pictures)
+
+    def render(self, prompt: Prompt, any_length: bool = False, add_bos: bool = True) -> Rendered:
         """Gives up on one far past the context. It can take seconds: keep it off the event loop."""
         longest = None if any_length else self.card.longest
         try:
             if isinstance(prompt, Conversation):
                 deferred = {tool.name for tool in prompt.tools if isinstance(tool, DeferredTool)}
-                return self.chat.prompt(self.card.defaults.fill(prompt), longest, deferred)
+                chat = self.chat.prompt(self.card.defaults.fill(prompt), longest, deferred)
+                return self._expanded(chat, prompt.cache_salt, any_length)
             if isinstance(prompt, FillIn):
-                return ChatPrompt(prompt.tokens(self.tokenizer, longest), "answering")
+                return Rendered(prompt.tokens(self.tokenizer, longest))
             if isinstance(prompt, str):
                 self.tokenizer.refuse_hopeless([prompt], longest)
-                return ChatPrompt(self.tokenizer.encode(prompt, add_bos), "answering")
+                return Rendered(self.tokenizer.encode(prompt, add_bos))
         except FarTooLong:
             raise ContextExceeded(None, self.card.longest) from None
-        return ChatPrompt(list(prompt), "answering")
+        return Rendered(list(prompt))
+
+    def _expanded(self, chat: ChatPrompt, salt: str, any_length: bool) -> Rendered:
+        if not (self._placeholders and chat.pictures):
+            return Rendered(chat.tokens, chat.opening)
+        entries, length = self._placeholders.measure(chat, salt)
+        context = self.card.context  # a prompt with images is never shifted
+        if length >= (text_bytes(context) if any_length else context):
+            raise ContextExceeded(length, context)
+        tokens, pictures = self._placeholders.expand(chat, entries)
+        return Rendered(tokens, chat.opening, pictures)
 
     def fitting(self, tokens: Sequence[int], scored: bool = False) -> Sequence[int]:
         """Raises unless the model knows these tokens, and they leave room for a reply."""

@@ -7,6 +7,7 @@ from typing import Any
 from moeray.cluster.text import Constraint, Conversation, Tool
 from moeray.cluster.text.arguments import dumps
 from moeray.cluster.text.fill_in import FillIn
+from moeray.workers.engine.messages import Image
 
 Prompt = str | Sequence[int] | Conversation | FillIn
 
@@ -37,6 +38,7 @@ class Order:
     keep_control: bool = False  # in the text, as `Reader` takes these
     keep_stop: bool = False
     hides_thoughts: bool = False
+    images: Sequence[Image] = ()  # of a prompt of tokens
 
     @property
     def live(self) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from moeray.cluster.api.model import ServedModel
+from moeray.cluster.api.model import Rendered, ServedModel
 from moeray.cluster.api.order import Order
 from moeray.cluster.text import Conversation, Reader, text_guidance
 from moeray.cluster.text.fill_in import FillIn, MiddleReader
@@ -16,7 +16,8 @@ from moeray.workers.engine.messages import Request, Sampling
 @dataclass(frozen=True)
 class Prepared:
     order: Order
-    request: Request  # without an id
+    prompt: Rendered
+    request: Request  # without an id, or the images of `prompt`
     new_reader: Callable[[], Reader]
 
 
@@ -43,6 +44,7 @@ def prepare(model: ServedModel, order: Order, seed: int) -> Prepared:
         scores_prompt=order.scores_prompt,
         reports_progress=order.streamed,
         guidance=text_guidance(order.constraint) if order.constraint else None,
+        images=order.images,
     )
     options: dict[str, Any] = {
         "keep_control": order.keep_control,
@@ -51,7 +53,9 @@ def prepare(model: ServedModel, order: Order, seed: int) -> Prepared:
     }
     if not isinstance(given, Conversation):
         reader = partial(MiddleReader, given) if isinstance(given, FillIn) else Reader
-        return Prepared(order, request, lambda: reader(model.tokenizer, order.stop, **options))
+        return Prepared(
+            order, prompt, request, lambda: reader(model.tokenizer, order.stop, **options)
+        )
     chat = defaults.fill(given)
     bias |= dict.fromkeys(model.chat.banned(chat), -math.inf)
     request = replace(
@@ -61,4 +65,4 @@ def prepare(model: ServedModel, order: Order, seed: int) -> Prepared:
         first_thought=model.chat.first_thought(request.prompt),
     )
     new_reader = partial(model.chat.reader, chat, prompt.opening, order.stop, **options)
-    return Prepared(order, request, new_reader)
+    return Prepared(order, prompt, request, new_reader)

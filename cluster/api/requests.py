@@ -35,6 +35,7 @@ from moeray.cluster.fields import (
     Switch,
 )
 from moeray.cluster.text import Conversation, Turn
+from moeray.cluster.text.pictures import Picture
 
 BAN = -1e6  # llama-server's bias `false`
 MAX_KEY_CHARACTERS = 1024  # that count, of a key which only chooses a worker
@@ -180,6 +181,11 @@ class ConversationRequest(GenerationRequest):
     reasoning_effort: Effort = None
     include_reasoning: Switch = True
     verbosity: Literal["low", "medium", "high"] | None = None
+    _pictures: Sequence[Picture] = ()
+
+    def model_post_init(self, pictures: Sequence[Picture] | None) -> None:
+        """Validation's context is what `take_pictures` took."""
+        self._pictures = pictures or ()
 
     def conversation(self) -> Conversation:
         raise NotImplementedError
@@ -215,6 +221,7 @@ class ConversationRequest(GenerationRequest):
             ),
             variables=given | (variables or {}) | self.chat_template_kwargs,
             cache_salt=self.cache_salt,
+            pictures=self._pictures,
             **more,
         )
 

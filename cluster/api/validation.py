@@ -17,15 +17,18 @@ _ANY_HALF = re.compile(rb"\\u[dD][89a-fA-F]")
 Body = TypeVar("Body", bound=BaseModel)
 
 
-def parsed(data: bytearray, schema: type[Body]) -> Body:
+def parsed(data: bytearray) -> Any:
+    if data.startswith(codecs.BOM_UTF8):
+        del data[: len(codecs.BOM_UTF8)]  # in place, since pictures make a body large
     try:
-        fields = from_json(
-            _whole_characters(data.removeprefix(codecs.BOM_UTF8)), allow_inf_nan=False
-        )
+        return from_json(_whole_characters(data), allow_inf_nan=False)
     except ValueError as error:
         raise ApiError(400, f"The body is not valid JSON: {error}.") from None
+
+
+def validated(fields: Any, schema: type[Body], context: Any) -> Body:
     try:
-        return schema.model_validate(fields)
+        return schema.model_validate(fields, context=context)
     except ValidationError as error:
         errors = sorted(error.errors(include_url=False), key=lambda e: e["type"].endswith("_type"))
     found = [_complaint(fields, details) for details in errors]

@@ -1,10 +1,13 @@
 """`moeray chat`."""
 
+import base64
 import contextlib
 import json
+import mimetypes
 import signal
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated, Any
 
 import httpx
@@ -12,6 +15,7 @@ import typer
 
 from moeray.cluster.commands.client import DEFAULT_URL, ApiKey, Refused, Url, checked, connect
 from moeray.cluster.commands.piped import piped_text
+from moeray.cluster.saved_text import PICTURE_BYTES, opened, read_bytes
 from moeray.workers.errors import UserError
 
 
@@ -25,6 +29,10 @@ def chat(
     ] = None,
     url: Url = DEFAULT_URL,
     api_key: ApiKey = None,
+    image: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="Send this picture with the first message. Repeatable."),
+    ] = None,
     system: Annotated[str | None, typer.Option(help="Begin with this system prompt.")] = None,
     temperature: Annotated[
         float | None,
@@ -36,19 +44,28 @@ def chat(
 ) -> None:
     """Talk to a running server. Ctrl-C stops a reply, and Ctrl-D leaves."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    pictures = [_picture(path) for path in image or ()]
     single = _with_input(message) if message and any(message) else None
-    history = [{"role": "system", "content": system}] if system else []
+    history: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
     options = {"temperature": temperature, "max_tokens": max_tokens, "stream": True}
     with connect(url, api_key, "OpenAI's API") as client:
         options["model"] = checked(client.get("/v1/models")).json()["data"][0]["id"]
         for line in [single] if single else _typed_lines():
-            asked = [*history, {"role": "user", "content": line}]
+            content = [*pictures, {"type": "text", "text": line}] if pictures else line
+            asked, pictures = [*history, {"role": "user", "content": content}], []
             try:
                 history = [*asked, _answer(client, options | {"messages": asked})]
             except Refused as error:
                 if single or not sys.stdin.isatty():
                     raise
                 print(error, file=sys.stderr)
+
+
+def _picture(path: Path) -> dict[str, Any]:
+    with opened(path.expanduser(), "The image") as file:
+        data = base64.b64encode(read_bytes(file, f"The image {path}", PICTURE_BYTES)).decode()
+    kind = mimetypes.guess_type(path)[0] or "image/png"  # the server goes by the bytes
+    return {"type": "image_url", "image_url": {"url": f"data:{kind};base64,{data}"}}
 
 
 def _with_input(words: list[str]) -> str:

@@ -13,6 +13,7 @@ OTHER_SPELLINGS = {
     "threads": ("-t",),
     "max_context": ("-c", "--ctx-size", "--max-model-len"),
     "served_model_name": ("--alias", "-a"),
+    "no_images": ("--no-mmproj", "--language-model-only"),
     "temperature": ("--temp",),
     "repetition_penalty": ("--repeat-penalty",),
     "max_tokens": ("-n", "--predict", "--n-predict"),
@@ -48,6 +49,7 @@ INSTEAD = {
     "--spec-type -md --model-draft --speculative-config": "Use --speculate.",
     "--override-kv": "Use --experts-per-token and --expert-scale. Other metadata is the file's.",
     "--kt-max-deferred-experts-per-token": "Use --deferred-experts.",
+    "-mm --mmproj": "Put the mmproj file beside the model, where it is found by itself.",
     "--chat-template-file": "Use --chat-template.",
     "--override-generation-config": "Use --temperature, --top-p, --max-tokens and their like.",
     "-rea --chat-template-kwargs --default-chat-template-kwargs": (

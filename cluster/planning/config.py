@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 
@@ -28,6 +28,7 @@ from moeray.cluster.saved_text import read_file
 from moeray.cluster.settings import Settings
 from moeray.cluster.status import Status
 from moeray.cluster.text import ChatTemplate, Tokenizer
+from moeray.cluster.text.abilities import shows_pictures
 from moeray.kernels.gpu.backend import Backend, choose_backend
 from moeray.kernels.gpu.toolchain import Architecture
 from moeray.workers.checkpoints.checkpoint import Checkpoint, is_routed
@@ -47,6 +48,7 @@ from moeray.workers.planning.plan import GB, Plan
 from moeray.workers.planning.planner import make_plan
 from moeray.workers.spec import ModelSpec
 from moeray.workers.speculation.vocabulary import require_same_tokens
+from moeray.workers.vision.tiles import capped
 
 
 @dataclass(frozen=True)
@@ -115,8 +117,8 @@ def prepare(
     chat_template = _read_template(settings.chat_template)
     mtp = settings.speculate == "mtp"
     trained, vocabulary = open_checkpoint(resolve(settings.model, fetch, mtp), mtp)
-    checkpoint = settings.trades.apply(trained)
-    ChatTemplate(Tokenizer(vocabulary), chat_template)  # the router must be able to build these
+    template = ChatTemplate(Tokenizer(vocabulary), chat_template)  # as the router must be able to
+    checkpoint = _with_vision(settings.trades.apply(trained), settings, template)
     draft = _open_draft(settings.draft_model, vocabulary, fetch) if settings.draft_model else None
 
     topology = topology or discover()
@@ -181,6 +183,8 @@ def prepare(
         shifts=shifts,
         aliases=tuple(aliases),
         defaults=_defaults(settings),
+        vision=checkpoint.spec.vision,
+        why_no_vision=checkpoint.spec.why_no_vision,
     )
     config = ServerConfig(
         settings,
@@ -196,6 +200,20 @@ def prepare(
     )
     require_room_on_nodes(placement, config.ram_bytes(), room.nodes)
     return config
+
+
+def _with_vision(checkpoint: Checkpoint, settings: Settings, template: ChatTemplate) -> Checkpoint:
+    spec, vision = checkpoint.spec, checkpoint.spec.vision
+    if settings.no_images:
+        why = "This server was started with --no-images."
+    elif vision and not shows_pictures(template, vision.placeholder):
+        why = "The chat template has no place for an image. Give --chat-template one that has."
+    elif vision and settings.image_max_tokens:
+        vision = capped(vision, settings.image_max_tokens)
+        return replace(checkpoint, spec=replace(spec, vision=vision))
+    else:
+        return checkpoint
+    return replace(checkpoint, spec=replace(spec, vision=None, why_no_vision=why), tower=None)
 
 
 def _ram_bytes(plan: Plan, placement: Placement) -> dict[str, int]:

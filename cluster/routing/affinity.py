@@ -1,7 +1,7 @@
 """Which worker is likeliest to hold a prompt's prefix. No I/O."""
 
 from array import array
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -63,11 +63,14 @@ class Affinity:
 
 
 def page_hashes(request: Request) -> list[int]:
-    """A hash for each full page, of all the tokens up to its end."""
+    """A hash for each full page, of all the tokens and images up to its end."""
     tokens = memoryview(array("i", request.prompt))
     state, chain = xxhash.xxh3_64(seed=hash(request.cache_salt)), []
+    images = deque(request.images)
     for end in range(PAGE_TOKENS, len(tokens) + 1, PAGE_TOKENS):
         state.update(tokens[end - PAGE_TOKENS : end])
+        while images and images[0].start < end:
+            state.update(images.popleft().digest)
         chain.append(state.intdigest())
     return chain
 

@@ -21,6 +21,15 @@ _RESULT = {"role": "tool", "content": "@d", "tool_call_id": "0"}
 _FURTHER = {"role": "user", "content": "@e"}
 
 
+def shows_pictures(template: ChatTemplate, placeholder: str) -> bool:
+    try:
+        return (
+            template.render([_QUESTION | {"content": [{"type": "image"}]}]).count(placeholder) == 1
+        )
+    except UserError:
+        return False
+
+
 class Abilities:
     def __init__(self, template: ChatTemplate) -> None:
         self._template = template

@@ -14,6 +14,7 @@ from moeray.cluster.text.harmony.history import HarmonyHistory
 from moeray.cluster.text.history import History
 from moeray.cluster.text.limits import check_schemas
 from moeray.cluster.text.parts import Call, Json, Tool
+from moeray.cluster.text.pictures import Picture, with_parts
 from moeray.cluster.text.reader import Reader
 from moeray.cluster.text.reply_form import ReplyForm
 from moeray.cluster.text.tags import Tags
@@ -31,6 +32,7 @@ _MANY_TURNS = 500  # fewer are rendered anyway, so that a refusal can give their
 class ChatPrompt:
     tokens: list[int]
     opening: Opening
+    pictures: Sequence[Picture] = ()  # in order; the template has written one token for each
 
 
 class ChatFormat:
@@ -59,9 +61,11 @@ class ChatFormat:
         turns = arranged(turns, self._history.can, keeps, opens)
         if longest and len(turns) > _MANY_TURNS and self._fewest_tokens(turns) > longest:
             raise FarTooLong  # some templates go through the whole history for each result
-        text, opening = self._form.opened(self._rendered(turns, tools, variables), chat, begun)
+        text, indices = self._rendered(turns, tools, variables)
+        text, opening = self._form.opened(text, chat, begun)
         tokens = self._turns.encode(text, chat.cache_salt, longest)
-        return ChatPrompt(self._tokenizer.with_bos(tokens), opening)
+        pictures = [chat.pictures[index] for index in indices]
+        return ChatPrompt(self._tokenizer.with_bos(tokens), opening, pictures)
 
     def guidance(self, chat: Conversation, opening: Opening) -> Guidance | None:
         return self._form.guidance(chat, opening)
@@ -96,9 +100,14 @@ class ChatFormat:
             min_tokens=min_tokens,
         )
 
-    def _rendered(self, turns: Sequence[Turn], tools: Sequence[Tool], variables: Json) -> str:
+    def _rendered(
+        self, turns: Sequence[Turn], tools: Sequence[Tool], variables: Json
+    ) -> tuple[str, list[int]]:
+        """With the indices of the pictures in it."""
         messages, listed = self._history.inputs(turns, tools)
-        return self._template.quoted(messages, **{**listed, **variables})
+        parted = list(map(with_parts, messages))
+        text = self._template.quoted([m for m, _ in parted], **{**listed, **variables})
+        return text, [index for _, indices in parted for index in indices]
 
     def _fewest_tokens(self, turns: Sequence[Turn]) -> int:
         """A word takes a token at least. A template may drop thoughts, in either field."""
@@ -120,7 +129,7 @@ class ChatFormat:
                     Turn("assistant", calls=[Call("f", "{}")] * calls),
                     *[Turn("tool")] * calls,
                 ]
-            return len(self._tokenizer.encode(self._rendered([*turns, question], (), {})))
+            return len(self._tokenizer.encode(self._rendered([*turns, question], (), {})[0]))
 
         base = size(1) + 2  # a text may share a token with the template at each end
         return size(1, 1) - base, size(2) - base

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from moeray.cluster.offload import checkpoint
 from moeray.cluster.text.parts import Call, Tool
+from moeray.cluster.text.pictures import Picture
 
 Role = Literal["system", "user", "assistant", "tool"]
 
@@ -61,6 +62,7 @@ class Conversation:
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
     continued: bool = False  # the reply goes on from the last turn's text
     cache_salt: str = ""  # turns are remembered, tokenized, for those who bring the same one
+    pictures: Sequence[Picture] = ()  # those that the marks in its turns stand for
 
     @property
     def thinks(self) -> bool | None:

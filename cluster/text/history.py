@@ -6,6 +6,7 @@ Templates differ in what they can render. What one lacks is made up for.
 import json
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 
 from moeray.cluster.offload import checkpoint
@@ -16,6 +17,7 @@ from moeray.cluster.text.call_writer import write_calls
 from moeray.cluster.text.conversation import Turn
 from moeray.cluster.text.dialects import HERMES, dialect_of
 from moeray.cluster.text.parts import Call, Json, Tool
+from moeray.cluster.text.pictures import between_marks
 from moeray.cluster.text.template import Arguments, ChatTemplate, Verbatim
 from moeray.cluster.text.tokenizer import Tokenizer
 
@@ -101,7 +103,8 @@ class History:
             run = list(group)
             if role == "user":
                 texts = (message["content"] for message in run)
-                quoted = (t if isinstance(t, Verbatim) else self._quote(t) for t in texts)
+                quote = partial(between_marks, self._quote)
+                quoted = (t if isinstance(t, Verbatim) else quote(t) for t in texts)
                 run = [run[0] | {"content": Verbatim("\n\n".join(quoted))}]
             joined += run
         return joined

@@ -24,6 +24,7 @@ def openai_routes(endpoints: Endpoints) -> APIRouter:
             "created": int(now.timestamp()),
             "owned_by": "moeray",
             "max_model_len": card.context,
+            "input_modalities": ["text", "image"] if card.vision else ["text"],
             # For Anthropic's client
             "type": "model",
             "display_name": name,

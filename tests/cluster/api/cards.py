@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from moeray.workers.spec import Rounded, VisionSpec
 from tests.cluster.scripted import CARD
 from tests.support.text import make_tokenizer
 
@@ -12,17 +13,20 @@ KIMI_MARKERS = [
 ]
 
 
-def _card(calls, opening=""):
+def _card(calls, opening="", content="{{ m.content }}", markers=()):
     tokenizer = make_tokenizer()
     tokenizer.add_tokens(TAGS)
-    tokenizer.add_special_tokens(KIMI_MARKERS)
+    tokenizer.add_special_tokens([*KIMI_MARKERS, *markers])
     template = (
         "{% if tools %}<|turn|>tools\n{{ tools | tojson }}<|eos|>{% endif %}"
         "{% if reasoning_effort %}<|turn|>effort\n{{ reasoning_effort }}<|eos|>{% endif %}"
         "{% for m in messages %}"
         "<|turn|>{{ m.role }}\n"
         "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
-        "{{ m.content }}{% if m.tool_calls %}" + calls + "{% endif %}<|eos|>"
+        + content
+        + "{% if m.tool_calls %}"
+        + calls
+        + "{% endif %}<|eos|>"
         "{% endfor %}"
         "<|turn|>assistant{{ '\n' }}" + opening
     )
@@ -30,11 +34,24 @@ def _card(calls, opening=""):
     return replace(CARD, context=4096, vocab_size=tokenizer.get_vocab_size(), vocabulary=vocabulary)
 
 
-QWEN = _card(
+_HERMES_CALLS = (
     "{% for c in m.tool_calls %}"
     '<tool_call>\n{"name": "{{ c.function.name }}", "arguments": {{ c.function.arguments }}}\n'
-    "</tool_call>{% endfor %}",
-    opening="<think>{% if enable_thinking is false %}</think>{% endif %}",
+    "</tool_call>{% endfor %}"
+)
+QWEN = _card(_HERMES_CALLS, opening="<think>{% if enable_thinking is false %}</think>{% endif %}")
+PAD = "<|image_pad|>"
+# A token stands for 8 x 8 pixels. No tower runs, so its own sizes are of no account.
+SEEING = replace(
+    _card(
+        _HERMES_CALLS,
+        content="{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
+        "{{ part.text if part.type == 'text' else '(" + PAD + ")' }}{% endfor %}{% endif %}",
+        markers=[PAD],
+    ),
+    vision=VisionSpec(
+        PAD, Rounded(64, 1 << 24), (), (), 4, 2, 1, 8, 1, 8, 0, 2, "bicubic", None, 8
+    ),
 )
 KIMI = _card(
     "<|tool_calls_section_begin|>{% for c in m.tool_calls %}<|tool_call_begin|>{{ c.id }}"

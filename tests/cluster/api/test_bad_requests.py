@@ -16,7 +16,7 @@ GOOD = {CHAT: HI, TEXT: {"prompt": "hello"}, RESPONSES: {"input": "hello"}, MESS
 DEEP = reduce(lambda schema, _: {"items": schema}, range(64), {})
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
 HUGE_IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * (2 << 20)}}
-NO_IMAGES = "images are not supported yet"
+NO_IMAGES = "Send only text. This model has no vision tower."
 
 
 def user(*parts):

@@ -2,6 +2,7 @@ import pytest
 
 from moeray.cluster.routing import affinity
 from moeray.cluster.routing.affinity import Affinity
+from moeray.workers.engine.messages import Image
 from tests.cluster.scripted import ScriptedServer
 from tests.workers.engine.fakes import prompt_of, request_of
 
@@ -30,6 +31,14 @@ def test_a_conversation_follows_its_prefix_and_a_new_one_the_load():
     assert send(router, SYSTEM + prompt_of(100, seed=3), A_IS_BUSY) == "b"
     assert send(router, first + prompt_of(100), A_IS_BUSY) == "a"
     assert send(router, first + prompt_of(300), A_IS_BUSY, cache_salt="other") == "b"
+
+
+def test_two_pictures_of_one_size_are_two_conversations():
+    router, prompt = Affinity(), SYSTEM + [7] * 256
+    first, second = ([Image(1000, 16, 16, 1, 1, pixel)] for pixel in (b"abc", b"abd"))
+    assert send(router, prompt, {"a": 0, "b": 0}, images=first) == "a"
+    assert send(router, prompt + prompt_of(100), A_IS_BUSY, images=second) == "b"
+    assert send(router, prompt + prompt_of(100), A_IS_BUSY, images=first) == "a"
 
 
 def test_short_questions_after_one_system_prompt_spread_out():
