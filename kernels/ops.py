@@ -251,6 +251,14 @@ class Ops(Protocol):
         A head's sink is the score of a further key, whose value is zero.
         """
 
+    def attend_all(
+        self, queries: Tensor, cache: Tensor, length: int, scale: float, out: Tensor
+    ) -> None:
+        """Each query sees all the first `length` rows of a bfloat16 cache, in its pages' order.
+
+        A row has a key head for each query head, and then as many value heads.
+        """
+
     def attend_window(
         self,
         queries: Tensor,
@@ -376,6 +384,9 @@ class Ops(Protocol):
 
     def gate(self, gates: Tensor, silu: bool, x: Tensor) -> None:
         """x *= sigmoid(gates), or silu(gates). They may be one tensor."""
+
+    def gelu(self, x: Tensor, exact: bool) -> None:
+        """In place. Unless `exact`, it is the approximation by tanh."""
 
     def gate_by_dot(self, hidden: Tensor, weight: Tensor, x: Tensor) -> None:
         """Multiply each row of `x` by sigmoid(hidden . weight)."""

@@ -32,7 +32,7 @@ from moeray.cluster.text.abilities import shows_pictures
 from moeray.kernels.gpu.backend import Backend, choose_backend
 from moeray.kernels.gpu.toolchain import Architecture
 from moeray.workers.checkpoints.checkpoint import Checkpoint, is_routed
-from moeray.workers.checkpoints.gguf_model import model_name
+from moeray.workers.checkpoints.gguf_names import model_name
 from moeray.workers.checkpoints.hub import Fetch, fetch_whole, resolve
 from moeray.workers.checkpoints.hub_headers import hollow_copies
 from moeray.workers.checkpoints.open import open_checkpoint

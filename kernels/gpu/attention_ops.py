@@ -8,6 +8,7 @@ from torch import Tensor
 
 from moeray.kernels.gpu import cached, indexer
 from moeray.kernels.gpu.attention import AttentionMaker
+from moeray.kernels.gpu.bidirectional import attend_all
 from moeray.kernels.gpu.expanded import attend_expanded
 from moeray.kernels.gpu.graphs import Step
 from moeray.kernels.gpu.limits import EXPAND_TOKENS
@@ -48,6 +49,11 @@ class AttentionOps:
                 self.attend(heads, inner, cache, batch, result)
             else:
                 self._own(heads, batch).run(inner, cache, result, sinks=sinks)
+
+    def attend_all(
+        self, queries: Tensor, cache: Tensor, length: int, scale: float, out: Tensor
+    ) -> None:
+        attend_all(queries, cache, length, scale, out)
 
     def attend_window(
         self,

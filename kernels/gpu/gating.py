@@ -22,6 +22,19 @@ def gate(
 
 
 @triton.jit
+def gelu(x, x_token, DIMS: tl.constexpr, EXACT: tl.constexpr, TILE: tl.constexpr):
+    """The grid is (tokens, tiles)."""
+    token, dim = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    value = tl.load(x + token * x_token + dim, dim < DIMS, 0.0)
+    if EXACT:
+        share = (1 + tl.erf(value * 0.70710678)) / 2
+    else:  # (1 + tanh(y)) / 2 is the sigmoid of 2y
+        share = tl.sigmoid(value * (1.5957691 + 0.071354816 * value * value))
+    tl.debug_barrier()  # in a small tile, several threads read what one of them overwrites
+    tl.store(x + token * x_token + dim, value * share, dim < DIMS)
+
+
+@triton.jit
 def gate_by_match(
     keys, keys_token, queries, queries_token, value, value_token, out, out_token,
     DIMS: tl.constexpr, ROOT: tl.constexpr, TILE: tl.constexpr,

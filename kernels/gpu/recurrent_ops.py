@@ -80,6 +80,11 @@ class RecurrentOps:
             gates, gates.stride(0), x, x.stride(0), dims, silu, tile
         )
 
+    def gelu(self, x: Tensor, exact: bool) -> None:
+        tokens, dims = x.shape
+        tile = min(padded(dims), TILE)
+        gating.gelu[tokens, cdiv(dims, tile)](x, x.stride(0), dims, exact, tile)
+
     def gate_by_dot(self, hidden: Tensor, weight: Tensor, x: Tensor) -> None:
         tokens, dims = x.shape
         gating.gate_by_match[tokens, 1](

@@ -12,9 +12,11 @@ from tests.support.families import HYBRIDS, random_model
 from tests.support.gguf_files import encode_weights, write_gguf
 from tests.support.hybrid_files import write_hybrid_gguf
 from tests.support.text import save_tokenizer
+from tests.support.vision import VISION, save_vision_model, vision_model
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 class Models:
@@ -22,7 +24,7 @@ class Models:
 
     def __init__(self, root: Path) -> None:
         self._root = Path(root)
-        self._random = cache(random_model)
+        self._random = cache(lambda name: (vision_model if name in VISION else random_model)(name))
         self.folder = cache(self._folder)
         self.gguf = cache(self._gguf)
         self.scaled = cache(self._scaled)
@@ -43,6 +45,8 @@ class Models:
             from tests.support import v41
 
             return v41.save(folder)
+        if family in VISION:
+            return save_vision_model(family, self.reference(family), folder)
         model = copy.deepcopy(self.reference(family)).to(getattr(torch, dtype))
         model.save_pretrained(folder, max_shard_size="4MB" if sharded else "1GB")
         save_tokenizer(folder)

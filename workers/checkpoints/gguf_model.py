@@ -1,7 +1,5 @@
 """Models in GGUF, in one file or split over several."""
 
-import re
-from collections.abc import Iterable
 from pathlib import Path
 
 from moeray.workers.checkpoints.checkpoint import Checkpoint
@@ -9,6 +7,7 @@ from moeray.workers.checkpoints.families import family_of_gguf
 from moeray.workers.checkpoints.families.family import Family
 from moeray.workers.checkpoints.files import Fields
 from moeray.workers.checkpoints.gguf_header import read_header
+from moeray.workers.checkpoints.gguf_names import model_name, shards
 from moeray.workers.checkpoints.mtp import has_mtp_layer, with_mtp_layer
 from moeray.workers.checkpoints.names import usual_name
 from moeray.workers.checkpoints.scaled import join_gguf_scales
@@ -16,28 +15,6 @@ from moeray.workers.checkpoints.shapes import checked, require_whole_files
 from moeray.workers.checkpoints.stored import StoredTensor
 from moeray.workers.checkpoints.vocabulary import Vocabulary, gguf_vocabulary
 from moeray.workers.errors import UserError
-
-_SIDE_FILE = re.compile(r"mmproj|(mtp|dspark|dflash|eagle3)-|(.*[-._])?imatrix(_\w+)?\.gguf$")
-_SHARD = re.compile(r"(.*)-\d{5}-of-(?!00000)(\d{5})\.gguf", re.DOTALL)
-
-
-def shards(path: Path) -> tuple[Path, ...]:
-    """Every file of the model that `path` belongs to. Links stay links: their targets are blobs."""
-    if not (match := _SHARD.fullmatch(path.name)):
-        return (path,)
-    stem, count = match.groups()
-    return tuple(path.with_name(f"{stem}-{i + 1:05}-of-{count}.gguf") for i in range(int(count)))
-
-
-def model_name(path: Path) -> str:
-    """The same for every shard."""
-    match = _SHARD.fullmatch(path.name)
-    return match[1] if match else path.name.removesuffix(".gguf")
-
-
-def first_shards(files: Iterable[Path]) -> list[Path]:
-    """One file for each model. Others hold a vision tower, a drafter or an importance matrix."""
-    return sorted({shards(file)[0] for file in files if not _SIDE_FILE.match(file.name)})
 
 
 def open_gguf(path: Path, mtp: bool = False) -> tuple[Checkpoint, Vocabulary]:

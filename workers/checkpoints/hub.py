@@ -14,12 +14,15 @@ from huggingface_hub.constants import HF_HUB_CACHE
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils.tqdm import tqdm
 
-from moeray.workers.checkpoints.gguf_model import first_shards, model_name, open_gguf, shards
+from moeray.workers.checkpoints.gguf_model import open_gguf
+from moeray.workers.checkpoints.gguf_names import first_shards, model_name, shards
 from moeray.workers.checkpoints.hub_errors import asking_hub
 from moeray.workers.checkpoints.hub_headers import hollow_copies, name_and_revision
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.checkpoints.safetensors_model import INDEX, read_config, weight_files
 from moeray.workers.checkpoints.templates import TEMPLATE_FILES
+from moeray.workers.checkpoints.towers import mmproj
+from moeray.workers.checkpoints.towers.kinds import PROCESSOR_FILES
 from moeray.workers.errors import UserError
 
 DOWNLOADS = 8
@@ -28,6 +31,7 @@ _HUB_NAME = re.compile(
 )
 _SETTINGS_FILES = (
     INDEX,
+    *PROCESSOR_FILES,
     *TEMPLATE_FILES.values(),
     "added_tokens.json",
     "config.json",
@@ -46,7 +50,7 @@ def fetch_whole(repo: str, names: Sequence[str]) -> Path:
     """`repo` may end in `@revision`, here and below."""
     if names[0].endswith(".gguf"):
         with hollow_copies() as fetch:
-            open_gguf(fetch(repo, names) / names[0])
+            open_gguf(fetch(repo, names) / names[-1])
     _require_disk(repo, names)
     name, revision = name_and_revision(repo)
     # File by file, since a mirror may list a newer commit than the one whose files it has.
@@ -80,12 +84,12 @@ def _cache_of(repo: str) -> Path:
     return Path(HF_HUB_CACHE, repo_folder_name(repo_id=name, repo_type="model"))
 
 
-def resolve(model: str, fetch: Fetch = fetch_whole, mtp: bool = False) -> Path:
+def resolve(model: str, fetch: Fetch = fetch_whole, mtp: bool = False, images: bool = True) -> Path:
     """The path of `model`: a path, `owner/name`, or `owner/name:Q4_K_M` for one of its GGUFs.
 
     `@revision` after the name picks a branch, a tag or a commit.
     A model that is whole in the cache is used without any request. With `mtp`, one that has no
-    multi-token prediction layer is not downloaded.
+    multi-token prediction layer is not downloaded. With `images`, a GGUF's mmproj file is.
     """
     try:
         if (path := Path(os.path.expanduser(model))).exists():
@@ -107,8 +111,8 @@ def resolve(model: str, fetch: Fetch = fetch_whole, mtp: bool = False) -> Path:
         raise UserError(f"The hub's cache cannot be read: {error}. Check its access.") from None
     if mtp:
         with hollow_copies() as headers:
-            open_checkpoint(_download(repo, quant, headers), mtp)
-    return _download(repo, quant, fetch)
+            open_checkpoint(_download(repo, quant, headers, images=False), mtp)
+    return _download(repo, quant, fetch, images)
 
 
 def _cached(repo: str, quant: str | None) -> Path | None:
@@ -128,7 +132,7 @@ def _cached(repo: str, quant: str | None) -> Path | None:
     return None
 
 
-def _download(repo: str, quant: str | None, fetch: Fetch) -> Path:
+def _download(repo: str, quant: str | None, fetch: Fetch, images: bool) -> Path:
     owned, revision = name_and_revision(repo)
     with asking_hub(repo):
         names = list_repo_files(owned, revision=revision)
@@ -150,7 +154,9 @@ def _download(repo: str, quant: str | None, fetch: Fetch) -> Path:
             f"Choose one of the models in {repo}, by its name or enough of its end, "
             f"as in {repo}:Q4_K_M. It has {choices}."
         )
-    return fetch(repo, [str(shard) for shard in shards(models[0])]) / models[0]
+    # The tower comes first, since the cache counts as whole once it has the model.
+    tower = mmproj.candidates(models[0], files)[:1] if images else []
+    return fetch(repo, [str(file) for file in (*tower, *shards(models[0]))]) / models[0]
 
 
 def _gguf_models(files: Iterable[Path], quant: str | None) -> list[Path]:

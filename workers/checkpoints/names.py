@@ -30,7 +30,8 @@ _ONE_EXPERT = re.compile(rf".*\.experts\.(\d+)\.({'|'.join(_EXPERT_PARTS)})")
 
 def usual_name(name: str, own_names: Mapping[str, str], mtp_layer: int = 0) -> str:
     """A name that has no counterpart is kept, and refused later. `own_names` are a family's."""
-    name = name.replace("language_model.", "", 1).removesuffix(".weight")
+    name = name.replace("language_model.", "", 1).replace("text_model.", "", 1)
+    name = name.removesuffix(".weight")
     name = _IN_MTP.sub(lambda mtp: f"blk.{mtp_layer + int(mtp[1] or 0)}.", name)
     if not (match := _IN_LAYER.fullmatch(name)):
         outer = name if name.startswith(("model.", "lm_head")) else f"model.{name}"

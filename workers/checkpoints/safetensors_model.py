@@ -3,6 +3,8 @@
 import json
 import math
 import re
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from moeray.workers.checkpoints.checkpoint import Checkpoint
@@ -14,13 +16,16 @@ from moeray.workers.checkpoints.names import usual_name
 from moeray.workers.checkpoints.scaled import SCHEMES, join_scales, require_readable
 from moeray.workers.checkpoints.shapes import checked, require_whole_files
 from moeray.workers.checkpoints.stored import StoredTensor
+from moeray.workers.checkpoints.towers.kinds import KINDS
+from moeray.workers.checkpoints.towers.open import with_own_tower
+from moeray.workers.checkpoints.towers.tensors import IN_SAFETENSORS
 from moeray.workers.checkpoints.vocabulary import Vocabulary, folder_vocabulary
 from moeray.workers.errors import UserError
 
 INDEX = "model.safetensors.index.json"
 _TYPES = ("BF16", "F16", "F32", "F8_E8M0", "I64", *SCHEMES)
-# Of these, only the language model runs.
-_WITH_VISION = "deepseek_v41", "glm5_next", "kimi_k25", "qwen3_5", "qwen3_5_moe", "qwen4_exp"
+# Their language model's settings are under `text_config`.
+_WITH_VISION = "deepseek_v41", "glm5_next", *(name for kind in KINDS for name in kind.model_types)
 # The scales here are for activations and cached values, which the kernels round in their own way.
 _UNUSED = re.compile(
     r"vision_tower\.|visual\.|mm_projector\.|^(vision\.|aligner\.|image_|__metadata__$)"
@@ -51,10 +56,17 @@ def weight_files(folder: Path) -> tuple[Path, ...]:
     return tuple(folder / name for name in sorted(set(map(str, names))))
 
 
-def open_safetensors(folder: Path, mtp: bool = False) -> tuple[Checkpoint, Vocabulary]:
+def open_safetensors(
+    folder: Path, mtp: bool = False, images: bool = True
+) -> tuple[Checkpoint, Vocabulary]:
     config, family = read_config(folder)
     files = weight_files(folder)
-    saved = {name: tensor for file in files for name, tensor in _read_header(file).items()}
+    saved, tower = {}, {}
+    for name, read in (entry for file in files for entry in _read_header(file)):
+        if IN_SAFETENSORS.match(name):
+            tower[name] = read
+        elif not _UNUSED.search(name):
+            saved[name] = read()
     require_whole_files(saved.values())
     config, saved = family.convert(family.complete(config), saved)
     design = family.design(config)
@@ -64,10 +76,14 @@ def open_safetensors(folder: Path, mtp: bool = False) -> tuple[Checkpoint, Vocab
     }
     if mtp:
         design = with_mtp_layer(folder, design, found)
-    return checked(folder, files, design, found), folder_vocabulary(config, design.spec.vocab_size)
+    checkpoint = checked(folder, files, design, found)
+    vocabulary = folder_vocabulary(config, design.spec.vocab_size)
+    if images:
+        checkpoint = with_own_tower(checkpoint, vocabulary, Fields.from_json(config.path), tower)
+    return checkpoint, vocabulary
 
 
-def _read_header(path: Path) -> dict[str, StoredTensor]:
+def _read_header(path: Path) -> list[tuple[str, Callable[[], StoredTensor]]]:
     """The `safetensors` package gives neither offsets nor mapped bytes, only copies of tensors.
 
     Without torch it cannot give even those for BF16 or FP8.
@@ -83,11 +99,7 @@ def _read_header(path: Path) -> dict[str, StoredTensor]:
         raise damaged(path, f"its header is invalid ({error})") from None
     if not isinstance(entries, dict):
         raise damaged(path, "its header is not a JSON object")
-    return {
-        name: _tensor(path, start, name, entry)
-        for name, entry in entries.items()
-        if not _UNUSED.search(name)
-    }
+    return [(name, partial(_tensor, path, start, name, entry)) for name, entry in entries.items()]
 
 
 def _tensor(path: Path, start: int, name: str, entry: object) -> StoredTensor:

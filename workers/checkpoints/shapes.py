@@ -31,7 +31,7 @@ def checked(
     """`found` has a file's tensors, already under GGUF's names."""
     spec = design.spec
     _require_runnable(source, spec)
-    left = _Unclaimed(source, {n: t for n, t in found.items() if not _is_unused(n, spec)})
+    left = Unclaimed(source, {n: t for n, t in found.items() if not _is_unused(n, spec)})
     tensors, table = _take_ends(left, design), _take_table(left, spec)
     for index, mixer in enumerate(spec.mixers):
         layer = left.within(f"blk.{index}.")
@@ -39,7 +39,7 @@ def checked(
         wanted |= residual_tensors(spec, "attn", index) | residual_tensors(spec, "ffn", index)
         if ngrams := spec.table_before(index):
             wanted |= ngram_table.table_tensors(spec, ngrams, layer)
-        _split_joined(layer, {**mixer.joined_tensors, **JOINED, **ngram_table.JOINED}, wanted)
+        split_joined(layer, {**mixer.joined_tensors, **JOINED, **ngram_table.JOINED}, wanted)
         wanted |= _feed_forward(design, index)
         if "exp_probs_b" in layer and index in spec.expert_layers:
             wanted["exp_probs_b"] = Weight(1, spec.routing.experts)
@@ -60,14 +60,14 @@ def checked(
     return Checkpoint(files, spec, tensors, table)
 
 
-class _Unclaimed:
+class Unclaimed:
     """The tensors of a file that nothing has taken yet, by their names after `prefix`."""
 
     def __init__(self, source: Path, tensors: dict[str, StoredTensor], prefix: str = "") -> None:
         self._source, self.tensors, self.prefix = source, tensors, prefix
 
-    def within(self, prefix: str) -> "_Unclaimed":
-        return _Unclaimed(self._source, self.tensors, prefix)
+    def within(self, prefix: str) -> "Unclaimed":
+        return Unclaimed(self._source, self.tensors, prefix)
 
     def __contains__(self, name: object) -> bool:
         return f"{self.prefix}{name}" in self.tensors
@@ -81,7 +81,8 @@ class _Unclaimed:
     def drop(self, name: str) -> StoredTensor | None:
         return self.tensors.pop(self.prefix + name, None)
 
-    def take(self, name: str, weight: Weight) -> StoredTensor:
+    def take(self, name: str, weight: Weight, padded: bool = False) -> StoredTensor:
+        """Floats that will be `padded` may have any width."""
         tensor, name = self.drop(name), self.prefix + name
         rows, columns = weight.rows, weight.columns
         if tensor is None:
@@ -101,7 +102,7 @@ class _Unclaimed:
                 f"model's settings make it {rows} x {columns}. {_MATCH}"
             )
         block = TYPES[tensor.format].block if tensor.format in TYPES else 1
-        if rows > 1 and columns % block:
+        if rows > 1 and columns % block and not (padded and tensor.format in FLOAT_FORMATS):
             raise unsupported(
                 tensor.path, f"a width of {columns} in {name}, no multiple of {block}"
             )
@@ -110,7 +111,7 @@ class _Unclaimed:
         return tensor if weight.precision == "any" else replace(tensor, precision=weight.precision)
 
 
-def _take_ends(left: _Unclaimed, design: Design) -> dict[str, StoredTensor]:
+def _take_ends(left: Unclaimed, design: Design) -> dict[str, StoredTensor]:
     spec = design.spec
     if design.tied_head and "token_embd" not in left and (head := left.drop("output")):
         left.put("token_embd", head)
@@ -127,7 +128,7 @@ def _take_ends(left: _Unclaimed, design: Design) -> dict[str, StoredTensor]:
     return {"token_embd": embedding, **last, "output": head}
 
 
-def _take_table(left: _Unclaimed, spec: ModelSpec) -> tuple[StoredTensor, ...]:
+def _take_table(left: Unclaimed, spec: ModelSpec) -> tuple[StoredTensor, ...]:
     """It may be in shards, which are numbered."""
     if not spec.tables:
         return ()
@@ -152,8 +153,8 @@ def _take_table(left: _Unclaimed, spec: ModelSpec) -> tuple[StoredTensor, ...]:
     return tuple(replace(shard, format=format, scales=None, factor=factor) for shard in shards)
 
 
-def _split_joined(
-    layer: _Unclaimed, joined: Mapping[str, Sequence[str]], wanted: dict[str, Weight]
+def split_joined(
+    layer: Unclaimed, joined: Mapping[str, Sequence[str]], wanted: dict[str, Weight]
 ) -> None:
     for name, parts in joined.items():
         if name not in layer or parts[0] not in wanted:
@@ -167,7 +168,7 @@ def _split_joined(
             layer.put(part, cut(start, start := start + size))
 
 
-def _take_experts(layer: _Unclaimed, design: Design) -> Iterator[tuple[str, StoredTensor]]:
+def _take_experts(layer: Unclaimed, design: Design) -> Iterator[tuple[str, StoredTensor]]:
     spec, width, count = design.spec, design.feed_forward.expert_width, design.spec.routing.experts
     if "ffn_gate_up_exps" in layer:
         joined = layer.take("ffn_gate_up_exps", Weight(count * 2 * width, spec.hidden))

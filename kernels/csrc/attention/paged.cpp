@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numbers>
+#include <numeric>
 
 #include "attention/splits.h"
 
@@ -177,8 +178,8 @@ class PagedAttention {
 
 // Each tile converts every page for itself. Deep in a prompt, few tiles still give many splits.
 int tile_rows(const Cpu& cpu, const Piece& piece, int key_dims, int value_dims) {
-  if (cpu.invariant || piece.first_position < kDeepPositions || piece.tokens < kPageTokens)
-    return kTileRows;
+  const bool shallow = piece.cached && piece.first_position < kDeepPositions;
+  if (cpu.invariant || shallow || piece.tokens < kPageTokens) return kTileRows;
   const int fitting = kTileStateBytes / (2 * key_dims + 4 * value_dims) / 32 * 32;
   return std::clamp(fitting, kTileRows, kMostTileRows);
 }
@@ -267,8 +268,8 @@ void attend_pages(Cpu& cpu, Heads queries, const Cache& cache, KeyHeads key_head
     for (int head = 0; head < key_heads.count; ++head) {
       for (int row = 0; row < piece.tokens * share; row += most) {
         const int rows = std::min(most, piece.tokens * share - row);
-        tiles.push_back(
-            {&piece, head, row, rows, piece.first_position + ceil_div(row + rows, share)});
+        const int reach = piece.first_position + ceil_div(row + rows, share);
+        tiles.push_back({&piece, head, row, rows, std::min(reach, piece.length())});
       }
     }
   }
@@ -281,13 +282,13 @@ void attend_pages(Cpu& cpu, Heads queries, const Cache& cache, KeyHeads key_head
 
 namespace {
 
-KeyHeads grouped_heads(Heads queries, const Cache& cache, const Batch& batch, Heads out) {
+KeyHeads grouped_heads(Heads queries, const Cache& cache, size_t tokens, Heads out) {
   require(queries.dims > 0 && queries.dims % 32 == 0, "a head's size must be a multiple of 32");
   const int key_heads = cache.dims / (2 * queries.dims);
   require(
       key_heads > 0 && cache.dims == 2 * key_heads * queries.dims && queries.heads % key_heads == 0,
       "the cache must hold key and value heads that the query heads share evenly");
-  require(size_t(queries.tokens) == batch.positions.size() && out.tokens == queries.tokens &&
+  require(size_t(queries.tokens) == tokens && out.tokens == queries.tokens &&
               out.heads == queries.heads && out.dims == queries.dims,
           "queries and out must both be [tokens, heads, dims]");
   return {key_heads, cache.dims / 2};
@@ -297,13 +298,27 @@ KeyHeads grouped_heads(Heads queries, const Cache& cache, const Batch& batch, He
 
 void attend_grouped(Cpu& cpu, Heads queries, const Cache& cache, const Batch& batch, float scale,
                     Heads out, Sinks sinks) {
-  const KeyHeads key_heads = grouped_heads(queries, cache, batch, out);
+  const KeyHeads key_heads = grouped_heads(queries, cache, batch.positions.size(), out);
   attend_pages(cpu, queries, cache, key_heads, batch.pieces(cache), scale, out, sinks);
+}
+
+void attend_all(Cpu& cpu, Heads queries, const Cache& cache, int length, float scale, Heads out) {
+  const KeyHeads key_heads = grouped_heads(queries, cache, queries.tokens, out);
+  require(length > 0 && ceil_div(length, kPageTokens) <= cache.pages,
+          "the cache must have that many rows");
+  std::vector<int32_t> pages(cache.pages);
+  std::iota(pages.begin(), pages.end(), 0);
+  const Piece piece{.first_token = 0,
+                    .tokens = queries.tokens,
+                    .first_position = length,
+                    .pages = pages.data(),
+                    .cached = false};
+  attend_pages(cpu, queries, cache, key_heads, {&piece, 1}, scale, out);
 }
 
 void attend_groups(Cpu& cpu, Heads queries, const Cache& cache, const Batch& batch,
                    Rows<int32_t> chosen, int group, float scale, Heads out) {
-  const KeyHeads key_heads = grouped_heads(queries, cache, batch, out);
+  const KeyHeads key_heads = grouped_heads(queries, cache, batch.positions.size(), out);
   const Chosen choice{chosen, group};
   choice.check(batch);
   std::vector<Piece> pieces;

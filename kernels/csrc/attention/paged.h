@@ -20,8 +20,9 @@ struct Piece {
   // Such a token's sliding window, in bfloat16. It comes first, and counts as whole pages.
   const uint16_t* window = nullptr;
   int window_rows = 0;
+  bool cached = true;  // or the tokens are no part of the sequence, and each sees all of it
 
-  int length() const { return first_position + tokens; }
+  int length() const { return first_position + cached * tokens; }
   Piece part(int skipped, int count) const {
     return {first_token + skipped, count, first_position + skipped, pages, chosen};
   }
@@ -88,6 +89,8 @@ void attend_pages(Cpu& cpu, Heads queries, const Cache& cache, KeyHeads key_head
 
 void attend_grouped(Cpu& cpu, Heads queries, const Cache& cache, const Batch& batch, float scale,
                     Heads out, Sinks sinks);
+
+void attend_all(Cpu& cpu, Heads queries, const Cache& cache, int length, float scale, Heads out);
 
 void attend_groups(Cpu& cpu, Heads queries, const Cache& cache, const Batch& batch,
                    Rows<int32_t> chosen, int group, float scale, Heads out);

@@ -99,6 +99,10 @@ void bind_operations(nb::module_& m) {
       },
       nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
       nb::arg("sinks") = nb::none());
+  m.def("attend_all",
+        [](Device& d, Object queries, Object cache, int length, float scale, Object out) {
+          d.perform(attend_all, heads_of(queries), cache_of(cache), length, scale, heads_of(out));
+        });
   m.def("attend_latent", [](Device& d, Object queries, Object up, Object cache, Object batch,
                             float scale, Object out) {
     d.perform(attend_latent, heads_of(queries), up_projections_of(up), cache_of(cache),

@@ -61,6 +61,7 @@ void bind_recurrent(nb::module_& m) {
   m.def("gate", [](Device& d, Object gates, bool silu, Object x) {
     d.perform(gate, rows_of<const float>(gates), silu, rows_of(x));
   });
+  m.def("gelu", [](Device& d, Object x, bool exact) { d.perform(gelu, rows_of(x), exact); });
   m.def("gate_by_dot", [](Device& d, Object hidden, Object weight, Object x) {
     d.perform(gate_by_dot, rows_of<const float>(hidden), list_of<float>(weight), rows_of(x));
   });

@@ -25,6 +25,22 @@ void gate(Cpu& cpu, Rows<float> gates, bool silu, Rows<float> x) {
                         [&](int t) { cpu.kernels.recurrent.gate(gates[t], x.dims, silu, x[t]); });
 }
 
+void gelu(Cpu& cpu, Rows<float> x, bool exact) {
+  require(x.dims % kPanelRows == 0, "a row must be a multiple of 32");
+  cpu.threads.run_light(x.count, 4 * x.dims, [&](int t) {
+    if (exact) {
+      for (float& v : std::span(x[t], x.dims)) v *= std::erfc(v * -0.70710678f) / 2;
+      return;
+    }
+    // (1 + tanh(y)) / 2 is the sigmoid of 2y.
+    thread_local Scratch scratch;
+    float* gates = scratch.take<float>(x.dims);
+    std::transform(x[t], x[t] + x.dims, gates,
+                   [](float v) { return v * (1.5957691f + 0.071354816f * v * v); });
+    cpu.kernels.recurrent.gate(gates, x.dims, false, x[t]);
+  });
+}
+
 void gate_by_dot(Cpu& cpu, Rows<float> hidden, std::span<const float> weight, Rows<float> x) {
   require(hidden.count == x.count && weight.size() == size_t(hidden.dims),
           "each row needs an input as long as the weight");

@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from moeray.workers.checkpoints.gguf_model import first_shards
+from moeray.workers.checkpoints.gguf_names import first_shards
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.checkpoints.trades import Trades
 from moeray.workers.engine.context_shift import ContextShift

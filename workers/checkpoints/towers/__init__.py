@@ -1,0 +1,1 @@
+"""Vision towers in checkpoints. One that cannot be used never keeps a model from serving text."""
