@@ -19,7 +19,7 @@ EDITABLE := $(INSTALL) --no-build-isolation --config-settings build-dir=.venv/bu
 LLAMA_CPP_PYTHON := 0.3.38
 NATIVE := $(shell find kernels/csrc -type f)
 
-.PHONY: run test test-rest test-llama-cpp test-long test-builds test-install lint format
+.PHONY: run test test-rest test-llama-cpp test-long test-builds test-install lint lint-page format
 
 run: .venv/installed
 	exec $(BIN)/moeray serve "$(MODEL)" $(PACKING) $(FLAGS)
@@ -27,7 +27,7 @@ run: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/pytest $(TESTS)
 
-# What `make test` leaves out or skips. It needs helm and Prometheus.
+# What `make test` leaves out or skips. It needs Chromium, helm and Prometheus.
 test-rest: .venv/installed-gpu
 	$(BIN)/pytest -m "slow or tools" --require-tools
 
@@ -50,6 +50,10 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(SOURCES)
+
+# It needs Biome on PATH. `biome check --write` formats.
+lint-page:
+	biome check --error-on-warnings
 
 format: .venv/installed-dev
 	$(BIN)/ruff format

@@ -48,7 +48,7 @@ def pytest_addoption(parser):
     parser.addoption("--long-context", type=int, default=16_384, help="the long test's tokens")
     parser.addoption("--kuberay-crd", type=Path, help="KubeRay's ray.io_rayservices.yaml")
     parser.addoption("--nvcc", metavar="ARCH", help="compile FlashInfer's modules, as for 8.9")
-    parser.addoption("--require-tools", action="store_true", help="fail without helm or Prometheus")
+    parser.addoption("--require-tools", action="store_true", help="fail if a tool is missing")
 
 
 def pytest_configure(config):

@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from moeray.cluster.api.errors import ApiError
 from moeray.cluster.api.listener import is_loopback
+from moeray.cluster.api.page import is_page
 from moeray.cluster.api.refusals import error_response
 from moeray.cluster.settings import Settings
 
@@ -69,18 +70,19 @@ class Access:
             why = self._against_the_address(scope["server"][0], headers.get("host", "localhost"))
             return ApiError(403, why, code="host_not_allowed") if why else None
         route = scope["path"].removeprefix(scope.get("root_path", ""))  # Serve's route prefix
-        if route == OPEN_PATH or _offers(self.key, headers):
+        if route == OPEN_PATH or is_page(route) or _offers(self.key, headers):
             return None
         why = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
         return ApiError(401, why, code="invalid_api_key")
 
     def _against_the_page(self, headers: Headers) -> str | None:
-        origin = headers.get("origin")
+        origin, site = headers.get("origin"), headers.get("sec-fetch-site")
         if self._lists(origin):
             return None
+        if self.key and site == "same-origin":  # our own, behind a proxy that rewrites Host
+            return None
         if origin is None:  # as for an image or a script
-            site, mode = headers.get("sec-fetch-site"), headers.get("sec-fetch-mode")
-            embeds = site in OTHER_SITES and mode not in HARMLESS_MODES
+            embeds = site in OTHER_SITES and headers.get("sec-fetch-mode") not in HARMLESS_MODES
             return "Another site may not embed this server's replies." if embeds else None
         host = headers.get("host", "").lower()
         if origin.lower() in (f"http://{host}", f"https://{host}"):

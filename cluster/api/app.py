@@ -21,6 +21,7 @@ from moeray.cluster.api.model import ModelCard, ServedModel
 from moeray.cluster.api.openai.routes import openai_routes
 from moeray.cluster.api.openapi import gather_schemas
 from moeray.cluster.api.operations import operations_routes
+from moeray.cluster.api.page import add_page
 from moeray.cluster.api.paths import AnyPrefix
 from moeray.cluster.api.refusals import error_response
 from moeray.cluster.api.replies import HEARTBEAT_SECONDS
@@ -46,7 +47,8 @@ def create_app(
         app.include_router(routes(endpoints))
     app.include_router(cache_routes(endpoints, backend))
     app.include_router(operations_routes(backend, metrics))
-    gather_schemas(app)
+    add_page(app)
+    gather_schemas(app)  # last: another route would undo it
     for kind in EXPECTED:
         app.add_exception_handler(kind, _answer)
     app.add_exception_handler(Exception, _answer_unexpected)

@@ -5,7 +5,7 @@ import re
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 VERSIONED = ("chat", "completions", "messages", "models", "responses")
-_PREFIX = re.compile(r"\A(/v1)+(?=/)")
+_PREFIX = re.compile(r"\A(/v1)+(?=/|\Z)")
 
 
 class AnyPrefix:
@@ -15,7 +15,7 @@ class AnyPrefix:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
             root = scope.get("root_path", "")  # under Serve's proxy, the route prefix
-            path = _PREFIX.sub("", scope["path"].removeprefix(root))
+            path = _PREFIX.sub("", scope["path"].removeprefix(root)) or "/"
             versioned = path[1:].partition("/")[0] in VERSIONED
             scope["path"] = root + "/v1" * versioned + path
         await self._app(scope, receive, send)

@@ -141,6 +141,15 @@ def test_probes_need_no_key_below_a_route_prefix(scripted):
     assert in_process.get("/llm/v1/models").status_code == 401
 
 
+@pytest.mark.parametrize(
+    ("key", "site", "status"),
+    [("k", "same-origin", 200), ("k", "same-site", 403), (None, "same-origin", 403)],
+)
+def test_behind_a_proxy_that_rewrites_the_host_our_page_needs_a_key(key, site, status):
+    with ScriptedServer(api_key=key) as server:
+        assert post(server, origin=APP, sec_fetch_site=site, x_api_key="k").status_code == status
+
+
 def test_a_key_does_not_admit_a_foreign_page(admitting):
     refusal(post(admitting, origin="https://other.example", x_api_key="k"))
     refusal(post(admitting, origin=f"{APP}.other.example", x_api_key="k"))

@@ -85,6 +85,14 @@ def test_it_serves_a_gguf_as_transformers_would(installed, models, tmp_path):
         assert_serves_right(running.ready(), models.reference("v3"))
 
 
+def test_it_has_every_file_of_the_page(installed):
+    def files(folder):
+        return {path.relative_to(folder) for path in folder.rglob("*")}
+
+    [own] = installed.glob("venv/lib/*/site-packages/moeray/cluster/page")
+    assert files(own) == files(ROOT / "cluster/page")
+
+
 def test_a_gpu_needs_the_extra(installed, models):
     assert not list(installed.glob("venv/lib/*/site-packages/torch"))
     said = server.one_message("serve", models.gguf("v3"), "--device", "cuda")
