@@ -11,6 +11,7 @@ from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.convoy import Reader, drop_cached
 from moeray.workers.checkpoints.weights import Progress, WeightLoader
 from moeray.workers.engine.drafts.drafter import Drafter
+from moeray.workers.engine.lazy_tower import LazyTower
 from moeray.workers.experts.loader import Loader
 from moeray.workers.experts.paged import open_shard
 from moeray.workers.experts.parts import ShardSlice
@@ -79,3 +80,22 @@ def load_drafter(
         small = load_model(draft, plan.of_draft(draft.spec), threads, None, gpus[:1], progress)
         return ModelDrafter(small, model.spec.vocab_size)
     return MtpDrafter(model.mtp) if model.mtp else None
+
+
+def open_tower(
+    model: LoadedModel,
+    checkpoint: Checkpoint,
+    plan: Plan,
+    threads: ThreadPool,
+    cache_dir: Path | None = None,
+) -> LazyTower | None:
+    """That of `model`, if it has one. Its weights are loaded when it is first used."""
+    if not checkpoint.spec.vision:
+        return None
+    if not plan.tower_on_card:
+        return LazyTower(checkpoint, CpuOps(threads), threads, cache_dir)
+    from moeray.workers.gpu.model import GpuModel
+
+    assert isinstance(model, GpuModel)
+    card = model.cards[0]
+    return LazyTower(checkpoint, card.ops, threads, cache_dir, card.select)

@@ -65,6 +65,8 @@ def summarize(config: ServerConfig, numbered_cpus: bool = True) -> str:
         rows["draft model"] = (
             f"{draft.spec.layers} layers, on attention's {where} and counted there"
         )
+    if spec.vision:
+        rows["images"] = _NEXT_LINE.join(_images(plan))
     if placement.of("cache"):
         folder = _printable(settings.cache_dir)
         limit = limit_of(settings.cache_dir, settings.cache_size)
@@ -131,6 +133,13 @@ def _slots(config: ServerConfig) -> str:
     return f"{size:.1f} GB of that is recurrent state, for {most_running(count)} requests at once"
 
 
+def _images(plan: Plan) -> Iterator[str]:
+    yield f"up to {plan.image_bytes / GB:.1f} GB of attention's RAM, once the first one comes"
+    if plan.cards and not plan.tower_on_card:
+        yield "No GPU has room for the vision tower, so attention's few cores run it, slowly."
+        yield "Lower --max-context or --image-max-tokens to make room."
+
+
 def _changes(settings: Settings) -> list[str]:
     return [
         f"--{name.replace('_', '-')} {_printable(value)}: {effect}"
@@ -165,6 +174,7 @@ def _on_gpu(plan: Plan, card: CardPlan, gpu: int, host_layers: Sequence[int]) ->
         f"buffers for steps of {capacity.step_tokens:,} tokens": working,
         **({long_step: card.long_step_bytes} if card.long_step_bytes else {}),
         **({"the draft model, with its KV and buffers": card.draft_bytes} if card.draft else {}),
+        **({"the vision tower, with its buffers": card.tower_bytes} if card.tower_bytes else {}),
     }
     rest = card.used_bytes - sum(parts.values())
     parts["the streaming ring, attention's workspace and CUDA"] = rest

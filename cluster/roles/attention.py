@@ -25,7 +25,7 @@ from moeray.workers.engine.guided_samplers import samplers_for
 from moeray.workers.engine.store.fingerprint import start_key_seed
 from moeray.workers.experts.tcp.client import Table
 from moeray.workers.experts.workers import ExpertWorkers
-from moeray.workers.load import load_drafter, load_model
+from moeray.workers.load import load_drafter, load_model, open_tower
 from moeray.workers.models.backends import attention_backends
 from moeray.workers.models.slots import snapshot_bytes
 from moeray.workers.planning.plan import Plan
@@ -83,6 +83,7 @@ class AttentionWorker(Worker):
         )
         drafter = load_drafter(model, self._draft, self._plan, threads, gpus, self.count_loaded)
         drafter = drafter or (NgramDrafter() if settings.speculate == "ngram" else None)
+        self._tower = open_tower(model, self._checkpoint, self._plan, threads, folder)
         self._model_counters = model.counters
         self._backends = partial(attention_backends, model)  # a first step may yet change them
         self._any_page = model.read_page(0)
@@ -99,6 +100,8 @@ class AttentionWorker(Worker):
             refresh=workers.refresh if workers else None,
             recovery=settings.recovery_timeout,
             drafter=drafter,
+            tower=self._tower,
+            pixels=link.pixels,
         )
         link.start(self._engine)
         self.update(address=link.address)
@@ -119,6 +122,10 @@ class AttentionWorker(Worker):
         return PageForm.of(
             self._seed.result(), self._any_page, snapshot_bytes(self._checkpoint.spec)
         )
+
+    def tower_identity(self) -> bytes:
+        """As the keys of pages with images have it."""
+        return self._tower.identity() if self._tower else b""
 
     def status(self) -> Status:
         if self._engine and (failure := self._engine.stats().failure):

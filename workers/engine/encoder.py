@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Generator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -23,9 +23,11 @@ from moeray.workers.models.step import Capacity
 
 BRIEF_SECONDS = 0.02  # an answer that comes this soon is not worth giving the turn away for
 PIXELS_SECONDS = 60
+ROUNDED_ROWS = 512  # to bfloat16, in one piece of work
 
 Pixels: TypeAlias = Callable[[str, Image], Future[bytes]]  # by the request's id
-Work: TypeAlias = Generator[Future[Any] | None, None, Floats]
+T = TypeVar("T")
+Work: TypeAlias = Generator[Future[Any] | None, None, T]
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +38,7 @@ class Tower(Protocol):
     def identity(self) -> bytes:
         """All that decides its results and that the model's seed leaves out. It may read files."""
 
-    def encode(self, pixels: bytes, width: int, height: int) -> Work:
+    def encode(self, pixels: bytes, width: int, height: int) -> Work[Floats]:
         """Yields after each short piece of work, with anything that the next has to wait for."""
 
 
@@ -55,7 +57,7 @@ class Need:
     image: Image
     awaited: Future[Any] | None = None  # before `work` has begun, the store's answer
     deadline: float = np.inf
-    work: Work | None = None
+    work: Work[Embeddings] | None = None
 
     @property
     def waits(self) -> bool:
@@ -174,7 +176,7 @@ class Encoder:
                 self._held[need.key] = embeddings
                 self._drop(need)
 
-    def _encode(self, need: Need) -> Work:
+    def _encode(self, need: Need) -> Work[Embeddings]:
         image, need.deadline = need.image, time.monotonic() + PIXELS_SECONDS
         yield (pixels := self._pixels(need.job.request.id, image))
         if not pixels.done():
@@ -182,13 +184,16 @@ class Encoder:
         values = yield from self._tower.encode(pixels.result(), image.width, image.height)
         if len(values) != image.tokens:
             raise ValueError(f"it has {len(values)} tokens, but {image.tokens} placeholders.")
-        if not np.isfinite(values).all():
-            raise ValueError("the tower gave NaN or infinite values. Check the checkpoint's files.")
-        return values
+        embeddings = np.empty(values.shape, np.uint16)
+        for row in range(0, len(values), ROUNDED_ROWS):
+            if not np.isfinite(rows := values[row : row + ROUNDED_ROWS]).all():
+                raise ValueError("the tower gave NaN or infinite values. Check the model's files.")
+            kv.write_values(rows, embeddings[row : row + ROUNDED_ROWS])
+            yield None
+        return embeddings
 
-    def _keep(self, need: Need, values: Floats) -> None:
-        self._held[need.key] = embeddings = np.empty(values.shape, np.uint16)
-        kv.write_values(values, embeddings)
+    def _keep(self, need: Need, embeddings: Embeddings) -> None:
+        self._held[need.key] = embeddings
         self.encoded += 1
         self._drop(need)
         if self._store:

@@ -72,9 +72,12 @@ class GpuDecoder(Decoder):
             return [single for span in spans for single in _singly(span)]
         return spans
 
+    def select(self) -> None:
+        select(self._device)
+
     @contextmanager
     def stepping(self, tokens: int, begins: bool = True) -> Iterator[None]:
-        select(self._device)
+        self.select()
         experts = self.experts
         if experts.residents and begins:
             experts.hot.before_step(tokens)
@@ -92,7 +95,7 @@ class GpuDecoder(Decoder):
     def _evict(self) -> None:
         step, self._long = self._long, None
         if step:
-            select(self._device)
+            self.select()
             step.evict()
 
     def _pin(self, memory: NDArray[np.uint8]) -> torch.Tensor:

@@ -24,6 +24,7 @@ from moeray.workers.planning.plan import (
     kept_buffers,
 )
 from moeray.workers.spec import ModelSpec
+from moeray.workers.vision.sizes import scratch_bytes, weight_bytes, working_bytes
 
 RING_SLOT_BYTES = 64 << 20
 
@@ -40,6 +41,7 @@ class CardSizes:
         self._streams = streams
         self._draft = CardSizes(draft, gpu_bytes[:1]) if draft else None
         self._checkpoint, self._spec, self._gpu_bytes = checkpoint, checkpoint.spec, gpu_bytes
+        self._tower_bytes = tower_bytes(checkpoint)
         self.weights = cache(self._weights_by_layer)
         self._packed = cache(self._packed_by_layer)
         self._scratch_bytes = cache(self._most_scratch)
@@ -55,6 +57,7 @@ class CardSizes:
         places = dict.fromkeys(packed, spec.routing.experts) | dict.fromkeys(on_host, choice.hot)
         empty = self._empty(choice, max((packed[layer].nbytes for layer in on_host), default=0))
         draft = self._draft.as_draft(choice) if self._draft and choice.drafts else None
+        tower = self._tower_bytes * (choice.tower == "card")
         pools = [choice.pages * paged_bytes([mixer], choice.kv_dtype) for mixer in spec.mixers]
         slots = [choice.slots * slot_bytes(spec, [layer]) for layer in range(spec.layers)]
 
@@ -76,8 +79,14 @@ class CardSizes:
         before, fixed = [0, *accumulate(each)], empty.used_bytes
 
         def used_bytes(run: range) -> int:
-            beside = draft.tensor_bytes if draft and run.start == choice.cpu_layers else 0
-            return fixed + beside + end_bytes(run) + before[run.stop] - before[run.start]
+            beside = tower + (draft.tensor_bytes if draft else 0)
+            return (
+                fixed
+                + beside * (run.start == choice.cpu_layers)
+                + end_bytes(run)
+                + before[run.stop]
+                - before[run.start]
+            )
 
         runs = divide(
             self._gpu_bytes, [at for at in cuts(spec) if at >= choice.cpu_layers], used_bytes
@@ -94,13 +103,14 @@ class CardSizes:
                 packed={layer: packed[layer] for layer in run if layer in packed},
                 places={layer: places[layer] for layer in run if places.get(layer)},
                 draft=draft if run.start == choice.cpu_layers else None,
+                tower_bytes=tower * (run.start == choice.cpu_layers),
             )
             for run, size in zip(runs, self._gpu_bytes, strict=True)
         )
 
     def as_draft(self, target: Choice) -> CardPlan:
         pinned = len(self._spec.expert_layers)
-        whole = replace(target, gpu_layers=pinned, hot=0, cpu_layers=0)
+        whole = replace(target, gpu_layers=pinned, hot=0, cpu_layers=0, tower=None)
         return self.cards(replace(whole, step=DRAFT_STEP_TOKENS, long_step=0))[0]
 
     def _empty(self, choice: Choice, largest_expert: int) -> CardPlan:
@@ -112,6 +122,7 @@ class CardSizes:
         schedules = shapes * (GRAPH_TOKENS + 1) + bool(shapes) * spec.mtp * GRAPH_TOKENS
         group = min(max(RING_SLOT_BYTES, largest_expert), largest_expert * spec.routing.experts)
         routed = (6 * spec.hidden + 8 * spec.routing.active) * bool(spec.routing.experts)
+        scratch = scratch_bytes(spec.vision) if spec.vision and choice.tower == "card" else 0
         kept = 0 if choice.keeps_on_host else kept_bytes(spec)
         return CardPlan(
             layers=range(0),
@@ -122,7 +133,7 @@ class CardSizes:
             buffer_bytes=workspace_bytes(spec, capacity)
             + mtp_bytes(spec, capacity)
             + choice.step * routed,
-            scratch_bytes=self._scratch_bytes(choice.step),
+            scratch_bytes=max(self._scratch_bytes(choice.step), scratch),
             attention_bytes=ATTENTION_BYTES + schedules * WRAPPER_BYTES,
             ring_slot_bytes=RING_HEADER_BYTES + group if group and self._streams else 0,
             long_step_bytes=choice.long_step * (routed + kept),
@@ -154,6 +165,12 @@ class CardSizes:
         widest = max(t.columns for t in tensors.values() if t.rows > 1)  # a product's input
         mixing = max(mixer.gpu_scratch_bytes(step, spec.max_context) for mixer in spec.mixers)
         return max(2 * (step + 1) * max(feeding, widest), mixing)
+
+
+def tower_bytes(checkpoint: Checkpoint) -> int:
+    """On the device where it runs, while it encodes the largest image."""
+    vision = checkpoint.spec.vision
+    return weight_bytes(checkpoint) + working_bytes(vision) if vision else 0
 
 
 def kept_bytes(spec: ModelSpec) -> int:

@@ -1,6 +1,7 @@
 """The settings that decide how much memory a model takes."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from moeray.kernels.kv import KvDtype
 from moeray.kernels.ops import pages_for
@@ -22,6 +23,8 @@ class Choice:
     long_step: int = 0
     keeps_on_host: bool = True  # as `CardPlan` has it
     resident: int | None = None  # as `Plan` has it
+
+    tower: Literal["cpu", "card"] | None = "cpu"  # where it runs, if the model has one
 
     @property
     def pages(self) -> int:

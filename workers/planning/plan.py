@@ -48,6 +48,7 @@ class CardPlan:
     packed: dict[int, PackedExpert]  # by layer
     places: dict[int, int]  # how many experts of each layer are on the GPU, if any
     draft: "CardPlan | None" = None  # a draft model, whole, beside these layers
+    tower_bytes: int = 0  # its weights and working memory, if it runs here
 
     @property
     def resident_expert_bytes(self) -> int:
@@ -68,6 +69,7 @@ class CardPlan:
             + self.resident_expert_bytes
             + working
             + self.attention_bytes
+            + self.tower_bytes
         )
 
     @property
@@ -100,6 +102,7 @@ class Plan:
     disk_rate: float = 0  # in bytes per second, if so
     # In the host's memory, as the planner has counted them:
     attention_bytes: int = 0  # one worker's weights, buffers and slots
+    image_bytes: int = 0  # of those, what is taken only once an image comes
     kv_bytes: int = 0  # one worker's pool, whose pages take memory only once they are used
     expert_bytes: tuple[int, ...] = ()  # by expert worker; by attention worker if there are none
     crossing_bytes: int = 0  # in the object store: the inputs and sums of large batches
@@ -108,6 +111,11 @@ class Plan:
     def cpu_layers(self) -> int:
         """The first ones, for which no card has room."""
         return self.cards[0].layers.start if self.cards else 0
+
+    @property
+    def tower_on_card(self) -> bool:
+        """On the first. Otherwise it runs on attention's cores."""
+        return any(card.tower_bytes for card in self.cards)
 
     @property
     def object_store_bytes(self) -> int:

@@ -49,6 +49,8 @@ def make_plan(
 ) -> Plan:
     """Memory goes to slots and the context, then to steps, then to more KV and hot experts.
 
+    A tower gets a card's memory after the steps. If too little is left, it runs on the CPU.
+
     `gpu_bytes` is what each of one worker's cards offers. `hot_experts` is per layer. Without
     `max_context`, the context is the model's limit, or as much of it as fits. Without
     `cpu_layers`, as few stay on the CPU as the cards' memory allows. Given a `disk_rate`, experts
@@ -138,6 +140,8 @@ def make_plan(
             choice = replace(choice, tokens=max(choice.tokens, longest))
         context = max_context or min(choice.tokens, spec.max_context)
         choice = _with_steps(sizes, choice, context, steps, long_steps)
+        if gpu_bytes and sizes.fits(on_card := replace(choice, tower="card")):
+            choice = on_card
         if kv_tokens is None:
             choice = replace(choice, tokens=_pool_pages(sizes, choice, context) * PAGE_TOKENS)
         plan = sizes.plan(filled(sizes, choice) if limit else choice)

@@ -45,7 +45,8 @@ def _on_host(plan: Plan, kv: str, available: int) -> str:
     own = "torch and the staging ring" if plan.cards else "other weights and buffers"
     parts = {
         "routed experts": sum(plan.expert_bytes),
-        own: plan.attention_workers * plan.attention_bytes,
+        own: plan.attention_workers * (plan.attention_bytes - plan.image_bytes),
+        "images": plan.attention_workers * plan.image_bytes,
         kv: plan.attention_workers * plan.kv_bytes,
         "Ray and Python": RUNTIME_BYTES + plan.crossing_bytes,
     }
@@ -82,6 +83,8 @@ def _others(sizes: Sizes, choice: Choice, plan: Plan) -> Iterator[str]:
         yield "--attention-workers 1"
     if sizes.fits(replace(choice, drafts=False)):
         yield "--speculate ngram"
+    if sizes.fits(replace(choice, tower=None)):
+        yield "--no-images"
 
 
 def _experts_moved(sizes: Sizes, choice: Choice) -> Iterator[str]:

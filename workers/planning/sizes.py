@@ -12,15 +12,18 @@ from moeray.workers.experts.mailbox import RELAY_TOKENS
 from moeray.workers.experts.paged import paged_shard_bytes
 from moeray.workers.experts.parts import ShardSlice
 from moeray.workers.models.buffers import carried_buffers, workspace_bytes
+from moeray.workers.models.images import held_tokens
 from moeray.workers.models.mtp import mtp_bytes
 from moeray.workers.models.pages import mtp_hidden_bytes, page_bytes, paged_bytes
 from moeray.workers.models.slots import slot_bytes
 from moeray.workers.models.step import Capacity
-from moeray.workers.planning.cards import CardSizes, kept_bytes
+from moeray.workers.planning.cards import CardSizes, kept_bytes, tower_bytes
 from moeray.workers.planning.choice import Choice
 from moeray.workers.planning.plan import BRIDGE_BYTES, GB, RING_SLOTS, Plan
+from moeray.workers.vision.tiles import most_tile_tokens
 
 TORCH_BYTES = 2 * GB  # on the host
+PIXEL_COPIES = 3  # one of an image's, and the link's buffer, which grows by doubling
 ROUND_TOKENS = 1024
 MOST_TOKENS = 1 << 40
 
@@ -39,6 +42,7 @@ class Sizes:
         self.spec, self.available = checkpoint.spec, available
         self._checkpoint, self._draft, self._expert_workers = checkpoint, draft, expert_workers
         self._cards = CardSizes(checkpoint, gpu_bytes, draft, streams=expert_workers is not None)
+        self._tower_bytes = tower_bytes(checkpoint)
         self._shards = cache(self._slices_of_layer)
         self._weights = cache(self._cpu_weights)
 
@@ -55,13 +59,15 @@ class Sizes:
         )
         plan = Plan(capacity, choice.quantize, cards, choice.gpu_layers, choice.attention_workers)
         own, page = self._beside_cards(plan) if cards else self._on_cpu(plan, choice.drafts)
+        images = self._image_bytes(choice, capacity)
         shards = tuple(self._shard(at, plan, choice.resident) for at in range(self._slices))
         slots = choice.attention_workers * (self._expert_workers or 0)
         return replace(
             plan,
             resident=choice.resident,
             crossing_bytes=slots * self._slot_bytes,
-            attention_bytes=own,
+            attention_bytes=own + images,
+            image_bytes=images,
             kv_bytes=choice.pages * page,
             expert_bytes=shards if self._expert_workers else shards * choice.attention_workers,
         )
@@ -105,6 +111,15 @@ class Sizes:
         """The bytes of all, and of the largest."""
         sizes = ShardSlice(self._checkpoint, index, self._slices, quantize).sizes(layer)
         return sum(sizes), max(sizes)
+
+    def _image_bytes(self, choice: Choice, capacity: Capacity) -> int:
+        """The embeddings that are held, and the largest image on its way to join them."""
+        if not ((vision := self.spec.vision) and choice.tower):
+            return 0
+        most = most_tile_tokens(vision)
+        held = 2 * vision.out_dims * held_tokens(most, capacity.longest_step, capacity.context)
+        passing = most * (4 * vision.out_dims + PIXEL_COPIES * 3 * vision.token_side**2)
+        return held + passing + self._tower_bytes * (choice.tower == "cpu")
 
     def _beside_cards(self, plan: Plan) -> tuple[int, int]:
         """What an attention worker takes of the host: once, and for each page."""

@@ -60,3 +60,17 @@ def test_the_cache_row_has_the_limit_that_the_folder_remembers(prepared, tmp_pat
     Limit(tmp_path / "cache", 200 * 10**9)
     assert "up to 200.0 GB" in summarize(prepared())
     assert "up to 5.0 GB" in summarize(prepared(cache_size="5GB"))
+
+
+def test_the_memory_for_images_and_a_tower_that_no_card_holds_are_named(models, tmp_path):
+    def prepared(**flags):
+        settings = Settings(model=str(models.folder("k2.5-vision")), cache_dir=tmp_path, **flags)
+        return prepare(settings, memory=10**11, find_gpus=False)
+
+    assert "  images       up to 0.0 GB" in summarize(prepared())
+    assert "images" not in summarize(prepared(no_images=True)).replace(str(tmp_path), "")
+    flags = {"kv_tokens": 512, "hot_experts": 0}
+    roomy = prepared(gpu_memory="8GB", **flags)
+    assert "the vision tower, with" in summarize(roomy) and "slowly" not in summarize(roomy)
+    tight = prepared(gpu_memory=f"{roomy.plan.cards[0].used_bytes - 10**6}", **flags)
+    assert "No GPU has room for the vision tower" in summarize(tight)

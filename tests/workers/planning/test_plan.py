@@ -6,6 +6,7 @@ import pytest
 from moeray.kernels.ops import PAGE_TOKENS
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.errors import UserError
+from moeray.workers.models.images import FEWEST_HELD
 from moeray.workers.planning.plan import GB, RUNTIME_BYTES
 from moeray.workers.planning.planner import MIN_CONTEXT, make_plan
 
@@ -115,3 +116,29 @@ def test_a_pool_of_a_given_size_bounds_the_context_and_has_to_fit(checkpoint):
     assert (
         99 * GB < make_plan(checkpoint, kv_tokens=most, available=100 * GB).total_bytes <= 100 * GB
     )
+
+
+@pytest.fixture(scope="module")
+def seeing(models):
+    """With its tower, and without."""
+    return [open_checkpoint(models.folder("k2.5-vision"), images=on)[0] for on in (True, False)]
+
+
+def test_a_tower_and_its_embeddings_are_counted_for_each_worker(seeing):
+    options = {"max_context": 512, "kv_tokens": 512, "attention_workers": 2}
+    plan, blind = (make_plan(each, available=100 * GB, **options) for each in seeing)
+    stored = sum(tensor.nbytes for tensor in seeing[0].tower.tensors.values())
+    assert plan.image_bytes > stored + 2 * FEWEST_HELD * seeing[0].spec.hidden
+    assert plan.total_bytes == blind.total_bytes + 2 * plan.image_bytes and not blind.image_bytes
+    with pytest.raises(UserError, match=r"for images.*--no-images"):
+        make_plan(seeing[0], available=blind.total_bytes, **options)
+
+
+def test_a_tower_gets_only_the_room_on_a_card_that_context_and_steps_leave(seeing):
+    options = {"available": 100 * GB, "kv_tokens": 512, "hot_experts": 0}
+    [needed] = (card.used_bytes for card in make_plan(seeing[1], [8 * GB], **options).cards)
+    roomy, tight = (make_plan(seeing[0], [size], **options) for size in (8 * GB, needed))
+    assert roomy.tower_on_card and not tight.tower_on_card
+    assert tight.capacity == roomy.capacity and not tight.cpu_layers
+    assert tight.image_bytes - roomy.image_bytes == roomy.cards[0].tower_bytes
+    assert roomy.cards[0].used_bytes >= needed + roomy.cards[0].tower_bytes

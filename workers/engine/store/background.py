@@ -39,3 +39,11 @@ class Background:
                 future.set_result(call())
             except Exception as error:
                 future.set_exception(error)
+
+
+def in_background(name: str, call: Callable[[], T]) -> Future[T]:
+    """On a thread of its own."""
+    thread = Background(name)
+    future = thread.submit(call)
+    thread.close()
+    return future

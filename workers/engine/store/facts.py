@@ -4,6 +4,7 @@ These names and values are stored on users' disks, whatever the code calls them.
 and `rope_facts` are part of the format. A new setting is left out while it has its old value.
 """
 
+import dataclasses
 import hashlib
 
 from moeray.kernels.activation import SWIGLU, Activation
@@ -41,6 +42,15 @@ def model_facts(spec: ModelSpec) -> Facts:
         streams=(spec.streams and _stream_facts(spec.streams), None),
         table=(tables[0] if len(tables) == 1 else tables, []),
     )
+
+
+def image_facts(spec: ModelSpec) -> Facts:
+    """The sizing is left out, since an image's digest covers what that made of it."""
+    assert spec.vision
+    facts = dataclasses.asdict(spec.vision)
+    del facts["sizing"]
+    sections = {rope.sections for mixer in spec.mixers for rope in mixer.ropes()}
+    return facts | {"sections": sorted(sections)}
 
 
 def _activation_facts(activation: Activation) -> list[str]:

@@ -16,13 +16,15 @@ from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.convoy import Convoy, Reader
 from moeray.workers.checkpoints.quantize import Quantize
 from moeray.workers.checkpoints.stamp import Stamp
-from moeray.workers.engine.store.background import Background
-from moeray.workers.engine.store.facts import model_facts
+from moeray.workers.engine.store.background import in_background
+from moeray.workers.engine.store.facts import image_facts, model_facts
 from moeray.workers.machine.private_files import write_private
 from moeray.workers.spec import Facts, unless_default
 
 # Raise this when KV values change meaning or precision: a new page layout, quantizer or rope.
 NUMERICS_VERSION = 1
+TOWER_VERSION = 1  # the same, for the embeddings of images
+MEMOS = "fingerprints"
 PIECE_BYTES = 16 << 20  # the thread must win the interpreter's lock back after each
 
 log = logging.getLogger(__name__)
@@ -56,9 +58,7 @@ def start_key_seed(
 
     def key_seed() -> bytes:
         with closing(reader or Convoy(checkpoint).readers[0]) as own:
-            digests = [
-                file_digest(path, cache_dir / "fingerprints", own) for path in checkpoint.files
-            ]
+            digests = [file_digest(path, cache_dir / MEMOS, own) for path in checkpoint.files]
         facts = {
             "weights": digests,
             "spec": model_facts(checkpoint.spec),
@@ -66,15 +66,26 @@ def start_key_seed(
             "page_tokens": PAGE_TOKENS,
             **numerics.facts(),
         }
-        return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).digest()
+        return _digest(facts)
 
-    thread = Background("fingerprint")
-    seed = thread.submit(key_seed)
-    thread.close()
-    return seed
+    return in_background("fingerprint", key_seed)
 
 
-def file_digest(path: Path, memos: Path, reader: Reader) -> str:
+def tower_identity(checkpoint: Checkpoint, cache_dir: Path) -> bytes:
+    """What decides the values of images alone, and so is no part of the seed."""
+    assert checkpoint.tower
+    others = [path for path in checkpoint.tower.stamps if path not in checkpoint.files]
+    digests = [file_digest(path, cache_dir / MEMOS) for path in others]
+    checkpoint.tower.require_unchanged()
+    facts = {"weights": digests, "spec": image_facts(checkpoint.spec), "numerics": TOWER_VERSION}
+    return _digest(facts)
+
+
+def _digest(facts: Facts) -> bytes:
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).digest()
+
+
+def file_digest(path: Path, memos: Path, reader: Reader | None = None) -> str:
     """A hash of every byte, since a fine-tune may differ in few. Remembered until a write."""
     with path.open("rb") as file:
         identity = (str(path.resolve()), *Stamp.of(file.fileno()))
@@ -88,7 +99,8 @@ def file_digest(path: Path, memos: Path, reader: Reader) -> str:
         piece = memoryview(bytearray(PIECE_BYTES))
         while count := file.readinto(piece):
             digest.update(piece[:count])
-            reader.reach(path, file.tell())
+            if reader:
+                reader.reach(path, file.tell())
     try:
         write_private(memo, [digest.digest()])
     except OSError as error:

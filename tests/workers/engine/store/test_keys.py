@@ -11,10 +11,12 @@ from moeray.cluster.planning.numerics import numerics_of
 from moeray.cluster.settings import DeploySettings
 from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.open import open_checkpoint
+from moeray.workers.checkpoints.stamp import Stamp
 from moeray.workers.engine.keys import page_key, root_key, snapshot_key, stored_key
 from moeray.workers.engine.store import fingerprint
 from moeray.workers.engine.store.facts import model_facts
 from moeray.workers.models.step import Capacity
+from moeray.workers.vision.tiles import capped
 from tests.support.families import FAMILIES, HYBRIDS, STATEFUL
 from tests.support.mtp import MtpReference
 from tests.support.running import load, make_threads
@@ -145,3 +147,21 @@ def test_a_folder_that_cannot_be_written_only_forgets(weights):
     forgotten = seed_for(weights)
     (weights.parent / "cache").unlink()
     assert seed_for(weights) == forgotten
+
+
+def test_a_towers_identity_covers_its_own_file_and_settings_but_not_its_sizing(models, weights):
+    checkpoint = open_checkpoint(models.folder("qwen3.5-vision"))[0]
+    spec, vision = checkpoint.spec, checkpoint.spec.vision
+
+    def identity(**changes):
+        tower = replace(checkpoint.tower, stamps={weights: Stamp.of(weights)})
+        changed = replace(checkpoint, tower=tower, spec=replace(spec, **changes))
+        return fingerprint.tower_identity(changed, weights.parent / "cache")
+
+    first, attends = identity(), spec.mixers[-1]
+    assert first.hex()[:32] == "b8efcc74293eb1d3760b1708c1bb19c7"  # as on users' disks
+    assert identity(vision=capped(vision, 20)) == first
+    turned = replace(attends, rope=replace(attends.rope, sections=(12, 10, 10)))
+    others = [identity(vision=replace(vision, mean=(0, 0, 0))), identity(mixers=(turned,))]
+    weights.write_bytes(bytes(99_999) + b"\1")
+    assert len({first, *others, identity()}) == 4
