@@ -23,7 +23,7 @@ HELD_BODIES = 4
 SILENT_SECONDS = 30.0
 SECONDS_PER_BYTE = 1e-6  # more than a body takes to become tokens, so that few are under way
 
-_MEDIA = re.compile(rb'(?:;base64,|"(?:data|file_data|result)"\s*:\s*")[\w+/=\\-]{1024,}')
+_MEDIA = re.compile(rb'(?:;base64,|"(?:data|file_data|result)"\s*:\s*")[A-Za-z0-9_+/=\\-]{1024,}')
 
 T = TypeVar("T")
 

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Annotated, Any
 
 from fastapi import APIRouter
@@ -25,12 +25,12 @@ from moeray.cluster.api.order import Order
 from moeray.cluster.api.responses.request import ResponsesRequest
 from moeray.cluster.cache import blockfile, export
 from moeray.cluster.cache.catalog import Catalog, Json, NoSuchPrefix
-from moeray.cluster.cache.prefix import NamedSnapshot, Prefix, checked_name
+from moeray.cluster.cache.prefix import NamedImages, NamedSnapshot, Prefix, checked_name
 from moeray.cluster.channels.stream import Unavailable
 from moeray.cluster.offload import offload
 from moeray.kernels.ops import PAGE_TOKENS
 from moeray.workers.engine.keys import root_key
-from moeray.workers.engine.messages import QueueFull
+from moeray.workers.engine.messages import Image, QueueFull
 from moeray.workers.engine.snapshot_places import FEWEST_TOKENS, prompt_place
 from moeray.workers.engine.store.blocks import CALL_BYTES
 from moeray.workers.errors import UserError
@@ -87,14 +87,13 @@ class _Handlers:
     async def warm(self, request: Request, name: str = "") -> Response:
         checked_name(name)
         order, (tokens, lease) = await self._endpoints.process(request, WarmRequest, self._encoded)
-        if lease.images:
-            raise UserError("A named prefix cannot hold images.")
-        if not PAGE_TOKENS <= len(tokens) < self._card.context:
-            raise UserError(
-                f"The prompt has {len(tokens)} tokens. A named prefix needs from {PAGE_TOKENS} to "
-                f"{self._card.context - 1}."
-            )
-        return await _answer(request, self._warm(name, tokens, order.cache_salt))
+        with closing(lease):
+            if not PAGE_TOKENS <= len(tokens) < self._card.context:
+                raise UserError(
+                    f"The prompt has {len(tokens)} tokens. A named prefix needs from "
+                    f"{PAGE_TOKENS} to {self._card.context - 1}."
+                )
+            return await _answer(request, self._warm(name, tokens, lease.images, order.cache_salt))
 
     async def download(self, request: Request, name: str = "") -> Response:
         found = self._catalog(Catalog.whole, checked_name(name))
@@ -113,6 +112,11 @@ class _Handlers:
                     "or numerics. Serve the same files with the same --quantize, --kv-dtype, "
                     "--deterministic and kind of device, or warm it again."
                 )
+            if prefix.images and prefix.images.tower != await self._tower():
+                raise UserError(
+                    "This prefix holds images that another vision tower has encoded. Serve the "
+                    "same mmproj with the same --image-max-tokens, or warm it again."
+                )
             if prefix.snapshot != _snapshot_of(len(prefix.tokens), form):
                 raise export.DamagedExport("its record has the wrong snapshot")
             name = prefix.name if name is None else checked_name(name)
@@ -121,8 +125,8 @@ class _Handlers:
             await self._store(reader, prefix, form)
             return await _answer(request, self._add(prefix, replace=False, patience=0))
 
-    async def _warm(self, name: str, tokens: list[int], salt: str) -> Json:
-        form = await self._page_form()
+    async def _warm(self, name: str, tokens: list[int], images: list[Image], salt: str) -> Json:
+        form, digests = await self._page_form(), [(i.start, i.digest.hex()) for i in images]
         prefix = Prefix(
             name=name,
             model=self._card.name,
@@ -131,9 +135,11 @@ class _Handlers:
             tokens=tokens,
             block_bytes=form.block_bytes,
             snapshot=_snapshot_of(len(tokens), form),
+            images=NamedImages(tower=await self._tower(), digests=digests) if images else None,
         )
         await self._catalog(Catalog.admit, prefix, True)
-        await self._endpoints.generator.run(Order(tokens, max_tokens=0, cache_salt=salt))
+        order = Order(tokens, max_tokens=0, cache_salt=salt, images=images)
+        await self._endpoints.generator.run(order)
         return await self._add(prefix, replace=True, patience=SAVE_SECONDS)
 
     async def _exported(self, prefix: Prefix, head: bytes) -> AsyncGenerator[bytes, None]:
@@ -194,6 +200,10 @@ class _Handlers:
     async def _page_form(self) -> export.PageForm:
         await self._catalog(Catalog.stored, [])  # without a cache, that is the cause to name
         return await self._backend.call("attention", "page_form")
+
+    async def _tower(self) -> str:
+        identity = self._card.vision and await self._backend.call("attention", "tower_identity")
+        return identity.hex() if identity else ""
 
     async def _catalog(self, operation: Callable[..., Any], *args: Any) -> Any:
         if not any(report.member.role == "cache" for report in self._backend.reports()):

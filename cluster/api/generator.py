@@ -12,14 +12,13 @@ from moeray.cluster.api.backend import Backend
 from moeray.cluster.api.choice import Choice, Scores, Tally
 from moeray.cluster.api.generation import Generation
 from moeray.cluster.api.metrics import Metrics
-from moeray.cluster.api.model import ServedModel
+from moeray.cluster.api.model import Rendered, ServedModel
 from moeray.cluster.api.order import Order
 from moeray.cluster.api.preparation import Prepared, prepare
 from moeray.cluster.offload import checkpoint, offload
 from moeray.cluster.routing.histories import Histories
 from moeray.cluster.text import Conversation
-from moeray.cluster.text.pictures import MARK
-from moeray.workers.engine.messages import Request
+from moeray.cluster.text.pictures import indices_in
 from moeray.workers.errors import UserError
 
 MOST_SCORES = 1 << 22  # of prompts' tokens and their alternatives, at 12 bytes each
@@ -46,9 +45,8 @@ class Generator:
         choices = list(_choices(prompts, id, started))
         generation = Generation(id, choices, opener, self._metrics.record, lease)
         if isinstance(chat := orders[0].prompt, Conversation):
-            request = prompts[0].request
-            name = session or _first_question(chat, request)
-            generation.lost_tokens = self._histories.lost(name, request)
+            name = session or _first_question(chat, prompts[0].prompt)
+            generation.lost_tokens = self._histories.lost(name, prompts[0].request)
             self._metrics.lost_tokens.inc(generation.lost_tokens)
         return generation
 
@@ -60,10 +58,10 @@ class Generator:
             await generation.take_all()
 
 
-def _first_question(chat: Conversation, request: Request) -> str:
+def _first_question(chat: Conversation, prompt: Rendered) -> str:
     """The same words about another picture begin another conversation."""
     words = next((turn.content for turn in chat.turns if turn.role == "user"), "")
-    return words + "".join(i.digest.hex() for i in request.images[: len(MARK.findall(words))])
+    return words + "".join(p.entry.key.hex() for p in prompt.pictures[: len(indices_in(words))])
 
 
 def _choices(prompts: Sequence[Prepared], id: str, started: float) -> Iterator[Choice]:

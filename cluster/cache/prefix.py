@@ -1,12 +1,11 @@
 """A named prefix's record, format 1. It is JSON, in the cache folder and in an export."""
 
-from itertools import accumulate
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from moeray.kernels.ops import PAGE_TOKENS
-from moeray.workers.engine.keys import page_key, snapshot_key, stored_key
+from moeray.workers.engine.keys import image_marks, page_key, snapshot_key, stored_key
 from moeray.workers.errors import UserError
 
 NAME_CHARACTERS = 200
@@ -27,6 +26,17 @@ class NamedSnapshot(BaseModel):
     block_bytes: int = Field(gt=0)
 
 
+class NamedImages(BaseModel):
+    model_config = ConfigDict(frozen=True, strict=True)
+
+    tower: Digest
+    digests: list[tuple[Annotated[int, Field(ge=0)], Digest]]  # each with its image's start
+
+    def marks(self) -> dict[int, bytes]:
+        images = ((start, bytes.fromhex(digest)) for start, digest in self.digests)
+        return image_marks(bytes.fromhex(self.tower), images)
+
+
 class Prefix(BaseModel):
     model_config = ConfigDict(frozen=True, strict=True)
 
@@ -39,6 +49,7 @@ class Prefix(BaseModel):
     block_bytes: int = Field(gt=0)
     pinned: bool = False
     snapshot: NamedSnapshot | None = Field(default=None, exclude_if=lambda given: given is None)
+    images: NamedImages | None = Field(default=None, exclude_if=lambda given: given is None)
 
     @model_validator(mode="after")
     def _holds_its_snapshot(self) -> "Prefix":
@@ -56,7 +67,9 @@ class Prefix(BaseModel):
 
     def block_keys(self) -> list[bytes]:
         """One for each full page."""
-        ends = range(PAGE_TOKENS, len(self.tokens) + 1, PAGE_TOKENS)
-        pages = (self.tokens[end - PAGE_TOKENS : end] for end in ends)
-        _, *chain = accumulate(pages, page_key, initial=bytes.fromhex(self.root))
-        return [stored_key(bytes.fromhex(self.seed), key) for key in chain]
+        key, keys, marks = bytes.fromhex(self.root), [], self.images.marks() if self.images else {}
+        for place in range(len(self.tokens) // PAGE_TOKENS):
+            page = self.tokens[place * PAGE_TOKENS : (place + 1) * PAGE_TOKENS]
+            key = page_key(key, page, marks.get(place, b""))
+            keys.append(stored_key(bytes.fromhex(self.seed), key))
+        return keys

@@ -115,8 +115,8 @@ def prepare(
     cards_here = cards if memory is None else {}
     gpu_bytes = usable_gpu_bytes(settings, cards, running)
     chat_template = _read_template(settings.chat_template)
-    mtp = settings.speculate == "mtp"
-    trained, vocabulary = open_checkpoint(resolve(settings.model, fetch, mtp), mtp)
+    mtp, images = settings.speculate == "mtp", not settings.no_images
+    trained, vocabulary = open_checkpoint(resolve(settings.model, fetch, mtp, images), mtp, images)
     template = ChatTemplate(Tokenizer(vocabulary), chat_template)  # as the router must be able to
     checkpoint = _with_vision(settings.trades.apply(trained), settings, template)
     draft = _open_draft(settings.draft_model, vocabulary, fetch) if settings.draft_model else None
@@ -247,7 +247,7 @@ def _defaults(settings: Settings) -> Defaults:
 
 def _open_draft(model: str, target: Vocabulary, fetch: Fetch) -> Checkpoint:
     try:
-        draft, vocabulary = open_checkpoint(resolve(model, fetch))
+        draft, vocabulary = open_checkpoint(resolve(model, fetch, images=False), images=False)
     except UserError as error:
         raise UserError(f"--speculate takes off, ngram, mtp or a draft model. {error}") from None
     require_same_tokens(target, vocabulary)

@@ -32,7 +32,9 @@ class Survey:
 def survey(settings: HostSettings) -> Survey:
     require_isa(settings.isa)
     mtp = settings.speculate == "mtp"
-    checkpoint, _ = open_checkpoint(resolve(settings.model, mtp=mtp), mtp)
+    checkpoint, _ = open_checkpoint(
+        resolve(settings.model, mtp=mtp, images=False), mtp, images=False
+    )
     checkpoint = Trades(settings.experts_per_token).apply(checkpoint)
     topology = discover()
     threads = settings.threads or topology.default_threads

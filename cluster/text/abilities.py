@@ -1,11 +1,13 @@
 """What a chat template can render, found by trying it."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 from moeray.cluster.text.dialects import THINK, THOUGHT, dialect_of
 from moeray.cluster.text.efforts import known_efforts
 from moeray.cluster.text.parts import Json, Tool
+from moeray.cluster.text.pictures import IMAGE_PART
 from moeray.cluster.text.template import Arguments, ChatTemplate
 from moeray.workers.errors import UserError
 
@@ -23,9 +25,7 @@ _FURTHER = {"role": "user", "content": "@e"}
 
 def shows_pictures(template: ChatTemplate, placeholder: str) -> bool:
     try:
-        return (
-            template.render([_QUESTION | {"content": [{"type": "image"}]}]).count(placeholder) == 1
-        )
+        return template.render([_QUESTION | {"content": [IMAGE_PART]}]).count(placeholder) == 1
     except UserError:
         return False
 
@@ -60,6 +60,18 @@ class Abilities:
         self.efforts = (dialect and dialect.efforts) or known_efforts(
             template.source, lambda level: self._asked(True, reasoning_effort=level)
         )
+
+    @cached_property
+    def picture_for_results(self) -> str:
+        """What it writes for a user's picture, if it cannot write a tool's."""
+        parts = [{"type": "text", "text": "@f"}, IMAGE_PART, {"type": "text", "text": "@g"}]
+
+        def between(*messages: Json) -> str:
+            prompt = self._prompt([*messages[:-1], messages[-1] | {"content": parts}])
+            return prompt.partition("@f")[2].partition("@g")[0]
+
+        asked, answered = between(_QUESTION), between(_QUESTION, _CALLING, _RESULT)
+        return "" if asked.strip() in answered else asked
 
     def _asked(self, thinks: bool, **variables: Any) -> str:
         return self._prompt([_QUESTION], thinking=thinks, enable_thinking=thinks, **variables)

@@ -14,7 +14,7 @@ from moeray.cluster.text.harmony.history import HarmonyHistory
 from moeray.cluster.text.history import History
 from moeray.cluster.text.limits import check_schemas
 from moeray.cluster.text.parts import Call, Json, Tool
-from moeray.cluster.text.pictures import Picture, with_parts
+from moeray.cluster.text.pictures import Picture, indices_in
 from moeray.cluster.text.reader import Reader
 from moeray.cluster.text.reply_form import ReplyForm
 from moeray.cluster.text.tags import Tags
@@ -105,9 +105,10 @@ class ChatFormat:
     ) -> tuple[str, list[int]]:
         """With the indices of the pictures in it."""
         messages, listed = self._history.inputs(turns, tools)
-        parted = list(map(with_parts, messages))
-        text = self._template.quoted([m for m, _ in parted], **{**listed, **variables})
-        return text, [index for _, indices in parted for index in indices]
+        indices = [index for message in messages for index in indices_in(message["content"])]
+        if indices:
+            messages = list(map(self._history.illustrated, messages))
+        return self._template.quoted(messages, **{**listed, **variables}), indices
 
     def _fewest_tokens(self, turns: Sequence[Turn]) -> int:
         """A word takes a token at least. A template may drop thoughts, in either field."""

@@ -17,7 +17,7 @@ from moeray.cluster.text.call_writer import write_calls
 from moeray.cluster.text.conversation import Turn
 from moeray.cluster.text.dialects import HERMES, dialect_of
 from moeray.cluster.text.parts import Call, Json, Tool
-from moeray.cluster.text.pictures import between_marks
+from moeray.cluster.text.pictures import MARK, as_template_parts, between_marks
 from moeray.cluster.text.template import Arguments, ChatTemplate, Verbatim
 from moeray.cluster.text.tokenizer import Tokenizer
 
@@ -53,6 +53,15 @@ class History:
         if self._declares:
             variables[typescript.VARIABLE] = typescript.declarations(tools)
         return messages, variables
+
+    def illustrated(self, message: Json) -> Json:
+        """One of `inputs`' messages, with pictures in place of its marks."""
+        if not MARK.search(content := message["content"]):
+            return message
+        if message["role"] == "tool" and (written := self.can.picture_for_results):
+            quoted = between_marks(self._quote, content)
+            return message | {"content": Verbatim(MARK.sub(lambda _: written, quoted))}
+        return message | {"content": as_template_parts(content)}
 
     def _message(self, turn: Turn, earlier_calls: int) -> Json:
         if turn.role == "tool" and not self.can.has_results:

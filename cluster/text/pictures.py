@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from moeray.cluster.text.parts import Json
 from moeray.workers.errors import UserError
 
+IMAGE_PART = {"type": "image"}
 _FIRST = 0xD800
 MARK = re.compile("([\ud800-\udfff])")
 
@@ -44,17 +45,17 @@ def between_marks(change: Callable[[str], str], text: str) -> str:
     return "".join(piece if at % 2 else change(piece) for at, piece in enumerate(_split(text)))
 
 
-def with_parts(message: Json) -> tuple[Json, list[int]]:
-    """The message as templates take one with pictures, and those pictures' indices."""
-    content = message["content"]
-    if len(pieces := _split(content)) == 1:
-        return message, []
-    parts = [
-        {"type": "image"} if at % 2 else {"type": "text", "text": type(content)(piece)}
-        for at, piece in enumerate(pieces)
+def indices_in(text: str) -> list[int]:
+    return [ord(piece) - _FIRST for piece in _split(text)[1::2]]
+
+
+def as_template_parts(text: str) -> list[Json]:
+    """Each piece of text keeps the type of the whole."""
+    return [
+        IMAGE_PART if at % 2 else {"type": "text", "text": type(text)(piece)}
+        for at, piece in enumerate(_split(text))
         if piece
     ]
-    return message | {"content": parts}, [ord(piece) - _FIRST for piece in pieces[1::2]]
 
 
 def _split(text: str) -> list[str]:

@@ -25,6 +25,7 @@ from moeray.cluster.saved_text import PICTURE_BYTES
 from moeray.workers.errors import UserError
 
 MOST_PIXELS = 64 << 20
+MOST_SIDE = 65_535  # as in a JPEG. Resizing a longer strip takes gigabytes.
 MOST_READS = 500_000  # Pillow goes through a file's chunks in Python, however small they are
 MOST_SCANS = 1000  # each is a pass over a progressive JPEG's pixels, and ten are usual
 
@@ -85,10 +86,10 @@ def _opened(url: str) -> Iterator[Image.Image]:
     reader = next((reader for start, reader in _READERS.items() if start.match(data)), None)
     if reader is None:
         raise UserError("This image is not a PNG, JPEG, WebP or GIF. Save it as one of those.")
-    too_large = f"over the limit of {MOST_PIXELS:,} pixels. Scale it down."
+    too_large = f"over the limit of {MOST_PIXELS:,} pixels, or {MOST_SIDE:,} a side. Scale it down."
     try:
         picture = reader(_File(data))
-        if picture.width * picture.height > MOST_PIXELS:
+        if picture.width * picture.height > MOST_PIXELS or max(picture.size) > MOST_SIDE:
             raise UserError(f"This image is {picture.width} x {picture.height}, {too_large}")
         if picture.info.get("progressive") and data.count(b"\xff\xda") > MOST_SCANS:
             raise ValueError("too many scans")

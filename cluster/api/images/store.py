@@ -19,6 +19,7 @@ from moeray.workers.spec import VisionSpec
 from moeray.workers.vision.tiles import layout, tiles
 
 PIXEL_BYTES = 1 << 30  # unless the pictures that fill one context take more
+MOST_IDLE = 4096  # pictures, however small
 
 # One picture at a time bounds the memory. A refusal from a header waits for no decoding.
 _headers, _decoder = ThreadPoolExecutor(1, "headers"), ThreadPoolExecutor(1, "decoder")
@@ -84,9 +85,9 @@ class Store:
             room = self._capacity - sum(sum(known[key].tokens) for key in used)
             if room < 0:
                 raise QueueFull("Too many large images are in use. Try again shortly.")
-            for key in reversed([key for key in self._entries if key not in used]):
+            for age, key in enumerate([key for key in reversed(self._entries) if key not in used]):
                 room -= sum(known[key].tokens)
-                if room < 0 or not known[key].tiles:
+                if room < 0 or age >= MOST_IDLE or not known[key].tiles:
                     del self._entries[key]
             for key in keys:
                 self._entries[key] = known[key]

@@ -11,15 +11,16 @@ from moeray.cluster.channels.link_server import LinkServer
 from moeray.cluster.cli import app
 from moeray.workers.engine.engine import Engine
 from moeray.workers.models.slots import snapshot_bytes
-from tests.cluster.scripted import ScriptedServer, eventually
+from tests.cluster.scripted import CARD, ScriptedServer, eventually
 from tests.workers.engine.fakes import seed_of
 
 SEED = bytes(range(32))
 
 
 class CachingServer(ScriptedServer):
-    def __init__(self, model, folder, size=1 << 30, seed=SEED):
-        super().__init__()
+    def __init__(self, model, folder, size=1 << 30, seed=SEED, card=CARD, tower=None):
+        super().__init__(card)
+        self._tower = tower
         self.stuck, self.waiting = set(), 0  # methods that never answer; their open calls
         self.store, self.form = (
             DiskStore(folder, size),
@@ -27,7 +28,14 @@ class CachingServer(ScriptedServer):
         )
         self._worker.close()
         self._worker = LinkServer("127.0.0.1", "attention-0")
-        self.engine = Engine(model, self._worker.emit, store=self.store, seed=seed_of(seed))
+        self.engine = Engine(
+            model,
+            self._worker.emit,
+            store=self.store,
+            seed=seed_of(seed),
+            tower=tower,
+            pixels=self._worker.pixels,
+        )
         self._worker.start(self.engine)
 
     def __exit__(self, *_):
@@ -41,6 +49,8 @@ class CachingServer(ScriptedServer):
                 await asyncio.Event().wait()
             finally:
                 self.waiting -= 1
+        if method == "tower_identity":
+            return self._tower.identity()
         if method == "manage":
             return args[0](Catalog(self.store), *args[1:])
         return self.form if method == "page_form" else getattr(self.store, method)(*args)

@@ -120,6 +120,16 @@ def test_a_colour_profile_is_applied():
     assert distance(saved(swapped, icc_profile=profile.replace(b"\0s\0R", b"\0x\0R")), CLEAN) <= 1
 
 
+def test_no_damage_to_metadata_is_an_error():
+    rng, tags = random.Random(0), exif(1)
+    for _ in range(150):
+        profile, changed = bytearray(SRGB.replace(b"\0s\0R", b"\0x\0R")), bytearray(tags)
+        for data in profile, profile, changed:
+            data[rng.randrange(len(data))] = rng.randrange(256)
+        found = decoded(url(saved(CLEAN, icc_profile=bytes(profile), exif=bytes(changed))))
+        assert found.mode == "RGB"
+
+
 def test_base64_as_it_is_written():
     data = saved(CLEAN) + b"?" * (1 + -len(saved(CLEAN)) % 3)
     for text in (
@@ -139,12 +149,13 @@ def test_no_other_format_is_read(kind):
     "data",
     [
         png(8193, 8192),
+        png(1, 65_536),
         png(2**31 - 1, 2**31 - 1, before=ANIMATED),
         b"GIF89a\1\0\1\0\0\0\0,\0\0\0\0\xff\xff\xff\xff\0\2\0;",  # a frame beyond the screen
         b"RIFF\x16\0\0\0WEBPVP8X\x0a\0\0\0\2\0\0\0\xff\xff\0\xff\x7f\0",
         saved(CLEAN, "JPEG").replace(b"\x08\0\x08\0\x10", b"\x08\xf0\0\xf0\0"),
     ],
-    ids=["png", "animated png", "gif", "webp", "jpeg"],
+    ids=["png", "strip", "animated png", "gif", "webp", "jpeg"],
 )
 def test_too_many_pixels_are_refused_from_the_header(data):
     with pytest.raises(UserError, match="limit of 67,108,864 pixels"):

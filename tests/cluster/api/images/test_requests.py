@@ -138,6 +138,15 @@ def test_users_turns_are_joined_for_a_template_that_wants_them_to_alternate():
         assert f"user\n{PAD}\n\n{TWO}<|eos|>" in received(s, WIDE)
 
 
+def test_a_template_that_takes_only_text_from_tools_shows_their_pictures_too():
+    source = SEEING.vocabulary.chat_template.replace("is string", "is string or m.role == 'tool'")
+    with ScriptedServer(replace(SEEING, chat_template=source)) as server:
+        result = {"role": "tool", "content": [text(PAD), part(CHAT, saved(WIDE))]}
+        call = {"role": "assistant", "tool_calls": [{"function": {"name": "f"}}]}
+        server.http.post(CHAT, json={"messages": [HI, call, result]})
+        assert f"tool\n{PAD}{TWO}<|eos|>" in received(server, WIDE)
+
+
 def test_a_picture_that_the_template_drops_is_refused():
     template = SEEING.vocabulary.chat_template.replace("in messages", "in messages[-1:]")
     with ScriptedServer(replace(SEEING, chat_template=template)) as server:
