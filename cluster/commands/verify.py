@@ -41,7 +41,8 @@ def verify(
         return max(depth, FEWEST_TOKENS) if config.checkpoint.spec.has_sequence_state else depth
 
     def prepared(flags: set[str]) -> ServerConfig:
-        config = prepare(Settings(**settings.model_dump(include=flags), expert_workers=0))
+        given = settings.model_dump(include=flags)
+        config = prepare(Settings(**given, expert_workers=0, no_images=True))  # it sends only text
         if (needed := paths.context_for(depth_in(config))) > config.card.context:
             raise UserError(
                 f"Depth {depth} needs a context of {needed} tokens, but the model and this "

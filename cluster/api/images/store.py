@@ -51,8 +51,8 @@ class Store:
     """Any thread may call it, but not the event loop's."""
 
     def __init__(self, spec: VisionSpec, context: int) -> None:
-        self._spec, self._token_bytes = spec, 3 * spec.token_side**2
-        self._capacity = max(PIXEL_BYTES // self._token_bytes, context)  # in tokens
+        self._spec = spec
+        self._capacity = max(PIXEL_BYTES // (3 * spec.token_side**2), context)  # in tokens
         self._lock = threading.Lock()
         self._entries: OrderedDict[bytes, Entry] = OrderedDict()  # longest unused first
         self._leases: WeakSet[Lease] = WeakSet()
