@@ -51,7 +51,11 @@ export function watchHealth() {
     if (health.degraded) showHealth(health);
     else show("The server cannot be reached. Trying again…");
     // It may have come back with another model. The load stays in view while this asks for the key.
-    if (health.status && health.status !== lastStatus) showModel().catch(reportError);
+    if (health.status && health.status !== lastStatus) {
+      showModel().catch(() => {
+        if (health.status === "ok") lastStatus = null; // try again, unless it is stopping
+      });
+    }
     lastStatus = health.status;
   });
 }

@@ -142,7 +142,7 @@ def test_edit_and_retry_keep_the_earlier_versions(server, tab):
     server.engine.say("</think>one")
     tab.ask("second")
     server.engine.say("</think>two")
-    tab.button("Retry").click()
+    tab.button("Retry").evaluate("button => { button.click(); button.click() }")
     expect(tab.replies.last).to_contain_text(re.compile("two.*2/2", re.DOTALL))
     ended(tab.replies.last)
     assert [server.prompt() for _ in range(3)][2].endswith(

@@ -15,12 +15,13 @@ from playwright.sync_api import expect
 from moeray.cluster.embedded.environment import private_environment
 from tests.cluster.scripted import eventually
 from tests.e2e.server import KEY, PATIENCE, Server, Service, free_port
+from tests.page.test_images import noise
 
 pytestmark = pytest.mark.slow
 
 
 def test_from_the_start_through_a_chat_to_a_workers_death(open_tab, models, tmp_path):
-    with Server(models.folder("v2"), tmp_path) as server:
+    with Server(models.folder("k2.5-vision"), tmp_path) as server:
         eventually(server.workers, PATIENCE)
         tab = open_tab(f"{server.url}/v1")  # as the launcher prints it
         tab.give_key(KEY)
@@ -32,8 +33,10 @@ def test_from_the_start_through_a_chat_to_a_workers_death(open_tab, models, tmp_
 
         tab.go("Chat")
         tab.set(temperature=0, max_tokens=8)
+        tab.paste(noise(64))
         expect(tab.ask("hello world " * 40)).to_contain_text("Cached 0 tokens")
         expect(tab.ask("again")).to_contain_text(re.compile(r"Cached [1-9]\d+ tokens"))
+        assert server.metric("encoded_images_total") == 1
 
         tab.go("Cluster")
         expect(tab.page.get_by_text(re.compile(r"^Experts \d+%"))).to_be_visible()

@@ -8,16 +8,17 @@ import { showList } from "./list.js";
 import { messageView } from "./message.js";
 import { emptyReply, generate, running, stop } from "./replies.js";
 import { append, messagesOf, onChange } from "./store.js";
+import { throttled } from "./throttle.js";
 import { Tree } from "./tree.js";
 
 const DRAFT = ownName("draft");
 
 const view = byId("chat");
 const parts = partsOf(view);
+const drawSoon = throttled(draw);
 const follow = follower(parts.scroller);
 let conversation = null; // its id, once it has a message
 let tree = new Tree();
-let frame = null;
 
 const composer = new Composer((content) => ask(tree.line().at(-1)?.message.id ?? null, content));
 const actions = {
@@ -89,8 +90,7 @@ onChange((change) => {
   if (change.conversation !== conversation) return;
   if (change.removed) return view.hidden ? showChat(null) : location.replace("#/");
   tree.add(change.messages);
-  cancelAnimationFrame(frame);
-  frame = requestAnimationFrame(() => draw());
+  drawSoon();
 });
 
 parts.bottom.append(composer.node);

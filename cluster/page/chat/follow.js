@@ -17,5 +17,6 @@ export function follower(scroller) {
     top = scroller.scrollTop;
   });
   scroller.addEventListener("load", () => follow(false), { capture: true }); // of an image
+  new ResizeObserver(() => follow(false)).observe(scroller); // by a keyboard, or a growing draft
   return follow;
 }

@@ -91,7 +91,12 @@ function replyView(first, actions) {
   }
 
   parts.fold.addEventListener("toggle", () => update(reply));
-  parts.retry.addEventListener("click", () => actions.retry(reply));
+  parts.retry.addEventListener("click", async () => {
+    parts.retry.disabled = true; // or a double click would begin two
+    await actions.retry(reply).finally(() => {
+      parts.retry.disabled = false;
+    });
+  });
   copyOnClick(parts.copy, () => reply.text);
   return { node, update };
 }
