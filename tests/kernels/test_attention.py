@@ -225,3 +225,19 @@ def test_pages_and_positions_are_checked(ops, rng):
             ops.attend_grouped(queries, s.cache, batch, 1.0, queries.copy())
         with pytest.raises(ValueError, match=message):
             ops.store(np.zeros((2, 64), np.float32), batch, s.cache)
+
+
+@pytest.mark.parametrize(("tokens", "length"), [(1, 1), (4, 70), (300, 129), (70, 2500)])
+def test_attention_over_all_rows(ops, rng, tokens, length):
+    heads, dims = 3, 96
+    rows = bf16(rng.standard_normal((length, 2, heads, dims), np.float32))
+    cache = np.full((length // PAGE_TOKENS + 2, PAGE_TOKENS, rows[0].size), 0xFFFF, np.uint16)
+    written = cache.reshape(-1, rows[0].size)[:length]
+    kv.write_values(rows.reshape(length, -1).astype(np.float32), written)
+    queries = rng.standard_normal((tokens, heads, dims), np.float32)
+    ops.attend_all(queries, cache, length, 0.2, out := np.empty_like(queries))
+    weights = np.exp(0.2 * np.einsum("thd,khd->thk", queries, rows[:, 0], dtype=np.float64))
+    expected = np.einsum("thk,khd->thd", weights / weights.sum(2, keepdims=True), rows[:, 1])
+    assert error(out, expected) < limit(ops)
+    with pytest.raises(ValueError, match="that many rows"):
+        ops.attend_all(queries, cache[:0], length, 0.2, out)

@@ -2,6 +2,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 
 from tests.kernels.cases import weights
 
@@ -95,3 +96,11 @@ def test_a_recorded_step_reads_its_tensors_anew_and_checks_them(ops):
     rows[0] = 3
     with pytest.raises(ValueError, match="out of range"):
         ops.run("gather", [], lambda: None)
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_gelu(ops, exact):
+    x = np.array([*np.linspace(-12, 12, 636), -1e15, 1e15, -90, 90], np.float32).reshape(5, -1)
+    expected = torch.nn.functional.gelu(torch.tensor(x), approximate="none" if exact else "tanh")
+    ops.gelu(x, exact)
+    np.testing.assert_allclose(x, expected, rtol=2e-6, atol=2e-6)

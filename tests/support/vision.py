@@ -15,14 +15,14 @@ from safetensors.torch import load_file, save_file
 
 from moeray.workers.vision.tiles import tiles
 from tests.support.families import random_model
-from tests.support.text import make_tokenizer, save_tokenizer
+from tests.support.text import EOS, make_tokenizer, save_tokenizer
 
 # As in the published towers, a head has 72 values, and the feed-forward's width is no multiple
 # of 32.
 _SIZES = {"hidden_size": 288, "intermediate_size": 208}
-_COLOURS = {"image_mean": [0.5, 0.4, 0.6], "image_std": [0.5, 0.3, 0.4]}
+COLOURS = {"image_mean": [0.5, 0.4, 0.6], "image_std": [0.5, 0.3, 0.4]}
 _QWEN_TOWER = _SIZES | {"depth": 2, "num_heads": 4, "num_position_embeddings": 36}
-_QWEN_PROCESSOR = _COLOURS | {
+_QWEN_PROCESSOR = COLOURS | {
     "patch_size": 16,
     "size": {"shortest_edge": 64**2, "longest_edge": 512**2},
 }
@@ -35,12 +35,12 @@ VISION = {
     "k2.5-vision": (
         "k2",
         ("<|media_begin|>", "<|media_pad|>", "<|media_end|>"),
-        {"media_proc_cfg": _COLOURS | {"in_patch_limit": 1024, "patch_limit_on_one_side": 512}},
+        {"media_proc_cfg": COLOURS | {"in_patch_limit": 1024, "patch_limit_on_one_side": 512}},
     ),
     "smolvlm-vision": (
         "llama",
         ("", "<image>", ""),
-        _COLOURS | {"size": {"longest_edge": 2 * _TILE}, "max_image_size": {"longest_edge": _TILE}},
+        COLOURS | {"size": {"longest_edge": 2 * _TILE}, "max_image_size": {"longest_edge": _TILE}},
     ),
 }
 _TILE_MARKERS = [
@@ -77,12 +77,14 @@ def _config(name, text):
     }
     layers = _SIZES | {"num_hidden_layers": 2, "num_attention_heads": 4}
     if name == "smolvlm-vision":
+        shared["text_config"]["architectures"] = ["VLlama3ForCausalLM"]
         tower = layers | {"hidden_size": 256, "image_size": _TILE, "patch_size": 8}
         return transformers.Idefics3Config(
             vision_config=tower, scale_factor=4, pad_token_id=0, **shared
         )
     if name == "k2.5-vision":
-        tower = layers | {"pos_emb_height": 6, "pos_emb_width": 6}
+        # With fewer layers, llama.cpp's converter has no name for the merger's last matrix.
+        tower = layers | {"num_hidden_layers": 3, "pos_emb_height": 6, "pos_emb_width": 6}
         return transformers.Kimi_K25Config(
             vision_config=tower, projection_hidden_size=_SIZES["hidden_size"], **shared
         )
@@ -126,6 +128,7 @@ def save_vision_model(name, model, folder):
     save_tokenizer(folder)
     vision_tokenizer(name).save(str(folder / "tokenizer.json"))
     settings = json.loads((folder / "tokenizer_config.json").read_text())
+    settings["unk_token"] = settings["pad_token"] = EOS  # or transformers adds Qwen's own
     settings["chat_template"] = _TEMPLATE.replace("IMAGE", "".join(VISION[name][1]))
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     (folder / "preprocessor_config.json").write_text(json.dumps(VISION[name][2]))
@@ -176,7 +179,7 @@ def kimi_resize():
 
 def _kimi_inputs(pictures, settings):
     """The steps of its processor, in torch. That resizes as Pillow does, but for rounding."""
-    mean, deviation = (torch.tensor(settings[key])[:, None, None] for key in _COLOURS)
+    mean, deviation = (torch.tensor(settings[key])[:, None, None] for key in COLOURS)
     limits = settings["in_patch_limit"], settings["patch_limit_on_one_side"]
     patches, grids = [], []
     for each in pictures:

@@ -12,6 +12,7 @@ from huggingface_hub import HfFileSystem
 
 from moeray.workers.checkpoints.gguf_header import read_header
 from moeray.workers.checkpoints.hub_errors import asking_hub
+from moeray.workers.checkpoints.stored import StoredTensor
 from moeray.workers.errors import UserError
 
 GGUF_GUESSES = (1 << 20, 8 << 20, 16 << 20, 64 << 20)  # a GGUF header does not state its size
@@ -73,11 +74,15 @@ def _hollow_copy(hub: HfFileSystem, repo: str, folder: Path, name: str) -> None:
         if path.suffix == ".safetensors":
             take(min(int.from_bytes(take(8), "little"), SAFETENSORS_LIMIT))
         elif path.suffix == ".gguf":
+            tensors: dict[str, StoredTensor] = {}
             for guess in GGUF_GUESSES:
                 take(guess - copy.tell())
                 with suppress(UserError):  # opening the model reports one that stays
-                    read_header(path)
+                    tensors = read_header(path)[1]
                     break
+            if stretches := tensors.get("rope_freqs.weight"):  # a setting, kept as a tensor
+                copy.seek(remote.seek(stretches.offset))
+                take(stretches.nbytes)
         else:
             take()
         os.truncate(path, remote.size)

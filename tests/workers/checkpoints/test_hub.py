@@ -17,6 +17,7 @@ import pytest
 from moeray.workers.checkpoints.hub import resolve
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.errors import UserError
+from tests.support.mmproj import NAME, write_mmproj, write_text_model
 
 REPO, COMMIT = "owner/model", "c" * 40
 # The client reads its settings when it is imported, so each call gets a process.
@@ -255,3 +256,22 @@ def test_a_mistyped_path_is_not_sent_to_the_hub(name):
 def test_a_path_that_cannot_be_looked_up():
     with pytest.raises(UserError, match="cannot be read"):
         resolve("a" * 300)
+
+
+def test_a_gguf_comes_with_one_tower_unless_images_are_off(hub, models, tmp_path):
+    model = write_text_model(tmp_path / "text.gguf").read_bytes()
+    tower = write_mmproj(tmp_path / "tower.gguf", models.reference(NAME)).read_bytes()
+    hub.files = {f"{type}/Small-{type}.gguf": model for type in ("Q4_0", "Q8_0")}
+    hub.files |= {f"mmproj-{name}.gguf": tower for name in ("F32", "F16", "Large-BF16")}
+    hub.resolve(f"{REPO}:Q4_0", RESOLVE.replace("argv[1]", "argv[1], images=False"))
+    assert not any("mmproj" in name for name in hub.requests)
+
+    checkpoint, _ = open_checkpoint(hub.resolve(f"{REPO}:Q8_0"))
+    assert {name for name in hub.requests if "mmproj" in name} == {"mmproj-F16.gguf"}
+    assert [file.name for file in checkpoint.tower.stamps] == ["mmproj-F16.gguf"]
+
+
+def test_safetensors_come_with_their_processors_settings(hub, models):
+    hub.publish(source := models.folder(NAME))
+    found = open_checkpoint(hub.resolve(REPO))[0].spec.vision
+    assert found and found == open_checkpoint(source)[0].spec.vision

@@ -4,21 +4,20 @@ Nothing in such a file proves whose it is: Kimi K2.5's has the shapes of K2.6's.
 """
 
 import re
-from collections.abc import Collection, Iterable
-from itertools import takewhile
+from collections.abc import Collection
 from pathlib import Path
 
 from moeray.workers.checkpoints.gguf_names import first_shards, model_name
 
-_TYPE = re.compile(r"ud|i1|smol|[it]?q\d\w*|(b|mx|nv)?fp?\d+(_\w+)?")
+# Where a name goes on from the model to the type of its weights.
+_TYPE = re.compile(r"(?<![a-z0-9])((ud|i1|smol)[-_.])?([it]?q\d|(b|mx|nv)?fp?(4|8|16|32))")
 _BEST_TYPES = "bf16", "f16", "f32"  # the published weights are bfloat16
 
 
 def around(model: Path) -> list[Path]:
     """The folders to look in. Repositories often have a folder for each type, and one tower."""
     own = model.parent
-    for_type = own.name and model_name(model).lower().endswith(own.name.lower())
-    return [own, own.parent] if for_type or _TYPE.match(own.name.lower()) else [own]
+    return [own, own.parent] if _TYPE.search(own.name.lower()) else [own]
 
 
 def is_mmproj(file: Path) -> bool:
@@ -39,24 +38,15 @@ def candidates(model: Path, files: Collection[Path]) -> list[Path]:
         return all(_words(other) == own for other in others)
 
     def rank(file: Path) -> tuple[int, int, int, Path]:
-        parts = _parts(file)
-        best = next((i for i, type in enumerate(_BEST_TYPES) if type in parts), len(_BEST_TYPES))
+        best = [*(type in file.name.lower() for type in _BEST_TYPES), True].index(True)
         return -len(_words(file)), -len(file.parts), best, file
 
     folders = around(model)
     return sorted((f for f in files if f.parent in folders and is_mmproj(f) and fits(f)), key=rank)
 
 
-def listed(files: Iterable[Path]) -> str:
-    return ", ".join(sorted(file.name for file in files))
-
-
-def _parts(file: Path) -> list[str]:
-    """A dot between digits belongs to a version."""
-    return re.split(r"[- ]|(?<!\d)\.|\.(?!\d)|(?<=mmproj)_|_(?=mmproj)", model_name(file).lower())
-
-
 def _words(file: Path) -> list[str]:
-    """Of the model's name, which ends where that of the type begins."""
-    parts = (part for part in _parts(file) if part not in ("", "mmproj", "model", "ggml"))
-    return list(takewhile(lambda part: not _TYPE.fullmatch(part), parts))
+    """Of the model's name. A dot between digits belongs to a version."""
+    name = _TYPE.split(model_name(file).lower())[0]
+    words = re.findall(r"(?:[^-_ .]|(?<=\d)\.(?=\d))+", name)
+    return [word for word in words if word not in ("mmproj", "model", "ggml")]

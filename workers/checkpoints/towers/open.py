@@ -79,7 +79,7 @@ def _find_mmproj(model: Path, kind: TowerKind, hidden: int) -> Found:
             errors.append(error)
     if errors:
         raise errors[0]
-    if others := mmproj.listed(filter(mmproj.is_mmproj, files)):
+    if others := ", ".join(sorted(file.name for file in files if mmproj.is_mmproj(file))):
         raise UserError(
             f"Nothing shows that any of these is the vision tower of {model.name}: {others}. "
             f"Name the right one mmproj-{model_name(model)}.gguf, and restart the server."
