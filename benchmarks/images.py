@@ -70,7 +70,7 @@ def main() -> None:
     args = parser.parse_args()
     width, height = map(int, args.size.split("x"))
     with (
-        launched(args.command) as url,
+        launched(args.command, "Hello") as url,  # with a tower, llama-server takes no token ids
         httpx.Client(base_url=url, timeout=None, trust_env=False) as client,
     ):
         runs = [ask(client, word, (width, height)) for word in WORDS[: args.repeats + 1]]

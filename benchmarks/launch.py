@@ -4,7 +4,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import httpx
@@ -12,8 +12,8 @@ import httpx
 from tests.e2e.server import free_port
 
 
-def answers(url: str) -> bool:
-    body = {"prompt": [5, 6], "max_tokens": 1}
+def answers(url: str, prompt: Sequence[int] | str = (5, 6)) -> bool:
+    body = {"prompt": prompt, "max_tokens": 1}
     with suppress(httpx.TransportError):
         options = {"timeout": None, "trust_env": False, "verify": False}
         return httpx.post(f"{url}/v1/completions", json=body, **options).is_success
@@ -21,7 +21,7 @@ def answers(url: str) -> bool:
 
 
 @contextmanager
-def launched(command: list[str]) -> Iterator[str]:
+def launched(command: list[str], prompt: Sequence[int] | str = (5, 6)) -> Iterator[str]:
     """Gives the URL once the server has made a token, and ends the server with SIGTERM."""
     port = free_port()
     url, address = f"http://127.0.0.1:{port}", ["--host", "127.0.0.1", "--port", str(port)]
@@ -30,7 +30,7 @@ def launched(command: list[str]) -> Iterator[str]:
         subprocess.Popen([*command, *address], stdout=log, stderr=log) as server,
     ):
         try:
-            while not answers(url):
+            while not answers(url, prompt):
                 if server.poll() is not None:
                     log.seek(0)
                     sys.exit(log.read())
