@@ -29,7 +29,7 @@ from moeray.workers.experts.tcp.handshake import Gate
 COALESCE_SECONDS = 0.04  # the least time between sends, except for first and last tokens
 MOST_HELD = 64  # tokens of a reply that nobody reads yet; a worker's death loses them
 READ_BYTES = 4 << 20  # after each read the thread must win the interpreter's lock back
-GUIDED_AT_ONCE = 16  # requests whose grammars are being compiled, or wait to be
+SLOW_AT_ONCE = 16  # requests with grammars or images that are being submitted, or wait to be
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class LinkServer:
     def __init__(
         self, host: str, name: str = "attention", coalesce: float = COALESCE_SECONDS
     ) -> None:
-        self._gate, self._guided = Gate(host, self._admit), Background("guided", GUIDED_AT_ONCE)
+        self._gate, self._slow = Gate(host, self._admit), Background("submit", SLOW_AT_ONCE)
         gate = self._gate.address
         self.address = LinkAddress(gate.host, gate.port, gate.secret, name)
         self._coalesce = coalesce
@@ -57,9 +57,9 @@ class LinkServer:
         self._engine = engine
 
     def close(self) -> None:
-        """Take no further connection, and no further grammar."""
+        """Take no further connection, and no further grammar or image."""
         self._gate.close()
-        self._guided.close()
+        self._slow.close()
 
     def emit(self, events: list[Event]) -> None:
         """On the engine's thread. Each send wakes the router and a client, on the same cores."""
@@ -122,7 +122,7 @@ class LinkServer:
         self._outboxes[request.id] = outbox
         # A grammar may take seconds to compile, and the tower's file to hash.
         if request.images or (request.guidance and request.guidance.grammar):
-            self._guided.submit(partial(self._submit, request, outbox))
+            self._slow.submit(partial(self._submit, request, outbox))
         else:
             self._submit(request, outbox)
 

@@ -18,6 +18,8 @@ from tests.support.vision import embeddings, error, picture, reference_embedding
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick")]
 
+LIMITS = 0.008, 0.04  # the usual ones would nearly pass this model without M-RoPE
+
 
 @pytest.fixture(scope="module")
 def flash_next(tmp_path_factory):
@@ -36,14 +38,14 @@ def test_chunks_drafts_and_single_tokens(device, flash_next, settings):
         own = images if start < 21 else images | {"embeddings": ()}
         span = Span(TEXT[start:stop], start, [0], stop - start, text=TEXT, **own)
         rows.append(model.forward([span]).copy())
-    assert_right(expected[:18], rows[0])
-    assert_right(expected[18:24], np.concatenate(rows[1:]))
+    assert_right(expected[:18], rows[0], *LIMITS)
+    assert_right(expected[18:24], np.concatenate(rows[1:]), *LIMITS)
 
 
 def test_a_long_step_whose_chunks_cut_an_image(device, flash_next):
     folder, images, expected = flash_next
     model, _ = load_long(folder, device)
-    assert_right(expected[TOKENS - 20 : TOKENS], model.forward([prompt(**images)]))
+    assert_right(expected[TOKENS - 20 : TOKENS], model.forward([prompt(**images)]), *LIMITS)
 
 
 def test_the_tower_runs_on_the_first_card(device, models):

@@ -1,9 +1,10 @@
 """Gets the embeddings that the next chunks need: from memory, from the store, or from the tower."""
 
 import logging
+import math
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias, TypeVar
@@ -56,7 +57,7 @@ class Need:
     job: Job
     image: Image
     awaited: Future[Any] | None = None  # before `work` has begun, the store's answer
-    deadline: float = np.inf
+    deadline: float = math.inf
     work: Work[Embeddings] | None = None
 
     @property
@@ -108,7 +109,7 @@ class Encoder:
 
     def advance(self, need: Need) -> str | None:
         """One piece of its work. Returns why its job cannot go on, if so."""
-        need.work, need.deadline = need.work or self._encode(need), np.inf
+        need.work, need.deadline = need.work or self._encode(need), math.inf
         try:
             need.awaited = next(need.work)
         except StopIteration as end:
@@ -116,8 +117,8 @@ class Encoder:
         except Exception as error:
             log.exception("An image could not be encoded")
             self._drop(need)
-            number = need.job.request.images.index(need.image) + 1
-            return f"Image {number} could not be encoded: {str(error) or repr(error)}"
+            why = str(error) or repr(error)
+            return f"The image at token {need.image.start} could not be encoded: {why}"
         else:
             wait([need.awaited] if need.awaited else [], BRIEF_SECONDS)
         return None
@@ -154,8 +155,9 @@ class Encoder:
                 wanted, room = wanted | more, room - tokens
         return wanted
 
-    def _make_room(self, wanted: dict[bytes, Any], tokens: int) -> None:
-        for key in wanted.keys() & self._held.keys():
+    def _make_room(self, wanted: Iterable[bytes], tokens: int) -> None:
+        """For that many more. The `wanted` ones go last, and so never have to."""
+        for key in filter(self._held.__contains__, wanted):
             self._held.move_to_end(key)
         excess = tokens and tokens + sum(map(len, self._held.values())) - self._room
         while excess > 0:

@@ -266,7 +266,7 @@ def test_a_failure_ends_only_its_request(monkeypatch, pixels, changes, why):
     others = request_with("good", [1] * 99, (b"cow", 30)), request_of("text", [1, 2])
     viewer.run(bad, *others).check(*others)
     [end] = viewer.events["bad"]
-    assert end.finish == "error" and end.error.startswith("Image 2 could not") and why in end.error
+    assert end.finish == "error" and "image at token 30" in end.error and why in end.error
 
 
 def test_others_go_on_while_pixels_are_on_their_way():

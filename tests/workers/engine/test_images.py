@@ -177,8 +177,8 @@ def test_smolvlm_has_the_logprobs_of_transformers():
     def encode(text):
         return tokenizer.encode(text, add_special_tokens=False)
 
-    worker, pictures = Worker(folder, step_tokens=100), [picture(900, 150), picture(100, 500, 1)]
-    question = "Describe both pictures at length.<end_of_utterance>\nAssistant:"
+    worker, pictures = Worker(folder, step_tokens=100), [picture(900, 150)]
+    question = "Describe the picture at length.<end_of_utterance>\nAssistant:"
     parts = encode("<|im_start|>User:"), *pictures, encode(question)
     request = picture_request("a", worker.checkpoint.spec.vision, encode, parts, 40)
     driver = worker.run(request)

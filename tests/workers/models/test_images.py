@@ -4,9 +4,12 @@ import numpy as np
 import pytest
 
 from moeray.kernels import kv
+from moeray.kernels.cpu import CpuOps
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.engine.messages import Image
-from moeray.workers.models.step import Capacity
+from moeray.workers.models.images import Grids
+from moeray.workers.models.inputs import Inputs
+from moeray.workers.models.step import Capacity, Span
 from tests.support.hybrid_mtp import HybridMtpReference
 from tests.support.oracle import assert_right, random_tokens
 from tests.support.running import load, make_threads
@@ -51,3 +54,17 @@ def test_its_guesses_follow_the_images(family, tmp_path):
     assert_right(
         expected[np.array(places) - 1], np.stack([first[place] for place in places]), 0.005, 0.03
     )
+
+
+def test_inputs_prepared_ahead_have_the_positions_of_their_own_sequence(models):
+    spec = open_checkpoint(models.folder("flash-next"))[0].spec
+
+    def angles(grids, expected_after=()):
+        inputs = Inputs(CpuOps(make_threads()), spec, Capacity(4, 256))
+        for before in expected_after:
+            inputs.expect_after([Span([1], 89, [0, 1], grids=before)])
+        inputs.write([Span([1], 90, [0, 1], grids=grids)], [0])
+        return np.stack(list(inputs.of(1).cos_sin.values())).tolist()
+
+    own, other = Grids(GRIDS), Grids(GRIDS[:1])
+    assert angles(own, [own]) == angles(own, [other]) == angles(own) != angles(other)
