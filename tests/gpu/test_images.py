@@ -1,4 +1,4 @@
-"""Images on a card. Random embeddings stand in for them, but where the tower itself runs."""
+"""Images on a card. In the decoder's tests, random embeddings stand in for them."""
 
 import numpy as np
 import pytest

@@ -190,7 +190,10 @@ class Scheduler:
 
     def _release(self, job: Job) -> None:
         (self.running if job.running else self.waiting).remove(job)
-        self.paused = [b for b in self.paused if all(c.job is not job for c in b.chunks)]
+        for batch in [b for b in self.paused if any(c.job is job for c in b.chunks)]:
+            self.paused.remove(batch)
+            for chunk in batch.chunks:  # its next chunk may reach images that this one did not
+                chunk.job.awaits_images = chunk.job.has_images_left
         if job.running and self.slots:
             self.slots.release(job)
         self._give_back(job, 0)

@@ -58,6 +58,7 @@ class CardSizes:
         empty = self._empty(choice, max((packed[layer].nbytes for layer in on_host), default=0))
         draft = self._draft.as_draft(choice) if self._draft and choice.drafts else None
         tower = self._tower_bytes * (choice.tower == "card")
+        on_first = tower + (draft.tensor_bytes if draft else 0)
         pools = [choice.pages * paged_bytes([mixer], choice.kv_dtype) for mixer in spec.mixers]
         slots = [choice.slots * slot_bytes(spec, [layer]) for layer in range(spec.layers)]
 
@@ -79,14 +80,8 @@ class CardSizes:
         before, fixed = [0, *accumulate(each)], empty.used_bytes
 
         def used_bytes(run: range) -> int:
-            beside = tower + (draft.tensor_bytes if draft else 0)
-            return (
-                fixed
-                + beside * (run.start == choice.cpu_layers)
-                + end_bytes(run)
-                + before[run.stop]
-                - before[run.start]
-            )
+            beside = on_first * (run.start == choice.cpu_layers)
+            return fixed + beside + end_bytes(run) + before[run.stop] - before[run.start]
 
         runs = divide(
             self._gpu_bytes, [at for at in cuts(spec) if at >= choice.cpu_layers], used_bytes

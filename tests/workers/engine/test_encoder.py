@@ -330,6 +330,19 @@ def test_a_preempted_request_encodes_nothing_again():
     assert viewer.stepper.stats().preemptions and viewer.encoded == 2
 
 
+def test_a_job_that_loses_its_paused_step_waits_for_its_images_to_be_reviewed():
+    viewer, request = Viewer(Plain(layers=3)), request_with("a", [1] * 40, (b"cat", 30))
+    scheduler = viewer.stepper.scheduler
+    viewer.add(request)
+    mate = viewer.add(request_of("mate", prompt_of(90)))
+    while not scheduler.paused:
+        viewer.step()
+    assert len(scheduler.paused[0].chunks) == 2
+    scheduler._preempt(mate)  # as planning does when a stream needs a page
+    assert scheduler.plan() is None
+    viewer.run().check(request)
+
+
 def test_prompt_logprobs_follow_the_pixels():
     request = request_with("a", [1], (b"cat", 70), prompt_of(9), scores_prompt=True)
     seen, read = (
