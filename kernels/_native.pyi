@@ -191,15 +191,42 @@ class Shard:
         self, device: Device, layer: int, hidden: Array, ids: Array, weights: Array, out: Array, /
     ) -> None: ...
 
-class CallingShard:
-    def __init__(self, compute: Callable[[int, Any, Any, Any, Any], None], /) -> None: ...
+class File:
+    def __init__(
+        self, name: str, cached: int, direct: int, size: int, modified: int, /
+    ) -> None: ...
+    def read(self, offset: int, size: int, directly: bool, buffer: Array, /) -> int: ...
+
+class Readers:
+    def __init__(self, count: int, cpus: Sequence[int], buffers: Array, /) -> None: ...
+    def pass_over(self, file: File, offsets: Sequence[int], size: int, /) -> None: ...
+
+class Pager:
+    def __init__(
+        self,
+        width: int,
+        activation: Activation,
+        half_life: float,
+        wave_pairs: int,
+        spare: Array,
+        layers: dict[int, Any],
+        readers: Readers,
+        join: Callable[[int, int, int, int, Any], None],
+        report: Callable[[str], None],
+        /,
+    ) -> None: ...
+    def counters(self) -> tuple[int, int, float, int]: ...
+    def open(self) -> None: ...
+    def paging_counters(self) -> tuple[int, int, int]: ...  # hits, misses and bytes read
     def compute(
         self, device: Device, layer: int, hidden: Array, ids: Array, weights: Array, out: Array, /
     ) -> None: ...
 
-def add_weighted(
-    d: Device, results: Array, rows: Array, tokens: Array, weights: Array, out: Array, /
-) -> None: ...
+class Fetch:
+    missing: list[int]
+    def __init__(self, pager: Pager, layer: int, ids: Sequence[int], /) -> None: ...
+    def bring(self, device: Device, id: int, /) -> int: ...  # its address
+
 def raise_when_unavailable(error: type[Exception], /) -> None: ...
 def server_lives(file: int, /) -> bool: ...
 
@@ -225,7 +252,7 @@ class SlotServer:
         slot: Slot,
         placement: int,
         device: Device,
-        experts: Shard | CallingShard | TcpClient,
+        experts: Shard | Pager | TcpClient,
         /,
     ) -> None: ...
 

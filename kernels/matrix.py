@@ -130,8 +130,7 @@ def pack(
     types are GGUF's. The rows are whole, though only some columns are taken.
     """
     target = to or TYPES[type].format
-    if FORMATS[target].entries == "codebook":
-        _install_codebook(target)
+    install_codebook(target)
     matrix = blank_matrix(target, len(raw), columns, memory)
     _native.pack(threads, type, raw, first_column, matrix)
     return matrix
@@ -144,8 +143,9 @@ def unpack(matrix: Matrix) -> NDArray[np.float32]:
 
 
 @functools.cache
-def _install_codebook(format: str) -> None:
-    _native.set_codebook(format, codebook(format))
+def install_codebook(format: str) -> None:
+    if FORMATS[format].entries == "codebook":
+        _native.set_codebook(format, codebook(format))
 
 
 def codebook(format: str) -> NDArray[np.uint32]:

@@ -39,7 +39,7 @@ ROWS = {
     "kernels/csrc": [
         "bindings targets",
         "attention",
-        "transport recurrent tokenwise loops isa",
+        "transport paging recurrent tokenwise loops isa",
         "weights",
         "core",
     ],

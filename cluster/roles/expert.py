@@ -16,8 +16,8 @@ from moeray.workers.checkpoints.stamp import Stamp
 from moeray.workers.experts.loader import Loader
 from moeray.workers.experts.mailbox import Address, MailboxServer, mailbox_for_gpu
 from moeray.workers.experts.paged import open_shard
-from moeray.workers.experts.pager import Paging
 from moeray.workers.experts.parts import ShardSlice
+from moeray.workers.experts.residency import Paging
 from moeray.workers.experts.staging import Line, Stager
 
 

@@ -17,8 +17,8 @@ from moeray.workers.experts.in_process import InProcessExperts
 from moeray.workers.experts.loader import Loader
 from moeray.workers.experts.mailbox import MailboxExperts, MailboxServer, mailbox_for_gpu
 from moeray.workers.experts.paged import open_shard
-from moeray.workers.experts.pager import Paging
 from moeray.workers.experts.parts import ShardSlice
+from moeray.workers.experts.residency import Paging
 from moeray.workers.experts.shard import ExpertShard
 from moeray.workers.experts.staging import Stager
 from moeray.workers.experts.workers import ExpertWorkers

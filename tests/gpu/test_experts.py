@@ -21,6 +21,7 @@ from moeray.workers.planning.division import Division
 from moeray.workers.planning.plan import RING_HEADER_BYTES, RING_SLOTS
 from tests.gpu.reference import assert_near, unwritten
 from tests.gpu.rig import NEVER, halve, load, streaming_from
+from tests.workers.experts.calls import unreadable
 
 LAYER, EXPERTS, THRESHOLD = 1, 8, 20
 LIMIT = 0.04  # the expert workers round activations to 8 bits
@@ -127,14 +128,13 @@ def test_the_rates_are_measured_at_the_start(rig, check):
     check(experts, THRESHOLD)
 
 
-def test_experts_on_the_disk_are_relayed_and_streamed(rig, check, monkeypatch):
+def test_experts_on_the_disk_are_relayed_and_streamed(rig, check):
     experts, hosts = rig(resident_experts=2)
     check(experts, 2)
     check(experts, THRESHOLD)
     assert hosts.calls and len(staged(hosts)) > 2
-    monkeypatch.setattr(os, "preadv", lambda *_: 0)
-    for tokens, cause in ((10, "could not be read"), (THRESHOLD, "only a part")):
-        with pytest.raises(Unreadable, match=cause):
+    for tokens, cause in ((10, "could not be read"), (THRESHOLD, "Check its disk")):
+        with unreadable(hosts.shards[0].share.checkpoint), pytest.raises(Unreadable, match=cause):
             check(experts, tokens)
 
 

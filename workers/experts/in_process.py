@@ -14,4 +14,4 @@ class InProcessExperts:
         self._open = layer, hidden, ids, weights
 
     def wait(self, out: Tensor) -> None:
-        self._shard.compute(*self._open, out)
+        self._shard.native.compute(self._shard.threads, *self._open, out)

@@ -58,8 +58,6 @@ class Loader:
             self.nbytes += part.stored_bytes
             if self.progress:
                 self.progress(part.stored_bytes)
-        for key, biases in self.biases(places):
-            held[key].append(biases)
         return held
 
     def biases(

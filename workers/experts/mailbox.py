@@ -80,7 +80,7 @@ class Answering(Protocol):
     threads: ThreadPool
 
     @property
-    def native(self) -> "_native.Shard | _native.CallingShard | _native.TcpClient": ...
+    def native(self) -> "_native.Shard | _native.Pager | _native.TcpClient": ...
 
 
 class MailboxServer:

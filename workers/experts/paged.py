@@ -1,129 +1,129 @@
-"""A shard whose RAM holds only the most used experts. The others are read as they are chosen."""
+"""A shard whose RAM holds only the most used experts. csrc/paging reads the others as needed."""
 
 import logging
-import time
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Sequence
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from moeray.kernels import _native
-from moeray.kernels.ops import Tensor
+from moeray.kernels.matrix import PANEL_ROWS, TYPES, allocate, blank_matrix, install_codebook
 from moeray.workers.errors import Unreadable
-from moeray.workers.experts.disk import READER_BYTES, READERS
+from moeray.workers.experts.disk import DISK_BYTES, Disk
 from moeray.workers.experts.loader import Expert, Loader
 from moeray.workers.experts.mailbox import RELAY_TOKENS
-from moeray.workers.experts.pager import SPARE_PLACES, Pager, Paging
+from moeray.workers.experts.parts import Part
+from moeray.workers.experts.residency import HALF_LIFE_TOKENS, Paging, Uses
 from moeray.workers.experts.shard import COUNTERS, ExpertShard
 
 WAVE_PAIRS = RELAY_TOKENS  # of a token and an expert, whose results wait to be added in order
+PAGING_COUNTERS = "expert_hits", "expert_misses", "expert_disk_bytes"
+Parts: TypeAlias = dict[tuple[int, int], list[Part]]  # by layer and id
 
 log = logging.getLogger(__name__)
 
 
 def paged_shard_bytes(place_sizes: Sequence[int], resident: int, hidden: int) -> int:
     """A `PagedShard`'s memory. A place has room for any expert of its layer."""
-    places = resident * sum(place_sizes) + SPARE_PLACES * max(place_sizes, default=0)
-    return places + READERS * READER_BYTES + 2 * WAVE_PAIRS * 4 * hidden
+    places = resident * sum(place_sizes) + max(place_sizes, default=0)
+    return places + DISK_BYTES + WAVE_PAIRS * 4 * hidden
 
 
 class PagedShard:
     """It gives the results of an `ExpertShard`, to the last bit."""
 
     def __init__(self, loader: Loader, layers: Sequence[int], paging: Paging) -> None:
-        self.share, self.threads, self.spec = loader.share, loader.threads, loader.share.spec
+        share, threads, spec = loader.share, loader.threads, loader.share.spec
+        self.share, self.threads, self.spec = share, threads, spec
         self.loaded = False
-        self._loader, self._pager = loader, Pager(loader, paging, layers)
-        self._calls = Calls(self._pager, loader)  # apart, or this and `native` would never be freed
-        self.native = _native.CallingShard(self._calls)
+        self._loader, self._uses = loader, Uses(share.checkpoint, paging.folder)
+        if share.index == 0:  # all the workers see the same uses
+            self._uses.keep_saving()
+
+        sizes = {layer: max(share.sizes(layer)) for layer in layers}
+        self._memory = allocate(paging.resident * sum(sizes.values()) + max([0, *sizes.values()]))
+        self._places, spare = {}, self._memory
+        for layer, size in sizes.items():
+            for id in self._uses.most_used(layer, paging.resident):
+                self._places[layer, id], spare = spare[:size], spare[size:]
+
+        ids = range(spec.routing.experts)
+        self._parts = {(layer, id): share.parts(layer, id) for layer in layers for id in ids}
+        every = [part for parts in self._parts.values() for part in parts]
+        for format in {part.format for part in every}:
+            install_codebook(format)
+        disk = Disk(share.checkpoint, threads.cpus, PANEL_ROWS * max([0, *map(_row_bytes, every)]))
+        biases = dict(loader.biases(self._parts))
+
+        def described(key: tuple[int, int]) -> object:
+            parts = self._parts[key]
+            stored = sum(part.stored_bytes for part in parts)
+            return [_fields(p, disk) for p in parts], biases.get(key), stored, self._places.get(key)
+
+        self.native = _native.Pager(
+            spec.hidden,
+            spec.activation,
+            HALF_LIFE_TOKENS * spec.routing.active,
+            WAVE_PAIRS,
+            spare,
+            {at: (self._uses.scores[at], [described((at, id)) for id in ids]) for at in layers},
+            disk.readers,
+            partial(_join, self._parts, disk),
+            partial(log.error, "%s"),
+        )
 
     def load(self) -> None:
-        self._pager.load()
+        self._loader.load(self._places)
+        self.native.open()
         self.loaded = True
-
-    def compute(
-        self, layer: int, hidden: Tensor, ids: Tensor, weights: Tensor, out: Tensor
-    ) -> None:
-        self.native.compute(self.threads, layer, hidden, ids, weights, out)
 
     def batches(
         self, layer: int, experts: Sequence[int]
     ) -> Generator[dict[int, Expert], None, None]:
-        """Each lasts until the next is asked for."""
-        with self._pager.fetching(layer, experts):
-            yield from self._pager.arrivals(layer, experts)
+        """First all that are in RAM. Each lasts until the next is asked for."""
+        fetch = _native.Fetch(self.native, layer, experts)
+        try:
+            missing = fetch.missing
+            for batch in ({*experts} - {*missing}, *([id] for id in missing)):
+                yield {id: self._at(fetch.bring(self.threads, id), layer, id) for id in batch}
+        except RuntimeError as error:
+            raise Unreadable(str(error)) from None
+        finally:
+            del fetch  # which ends its turn
 
     def counters(self) -> dict[str, float]:
-        loaded = {"expert_loaded_bytes": self._loader.nbytes}
-        return {**self._calls.counts, **self._pager.counts, **loaded}
+        counts = self.native.counters() + self.native.paging_counters()
+        counted = dict(zip(COUNTERS + PAGING_COUNTERS, counts, strict=True))
+        return {**counted, "expert_loaded_bytes": self._loader.nbytes}
+
+    def _at(self, address: int, layer: int, id: int) -> Expert:
+        place, matrices = self._memory[address - self._memory.ctypes.data :], []
+        for part in self._parts[layer, id]:
+            memory, place = place[: part.nbytes], place[part.nbytes :]
+            matrices.append(blank_matrix(part.format, part.stored.rows, part.columns, memory))
+        return matrices
 
 
-class Calls:
-    """Experts are computed in the order in which they arrive, and added in that of their ids."""
-
-    def __init__(self, pager: Pager, loader: Loader) -> None:
-        self._pager, self._threads, self._spec = pager, loader.threads, loader.share.spec
-        self._rows = np.empty((2, WAVE_PAIRS, self._spec.hidden), np.float32)
-        self.counts: dict[str, float] = dict.fromkeys(COUNTERS, 0)
-
-    def __call__(
-        self, layer: int, hidden: Tensor, ids: Tensor, weights: Tensor, out: Tensor
-    ) -> None:
-        began, ids = time.perf_counter(), ids.copy()  # a client that gave up may write the next
-        if ids.max(initial=0) >= self._spec.routing.experts:
-            raise ValueError("An expert id is out of range.")
-        uses = np.bincount(ids[ids >= 0], minlength=self._spec.routing.experts)
-        experts = np.flatnonzero(uses).tolist()
-        pairs = np.argsort(ids, None, kind="stable")[ids.size - uses.sum() :]
-        tokens, weights = (pairs // ids.shape[1]).astype(np.int32), weights.ravel()[pairs]
-        starts = [0, *uses.cumsum().tolist()]
-        out[:] = 0
-        try:
-            with self._pager.fetching(layer, experts, uses):
-                for wave in _waves(experts, starts):
-                    own = slice(starts[wave[0]], starts[wave[-1] + 1])
-                    rows = self._compute(layer, wave, starts, hidden, tokens)
-                    arguments = self._rows[1], rows, tokens[own], weights[own], out
-                    _native.add_weighted(self._threads, *arguments)
-                self.counts["expert_calls"] += 1
-                self.counts["expert_tokens"] += len(tokens)
-                self.counts["expert_seconds"] += time.perf_counter() - began
-        except Exception as error:  # of which a mailbox passes on only the kind
-            log.error("%s", error, exc_info=not isinstance(error, Unreadable))
-            raise
-
-    def _compute(
-        self, layer: int, wave: list[int], starts: list[int], hidden: Tensor, tokens: Tensor
-    ) -> NDArray[np.int32]:
-        """Each of the wave's pairs as a token of its own. Returns the rows of their results."""
-        first, stop = starts[wave[0]], starts[wave[-1] + 1]
-        if stop - first > self._rows.shape[1]:
-            self._rows = np.empty((2, stop - first, self._spec.hidden), np.float32)
-        rows, done = np.empty(stop - first, np.int32), 0
-        for batch in self._pager.arrivals(layer, wave):
-            spans = [np.arange(starts[id], starts[id + 1]) for id in batch]
-            pairs = np.concatenate(spans)
-            ids = np.arange(len(spans), dtype=np.int32).repeat([len(s) for s in spans])[:, None]
-            inputs, results = self._rows[:, done : done + len(pairs)]
-            _native.gather(self._threads, hidden, tokens[pairs], inputs)
-            shard = _native.Shard(self._spec.hidden, {0: [*batch.values()]}, self._spec.activation)
-            shard.compute(self._threads, 0, inputs, ids, np.ones(ids.shape, np.float32), results)
-            rows[pairs - first] = np.arange(done, done := done + len(pairs))
-            self.counts["expert_bytes"] += shard.counters()[3]
-        return rows
+def _row_bytes(part: Part) -> int:
+    return TYPES[part.stored.format].row_bytes(part.stored.columns)
 
 
-def _waves(experts: list[int], starts: list[int]) -> Iterator[list[int]]:
-    """Runs of experts with few enough pairs."""
-    wave: list[int] = []
-    for id in experts:
-        if wave and starts[id + 1] - starts[wave[0]] > WAVE_PAIRS:
-            yield wave
-            wave = []
-        wave.append(id)
-    if wave:
-        yield wave
+def _fields(part: Part, disk: Disk) -> tuple[object, ...]:
+    """Those of a StoredPart in csrc/paging/pager.h."""
+    stored = part.stored
+    file = None if stored.scales or stored.row_step else disk.files[stored.path]
+    where = file, stored.offset, stored.format, _row_bytes(part), part.first_column, part.whole
+    return *where, part.format, stored.rows, part.columns
+
+
+def _join(
+    parts: Parts, disk: Disk, layer: int, id: int, at: int, row: int, out: NDArray[np.uint8]
+) -> None:
+    part = parts[layer, id][at]
+    rows = part.stored.row_range(row, row + len(out))
+    out[:] = rows.read_by(partial(disk.read, part.whole)).raw()
 
 
 Shard: TypeAlias = ExpertShard | PagedShard

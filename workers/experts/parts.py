@@ -30,6 +30,11 @@ class Part:
         return packed_bytes(self.format, self.stored.rows, self.columns)
 
     @property
+    def whole(self) -> bool:
+        """Whether it takes all of each row."""
+        return self.columns == self.stored.columns
+
+    @property
     def stored_bytes(self) -> int:
         return self.stored.nbytes * self.columns // self.stored.columns
 

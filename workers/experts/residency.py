@@ -1,14 +1,17 @@
 """Which experts deserve a place in RAM."""
 
+import hashlib
 import io
 import logging
 import threading
-from collections.abc import Collection, Sequence
+import time
+import weakref
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
+from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.machine.private_files import write_private
 
 HALF_LIFE_TOKENS = 256
@@ -17,41 +20,48 @@ SAVING_SECONDS = 5.0
 log = logging.getLogger(__name__)
 
 
-class Uses:
-    """How often each expert was chosen lately. `file` keeps that for the next start."""
+@dataclass(frozen=True)
+class Paging:
+    resident: int  # experts of each layer
+    folder: Path | None = None  # where their uses are remembered
 
-    def __init__(self, layers: int, experts: int, file: Path | None = None) -> None:
-        self._scores, self._file = np.zeros((layers, experts)), file
-        self._saving: threading.Timer | None = None
+
+class Uses:
+    """How often each expert was chosen lately. The pager counts; this keeps it for a restart."""
+
+    def __init__(self, checkpoint: Checkpoint, folder: Path | None) -> None:
+        spec, files = checkpoint.spec, zip(checkpoint.files, checkpoint.stamps, strict=True)
+        name = hashlib.sha256(repr([spec.layers, *((f.name, s.size) for f, s in files)]).encode())
+        self._file = file = folder and folder / "expert-uses" / name.hexdigest()
+        self.scores = np.zeros((spec.layers, spec.routing.experts))
         if file and file.exists():
             try:
-                self._scores[:] = np.load(io.BytesIO(file.read_bytes()))
+                self.scores[:] = np.load(io.BytesIO(file.read_bytes()))
             except (OSError, ValueError, EOFError) as error:
                 log.warning("The experts' uses in %s are not taken up: %s", file, error)
-
-    def observe(self, layer: int, counts: NDArray[np.intp], tokens: float) -> None:
-        self._scores[layer] = self._scores[layer] * 0.5 ** (tokens / HALF_LIFE_TOKENS) + counts
+        self._saved = self.scores.copy()
 
     def most_used(self, layer: int, count: int) -> list[int]:
-        return np.argsort(-self._scores[layer], kind="stable")[:count].tolist()
+        return np.argsort(-self.scores[layer], kind="stable")[:count].tolist()
 
-    def swaps(self, layer: int, rising: Sequence[int], idle: Collection[int]) -> dict[int, int]:
-        """For those of `rising` that should stay, the one of `idle` whose place each takes."""
-        score = self._scores[layer].tolist().__getitem__
-        pairs = zip(sorted(rising, key=score, reverse=True), sorted(idle, key=score), strict=False)
-        return {new: old for new, old in pairs if score(new) > score(old)}
-
-    def save_soon(self) -> None:
-        if self._file and not self._saving:
-            self._saving = threading.Timer(SAVING_SECONDS, self._save, [self._file])
-            self._saving.daemon = True
-            self._saving.start()
+    def keep_saving(self) -> None:
+        """For as long as it lives."""
+        if self._file:
+            arguments = weakref.WeakMethod(self._save), self._file
+            threading.Thread(None, _repeat, "uses", arguments, daemon=True).start()
 
     def _save(self, file: Path) -> None:
-        self._saving = None
-        np.save(data := io.BytesIO(), self._scores)
-        try:
+        if not np.array_equal(self.scores, self._saved):
+            self._saved = self.scores.copy()
+            np.save(data := io.BytesIO(), self._saved)
             write_private(file, [data.getbuffer()])
-        except OSError as error:
-            log.warning("The next start will not know which experts are used most: %s", error)
-            self._file = None
+
+
+def _repeat(method: weakref.WeakMethod, file: Path) -> None:
+    try:
+        while save := method():
+            save(file)
+            del save
+            time.sleep(SAVING_SECONDS)
+    except OSError as error:
+        log.warning("The next start will not know which experts are used most: %s", error)

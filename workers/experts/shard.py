@@ -125,7 +125,10 @@ class ExpertShard:
         for id, own in zip(experts, zip(*sizes, strict=True), strict=False):
             parts = np.split(allocate(sum(own)), np.cumsum(own[:-1], dtype=int))
             places |= {(layer, id): part for layer, part in zip(self.layers, parts, strict=True)}
-        return self._loader.load(places, lambda: self.native.counters()[0])
+        held = self._loader.load(places, lambda: self.native.counters()[0])
+        for key, biases in self._loader.biases(places):
+            held[key].append(biases)
+        return held
 
 
 _native.raise_when_unavailable(ExpertsUnavailable)

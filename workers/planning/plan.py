@@ -5,7 +5,7 @@ from pathlib import Path
 
 from moeray.workers.checkpoints.quantize import Quantize
 from moeray.workers.experts.packed import PackedExpert
-from moeray.workers.experts.pager import Paging
+from moeray.workers.experts.residency import Paging
 from moeray.workers.models.buffers import lasting_buffers
 from moeray.workers.models.step import Capacity
 from moeray.workers.spec import Buffer, ModelSpec

@@ -30,34 +30,6 @@ Slot slot_of(Object memory, const SlotShape& shape) {
   return {bytes.data(), shape};
 }
 
-// A shard whose calls Python answers.
-struct CallingShard {
-  nb::callable answer;
-
-  void compute(Cpu& cpu, int layer, const Routed& in, Rows<float> out) const {
-    require(in.ids.count == in.hidden.count && in.weights.count == in.ids.count &&
-                in.weights.dims == in.ids.dims && out.count == in.hidden.count,
-            "ids, weights and out must have a row for each token");
-    cpu.threads.rest();
-    const nb::gil_scoped_acquire acquired;
-    try {
-      answer(layer, array(in.hidden), array(in.ids), array(in.weights), array(out));
-    } catch (const nb::python_error& error) {
-      const std::string why = nb::str(error.value()).c_str();
-      if (error.matches(PyExc_ValueError)) throw std::invalid_argument(why);
-      throw Unreadable(why);
-    }
-    cpu.threads.rouse();
-  }
-
-  template <class T>
-  static Object array(Rows<T> rows) {
-    nb::ndarray<nb::numpy, T> view(rows.data, {size_t(rows.count), size_t(rows.dims)}, {},
-                                   {rows.stride, 1});
-    return view.cast(nb::rv_policy::reference);
-  }
-};
-
 // The call that it waits for at its end may need Python.
 struct Server {
   std::optional<SlotServer> running;
@@ -74,16 +46,6 @@ void serve(Server* self, Slot slot, uint32_t placement, Device& device, Experts&
     experts.compute(device, layer, in, out);
   };
   (new (self) Server)->running.emplace(slot, placement, device, compute);
-}
-
-template <class Experts>
-void compute(const Experts& experts, Device& device, int layer, Object hidden, Object ids,
-             Object weights, Object out) {
-  device.perform(
-      [&experts, layer, self = nb::find(experts)](Cpu& cpu, const Routed& inputs, Rows<float> sum) {
-        experts.compute(cpu, layer, inputs, sum);
-      },
-      routed_of(hidden, ids, weights), rows_of(out));
 }
 
 struct Client : MailboxClient {
@@ -125,7 +87,7 @@ void bind_mailbox(nb::module_& m) {
         if (polled) slot.ring();
       });
   nb::class_<Server>(m, "SlotServer")
-      .def("__init__", &serve<CallingShard>, nb::keep_alive<1, 2>(), nb::keep_alive<1, 4>(),
+      .def("__init__", &serve<OwningPager>, nb::keep_alive<1, 2>(), nb::keep_alive<1, 4>(),
            nb::keep_alive<1, 5>())
       .def("__init__", &serve<OwningShard>, nb::keep_alive<1, 2>(), nb::keep_alive<1, 4>(),
            nb::keep_alive<1, 5>())
@@ -177,20 +139,9 @@ void bind_experts(nb::module_& m) {
   nb::class_<OwningShard>(m, "Shard")
       .def(nb::init<int, nb::dict, nb::handle>())
       .def("hold", &OwningShard::replace)
-      .def("counters",
-           [](const OwningShard& shard) {
-             const auto& [calls, pairs, nanoseconds, bytes] = shard.counters();
-             return nb::make_tuple(calls.load(), pairs.load(), nanoseconds * 1e-9, bytes.load());
-           })
+      .def("counters", [](const OwningShard& shard) { return tuple_of(shard.counters()); })
       .def("compute", compute<OwningShard>);
-  nb::class_<CallingShard>(m, "CallingShard")
-      .def(nb::init<nb::callable>())
-      .def("compute", compute<CallingShard>);
-  m.def("add_weighted",
-        [](Device& d, Object results, Object rows, Object tokens, Object weights, Object out) {
-          d.perform(add_weighted, rows_of<const float>(results), list_of<int32_t>(rows),
-                    list_of<int32_t>(tokens), list_of<float>(weights), rows_of(out));
-        });
+  bind_paging(m);
   bind_mailbox(m);
   bind_hosts(m);
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "bindings/device.h"
+#include "paging/pager.h"
 #include "transport/mailbox.h"
 
 namespace moeray {
@@ -30,6 +31,29 @@ struct OwningShard : Shard {
   nb::object matrices;
 };
 
+struct OwningPager : Pager {
+  void compute(Cpu& cpu, int layer, const Routed& inputs, Rows<float> out);
+
+  nb::object report;  // is told why a read failed, since a mailbox passes on only that it did
+  nb::object kept;    // what its views point into
+};
+
+template <class Experts>
+void compute(Experts& experts, Device& device, int layer, nb::object hidden, nb::object ids,
+             nb::object weights, nb::object out) {
+  device.perform(
+      [&experts, layer, self = nb::find(experts)](Cpu& cpu, const Routed& inputs, Rows<float> sum) {
+        experts.compute(cpu, layer, inputs, sum);
+      },
+      routed_of(hidden, ids, weights), rows_of(out));
+}
+
+inline nb::tuple tuple_of(const Shard::Counters& counters) {
+  const auto& [calls, pairs, nanoseconds, bytes] = counters;
+  return nb::make_tuple(calls.load(), pairs.load(), nanoseconds * 1e-9, bytes.load());
+}
+
 void bind_hosts(nb::module_& m);
+void bind_paging(nb::module_& m);
 
 }  // namespace moeray

@@ -19,6 +19,7 @@ struct Group {
   const Expert* expert;
   const int32_t* tokens;
   const float* weights;
+  float* results;
   int count;
   // Filled in by its wave:
   int first_pair = 0, first_panel = 0;
@@ -122,12 +123,13 @@ class Wave {
   void down(const Group& g, int panel, Rows<float> out) const {
     float* targets[kGroupTokens];
     for (int t = 0; t < g.count; ++t) {
-      targets[t] = out[g.tokens[t]] + panel * kPanelRows;
+      targets[t] = (g.results ? g.results + t * out.dims : out[g.tokens[t]]) + panel * kPanelRows;
       prefetch_row(targets[t]);
     }
     alignas(64) PanelRow rows[kGroupTokens];
     multiply(g.expert->down, panel, g, g.down_input, rows);
-    cpu_.kernels.accumulate(rows, g.weights, g.count, targets);
+    if (!g.results) return cpu_.kernels.accumulate(rows, g.weights, g.count, targets);
+    for (int t = 0; t < g.count; ++t) std::copy_n(rows[t], kPanelRows, targets[t]);
   }
 
   Cpu& cpu_;
@@ -137,38 +139,18 @@ class Wave {
   std::byte* scratch_;
 };
 
-// The tokens that chose one expert.
-struct Queue {
-  const Expert* expert;
-  std::vector<int32_t> tokens;
-  std::vector<float> weights;
-};
-
 std::span<Queue> empty_queues(size_t count) {
   thread_local std::vector<Queue> queues;
   if (queues.size() < count) queues.resize(count);
   const std::span wanted(queues.data(), count);
-  for (Queue& queue : wanted) queue.tokens.clear(), queue.weights.clear();
+  for (Queue& q : wanted)
+    q.expert = nullptr, q.results = nullptr, q.tokens.clear(), q.weights.clear();
   return wanted;
 }
 
-void serve(Cpu& cpu, std::span<const Queue> queues, Activation activation, Rows<float> x,
-           Rows<float> out, bool apart = false) {
+void clear(Cpu& cpu, Rows<float> x, Rows<float> out) {
   require(out.count == x.count && out.dims == x.dims, "out must have the input's shape");
-  std::vector<Group> groups;
-  for (const auto& [expert, tokens, weights] : queues) {
-    if (tokens.empty() || !expert->gate.rows) continue;
-    const int count = tokens.size(), size = group_size(count);
-    for (int first = 0; first < count; first += size) {
-      groups.push_back({expert, &tokens[first], &weights[first], std::min(size, count - first)});
-    }
-  }
   cpu.threads.run_light(out.count, out.dims, [&](int t) { std::fill_n(out[t], out.dims, 0.f); });
-  const int wave_pairs = std::max(kWavePairs, kThreadPairs * cpu.threads.size());
-  for (auto first = groups.begin(), end = first; first != groups.end(); first = end) {
-    for (int pairs = 0; end != groups.end() && pairs < wave_pairs; ++end) pairs += end->count;
-    Wave(cpu, {first, end}, activation).add(x, out, apart);
-  }
 }
 
 // As separate products, which can be cut into more tasks than the gate has panels.
@@ -228,54 +210,85 @@ std::shared_ptr<const Shard::Layers> Shard::held() const {
   return layers_;
 }
 
+void Shard::Counters::add(std::chrono::steady_clock::time_point began, uint64_t more_pairs,
+                          uint64_t more_bytes) {
+  ++calls, pairs += more_pairs, bytes += more_bytes;
+  nanoseconds += (std::chrono::steady_clock::now() - began) / std::chrono::nanoseconds(1);
+}
+
 void Shard::compute(Cpu& cpu, int layer, const Routed& inputs, Rows<float> out) const {
   const auto began = std::chrono::steady_clock::now();
-  const auto& [hidden, ids, weights] = inputs;
   const auto layers = held();
   const auto found = layers->find(layer);
   require(found != layers->end(), "this worker holds no experts of that layer");
-  require(hidden.dims == width_, "hidden must have the experts' width");
+  const std::span<Queue> queues = queue_up(cpu, inputs, found->second.size(), width_, out);
+  uint64_t bytes = 0;
+  for (size_t id = 0; id < queues.size(); ++id) {
+    if (queues[id].tokens.empty()) continue;
+    const auto& expert = found->second[id];
+    if (!expert) throw Unavailable("Expert " + std::to_string(id) + " is not held here.");
+    queues[id].expert = &*expert, bytes += expert->bytes();
+  }
+  serve(cpu, queues, activation_, inputs.hidden, out);
+  counters_.add(began, pairs_in(queues), bytes);
+}
+
+std::span<Queue> queue_up(Cpu& cpu, const Routed& inputs, size_t experts, int width,
+                          Rows<float> out) {
+  const auto& [hidden, ids, weights] = inputs;
+  require(hidden.dims == width, "hidden must have the experts' width");
   require(ids.count == hidden.count && weights.count == ids.count && weights.dims == ids.dims,
           "ids and weights must both be [tokens, active]");
-  const std::span<Queue> queues = empty_queues(found->second.size());
-  uint64_t pairs = 0, bytes = 0;
+  const std::span<Queue> queues = empty_queues(experts);
   for (int t = 0; t < ids.count; ++t) {
     for (int slot = 0; slot < ids.dims; ++slot) {
       // Read once: a client that gave up on this request may be writing the next.
       const int32_t id = *static_cast<volatile int32_t*>(ids[t] + slot);
       if (id < 0) continue;
-      require(size_t(id) < queues.size(), "an expert id is out of range");
-      const auto& expert = found->second[id];
-      if (!expert) throw Unavailable("Expert " + std::to_string(id) + " is not held here.");
-      ++pairs;
-      if (queues[id].tokens.empty()) bytes += expert->bytes();
-      queues[id].expert = &*expert;
+      require(size_t(id) < experts, "an expert id is out of range");
       queues[id].tokens.push_back(t);
       queues[id].weights.push_back(weights[t][slot]);
     }
   }
-  serve(cpu, queues, activation_, hidden, out);
-  ++counters_.calls, counters_.pairs += pairs, counters_.bytes += bytes;
-  counters_.nanoseconds += (std::chrono::steady_clock::now() - began) / std::chrono::nanoseconds(1);
+  clear(cpu, hidden, out);
+  return queues;
 }
 
-void add_weighted(Cpu& cpu, Rows<float> results, std::span<const int32_t> rows,
-                  std::span<const int32_t> tokens, std::span<const float> weights,
-                  Rows<float> out) {
-  require(rows.size() == tokens.size() && rows.size() == weights.size() &&
-              results.dims == out.dims && out.dims % kPanelRows == 0,
-          "each row needs a token and a weight, and out's width");
-  for (size_t i = 0; i < rows.size(); ++i) {
-    require(rows[i] >= 0 && rows[i] < results.count && tokens[i] >= 0 && tokens[i] < out.count,
-            "a row or a token is out of range");
+size_t pairs_in(std::span<const Queue> queues) {
+  size_t pairs = 0;
+  for (const Queue& queue : queues) pairs += queue.tokens.size();
+  return pairs;
+}
+
+void serve(Cpu& cpu, std::span<const Queue> queues, Activation activation, Rows<float> x,
+           Rows<float> out, bool apart) {
+  std::vector<Group> groups;
+  for (const auto& [expert, results, tokens, weights] : queues) {
+    if (tokens.empty() || !expert || !expert->gate.rows) continue;
+    const int count = tokens.size(), size = group_size(count);
+    for (int first = 0; first < count; first += size) {
+      float* own = results ? results + size_t(first) * x.dims : nullptr;
+      groups.push_back(
+          {expert, &tokens[first], &weights[first], own, std::min(size, count - first)});
+    }
   }
+  const int wave_pairs = std::max(kWavePairs, kThreadPairs * cpu.threads.size());
+  for (auto first = groups.begin(), end = first; first != groups.end(); first = end) {
+    for (int pairs = 0; end != groups.end() && pairs < wave_pairs; ++end) pairs += end->count;
+    Wave(cpu, {first, end}, activation).add(x, out, apart);
+  }
+}
+
+void add_results(Cpu& cpu, std::span<const Queue> queues, Rows<float> out) {
   constexpr int step = 4 * kPanelRows;
-  cpu.threads.run_light(ceil_div(out.dims, step), rows.size() * step, [&](int task) {
-    for (size_t i = 0; i < rows.size(); ++i) {
-      for (int at = task * step; at < std::min(out.dims, (task + 1) * step); at += kPanelRows) {
-        float* target = out[tokens[i]] + at;
-        const auto* row = reinterpret_cast<const PanelRow*>(results[rows[i]] + at);
-        cpu.kernels.accumulate(row, &weights[i], 1, &target);
+  cpu.threads.run_light(ceil_div(out.dims, step), pairs_in(queues) * step, [&](int task) {
+    for (const auto& [expert, results, tokens, weights] : queues) {
+      for (size_t t = 0; t < tokens.size() && expert->gate.rows; ++t) {
+        for (int at = task * step; at < std::min(out.dims, (task + 1) * step); at += kPanelRows) {
+          float* target = out[tokens[t]] + at;
+          const auto* row = reinterpret_cast<const PanelRow*>(results + t * out.dims + at);
+          cpu.kernels.accumulate(row, &weights[t], 1, &target);
+        }
       }
     }
   });
@@ -289,6 +302,7 @@ void mlp(Cpu& cpu, const Expert& expert, Activation activation, Rows<float> x, R
   for (int t = 0; t < x.count; ++t) all[0].tokens.push_back(t);
   all[0].weights.assign(x.count, 1.f);
   all[0].expert = &expert;
+  clear(cpu, x, out);
   serve(cpu, all, activation, x, out, true);
 }
 

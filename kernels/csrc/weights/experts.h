@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -47,6 +48,8 @@ class Shard {
   // Of the calls that were answered.
   struct Counters {
     std::atomic<uint64_t> calls, pairs, nanoseconds, bytes;
+
+    void add(std::chrono::steady_clock::time_point began, uint64_t pairs, uint64_t bytes);
   };
 
   Shard(int width, Layers layers, Activation activation = {})
@@ -73,9 +76,27 @@ class Shard {
   mutable Counters counters_;
 };
 
-// out[tokens[i]] += weights[i] * results[rows[i]], in that order, rounded as a Shard rounds it.
-void add_weighted(Cpu& cpu, Rows<float> results, std::span<const int32_t> rows,
-                  std::span<const int32_t> tokens, std::span<const float> weights, Rows<float> out);
+// The tokens that chose one expert.
+struct Queue {
+  const Expert* expert;  // none while it is not to be served
+  float* results;        // if given, they wait there unweighted, a row for each token
+  std::vector<int32_t> tokens;
+  std::vector<float> weights;
+};
+
+// A queue for each of that many experts, until this thread's next call. Clears `out`.
+std::span<Queue> queue_up(Cpu& cpu, const Routed& inputs, size_t experts, int width,
+                          Rows<float> out);
+
+size_t pairs_in(std::span<const Queue> queues);
+
+// Adds each token's weighted results to `out`, in the queues' order. With `apart`, no two are added
+// to one row.
+void serve(Cpu& cpu, std::span<const Queue> queues, Activation activation, Rows<float> x,
+           Rows<float> out, bool apart = false);
+
+// Adds those that have waited, rounded as `serve` rounds.
+void add_results(Cpu& cpu, std::span<const Queue> queues, Rows<float> out);
 
 // out = down(activation(gate(x), up(x)))
 void mlp(Cpu& cpu, const Expert& expert, Activation activation, Rows<float> x, Rows<float> out);

@@ -2,8 +2,10 @@
 
 import os
 import time
+from contextlib import contextmanager
 
 import numpy as np
+import psutil
 
 CPUS = sorted(os.sched_getaffinity(0))[:2]
 
@@ -36,6 +38,22 @@ def assert_right(got, whole, asked):
 def assert_answers(experts, whole, tokens=3, seed=0):
     asked = request(whole.spec, tokens, seed)
     assert_right(answer(experts, asked), whole, asked)
+
+
+@contextmanager
+def unreadable(checkpoint):
+    """Meanwhile, the kernel refuses every read of its open files."""
+    paths = {str(file.resolve()) for file in checkpoint.files}
+    kept = {f.fd: os.dup(f.fd) for f in psutil.Process().open_files() if f.path in paths}
+    with open(os.devnull, "w") as broken:
+        for file in kept:
+            os.dup2(broken.fileno(), file)
+    try:
+        yield
+    finally:
+        for file, copy in kept.items():
+            os.dup2(copy, file)
+            os.close(copy)
 
 
 def eventually(holds):

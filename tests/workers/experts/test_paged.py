@@ -1,6 +1,5 @@
 """Experts that stay on the disk, against a shard that has them all in RAM."""
 
-import errno
 import gc
 import os
 import shutil
@@ -13,17 +12,18 @@ import pytest
 
 from moeray.kernels.cpu import ThreadPool
 from moeray.workers.checkpoints.open import open_checkpoint
-from moeray.workers.experts import disk, paged, pager, residency
+from moeray.workers.errors import ExpertsUnavailable
+from moeray.workers.experts import disk, paged, residency
 from moeray.workers.experts.in_process import InProcessExperts
 from moeray.workers.experts.loader import Loader
 from moeray.workers.experts.mailbox import MailboxExperts, MailboxServer
-from moeray.workers.experts.pager import Paging
 from moeray.workers.experts.parts import ShardSlice
+from moeray.workers.experts.residency import Paging
 from moeray.workers.load import load_model
 from moeray.workers.planning.plan import Plan
 from tests.support.oracle import random_tokens
 from tests.support.running import CAPACITY, logits
-from tests.workers.experts.calls import CPUS, answer, eventually, request
+from tests.workers.experts.calls import CPUS, answer, eventually, request, unreadable
 
 SOURCES = {
     "Q4_K": lambda models: models.gguf("v3", type="Q4_K", split=True),
@@ -37,11 +37,11 @@ SOURCES = {
 
 @pytest.fixture(autouse=True)
 def small_limits(monkeypatch):
-    """So that a matrix has several pieces, a call several waves, and reads wait for places."""
+    """So that a matrix has several pieces, a call several waves, and reads wait for buffers."""
     monkeypatch.setattr(disk, "PIECE_BYTES", 16 << 10)
     monkeypatch.setattr(paged, "WAVE_PAIRS", 40)
-    monkeypatch.setattr(pager, "SPARE_PLACES", 2)
-    monkeypatch.setattr(residency, "SAVING_SECONDS", 0)
+    monkeypatch.setattr(disk, "BUFFERS", 4)
+    monkeypatch.setattr(residency, "SAVING_SECONDS", 0.01)
 
 
 @pytest.fixture
@@ -107,8 +107,9 @@ def test_the_most_used_stay_and_a_stranger_does_not_push_them_out(copy):
 
 
 def test_the_next_start_loads_those_that_were_used(copy, tmp_path, caplog):
-    ask(shard_of(copy, 2, tmp_path), 6, 7)
+    ask(first := shard_of(copy, 2, tmp_path), 6, 7)
     eventually(lambda: [*tmp_path.glob("expert-uses/" + "?" * 64)])
+    del first
     [file] = tmp_path.glob("expert-uses/*")
     again = shard_of(copy, 2, tmp_path)
     file.write_bytes(b"damaged")
@@ -117,41 +118,60 @@ def test_the_next_start_loads_those_that_were_used(copy, tmp_path, caplog):
     assert "not taken up" in caplog.text
 
 
-def test_reads_overlap_each_other_and_the_experts_in_ram(copy, monkeypatch):
-    shard, computed, preadv = shard_of(copy, 2), threading.Event(), os.preadv
-    together, compute = threading.Barrier(3, computed.wait, 20), paged._native.gather
-    first = iter(range(3))
+def test_reads_overlap_each_other_and_the_experts_in_ram(models, monkeypatch):
+    shard, read = shard_of(open_checkpoint(SOURCES["FP8"](models))[0], 2), disk.Disk.read
+    _, _, ids, _ = asked = request(shard.spec, paged.WAVE_PAIRS + 1)
+    ids[:], out = -1, np.zeros_like(asked[1])
+    ids[:, 0], ids[-1, 0] = 1, 5
+    together, first = threading.Barrier(3, lambda: eventually(out[0].any), 60), iter(range(3))
 
-    def read(*arguments):
+    def held_up(*arguments):
         if next(first, None) is not None:
             together.wait()
-        return preadv(*arguments)
+        return read(*arguments)
 
-    monkeypatch.setattr(os, "preadv", read)
-    monkeypatch.setattr(paged._native, "gather", lambda *a: (compute(*a), computed.set()))
-    assert ask(shard, 1, 5) == 1
+    monkeypatch.setattr(disk.Disk, "read", held_up)
+    shard.native.compute(shard.threads, *asked, out)
+    assert out[-1].any() and shard.counters()["expert_misses"] == 1
 
 
-def test_a_failed_read_fails_its_call_and_spoils_no_later_one(copy, monkeypatch, caplog):
-    whole, shard, preadv = shard_of(copy), shard_of(copy, 3), os.preadv
+def test_a_read_that_fails_among_others_leaves_no_half_of_an_expert(models, monkeypatch):
+    checkpoint = open_checkpoint(SOURCES["FP8"](models))[0]
+    whole, shard, read = shard_of(checkpoint), shard_of(checkpoint, 3), disk.Disk.read
+    reads = iter(range(5))
+
+    def cut_short(self, direct, path, offset, size):
+        past_the_end = next(reads, None) is None
+        return read(self, direct, path, path.stat().st_size if past_the_end else offset, size)
+
+    with monkeypatch.context() as broken, pytest.raises(RuntimeError, match="only a part"):
+        broken.setattr(disk.Disk, "read", cut_short)
+        ask(shard, *[5, 6, 7] * 20)
+    assert_same(InProcessExperts(shard), whole, range(6))
+
+
+@pytest.mark.parametrize("source", ["Q4_K", "FP8"])
+def test_a_failed_read_fails_its_call_and_spoils_no_later_one(models, source, caplog):
+    checkpoint = open_checkpoint(SOURCES[source](models))[0]
+    whole, shard = shard_of(checkpoint), shard_of(checkpoint, 3)
     server = MailboxServer(shard, 1, 0)
     through_mailbox = MailboxExperts([server.address], 0, 0, ThreadPool(CPUS), True)
-    for experts, message in ((InProcessExperts(shard), "Input/output"), (through_mailbox, "disk")):
-        reads = iter(range(5))
-
-        def read(*arguments, reads=reads):
-            if next(reads, None) is None:
-                raise OSError(errno.EIO, os.strerror(errno.EIO))
-            return preadv(*arguments)
-
-        with monkeypatch.context() as broken, pytest.raises(RuntimeError, match=message):
-            broken.setattr(os, "preadv", read)
-            _, _, ids, _ = asked = request(copy.spec, 99)
+    for experts, message in ((InProcessExperts(shard), "be read: Bad"), (through_mailbox, "disk")):
+        with unreadable(checkpoint), pytest.raises(RuntimeError, match=message):
+            _, _, ids, _ = asked = request(checkpoint.spec, 99)
             ids[:] = np.where(ids < 5, -1, ids)  # some take the places of idle ones
             answer(experts, asked)
         assert_same(experts, whole, range(6))
     server.close()
-    assert f"{copy.files[0]} cannot be read" in caplog.text
+    assert any(f"{file} cannot be read" in caplog.text for file in checkpoint.files)
+
+
+def test_a_call_before_the_load_gets_no_zeros(copy):
+    shard = paged.open_shard(
+        Loader(ShardSlice(copy), ThreadPool(CPUS)), copy.spec.expert_layers, Paging(2)
+    )
+    with pytest.raises(ExpertsUnavailable):
+        ask(shard, 1)
 
 
 def test_a_file_that_is_written_over_is_not_computed_with(copy):
@@ -183,7 +203,7 @@ def test_callers_take_turns_and_wrong_ids_are_refused(copy):
 def test_its_memory_goes_with_it(copy):
     shard = shard_of(copy, 2)
     ask(shard, 5)
-    places = weakref.ref(shard._pager)
+    places = weakref.ref(shard._memory)
     del shard
     gc.collect()
     assert places() is None

@@ -1,0 +1,114 @@
+#include "paging/readers.h"
+
+#include <sys/resource.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <chrono>
+
+namespace moeray {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr auto kSpin = 5ms;  // waking a halted core takes as long as a small read
+
+// Since Linux 6.12, a thread that wakes waits for the running one's turn to end, unless it asks for
+// shorter turns itself. The disk would idle meanwhile. Older kernels ignore the request.
+void ask_for_short_turns() {
+  struct {
+    uint32_t size = 48, policy = sched_getscheduler(0);
+    uint64_t flags = 0;
+    int32_t nice = getpriority(PRIO_PROCESS, 0), priority = 0;
+    uint64_t nanoseconds = 100'000, deadline = 0, period = 0;
+  } attributes;
+  syscall(SYS_sched_setattr, 0, &attributes, 0);
+}
+
+}  // namespace
+
+Readers::Readers(int count, const std::vector<int>& cpus, Rows<uint8_t> buffers)
+    : buffers_(buffers), pieces_(buffers.count) {
+  require(count > 0 && buffers.count > 0, "there must be a reader and a buffer");
+  for (int i = buffers.count; i--;) free_.push_back(buffers[i]);
+  cpu_set_t own;
+  CPU_ZERO(&own);
+  for (int cpu : cpus) CPU_SET(cpu, &own);
+  while (count--) {
+    threads_.emplace_back([this, own] {
+      pthread_setname_np(pthread_self(), "moeray-disk");
+      sched_setaffinity(0, sizeof own, &own);
+      ask_for_short_turns();
+      work();
+    });
+  }
+}
+
+Readers::~Readers() {
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  wanted_.notify_all();
+  for (std::thread& thread : threads_) thread.join();
+}
+
+void Readers::work() {
+  std::unique_lock lock(mutex_);
+  while (wanted_.wait(lock, [this] { return stopping_ || can_begin(); }), !stopping_) {
+    const int index = begun_++;
+    Piece& own = piece(index);
+    own.buffer = free_.back(), free_.pop_back();
+    lock.unlock();
+    try {
+      own.bytes = read_(index, {own.buffer, buffer_bytes()});
+    } catch (...) {
+      own.error = std::current_exception();
+    }
+    lock.lock();
+    own.arrived = true;
+    arrived_.notify_one();
+  }
+}
+
+void Readers::release(Piece& piece) {
+  free_.push_back(piece.buffer);
+  piece.arrived = false, piece.error = nullptr;
+}
+
+Readers::Reading::Reading(Readers& readers, int count, Read read) : readers_(readers) {
+  {
+    const std::lock_guard lock(readers.mutex_);
+    readers.read_ = std::move(read), readers.begun_ = 0, readers.count_ = count;
+  }
+  for (int i = 0; i < std::min<int>(count, readers.threads_.size()); ++i)
+    readers.wanted_.notify_one();
+}
+
+Readers::Reading::~Reading() {
+  std::unique_lock lock(readers_.mutex_);
+  readers_.count_ = 0;
+  for (int index = std::max(taken_ - 1, 0); index < readers_.begun_; ++index) {
+    Piece& piece = readers_.piece(index);
+    readers_.arrived_.wait(lock, [&] { return piece.arrived.load(); });
+    readers_.release(piece);
+  }
+}
+
+const uint8_t* Readers::Reading::take() {
+  std::unique_lock lock(readers_.mutex_);
+  require(taken_ < readers_.count_, "every piece has been taken");
+  if (taken_) readers_.release(readers_.piece(taken_ - 1));
+  const bool more = readers_.can_begin();
+  lock.unlock();
+  if (more) readers_.wanted_.notify_one();
+  Piece& piece = readers_.piece(taken_++);
+  const auto until = std::chrono::steady_clock::now() + kSpin;
+  while (!piece.arrived && std::chrono::steady_clock::now() < until) std::this_thread::yield();
+  lock.lock();
+  readers_.arrived_.wait(lock, [&] { return piece.arrived.load(); });
+  if (piece.error) std::rethrow_exception(piece.error);
+  return piece.bytes;
+}
+
+}  // namespace moeray
