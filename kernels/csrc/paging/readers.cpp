@@ -1,8 +1,6 @@
 #include "paging/readers.h"
 
-#include <sys/resource.h>
-#include <sys/syscall.h>
-#include <unistd.h>
+#include <pthread.h>
 
 #include <chrono>
 
@@ -12,18 +10,6 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr auto kSpin = 5ms;  // waking a halted core takes as long as a small read
-
-// Since Linux 6.12, a thread that wakes waits for the running one's turn to end, unless it asks for
-// shorter turns itself. The disk would idle meanwhile. Older kernels ignore the request.
-void ask_for_short_turns() {
-  struct {
-    uint32_t size = 48, policy = sched_getscheduler(0);
-    uint64_t flags = 0;
-    int32_t nice = getpriority(PRIO_PROCESS, 0), priority = 0;
-    uint64_t nanoseconds = 100'000, deadline = 0, period = 0;
-  } attributes;
-  syscall(SYS_sched_setattr, 0, &attributes, 0);
-}
 
 }  // namespace
 
@@ -38,7 +24,6 @@ Readers::Readers(int count, const std::vector<int>& cpus, Rows<uint8_t> buffers)
     threads_.emplace_back([this, own] {
       pthread_setname_np(pthread_self(), "moeray-disk");
       sched_setaffinity(0, sizeof own, &own);
-      ask_for_short_turns();
       work();
     });
   }
