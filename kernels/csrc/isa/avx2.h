@@ -4,6 +4,18 @@
 
 #define MOERAY_WIDENS_BYTES
 
+// An entry for each lane, whose index is the first `T` of four bytes. That beats a gather on AMD's
+// cores, and Intel's without VNNI have had their gathers slowed by microcode.
+#define MOERAY_LOADS_ENTRIES
+
+template <class T>
+MOERAY_INLINE U load_each(const uint32_t* table, const T* indices) {
+  const auto at = [&](int lane) { return _mm256_set1_epi32(table[indices[lane * 4 / sizeof(T)]]); };
+  const auto two = [&](int lane) { return _mm256_blend_epi32(at(lane), at(lane + 1), 0xaa); };
+  const auto four = [&](int lane) { return _mm256_blend_epi32(two(lane), two(lane + 2), 0xcc); };
+  return U(_mm256_blend_epi32(four(0), four(4), 0xf0));
+}
+
 MOERAY_INLINE I dot2(I sum, I pairs, I others) {
   return pinned(_mm256_add_epi32(__m256i(sum), _mm256_madd_epi16(__m256i(pairs), __m256i(others))));
 }

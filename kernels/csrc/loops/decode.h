@@ -6,12 +6,20 @@ struct Packed {
   static constexpr Layout L = kFormats[Format].layout;
   static constexpr Arithmetic A = L.arithmetic();
   const uint8_t* stretch;
+  Codebook<Format> codebook;
 
-  MOERAY_INLINE void fill(const Packed& source, unsigned) { *this = source; }
+  MOERAY_INLINE explicit Packed(const uint8_t* stretch) : stretch(stretch) {
+    codebook.open(stretch);
+  }
 
   MOERAY_INLINE I values(unsigned chunk, int quad, int strip) const {
-    const I plain =
-        values_of<Format>(block(chunk) + 4 * kLanes * strip, chunk % (L.block / 32), quad);
+    const uint8_t* rows = block(chunk) + 4 * kLanes * strip;
+    I plain;
+    if constexpr (L.entries == Entries::kCodebook) {
+      plain = codebook_values<L>(codebook.entry(stretch, chunk, quad, strip), rows, chunk, quad);
+    } else {
+      plain = values_of<Format>(rows, chunk % (L.block / 32), quad);
+    }
     if (!L.shift) return plain;
     const U shifts = U(widen<uint16_t>(stretch + L.shifts_at() + 2 * kLanes * strip));
     const int group = chunk * (32 / L.group) + 4 * quad / L.group;
@@ -74,7 +82,7 @@ struct Staged {
   F minimums_[kStretch / A.group][kStrips];
 
   template <class Source>
-  MOERAY_INLINE void fill(const Source& source, unsigned chunks) {
+  MOERAY_INLINE Staged(const Source& source, unsigned chunks) {
     for (unsigned chunk = 0; chunk < chunks; ++chunk) {
       for (int strip = 0; strip < kStrips; ++strip) {
         typename D::Weights decoded[8];

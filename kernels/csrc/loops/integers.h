@@ -114,8 +114,13 @@ MOERAY_INLINE void for_each_tile(const uint8_t* panel, int columns, const std::b
   for (int first = 0; first < columns; first += kStretch, panel += bytes, x += tokens) {
     const unsigned chunks = L.block == kStretch ? 8 : smaller(columns - first, kStretch) / 32;
     ahead.aim(panel, distance);
-    Held held;
-    held.fill(Packed<Format>{panel}, chunks);
+    const Held held = [&] {
+      if constexpr (std::is_same_v<Held, Packed<Format>>) {
+        return Held(panel);
+      } else {
+        return Held(Packed<Format>(panel), chunks);
+      }
+    }();
     for (int t = 0; t < tokens; t += size) {
       with_constant<Most>(smaller(size, tokens - t), [&]<int Tokens>() {
         serve.template operator()<Tokens>(held, chunks, x + t, out + t, ahead);

@@ -60,15 +60,60 @@ struct Index {
   MOERAY_INLINE U own(U halves) const { return byte / 2 ? halves >> 16 : halves & 0xffff; }
 };
 
+// Looks up the codebook's entries for a block.
 template <int Format, Layout L = kFormats[Format].layout>
-MOERAY_INLINE U codebook_entry(const Index<L>& index) {
+struct Codebook {
+  MOERAY_INLINE void open(const uint8_t*) {}
+
+  MOERAY_INLINE U entry(const uint8_t* block, unsigned chunk, int quad, int strip) const {
+    const Index<L> index(block + 4 * kLanes * strip, chunk, quad);
 #ifdef MOERAY_PERMUTED_ENTRIES
-  if constexpr (constexpr int entries = 1 << L.index_bits; entries <= MOERAY_PERMUTED_ENTRIES) {
-    const U folded = index.own(look_up_halves<entries>(folded_codebooks[Format], index.both()));
-    return (folded | folded << L.fold_shift()) & (L.entry_columns == 4 ? 0x07070707 : 0x33333333);
-  }
+    if constexpr (constexpr int entries = 1 << L.index_bits; entries <= MOERAY_PERMUTED_ENTRIES) {
+      const U folded = index.own(look_up_halves<entries>(folded_codebooks[Format], index.both()));
+      return (folded | folded << L.fold_shift()) & (L.entry_columns == 4 ? 0x07070707 : 0x33333333);
+    }
 #endif
-  return U(gather(codebooks[Format], I(index.own(index.both()))));
+#ifdef MOERAY_LOADS_ENTRIES
+    return load_each(codebooks[Format], index.planes + index.quad * kVectorBytes + index.byte);
+#else
+    return U(gather(codebooks[Format], I(index.own(index.both()))));
+#endif
+  }
+};
+
+#ifdef MOERAY_LOADS_ENTRIES
+// Indices of more than a byte are first put together, so that each takes one load.
+template <int Format, Layout L>
+  requires(L.entries == Entries::kCodebook && L.index_bits > 8)
+struct Codebook<Format, L> {
+  static constexpr int kStep = L.entry_columns / 4;  // quads for each index
+  uint16_t indices[L.block / L.entry_columns / 4][2][kStrips][2 * kLanes];
+
+  MOERAY_INLINE void open(const uint8_t* block) {
+    MOERAY_UNROLL
+    for (unsigned four = 0; four < L.block / L.entry_columns / 4; ++four) {
+      for_each_sum<2, kStrips>([&](int odd, int strip) {
+        const int quad = (4 * four + odd) * kStep;
+        const Index<L> index(block + 4 * kLanes * strip, quad / 8, quad % 8);
+        store(indices[four][odd][strip], index.both());
+      });
+    }
+  }
+
+  MOERAY_INLINE U entry(const uint8_t*, unsigned chunk, int quad, int strip) const {
+    const int own = quad / kStep;
+    return load_each(codebooks[Format],
+                     indices[size_t{chunk} * 2 / kStep + own / 4][own % 2][strip] + own / 2 % 2);
+  }
+};
+#endif
+
+// `lookup` heeds only the low four bits of a byte, while its top bit is clear.
+template <Layout L>
+MOERAY_INLINE I codebook_values(U entry, const uint8_t* block, unsigned chunk, int quad) {
+  if (L.entry_columns == 8 && quad % 2) entry >>= 4;
+  if (L.high_bits) entry |= fields<1>(block + chunk * kVectorBytes, quad, 3);
+  return lookup(kTables[int(L.table)], I(entry));
 }
 
 template <Layout L>
@@ -99,21 +144,16 @@ MOERAY_INLINE I values_of(const uint8_t* block, unsigned chunk, int quad) {
   const uint8_t* table = kTables[int(L.table)];
   const uint8_t* low = block + chunk * L.bits() * kVectorBytes;
   const uint8_t* high = low + L.low_bits * kVectorBytes;
-  const bool later = L.entry_columns == 8 && quad % 2;  // of its entry's two
   if constexpr (L.entries == Entries::kPairs) {
     return pair_values(Index<L>(block, chunk, quad));
   } else if constexpr (L.entries == Entries::kTrellis) {
     const Index<L> index(block, chunk, quad);
     const U seeds = index.own(index.both());
+    const bool later = L.entry_columns == 8 && quad % 2;  // of its entry's two
     const I values = later ? trellis_values<5>(seeds) : trellis_values<1>(seeds);
     if (!L.high_bits) return values;
     // A value's top bit says that it is above the zero, about which negating mirrors it.
     return by_top_bits(U(values) ^ top_bits<1>(high, quad), I(-Bytes(values)), values);
-  } else if constexpr (L.entries == Entries::kCodebook) {
-    U codes = codebook_entry<Format>(Index<L>(block, chunk, quad));
-    if (L.entry_columns == 8) codes = codes >> later * 4 & 0x0f0f0f0f;
-    if (L.high_bits) codes |= fields<1>(high, quad, 3);
-    return lookup(table, I(codes));
   } else if constexpr (L.table != Table::kNone && L.bits() > 4) {
     return long_lookup<L.high_bits>(table, I(fields<4>(low, quad)), high, quad);
   } else {

@@ -16,7 +16,7 @@ struct Widened {
   F d[kStrips];
 
   template <class Source>
-  MOERAY_INLINE void fill(const Source& source, unsigned) {
+  MOERAY_INLINE Widened(const Source& source, unsigned) {
     for (unsigned chunk = 0; chunk < 8; ++chunk) {
       for (int strip = 0; strip < kStrips; ++strip) {
         I bytes[8], scales[32 / A.group];
