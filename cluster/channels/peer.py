@@ -7,6 +7,7 @@ whereas a plain function would block that loop, and Serve's health checks with i
 import asyncio
 import contextlib
 import dataclasses
+import math
 import threading
 import time
 from collections.abc import AsyncIterator, Iterator
@@ -21,6 +22,9 @@ from moeray.cluster.status import Status
 from moeray.workers.machine.memory import resident_bytes
 
 POLL_SECONDS = 0.5
+STARTING_SECONDS = 0.03  # between looks during a start, each of which adds to its length
+EAGER_SECONDS = 5  # for so long, a worker that is not there is taken to be starting
+PROGRESS_SECONDS = 0.2
 PROBE_SECONDS = 2
 HEARTBEAT_SECONDS = 2
 SILENT_SECONDS = 8  # without a heartbeat: the worker is frozen, or its host is cut off
@@ -65,11 +69,12 @@ class Peer:
         return self.receive(self.send(method, *args), timeout)
 
     def _follow(self) -> None:
+        eager_until = time.monotonic() + EAGER_SECONDS
         while not self._closed:
             try:
                 self._actor = self._find()
             except (RayError, Unreachable):
-                time.sleep(POLL_SECONDS)
+                time.sleep(STARTING_SECONDS if time.monotonic() < eager_until else POLL_SECONDS)
                 continue
             updates = _stream(self._actor, _watch_status)
             with contextlib.suppress(Unreachable):
@@ -143,9 +148,11 @@ async def _run_method(_: Any, method: str, *args: Any) -> AsyncIterator[Any]:
 
 async def _watch_status(_: Any) -> AsyncIterator[Status]:
     worker: Any = serve.get_replica_context().servable_object
-    last, beats, due = None, 0, 0.0
+    last, beats, sent = Status(), 0, -math.inf
     while beats < WATCH_BEATS:
-        if (status := worker.status()) != last or time.monotonic() > due:
-            last, beats, due = status, beats + 1, time.monotonic() + HEARTBEAT_SECONDS
+        status, waited = worker.status(), time.monotonic() - sent
+        pause = HEARTBEAT_SECONDS if status == last else PROGRESS_SECONDS
+        if status.state != last.state or waited > pause:
+            last, beats, sent = status, beats + 1, time.monotonic()
             yield dataclasses.replace(status, resident_bytes=resident_bytes())
-        await asyncio.sleep(POLL_SECONDS if last and last.ready else 0.1)
+        await asyncio.sleep(POLL_SECONDS if last.ready else STARTING_SECONDS)

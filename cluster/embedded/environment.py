@@ -31,6 +31,7 @@ UNDISTURBED = {
 # Whatever Ray does while idle, it does on the kernels' cores.
 QUIET = {
     "RAY_enable_metrics_collection": "0",
+    "RAY_enable_pipe_based_agent_to_parent_health_check": "1",  # agents wait on their input
     "RAY_enable_timeline": "0",
     "RAY_enable_worker_prestart": "0",
     "RAY_event_stats": "0",

@@ -17,7 +17,6 @@ from pathlib import Path
 
 import ray
 from ray import serve
-from ray._private.node import Node
 from ray.cluster_utils import Cluster
 from ray.serve._private import controller
 from ray.serve._private.constants import SERVE_CONTROLLER_NAME, SERVE_NAMESPACE
@@ -25,6 +24,7 @@ from ray.serve._private.constants import SERVE_CONTROLLER_NAME, SERVE_NAMESPACE
 from moeray.cluster.application import assemble
 from moeray.cluster.channels.peer import Unreachable, call_replica
 from moeray.cluster.embedded import fork_server
+from moeray.cluster.embedded.dashboard import leave_out_dashboard
 from moeray.cluster.embedded.process import ending
 
 APPLICATION = "moeray"
@@ -38,8 +38,7 @@ FAREWELL_SECONDS = 0.2  # for the router to tell clients why their replies end
 def start_ray(object_store_bytes: int) -> Cluster:
     """Only in a `private_environment`, and before any thread has started."""
     fork_server.start(str(Path.home() / "forks"))
-    # With the dashboard off, its process would still start, only to gather usage statistics.
-    Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign]
+    leave_out_dashboard()
     # Unlike `ray.init`, this can do without the autoscaler, the log monitor and a fixed port.
     cluster = Cluster(
         initialize_head=True,
@@ -51,7 +50,6 @@ def start_ray(object_store_bytes: int) -> Cluster:
             "include_dashboard": False,
             "include_log_monitor": False,
             "no_monitor": True,
-            "dashboard_agent_listen_port": 0,
             "setup_worker_path": fork_server.__file__,
         },
     )

@@ -45,7 +45,7 @@ def host(
     config: ServerConfig,
     ray: EmbeddedRay,
     ready: Callable[[str], Future[Any]],
-    shows_requests: bool = False,
+    public: bool = False,
 ) -> bool:
     """Give `ready` the URL once loaded. Serve until its future is done (True), or a signal."""
     assert config.settings.port is not None
@@ -57,7 +57,8 @@ def host(
     stop = Stop()
     try:
         show_log(ray.folder / WARNINGS)
-        if shows_requests:
+        if public:
+            print(f"Chat, and watch the cluster, at {url}/", flush=True)
             show_log(ray.folder / REQUESTS)
         ray.start(config)
         if not _show_loading(config, url, ray, stop):

@@ -20,4 +20,4 @@ def launch(settings: Settings) -> None:
             print(f"Serving {config.card.name} at {url}/v1", flush=True)
             return Future()
 
-        host(config, ray, announce, shows_requests=True)
+        host(config, ray, announce, public=True)
