@@ -4,6 +4,7 @@ import functools
 import mmap
 import os
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import gguf
 import numpy as np
@@ -74,6 +75,15 @@ class Matrix:
     panels: NDArray[np.uint8]  # [ceil(rows / PANEL_ROWS), bytes]; the rows added are zero
 
 
+class Packing(NamedTuple):
+    """The work of a `pack`."""
+
+    type: str
+    raw: NDArray[np.uint8]
+    first_column: int
+    matrix: Matrix
+
+
 def _panels_shape(format: str, rows: int, columns: int) -> tuple[int, int]:
     layout = FORMATS[format]
     return -(-rows // PANEL_ROWS), columns // layout.block * layout.block_bytes
@@ -129,11 +139,16 @@ def pack(
     scale and 128 values, and an NVFP4 block such a scale and two of GGUF's blocks. The other
     types are GGUF's. The rows are whole, though only some columns are taken.
     """
-    target = to or TYPES[type].format
-    install_codebook(target)
-    matrix = blank_matrix(target, len(raw), columns, memory)
-    _native.pack(threads, type, raw, first_column, matrix)
+    matrix = blank_matrix(to or TYPES[type].format, len(raw), columns, memory)
+    pack_all([Packing(type, raw, first_column, matrix)], threads)
     return matrix
+
+
+def pack_all(packings: list[Packing], threads: "_native.Device | None") -> None:
+    """As one job, since a small matrix has too few panels to keep the threads busy."""
+    for packing in packings:
+        install_codebook(packing.matrix.format)
+    _native.pack(threads, packings)
 
 
 def unpack(matrix: Matrix) -> NDArray[np.float32]:

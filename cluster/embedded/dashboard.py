@@ -2,15 +2,16 @@
 
 from typing import Any
 
-from ray import _raylet
 from ray._private import services
 from ray._private.node import Node
-
-AGENT_PORTS = (
-    _raylet.DASHBOARD_AGENT_LISTEN_PORT_NAME,
-    _raylet.METRICS_AGENT_PORT_NAME,
-    _raylet.METRICS_EXPORT_PORT_NAME,
+from ray._raylet import (  # type: ignore[attr-defined]
+    DASHBOARD_AGENT_LISTEN_PORT_NAME,
+    METRICS_AGENT_PORT_NAME,
+    METRICS_EXPORT_PORT_NAME,
+    persist_port,
 )
+
+AGENT_PORTS = DASHBOARD_AGENT_LISTEN_PORT_NAME, METRICS_AGENT_PORT_NAME, METRICS_EXPORT_PORT_NAME
 UNUSED = -1
 STAND_IN = "sh", "-c", "read _"  # the raylet needs an agent's process, and holds its input open
 
@@ -22,7 +23,7 @@ def leave_out_dashboard() -> None:
 
     def start_without_agent(node: Node, *arguments: Any, **options: Any) -> None:
         for name in AGENT_PORTS:  # which the raylet waits for
-            _raylet.persist_port(node.get_session_dir_path(), node.node_id, name, UNUSED)
+            persist_port(node.get_session_dir_path(), node.node_id, name, UNUSED)
         start_raylet(node, *arguments, **options)
 
     def command(component: str, *others: Any) -> list[str]:

@@ -31,7 +31,7 @@ from moeray.cluster.text import ChatTemplate, Tokenizer
 from moeray.cluster.text.abilities import shows_pictures
 from moeray.kernels.gpu.backend import Backend, choose_backend
 from moeray.kernels.gpu.toolchain import Architecture
-from moeray.workers.checkpoints.checkpoint import Checkpoint, is_routed
+from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.gguf_names import model_name
 from moeray.workers.checkpoints.hub import Fetch, fetch_whole, resolve
 from moeray.workers.checkpoints.hub_headers import hollow_copies
@@ -44,6 +44,7 @@ from moeray.workers.experts.shard import require_experts
 from moeray.workers.experts.slices import is_even
 from moeray.workers.machine.cards import Card
 from moeray.workers.machine.topology import Topology, discover
+from moeray.workers.planning.paging import stored_expert_bytes
 from moeray.workers.planning.plan import GB, Plan
 from moeray.workers.planning.planner import make_plan
 from moeray.workers.spec import ModelSpec
@@ -79,8 +80,7 @@ class ServerConfig:
     def bytes_to_load(self) -> dict[str, int]:
         """How much of the checkpoint each worker packs, for showing progress."""
         tensors = self.checkpoint.tensors
-        layers = tuple(f"blk.{layer}." for layer in self.host_layers)
-        routed = sum(t.nbytes for n, t in tensors.items() if is_routed(n) and n.startswith(layers))
+        routed = stored_expert_bytes(self.checkpoint, self.host_layers)
         total = sum(tensor.nbytes for tensor in tensors.values())
         resident = round(routed * (1 - self.plan.disk_share(self.checkpoint.spec)))
         experts = {member.name: resident // member.count for member in self.placement.of("expert")}

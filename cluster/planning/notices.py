@@ -12,7 +12,7 @@ from moeray.workers.checkpoints.trades import differences
 from moeray.workers.checkpoints.vocabulary import Vocabulary
 from moeray.workers.experts.slices import imbalance, is_even
 from moeray.workers.machine.topology import Topology
-from moeray.workers.planning.paging import stored_expert_bytes
+from moeray.workers.planning.paging import disk_seconds
 from moeray.workers.planning.plan import GB, Plan
 from moeray.workers.spec import ModelSpec, Routing
 
@@ -48,12 +48,12 @@ def model_notices(settings: Settings, spec: ModelSpec, vocabulary: Vocabulary) -
 def disk_notices(checkpoint: Checkpoint, plan: Plan) -> Iterator[str]:
     spec = checkpoint.spec
     if share := plan.disk_share(spec):
-        stored = share * stored_expert_bytes(checkpoint, plan.host_layers(spec))
-        seconds = stored * spec.routing.active / spec.routing.experts / plan.disk_rate
+        whole = disk_seconds(checkpoint, plan)
+        stored, seconds = whole * plan.disk_rate, whole * spec.routing.active / spec.routing.experts
         yield (
             f"{share:.0%} of the experts ({stored / GB:.1f} GB) are not in RAM. Reading them at "
             f"{plan.disk_rate / GB:.2g} GB/s takes up to {1000 * seconds:.0f} ms for each new "
-            f"token, and {stored / plan.disk_rate:.1f} s for each step of a prompt."
+            f"token, and {whole:.1f} s for each step of a prompt."
         )
 
 

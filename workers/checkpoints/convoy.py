@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
@@ -32,6 +32,18 @@ class Stretch:
     path: Path
     start: int
     stop: int
+
+
+def stretches(tensors: Iterable[StoredTensor]) -> list[Stretch]:
+    """Of tensors in the order of the files. Those within a page of each other share one."""
+    found: list[Stretch] = []
+    for tensor in tensors:
+        last, stop = found and found[-1], tensor.offset + tensor.extent
+        if last and last.path == tensor.path and tensor.offset - last.stop < 4096:
+            last.stop = max(last.stop, stop)
+        else:
+            found.append(Stretch(tensor.path, tensor.offset, stop))
+    return found
 
 
 class Reader:
@@ -70,13 +82,8 @@ class Convoy:
         ]
         if ROOMY * sum(stamp.size for stamp in checkpoint.stamps) < available_bytes():
             bulk.clear()
-        self._cached: deque[Stretch] = deque()
-        for tensor in sorted(bulk, key=lambda t: self.starts[t.path] + t.offset):
-            last, stop = self._cached and self._cached[-1], tensor.offset + tensor.extent
-            if last and last.path == tensor.path and tensor.offset - last.stop < 4096:
-                last.stop = max(last.stop, stop)
-            else:
-                self._cached.append(Stretch(tensor.path, tensor.offset, stop))
+        bulk.sort(key=lambda tensor: self.starts[tensor.path] + tensor.offset)
+        self._cached = deque(stretches(bulk))
 
     @property
     def position(self) -> int:

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cache
 from itertools import islice
 from typing import Any, TypeAlias
 
@@ -14,15 +15,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moeray.kernels.cpu import ThreadPool
-from moeray.workers.checkpoints.convoy import advise, drop_cached
+from moeray.kernels.matrix import Matrix, Packing, pack_all
+from moeray.workers.checkpoints.convoy import advise, drop_cached, stretches
 from moeray.workers.checkpoints.stored import StoredTensor
 from moeray.workers.checkpoints.weights import Progress
 from moeray.workers.experts.packed import BIAS_NAMES
-from moeray.workers.experts.parts import Part, ShardSlice
+from moeray.workers.experts.parts import Part, ShardSlice, placed
 
-READ_AHEAD = 8  # matrices that the disk fetches while earlier ones are packed
+BATCH_BYTES = 8 << 20
+READ_AHEAD = 8  # batches that the disk fetches while earlier ones are packed
 Expert: TypeAlias = list[Any]  # gate, up and down, and any biases
 Held: TypeAlias = dict[tuple[int, int], Expert]  # by layer and id
+Batch: TypeAlias = list[tuple[Part, Matrix]]
 
 
 @dataclass
@@ -40,24 +44,26 @@ class Loader:
     ) -> Held:
         """While the count of `calls` rises, packing takes at most half of the threads' time."""
         files = {path: at for at, path in enumerate(self.share.checkpoint.files)}
-        work = [
-            (key, at, *each)
-            for key, place in places.items()
-            for at, each in enumerate(self.share.placed(*key, place))
-        ]
-        work.sort(key=lambda each: (files[each[2].stored.path], each[2].stored.offset))
-        held: Held = {key: [None] * 3 for key in places}
-        raws = _read_ahead([part for _, _, part, _ in work])
-        for key, at, part, memory in work:
-            raw, before, began = next(raws), calls(), time.perf_counter()
-            held[key][at] = part.pack(raw, memory, self.threads)
-            del raw  # which unmaps it
+        held: Held = {}
+        work: Batch = []
+        for key, place in places.items():
+            parts = self.share.parts(*key)
+            held[key] = placed(parts, place)
+            work.extend(zip(parts, held[key], strict=True))
+        work.sort(key=lambda each: (files[each[0].stored.path], each[0].stored.offset))
+        batches = list(_batches(work))
+        read = _read_ahead(batches)
+        for batch in batches:
+            packings, before, began = next(read), calls(), time.perf_counter()
+            pack_all(packings, self.threads)
+            packings.clear()  # which unmaps them
             if calls() != before:
                 time.sleep(time.perf_counter() - began)
-            self.passed(part.stored)
-            self.nbytes += part.stored_bytes
+            for part, _ in batch:
+                self.passed(part.stored)
+            self.nbytes += (size := sum(part.stored_bytes for part, _ in batch))
             if self.progress:
-                self.progress(part.stored_bytes)
+                self.progress(size)
         return held
 
     def biases(
@@ -76,18 +82,32 @@ class Loader:
             yield (layer, expert), by_layer[layer][:, expert, own.start : own.stop].copy()
 
 
-def _read_ahead(parts: list[Part]) -> Iterator[NDArray[np.uint8]]:
+def _batches(work: Batch) -> Iterator[Batch]:
+    first = size = 0
+    for count, (part, _) in enumerate(work, 1):
+        size += part.stored.nbytes
+        if size >= BATCH_BYTES or count == len(work):
+            yield work[first:count]
+            first, size = count, 0
+
+
+def _read_ahead(batches: list[Batch]) -> Iterator[list[Packing]]:
     """Readers wait for the disk and join scales to codes, so the pinned threads only pack."""
-
-    def read(part: Part) -> NDArray[np.uint8]:
-        advise(part.stored.path, part.stored.offset, part.stored.extent, os.POSIX_FADV_WILLNEED)
-        raw = part.raw()
-        raw[:, :: mmap.PAGESIZE].max(initial=0)
-        return raw
-
     with ThreadPoolExecutor(READ_AHEAD, "load") as readers:
-        later = (readers.submit(read, part) for part in parts)
+        later = (readers.submit(_read, batch) for batch in batches)
         started = deque(islice(later, READ_AHEAD))
         while started:
             started.extend(islice(later, 1))
             yield started.popleft().result()
+
+
+def _read(batch: Batch) -> list[Packing]:
+    for run in stretches(part.stored for part, _ in batch):
+        advise(run.path, run.start, run.stop - run.start, os.POSIX_FADV_WILLNEED)
+    mapped = cache(lambda path: np.asarray(np.memmap(path, np.uint8, "r")))
+    packings = []
+    for part, matrix in batch:
+        raw = part.raw(lambda path, offset, size: mapped(path)[offset : offset + size])
+        raw[:, :: mmap.PAGESIZE].max(initial=0)
+        packings.append(Packing(part.stored.format, raw, part.first_column, matrix))
+    return packings

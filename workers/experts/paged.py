@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moeray.kernels import _native
-from moeray.kernels.matrix import PANEL_ROWS, TYPES, allocate, blank_matrix, install_codebook
+from moeray.kernels.matrix import PANEL_ROWS, TYPES, allocate, install_codebook
 from moeray.workers.errors import Unreadable
 from moeray.workers.experts.disk import DISK_BYTES, Disk
 from moeray.workers.experts.loader import Expert, Loader
 from moeray.workers.experts.mailbox import RELAY_TOKENS
-from moeray.workers.experts.parts import Part
+from moeray.workers.experts.parts import Part, placed
 from moeray.workers.experts.residency import HALF_LIFE_TOKENS, Paging, Uses
 from moeray.workers.experts.shard import COUNTERS, ExpertShard
 
@@ -99,11 +99,7 @@ class PagedShard:
         return {**counted, "expert_loaded_bytes": self._loader.nbytes}
 
     def _at(self, address: int, layer: int, id: int) -> Expert:
-        place, matrices = self._memory[address - self._memory.ctypes.data :], []
-        for part in self._parts[layer, id]:
-            memory, place = place[: part.nbytes], place[part.nbytes :]
-            matrices.append(blank_matrix(part.format, part.stored.rows, part.columns, memory))
-        return matrices
+        return placed(self._parts[layer, id], self._memory[address - self._memory.ctypes.data :])
 
 
 def _row_bytes(part: Part) -> int:

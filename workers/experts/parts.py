@@ -1,16 +1,15 @@
 """What one worker holds of an expert's stored matrices."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from moeray.kernels.cpu import ThreadPool
-from moeray.kernels.matrix import TYPES, Matrix, pack, packed_bytes
+from moeray.kernels.matrix import TYPES, Matrix, blank_matrix, packed_bytes
 from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.quantize import Quantize, packed_format
-from moeray.workers.checkpoints.stored import StoredTensor
+from moeray.workers.checkpoints.stored import Read, StoredTensor
 from moeray.workers.experts.packed import PART_NAMES
 from moeray.workers.experts.slices import expert_slice
 from moeray.workers.spec import ModelSpec
@@ -38,19 +37,20 @@ class Part:
     def stored_bytes(self) -> int:
         return self.stored.nbytes * self.columns // self.stored.columns
 
-    def raw(self) -> NDArray[np.uint8]:
+    def raw(self, read: Read) -> NDArray[np.uint8]:
         """Its whole rows."""
         if not self.stored.rows:
             return np.empty((0, TYPES[self.stored.format].row_bytes(self.columns)), np.uint8)
-        return self.stored.raw()
+        return self.stored.read_by(read).raw()
 
-    def pack(
-        self, raw: NDArray[np.uint8], memory: NDArray[np.uint8], threads: ThreadPool | None = None
-    ) -> Matrix:
-        type, first = self.stored.format, self.first_column
-        return pack(
-            type, raw, self.columns, threads, first_column=first, to=self.format, memory=memory
-        )
+
+def placed(parts: list[Part], place: NDArray[np.uint8]) -> list[Matrix]:
+    """An expert's matrices, one after another."""
+    matrices = []
+    for part in parts:
+        memory, place = place[: (size := part.nbytes)], place[size:]
+        matrices.append(blank_matrix(part.format, part.stored.rows, part.columns, memory))
+    return matrices
 
 
 @dataclass(frozen=True)
@@ -77,14 +77,6 @@ class ShardSlice:
         views = [(each.row_range(own.start, own.stop), 0, each.columns) for each in cut]
         views.append((down, own.start, len(own)))
         return [Part(*view, packed_format(view[0], self.quantize)) for view in views]
-
-    def placed(
-        self, layer: int, expert: int, place: NDArray[np.uint8]
-    ) -> Iterator[tuple[Part, NDArray[np.uint8]]]:
-        """Each part with its memory."""
-        for part in self.parts(layer, expert):
-            yield part, place[: (size := part.nbytes)]
-            place = place[size:]
 
     def sizes(self, layer: int, experts: Iterable[int] | None = None) -> list[int]:
         """Packed, of each of `experts`, or of all."""

@@ -1,11 +1,12 @@
 """How many experts to leave on the disk, when they do not all fit in RAM."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from math import ceil
 
 from moeray.workers.checkpoints.checkpoint import Checkpoint, is_routed, split_name
 from moeray.workers.planning.choice import Choice
-from moeray.workers.planning.plan import GB
+from moeray.workers.planning.plan import GB, Plan
 from moeray.workers.planning.sizes import Sizes, largest
 
 TOKEN_SECONDS = 1.0  # of reading, beyond which it is of no use
@@ -13,9 +14,18 @@ CONTEXT_SHARE = 1 / 16  # of the experts' places, which a longer context may tak
 FILLED_SHARE = 0.98  # of the memory, since other programs come and go
 
 
-def stored_expert_bytes(checkpoint: Checkpoint, layers: range) -> int:
+def stored_expert_bytes(checkpoint: Checkpoint, layers: Collection[int]) -> int:
     routed = ((name, tensor) for name, tensor in checkpoint.tensors.items() if is_routed(name))
     return sum(tensor.nbytes for name, tensor in routed if split_name(name)[0] in layers)
+
+
+def disk_seconds(checkpoint: Checkpoint, plan: Plan) -> float:
+    """For reading all the experts that are not in RAM."""
+    spec = checkpoint.spec
+    share = plan.disk_share(spec)
+    return (
+        share and share * stored_expert_bytes(checkpoint, plan.host_layers(spec)) / plan.disk_rate
+    )
 
 
 class DiskLimit:
@@ -25,8 +35,8 @@ class DiskLimit:
         """`lean` fits, and has no expert in RAM."""
         self._sizes, self._lean, self.rate = sizes, lean, rate
         self._experts, active = sizes.spec.routing.experts, sizes.spec.routing.active
-        stored = stored_expert_bytes(checkpoint, sizes.plan(lean).host_layers(sizes.spec))
-        self._token_seconds = stored * active / self._experts / rate  # with all on the disk
+        all_on_disk = replace(sizes.plan(lean), disk_rate=rate)
+        self._token_seconds = disk_seconds(checkpoint, all_on_disk) * active / self._experts
         self.fewest = max(0, ceil(self._experts * (1 - TOKEN_SECONDS / self._token_seconds)))
         self.most = _most_resident(sizes, lean, sizes.available) or 0
 

@@ -13,7 +13,7 @@ from moeray.workers.planning.cards import kept_bytes
 from moeray.workers.planning.costs import AssumedCosts, Costs
 from moeray.workers.planning.demands import Demands
 from moeray.workers.planning.division import CardCosts, ExpertCosts, divide, even_work
-from moeray.workers.planning.paging import stored_expert_bytes
+from moeray.workers.planning.paging import disk_seconds
 from moeray.workers.planning.plan import Plan
 
 # docs/full-size.md has the measurements.
@@ -68,10 +68,7 @@ class Rates:
         self._assumed = AssumedCosts(self._needs, speeds.memory, speeds.cpu)
         self._costs = costs or self._assumed
         self._workers = len(plan.expert_bytes) if plan.crossing_bytes else 0
-        self._disk_seconds = 0.0  # for all that is not in RAM
-        if share := plan.disk_share(self._spec):
-            stored = stored_expert_bytes(checkpoint, plan.host_layers(self._spec))
-            self._disk_seconds = share * stored / plan.disk_rate
+        self._disk_seconds = disk_seconds(checkpoint, plan)
         self._imbalance = imbalance(checkpoint, max(self._workers, 1))
 
     def decode(self, depth: int) -> Rate:

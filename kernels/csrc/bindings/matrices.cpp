@@ -65,15 +65,20 @@ void set_codebook(nb::handle format, nb::object array) {
                          [shift](uint32_t entry) -> uint16_t { return entry | entry >> shift; });
 }
 
-// Without a device, on the calling thread.
-void pack(Device* device, const std::string& name, nb::object raw, int first, nb::object target) {
-  const int index = type_named(name);
+struct Packing {
+  Rows<uint8_t> source;
+  int first_column, columns;
+  Packer pack_panel;
+  Rows<uint8_t> panels;
+};
+
+// From (type, stored rows, first column, matrix).
+Packing packing_of(nb::handle fields) {
+  const int index = type_named(nb::cast<std::string>(fields[0])), first = nb::cast<int>(fields[2]);
   require(index >= 0, "there is no reader for this type");
   const Type& type = kTypes[index];
-  const auto source = rows_of<const uint8_t>(raw).view;
-  const Matrix matrix = matrix_of(target).view;
-  const auto panels = rows_of<uint8_t>(target.attr("panels")).view;
-  const Packer pack_panel = packer(index, matrix.format);
+  const auto source = rows_of<const uint8_t>(fields[1]).view;
+  const Matrix matrix = matrix_of(fields[3]).view;
   const int block = type.layout().block, bytes = source.dims - type.row_scale_bytes;
   require(source.count == matrix.rows && first >= 0 && first % block == 0 &&
               bytes % type.block_bytes == 0 &&
@@ -82,17 +87,37 @@ void pack(Device* device, const std::string& name, nb::object raw, int first, nb
   require(type.interleaved_rows == 1 || source.count == 0 ||
               (source.count % type.interleaved_rows == 0 && source.stride == source.dims),
           "interleaved rows must come together");
-  const auto task = [&](int panel) {
-    const int row = panel * kPanelRows, count = std::min(kPanelRows, matrix.rows - row);
-    pack_panel({source[row], count, source.dims, source.stride}, first, matrix.columns,
-               panels[panel]);
-  };
-  if (device) {
-    const std::function<void()> work = [&] { device->threads.run(matrix.panels(), task); };
-    return device->run({&work, 1});
+  return {source, first, matrix.columns, packer(index, matrix.format),
+          rows_of<uint8_t>(fields[3].attr("panels")).view};
+}
+
+// Without a device, on the calling thread.
+void pack(Device* device, nb::list all) {
+  constexpr uintptr_t kHugePage = 2 << 20;
+  std::vector<Packing> packings;
+  std::vector<std::pair<int, int>> panels;
+  std::vector<uint8_t*> pages;
+  for (nb::handle fields : all) {
+    const Rows<uint8_t> own = packings.emplace_back(packing_of(fields)).panels;
+    for (int panel = 0; panel < own.count; ++panel) panels.emplace_back(packings.size() - 1, panel);
+    const uintptr_t end = uintptr_t(own.data) + size_t(own.count) * own.dims;
+    for (auto at = uintptr_t(own.data); at < end; at += kHugePage - at % kHugePage)
+      pages.push_back(reinterpret_cast<uint8_t*>(at));
   }
+  const auto task = [&](int index) {
+    const auto& [source, first, columns, pack_panel, out] = packings[panels[index].first];
+    const int panel = panels[index].second, row = panel * kPanelRows;
+    pack_panel({source[row], std::min(kPanelRows, source.count - row), source.dims, source.stride},
+               first, columns, out[panel]);
+  };
+  const std::function<void()> work = [&] {
+    // Threads that met in a new page would each have the kernel clear one, and all but one in vain.
+    device->threads.run(pages.size(), [&](int page) { *pages[page] = 0; });
+    device->threads.run(panels.size(), task);
+  };
+  if (device) return device->run({&work, 1});
   const nb::gil_scoped_release released;
-  for (int panel = 0; panel < matrix.panels(); ++panel) task(panel);
+  for (size_t index = 0; index < panels.size(); ++index) task(index);
 }
 
 void unpack(nb::object packed, nb::object floats) {
@@ -145,7 +170,7 @@ void bind_matrices(nb::module_& m) {
   m.attr("FORMATS") = formats;
   m.attr("TYPES") = types;
   m.def("set_codebook", set_codebook);
-  m.def("pack", pack, nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg());
+  m.def("pack", pack, nb::arg().none(), nb::arg());
   m.def("unpack", unpack);
 }
 

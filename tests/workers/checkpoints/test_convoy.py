@@ -52,6 +52,7 @@ def test_readers_that_start_apart_read_each_byte_once(models, gguf, tmp_path, mo
     monkeypatch.setattr(convoy, "FOLIO_BYTES", PAGE)
     monkeypatch.setattr(convoy, "WAIT_SECONDS", 0.001)
     monkeypatch.setattr(fingerprint, "PIECE_BYTES", LEAD // 4)
+    monkeypatch.setattr(loader, "BATCH_BYTES", PAGE)
     for module in (convoy, loader):
         monkeypatch.setattr(module, "advise", cache.advise)
     processes = []
