@@ -1,4 +1,4 @@
-"""Seconds from a server's command to its first token, with the model on disk and not in memory.
+"""Seconds from a server's command to its first token, with the model on disk or in the page cache.
 
 python -m benchmarks.loading MODEL.gguf --peer "llama-server -rtr -c 8192"
 
@@ -48,12 +48,16 @@ def main() -> None:
         drop_from_page_cache([args.model])
         print(f"a plain read, cold: {read(args.model):.1f} s", flush=True)
         ours.append(str(args.model))
-        runs = {"moeray, first start": ours, "moeray": ours}  # the first hashes the weights too
+        drop_from_page_cache([args.model])  # a first start hashes the weights too
+        print(f"moeray, first start, cold: {first_token(ours):.1f} s", flush=True)
+        runs = {"moeray": ours}
         if args.peer:
             runs["peer"] = [*args.peer, "-m", str(args.model)]
         for name, command in runs.items():
             drop_from_page_cache([args.model])
             print(f"{name}, cold: {first_token(command):.1f} s", flush=True)
+            read(args.model)
+            print(f"{name}, cached: {first_token(command):.1f} s", flush=True)
 
 
 if __name__ == "__main__":

@@ -3,9 +3,11 @@
     python -m benchmarks.paging v3-slice.gguf --memory 9GB
 
 The bound is the longer of two times: that of the same work with every expert in RAM, and that of
-reading the same bytes at the disk's best rate. The machine should be otherwise idle.
+reading the same bytes from the disk. A virtual disk's rate swings, so it is sampled just before
+and after each work, and the bound is given for the median sample and for the best.
 """
 
+import statistics
 import sys
 from pathlib import Path
 
@@ -22,6 +24,7 @@ from tests.e2e.server import COMMAND
 
 WORKLOADS = PREFILL, decode(1)
 REPEATS = 2  # after a warm-up
+SAMPLES = 6
 
 
 def counted(url: str) -> list[float]:
@@ -38,19 +41,21 @@ def main() -> None:
     command = [*COMMAND, "serve", model, "--speculate", "off", "--cache-size", "0"]
     with launched(command) as url:
         in_ram = [Depth(Client(url), 0).measure(each, REPEATS).best for each in WORKLOADS]
-    rate = max(disk_rate(checkpoint) for _ in range(3))
-    print(f"The disk reads {rate / 1e9:.2f} GB/s.\n")
-    print("| Work | Tokens/s | In RAM | Disk's bound | Of the bound | Hits |\n" + "|---" * 6 + "|")
+    print("| Work | Tokens/s | In RAM | Disk, GB/s | Of the bound | Hits |\n" + "|---" * 6 + "|")
     with peak_memory("of all processes"), launched([*command, *flags]) as url:
         for work, whole in zip(WORKLOADS, in_ram, strict=True):
-            before = counted(url)
+            before, rates = counted(url), [disk_rate(checkpoint) for _ in range(SAMPLES)]
             best = Depth(Client(url), 0).measure(work, REPEATS).best
+            rates += [disk_rate(checkpoint) for _ in range(SAMPLES)]
             hits, misses, size = (
                 now - then for now, then in zip(counted(url), before, strict=True)
             )
-            disk = (1 + REPEATS) * max(work.prompt_tokens, work.new_tokens) * rate / size
-            shares = f"{best / min(whole, disk):.0%} | {hits / (hits + misses):.0%}"
-            print(f"| {work.name} | {best:.1f} | {whole:.1f} | {disk:.1f} | {shares} |", flush=True)
+            tokens = (1 + REPEATS) * max(work.prompt_tokens, work.new_tokens)
+            both = statistics.median(rates), max(rates)
+            disk = ", ".join(f"{rate / 1e9:.1f}" for rate in both)
+            shares = ", ".join(f"{best / min(whole, tokens * rate / size):.0%}" for rate in both)
+            cells = f"{best:.1f} | {whole:.1f} | {disk} | {shares} | {hits / (hits + misses):.0%}"
+            print(f"| {work.name} | {cells} |", flush=True)
 
 
 if __name__ == "__main__":
