@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from PIL import Image, ImageDraw
 
+from moeray.workers.checkpoints.hub import resolve
 from tests.cluster.api.clients import CLIENTS, Chat
 from tests.cluster.api.images.files import part, saved
 from tests.cluster.scripted import anthropic_client
@@ -17,12 +18,12 @@ from tests.support.models import SMOLVLM
 pytestmark = pytest.mark.slow
 
 QUESTION = "What word is written here?"
+FLAGS = "--image-max-tokens", 64, "--temperature", 0, "--max-tokens", 12  # one tile, of 17
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    flags = "--image-max-tokens", 64, "--temperature", 0, "--max-tokens", 12  # one tile, of 17
-    with Server(SMOLVLM, tmp_path_factory.mktemp("smolvlm"), *flags) as server:
+    with Server(SMOLVLM, tmp_path_factory.mktemp("smolvlm"), *FLAGS) as server:
         server.name, server.anthropic = NAME, anthropic_client(server.url, KEY)
         yield server.ready()
 
@@ -44,6 +45,18 @@ def asking(server, api, data):
 )
 def test_it_reads_a_word_through_each_api(server, api, word, kind):
     assert word in asking(server, api, saved(sign(word), kind)).ask(12).text.upper()
+
+
+def test_and_from_llama_cpps_files(llama_cpp, tmp_path):
+    folder, flags = resolve(SMOLVLM), ("--outtype", "q8_0")
+    model = llama_cpp.convert(folder, tmp_path / "SmolVLM-256M-Instruct-Q8_0.gguf", *flags)
+    llama_cpp.convert(
+        folder, tmp_path / "mmproj-SmolVLM-256M-Instruct-Q8_0.gguf", "--mmproj", *flags
+    )
+    (home := tmp_path / "home").mkdir()
+    with Server(model, home, *FLAGS) as server:
+        server.name = NAME
+        assert "CANDLE" in asking(server.ready(), Chat, saved(sign("CANDLE"))).ask(12).text.upper()
 
 
 def test_and_through_moeray_chat(server, tmp_path):

@@ -3,6 +3,7 @@
 TRITON_INTERPRET=0 python -m tests.gpu.offline starts [MODEL ...]
 TRITON_INTERPRET=0 python -m tests.gpu.offline formats [FORMAT ...]
 TRITON_INTERPRET=0 python -m tests.gpu.offline q8 [ARCHITECTURE]
+TRITON_INTERPRET=0 python -m tests.gpu.offline tower
 """
 
 import gc
@@ -98,6 +99,21 @@ def formats(*names):
     return [(str(launch), launch.shared_bytes([86])) for launch in launches.values()]
 
 
+def tower():
+    """The shared memory of a vision tower's own kernels, assembled at the published sizes."""
+    ops = CudaOps(CPU, 8 << 20, graph_tokens=0, flashinfer=False)
+    with recording() as launches:
+        for heads, dims in (16, 96), (12, 64):
+            x, cache = ops.zeros((1024, heads, dims)), ops.zeros((16, 64, 2 * heads * dims))
+            ops.attend_all(x, cache.bfloat16(), 1024, 0.1, x)
+        for exact in False, True:
+            ops.gelu(ops.zeros((1024, 4320)), exact)
+    return [
+        (str(launch), {card: launch.compiled(card).metadata.shared for card in CARDS})
+        for launch in launches.values()
+    ]
+
+
 def _step(kv_dtype, tokens, heads, dims, row, group=1):
     """Operations, queries, a cache, a batch and chosen positions."""
     ops = CudaOps(CPU, 8 << 20, graph_tokens=0, flashinfer=False)
@@ -161,5 +177,5 @@ def q8(card="89"):
 
 
 if __name__ == "__main__":
-    part = {"starts": starts, "formats": formats, "q8": q8}[sys.argv[1]]
+    part = {"starts": starts, "formats": formats, "q8": q8, "tower": tower}[sys.argv[1]]
     print(json.dumps(part(*sys.argv[2:])))

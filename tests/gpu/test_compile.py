@@ -58,6 +58,11 @@ def test_every_format_fits_with_any_operand_and_tile():
     assert len(launches) >= 2 * len(FORMATS)
 
 
+def test_a_vision_towers_kernels_fit_every_card():
+    launches = offline("tower")
+    assert len(launches) == 4 and not overflowing(launches)
+
+
 def test_q8_rows_cost_at_most_half_as_much_again_and_nothing_spills():
     readers = offline("q8")
     ratios = {name: both["q8"]["cost"] / both["bf16"]["cost"] for name, both in readers.items()}

@@ -63,9 +63,3 @@ def scratch_bytes(spec: VisionSpec) -> int:
 def patch_operations(spec: VisionSpec, patches: int) -> int:
     """For one of that many patches, in one layer."""
     return 4 * spec.hidden * (2 * spec.hidden + spec.inner + patches)
-
-
-def operations(spec: VisionSpec, tokens: int) -> int:
-    """Of the layers, for a tile of that many tokens. The rest is a few percent."""
-    patches = tokens * spec.merge**2
-    return spec.layers * patches * patch_operations(spec, patches)

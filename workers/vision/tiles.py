@@ -88,8 +88,8 @@ def most_tile_tokens(spec: VisionSpec) -> int:
 def _sizes(spec: VisionSpec, size: Size) -> tuple[Size, Size]:
     """What a picture is scaled to, and then its size in whole tokens or tiles."""
     scaled, whole = _own_sizes(spec, size)
-    most, side = spec.most_tokens, spec.token_side
-    if most and math.prod(whole) > most * side**2:
+    most, side = most_tile_tokens(spec), spec.token_side
+    if not isinstance(spec.sizing, Cut) and math.prod(whole) > most * side**2:
         columns = min(max(math.isqrt(most * size[0] // size[1]), 1), most)
         rows = min(max(round(columns * size[1] / size[0]), 1), most // columns)
         scaled = whole = columns * side, rows * side

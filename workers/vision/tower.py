@@ -28,8 +28,8 @@ class Tower:
         self._weights: dict[str, Weights] = {}
         self._memory = Arena().take if ops.on_host else allocate
 
-    def load(self) -> Iterator[int]:
-        """Yields 0 after each matrix. If it is closed early, the next call goes on from there."""
+    def load(self) -> Iterator[None]:
+        """Yields after each matrix. If it is closed early, the next call goes on from there."""
         for name, tensor in self._stored.tensors.items():
             if name in self._weights or name == "patch_embd.1":
                 continue
@@ -44,16 +44,16 @@ class Tower:
             else:
                 self._weights[name] = self._place(tensor.format, tensor.raw(), tensor.columns)
             if tensor.rows > 1:
-                yield 0
+                yield
 
-    def encode(self, pixels: bytes, width: int, height: int) -> Generator[int, None, Embeddings]:
-        """Returns [tokens, hidden]. After each short piece of work, it yields its operations."""
+    def encode(self, pixels: bytes, width: int, height: int) -> Generator[None, None, Embeddings]:
+        """Returns [tokens, hidden]. It yields after each short piece of work."""
         yield from self.load()
         patches = Patches(self.spec, pixels, width, height)
         work = _Encoding(self.spec, self._ops, self._weights, patches, self._piece(len(patches)))
-        for operations in work.run():
+        for _ in work.run():
             self._ops.read(work.residual[0, :1])  # or a GPU's queue would hold up other steps
-            yield operations
+            yield
         return work.embeddings
 
     def _piece(self, patches: int) -> int:
@@ -100,24 +100,21 @@ class _Encoding:
         ops.write(np.arange(count, dtype=np.int32), self._positions)
         self.embeddings = np.empty((count // spec.merge**2, spec.out_dims), np.float32)
 
-    def run(self) -> Iterator[int]:
-        spec = self._spec
-        storing = 4 * spec.hidden**2
-        rest = patch_operations(spec, len(self._patches)) - storing
+    def run(self) -> Iterator[None]:
         for piece in self._pieces:
             self._embed(piece)
-            yield 0
-        for layer in (f"blk.{index}." for index in range(spec.layers)):
+            yield
+        for layer in (f"blk.{index}." for index in range(self._spec.layers)):
             for piece in self._pieces:
                 self._store(layer, piece)
-                yield storing * (piece.stop - piece.start)
+                yield
             for piece in self._pieces:
                 self._attend(layer, piece)
                 self._feed_forward(layer, piece)
-                yield rest * (piece.stop - piece.start)
+                yield
         for piece in self._pieces:
             self._merge(piece)
-            yield 0
+            yield
 
     def _embed(self, piece: slice) -> None:
         ops, x = self._ops, self.residual[piece]

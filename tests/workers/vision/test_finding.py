@@ -39,6 +39,7 @@ qwen3.5_27b_q4_k_m.gguf mmproj_Qwen3.5-27B_f16.gguf
 model.gguf mmproj.gguf
 Kimi-K2.6-Q4_X.gguf none mmproj-Kimi-K2.5-F16.gguf mmproj-Kimi-K2-F16.gguf
 Kimi-K2.6-Q4_X.gguf none mmproj-F16.gguf Kimi-K2.5-Q4_X.gguf
+K2.6-Q4_X/Kimi-K2.6-Q4_X.gguf none mmproj-F16.gguf K2.5-Q4_X/Kimi-K2.5-Q4_X.gguf
 Q4_X/Kimi-K2.6-Q4_X.gguf none mmproj-F16.gguf Kimi-K2.5-Q4_X.gguf
 Q4_X/Kimi-K2.6-Q4_X.gguf none Q4_X/mmproj-F16.gguf Q4_X/Kimi-K2.5-Q4_X.gguf
 kimi/Kimi-K2.6-Q4_X.gguf none mmproj-F16.gguf other/mmproj-F16.gguf
@@ -103,9 +104,8 @@ def _drop(part):
     return lambda tensors: [tensors.pop(name) for name in list(tensors) if part in name]
 
 
-def _retype(tensors):
-    name = "model.visual.pos_embed.weight"
-    tensors[name] = tensors[name].to(torch.float64)
+def _retype(type, name="model.visual.blocks.0.attn.proj.weight"):
+    return lambda tensors: tensors.update({name: tensors[name].to(type)})
 
 
 @pytest.mark.parametrize(
@@ -113,7 +113,8 @@ def _retype(tensors):
     [
         (lambda folder: edit_tensors(folder, _drop("visual")), "saved without its vision tower"),
         (lambda folder: edit_tensors(folder, _drop("merger.norm")), "lacks the tensor post_ln"),
-        (lambda folder: edit_tensors(folder, _retype), "has type F64"),
+        (lambda folder: edit_tensors(folder, _retype(torch.float64)), "has type F64"),
+        (lambda folder: edit_tensors(folder, _retype(torch.float8_e4m3fn)), "the type F8_E4M3"),
         (lambda folder: (folder / "preprocessor_config.json").write_text("{"), "not valid JSON"),
         (
             lambda folder: edit_json(folder / "preprocessor_config.json", image_std=[1, 0, 1]),

@@ -11,7 +11,7 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_res
 
 from moeray.workers.checkpoints.towers.kinds import KINDS
 from moeray.workers.errors import UserError
-from moeray.workers.spec import Cut
+from moeray.workers.spec import Cut, Rounded
 from moeray.workers.vision.tiles import capped, layout, most_tile_tokens, tiles
 from tests.support.vision import kimi_resize, picture
 
@@ -78,6 +78,11 @@ def test_no_picture_passes_a_cap_or_the_planned_size(spec, most):
             assert 0 < sum(counts) <= most, size
             largest = max(largest, *counts)
     assert 0.9 < largest / most_tile_tokens(spec) <= 1
+
+
+def test_nor_where_the_bounds_of_its_area_meet():
+    spec = replace(QWEN, sizing=Rounded(512**2, 512**2))
+    assert layout(spec, 300, 200)[1][0] <= most_tile_tokens(spec) == 256
 
 
 def test_a_capped_picture_keeps_its_shape():

@@ -91,8 +91,18 @@ def test_pieces_are_bounded_and_do_not_change_an_invariant_result(models, tower_
     whole = embeddings(tower_of(folder, invariant=True), image)
     monkeypatch.setattr("moeray.workers.vision.tower.THREAD_OPERATIONS", 2e8)
     tower = tower_of(folder, CPUS[:1], invariant=True)
-    pieces = list(tower.encode(image.tobytes(), *image.size))
-    assert max(pieces) <= 2e8 and sum(pieces) == sizes.operations(tower.spec, len(whole))
+    list(tower.load())
+    attend, rows = tower._ops.attend_all, [0]
+
+    def counted(queries, *others):
+        rows[-1] += len(queries)
+        attend(queries, *others)
+
+    tower._ops.attend_all = counted
+    for _ in tower.encode(image.tobytes(), *image.size):
+        rows.append(0)
+    assert sum(rows) == 960 * tower.spec.layers
+    assert 1e8 < max(rows) * sizes.patch_operations(tower.spec, 960) <= 2e8
     assert np.array_equal(embeddings(tower, image), whole)
 
 
@@ -102,8 +112,8 @@ def test_encodings_may_interleave_or_be_given_up(models, tower_of):
     abandoned, first, second = (tower.encode(i.tobytes(), *i.size) for i in (images[1], *images))
     list(islice(abandoned, 3))  # within the load
     abandoned.close()
-    while next(first) == 0:
-        pass
+    list(tower.load())
+    list(islice(first, 3))
     assert np.array_equal(finished(second), alone[1])
     assert np.array_equal(finished(first), alone[0])
 

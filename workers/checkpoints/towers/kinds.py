@@ -39,6 +39,7 @@ class TowerKind:
         own.require("hidden_act", "gelu_pytorch_tanh")
         for step in ("do_resize", "do_rescale", "do_normalize"):
             processor.require(step, True)
+        processor.require("rescale_factor", 1 / 255)
         sizes = {
             field: next((own.positive(k) for k in keys if k in own), getattr(self.published, field))
             for field, (keys, _) in _SIZES.items()

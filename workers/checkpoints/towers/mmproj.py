@@ -27,15 +27,16 @@ def is_mmproj(file: Path) -> bool:
 def candidates(model: Path, files: Collection[Path]) -> list[Path]:
     """Those of `files` whose names make them this model's, the best first.
 
-    One that names no model counts only in a folder that has no other model.
+    One that names no model counts only where no other model would take it too.
     """
     own = _words(model)
 
     def fits(file: Path) -> bool:
         if words := _words(file):
             return own[: len(words)] == words
-        others = first_shards(other for other in files if other.parent == file.parent)
-        return all(_words(other) == own for other in others)
+        depth = 1 if file.parent == model.parent else 2
+        near = (other for other in files if file.parent in other.parents[:depth])
+        return all(_words(other) == own for other in first_shards(near))
 
     def rank(file: Path) -> tuple[int, int, int, Path]:
         best = [*(type in file.name.lower() for type in _BEST_TYPES), True].index(True)

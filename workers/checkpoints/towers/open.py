@@ -70,7 +70,8 @@ def _with_tower(checkpoint: Checkpoint, folder: Path, find: Callable[[], Found])
 
 
 def _find_mmproj(model: Path, kind: TowerKind, hidden: int) -> Found:
-    files = [file for folder in mmproj.around(model) for file in folder.glob("*.gguf")]
+    folders = mmproj.around(model)
+    files = [*folders[-1].glob("*.gguf"), *(folders[-1].glob("*/*.gguf") if folders[1:] else ())]
     errors = []
     for file in mmproj.candidates(model, files):
         try:
@@ -79,7 +80,8 @@ def _find_mmproj(model: Path, kind: TowerKind, hidden: int) -> Found:
             errors.append(error)
     if errors:
         raise errors[0]
-    if others := ", ".join(sorted(file.name for file in files if mmproj.is_mmproj(file))):
+    seen = (file.name for file in files if file.parent in folders and mmproj.is_mmproj(file))
+    if others := ", ".join(sorted(seen)):
         raise UserError(
             f"Nothing shows that any of these is the vision tower of {model.name}: {others}. "
             f"Name the right one mmproj-{model_name(model)}.gguf, and restart the server."

@@ -1,4 +1,4 @@
-"""A tower's tensors. Each but the positions may have a `.bias`.
+"""A tower's tensors. Each has a `.bias`, but for the positions and a lone mm.out.
 
 patch_embd (and patch_embd.1, for a second frame), position_embd
 blk.L.  ln1, attn_q, attn_k, attn_v, attn_out, ln2, ffn_up, ffn_down
@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from moeray.kernels.matrix import TYPES
 from moeray.workers.checkpoints.files import unsupported
 from moeray.workers.checkpoints.shapes import Unclaimed, require_whole_files, split_joined
 from moeray.workers.checkpoints.stored import StoredTensor
@@ -53,6 +54,9 @@ def checked_tower(
     require_whole_files(saved.values())
     names = _NAMES | _FROM_ZERO if any(".norm0." in name for name in saved) else _NAMES
     found = {_usual_name(n, names): t for n, t in saved.items() if not _FOR_VIDEO.search(n)}
+    for tensor in found.values():
+        if tensor.format not in TYPES:
+            raise unsupported(tensor.path, f"the type {tensor.format} in its vision tower")
     left = Unclaimed(source, found)
     spec = replace(spec, grid=max(math.isqrt(left.rows_of("position_embd")), 1))
     _require_runnable(source, spec)
