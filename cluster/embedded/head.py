@@ -10,6 +10,7 @@ import gc
 import pickle
 import select
 import shutil
+import socket
 import sys
 import threading
 import time
@@ -39,6 +40,10 @@ def start_ray(object_store_bytes: int) -> Cluster:
     """Only in a `private_environment`, and before any thread has started."""
     fork_server.start(str(Path.home() / "forks"))
     leave_out_dashboard()
+    # Told the port, the raylet does not wait for its runtime agent. This keeps it free meanwhile.
+    reserved = socket.socket()
+    reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reserved.bind(("127.0.0.1", 0))
     # Unlike `ray.init`, this can do without the autoscaler, the log monitor and a fixed port.
     cluster = Cluster(
         initialize_head=True,
@@ -50,9 +55,11 @@ def start_ray(object_store_bytes: int) -> Cluster:
             "include_dashboard": False,
             "include_log_monitor": False,
             "no_monitor": True,
+            "runtime_env_agent_port": reserved.getsockname()[1],
             "setup_worker_path": fork_server.__file__,
         },
     )
+    reserved.detach()  # the agent may not have bound it yet
     ray.init(address=cluster.address, log_to_driver=False)
     return cluster
 

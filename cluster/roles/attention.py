@@ -78,6 +78,8 @@ class AttentionWorker(Worker):
         held = (HeldGpu(at, c.tensor_bytes + c.draft_bytes, c.gpu_bytes) for at, c in cards)
         self.update(gpus=tuple(held))
         folder = settings.cache_dir if caches else None
+        # It takes up to a second, so not after the wait for the experts.
+        samplers = samplers_for(self._vocabulary, self._checkpoint.spec.vocab_size)
         model = load_model(
             self._checkpoint, self._plan, threads, workers, gpus, self.count_loaded, loader, folder
         )
@@ -94,7 +96,7 @@ class AttentionWorker(Worker):
             link.emit,
             store=store,
             seed=self._seed,
-            samplers=samplers_for(self._vocabulary, model.spec.vocab_size),
+            samplers=samplers,
             context_shift=settings.context_shift,
             reconnect=workers.reconnect if workers else None,
             refresh=workers.refresh if workers else None,
