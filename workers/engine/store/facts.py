@@ -48,7 +48,7 @@ def image_facts(spec: ModelSpec) -> Facts:
     """The sizing is left out, since an image's digest covers what that made of it."""
     assert spec.vision
     facts = dataclasses.asdict(spec.vision)
-    del facts["sizing"]
+    del facts["sizing"], facts["most_tokens"]
     sections = {rope.sections for mixer in spec.mixers for rope in mixer.ropes()}
     return facts | {"sections": sorted(sections)}
 

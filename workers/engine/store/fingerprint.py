@@ -74,9 +74,10 @@ def start_key_seed(
 def tower_identity(checkpoint: Checkpoint, cache_dir: Path) -> bytes:
     """What decides the values of images alone, and so is no part of the seed."""
     assert checkpoint.tower
+    checkpoint.tower.require_unchanged()
     others = [path for path in checkpoint.tower.stamps if path not in checkpoint.files]
     digests = [file_digest(path, cache_dir / MEMOS) for path in others]
-    checkpoint.tower.require_unchanged()
+    checkpoint.tower.require_unchanged()  # or it was hashed while it changed
     facts = {"weights": digests, "spec": image_facts(checkpoint.spec), "numerics": TOWER_VERSION}
     return _digest(facts)
 

@@ -15,6 +15,7 @@ from moeray.workers.checkpoints.stamp import Stamp
 from moeray.workers.engine.keys import page_key, root_key, snapshot_key, stored_key
 from moeray.workers.engine.store import fingerprint
 from moeray.workers.engine.store.facts import model_facts
+from moeray.workers.errors import UserError
 from moeray.workers.models.step import Capacity
 from moeray.workers.vision.tiles import capped
 from tests.support.families import FAMILIES, HYBRIDS, STATEFUL
@@ -158,10 +159,18 @@ def test_a_towers_identity_covers_its_own_file_and_settings_but_not_its_sizing(m
         changed = replace(checkpoint, tower=tower, spec=replace(spec, **changes))
         return fingerprint.tower_identity(changed, weights.parent / "cache")
 
-    first, attends = identity(), spec.mixers[-1]
-    assert first.hex()[:32] == "b8efcc74293eb1d3760b1708c1bb19c7"  # as on users' disks
+    first, attends = identity(), next(mixer for mixer in spec.mixers if mixer.ropes())
+    assert first.hex()[:32] == "40997bd4d75cca83c1cae37d6af380b9"  # as on users' disks
     assert identity(vision=capped(vision, 20)) == first
     turned = replace(attends, rope=replace(attends.rope, sections=(12, 10, 10)))
     others = [identity(vision=replace(vision, mean=(0, 0, 0))), identity(mixers=(turned,))]
     weights.write_bytes(bytes(99_999) + b"\1")
     assert len({first, *others, identity()}) == 4
+
+
+def test_a_tower_whose_file_is_gone_says_so(models, weights):
+    checkpoint = open_checkpoint(models.folder("qwen3.5-vision"))[0]
+    tower = replace(checkpoint.tower, stamps={weights: Stamp.of(weights)})
+    weights.unlink()
+    with pytest.raises(UserError, match="has changed since the server started"):
+        fingerprint.tower_identity(replace(checkpoint, tower=tower), weights.parent / "cache")
