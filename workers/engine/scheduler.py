@@ -103,12 +103,13 @@ class Scheduler:
             self.paused.append(first := Batch(chunks, pauses=True))
         return first or (Batch(streams) if streams else None)
 
-    def leads(self, job: Job) -> bool:
-        """Whether the next turn is that of a job's images. They rank as its prompt does."""
+    def tower_leads(self) -> bool:
+        """Whether the next turn is the tower's. It ranks as the first prompt that waits for it."""
         others = [other for other in self.running if not (other.waits or other.cancelled)]
         if self._owed_seconds > 0 and any(other.remaining == 1 for other in others):
             return False
-        return all(job.work_left <= other.work_left for other in others if other.remaining > 1)
+        least = min(job.work_left for job in self.running if job.awaits_images)
+        return all(least <= other.work_left for other in others if other.remaining > 1)
 
     def measure(self, batch: Batch | None, seconds: float) -> None:
         """A batch, or else the tower, has had a turn of that length."""

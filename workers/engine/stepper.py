@@ -103,7 +103,7 @@ class Stepper:
             self._shift(job)
         self._admit()
         need = self._encoder.review() if self._encoder else None
-        batch = None if need and scheduler.leads(need.job) else scheduler.plan()
+        batch = None if need and scheduler.tower_leads() else scheduler.plan()
         self._last_seconds = RESTORE_SECONDS
         if not batch:
             return self._encode(self._encoder, need) if self._encoder else []

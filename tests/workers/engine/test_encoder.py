@@ -235,6 +235,19 @@ def test_a_shorter_prompt_passes_an_encoding_and_a_longer_one_waits():
     viewer.run().check(request)
 
 
+def test_a_short_prompt_behind_an_encoding_does_not_wait_for_a_longer_text():
+    viewer = Viewer(pieces=50)
+    viewer.add(long := request_with("long", (b"cat", 300), prompt_of(900)))
+    while viewer.tower.done < 5:
+        viewer.step()
+    viewer.add(request_of("text", prompt_of(900, 1), 1))
+    viewer.add(short := request_with("short", [1], (b"dog", 20)))
+    while not viewer.tokens("short"):
+        viewer.step()
+    assert viewer.model.computed == 21
+    viewer.run().check(long, short)
+
+
 def test_a_cancel_stops_an_encoding_and_a_twin_starts_it_again():
     viewer = Viewer(pieces=50)
     job = viewer.add(request := request_with("a", [1], (b"cat", 30)))
