@@ -14,7 +14,6 @@ from huggingface_hub.constants import HF_HUB_CACHE
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils.tqdm import tqdm
 
-from moeray.workers.checkpoints.gguf_model import open_gguf
 from moeray.workers.checkpoints.gguf_names import first_shards, model_name, shards
 from moeray.workers.checkpoints.hub_errors import asking_hub
 from moeray.workers.checkpoints.hub_headers import hollow_copies, name_and_revision
@@ -50,7 +49,8 @@ def fetch_whole(repo: str, names: Sequence[str]) -> Path:
     """`repo` may end in `@revision`, here and below."""
     if names[0].endswith(".gguf"):
         with hollow_copies() as fetch:
-            open_gguf(fetch(repo, names) / names[-1])
+            checkpoint, _ = open_checkpoint(fetch(repo, names) / names[-1])
+        names = [name for name in names if checkpoint.tower or not mmproj.is_mmproj(Path(name))]
     _require_disk(repo, names)
     name, revision = name_and_revision(repo)
     # File by file, since a mirror may list a newer commit than the one whose files it has.

@@ -271,6 +271,13 @@ def test_a_gguf_comes_with_one_tower_unless_images_are_off(hub, models, tmp_path
     assert [file.name for file in checkpoint.tower.stamps] == ["mmproj-F16.gguf"]
 
 
+def test_a_tower_that_the_model_cannot_use_is_not_downloaded(hub, models, tmp_path):
+    tower = write_mmproj(tmp_path / "tower.gguf", models.reference(NAME)).read_bytes()
+    hub.files = {"v3-F16.gguf": models.gguf("v3").read_bytes(), "mmproj-F16.gguf": tower}
+    hub.resolve(REPO)
+    assert [file.name for file in hub.home.rglob("*-F16.gguf")] == ["v3-F16.gguf"]
+
+
 def test_safetensors_come_with_their_processors_settings(hub, models):
     hub.publish(source := models.folder(NAME))
     found = open_checkpoint(hub.resolve(REPO))[0].spec.vision
