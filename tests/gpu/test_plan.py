@@ -1,12 +1,15 @@
 import re
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 
 from benchmarks import make_model
 from moeray.kernels.ops import PAGE_TOKENS
+from moeray.workers.checkpoints.checkpoint import StoredTower
 from moeray.workers.checkpoints.open import open_checkpoint
+from moeray.workers.checkpoints.towers.kinds import KINDS
 from moeray.workers.errors import UserError
 from moeray.workers.planning.plan import GB, RING_SLOTS
 from moeray.workers.planning.planner import make_plan
@@ -97,6 +100,26 @@ def test_a_card_of_12_gb_leaves_as_few_layers_as_it_can_to_the_cpu(v3, context):
     assert plan.kv_bytes + card.pool_bytes == plan.capacity.pages * PAGE_TOKENS * 61 * 576 * 2
     fewer = make_plan(v3, [13 * GB], max_context=least, available=RAM)
     assert 0 < plan.cpu_layers - fewer.cpu_layers < 6
+
+
+@pytest.mark.parametrize(("size", "context"), [(12, None), (12, CONTEXT), (16, None), (24, None)])
+def test_a_tower_of_kimis_sizes_gets_its_place_on_a_full_card(v3, size, context):
+    [kimi] = (kind.published for kind in KINDS if kind.projector == "kimik25")
+    layer = [(kimi.hidden, kimi.hidden)] * 4 + [(kimi.inner, kimi.hidden)] * 2
+    shapes = {f"blk.{at}.{n}": shape for at in range(kimi.layers) for n, shape in enumerate(layer)}
+    shapes |= {"mm.up": (4608, 4608), "mm.out": (7168, 4608), "position_embd": (4096, 1152)}
+    tensors = {
+        name: replace(v3.tensors["output"], format="BF16", rows=rows, columns=columns)
+        for name, (rows, columns) in shapes.items()
+    }
+    spec = replace(v3.spec, vision=replace(kimi, out_dims=7168))
+    plan, blind = (
+        make_plan(each, [size * GB], max_context=context, available=RAM)
+        for each in (replace(v3, spec=spec, tower=StoredTower(tensors, {})), v3)
+    )
+    assert fits(plan) and 0 < plan.cards[0].tower_bytes < 0.45 * GB
+    assert plan.capacity.context >= blind.capacity.context - 7168
+    assert plan.capacity.long_step_tokens == blind.capacity.long_step_tokens
 
 
 def test_only_a_card_that_holds_every_expert_goes_without_long_steps(v3):

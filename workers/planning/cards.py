@@ -24,7 +24,7 @@ from moeray.workers.planning.plan import (
     kept_buffers,
 )
 from moeray.workers.spec import ModelSpec
-from moeray.workers.vision.sizes import scratch_bytes, weight_bytes, working_bytes
+from moeray.workers.vision.sizes import device_bytes, scratch_bytes
 
 RING_SLOT_BYTES = 64 << 20
 
@@ -41,7 +41,7 @@ class CardSizes:
         self._streams = streams
         self._draft = CardSizes(draft, gpu_bytes[:1]) if draft else None
         self._checkpoint, self._spec, self._gpu_bytes = checkpoint, checkpoint.spec, gpu_bytes
-        self._tower_bytes = tower_bytes(checkpoint)
+        self._tower_bytes = device_bytes(checkpoint)
         self.weights = cache(self._weights_by_layer)
         self._packed = cache(self._packed_by_layer)
         self._scratch_bytes = cache(self._most_scratch)
@@ -160,12 +160,6 @@ class CardSizes:
         widest = max(t.columns for t in tensors.values() if t.rows > 1)  # a product's input
         mixing = max(mixer.gpu_scratch_bytes(step, spec.max_context) for mixer in spec.mixers)
         return max(2 * (step + 1) * max(feeding, widest), mixing)
-
-
-def tower_bytes(checkpoint: Checkpoint) -> int:
-    """On the device where it runs, while it encodes the largest image."""
-    vision = checkpoint.spec.vision
-    return weight_bytes(checkpoint) + working_bytes(vision) if vision else 0
 
 
 def kept_bytes(spec: ModelSpec) -> int:

@@ -48,7 +48,7 @@ class CardPlan:
     packed: dict[int, PackedExpert]  # by layer
     places: dict[int, int]  # how many experts of each layer are on the GPU, if any
     draft: "CardPlan | None" = None  # a draft model, whole, beside these layers
-    tower_bytes: int = 0  # its weights and working memory, if it runs here
+    tower_bytes: int = 0  # its buffers and one layer's weights, if it runs here
 
     @property
     def resident_expert_bytes(self) -> int:

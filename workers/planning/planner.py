@@ -49,7 +49,7 @@ def make_plan(
 ) -> Plan:
     """Memory goes to slots and the context, then to steps, then to more KV and hot experts.
 
-    A tower gets a card's memory after the steps. If too little is left, it runs on the CPU.
+    A tower gets a card's memory before those, unless that alone would send layers to the CPU.
 
     `gpu_bytes` is what each of one worker's cards offers. `hot_experts` is per layer. Without
     `max_context`, the context is the model's limit, or as much of it as fits. Without
@@ -113,7 +113,8 @@ def make_plan(
         on_cards = sizes.fits_on_cards(replace(choice, tokens=tolerable))
         if cpu_layers is not None or gpu_layers or hot_experts or on_cards:
             return choice
-        fewer = (replace(choice, tokens=useful, step=CPU_STEPS[0], cpu_layers=at) for at in firsts)
+        wanted = replace(choice, tokens=useful, step=CPU_STEPS[0], tower="card")
+        fewer = (replace(wanted, cpu_layers=at) for at in firsts)
         return next(filter(sizes.fits, fewer), choice)
 
     whole, choice, limit = choice, divided(choice), None
@@ -125,6 +126,8 @@ def make_plan(
             why = refusal(sizes, choice, max_context, kv_tokens)
             raise UserError(f"{why} {limit.excuse()}") if limit else why
         choice = limit.with_room()
+    if gpu_bytes and sizes.fits_on_cards(replace(choice, tokens=tolerable, tower="card")):
+        choice = replace(choice, tower="card")
     if gpu_bytes and not given:
         choice = replace(choice, tokens=max(tokens, sizes.most_tokens(choice, useful)))
     if spec.has_sequence_state:
@@ -140,8 +143,6 @@ def make_plan(
             choice = replace(choice, tokens=max(choice.tokens, longest))
         context = max_context or min(choice.tokens, spec.max_context)
         choice = _with_steps(sizes, choice, context, steps, long_steps)
-        if gpu_bytes and sizes.fits(on_card := replace(choice, tower="card")):
-            choice = on_card
         if kv_tokens is None:
             choice = replace(choice, tokens=_pool_pages(sizes, choice, context) * PAGE_TOKENS)
         plan = sizes.plan(filled(sizes, choice) if limit else choice)

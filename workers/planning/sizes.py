@@ -17,9 +17,10 @@ from moeray.workers.models.mtp import mtp_bytes
 from moeray.workers.models.pages import mtp_hidden_bytes, page_bytes, paged_bytes
 from moeray.workers.models.slots import slot_bytes
 from moeray.workers.models.step import Capacity
-from moeray.workers.planning.cards import CardSizes, kept_bytes, tower_bytes
+from moeray.workers.planning.cards import CardSizes, kept_bytes
 from moeray.workers.planning.choice import Choice
 from moeray.workers.planning.plan import BRIDGE_BYTES, GB, RING_SLOTS, Plan
+from moeray.workers.vision.sizes import device_bytes, weight_bytes
 from moeray.workers.vision.tiles import most_tile_tokens
 
 TORCH_BYTES = 2 * GB  # on the host
@@ -42,7 +43,8 @@ class Sizes:
         self.spec, self.available = checkpoint.spec, available
         self._checkpoint, self._draft, self._expert_workers = checkpoint, draft, expert_workers
         self._cards = CardSizes(checkpoint, gpu_bytes, draft, streams=expert_workers is not None)
-        self._tower_bytes = tower_bytes(checkpoint)
+        self._tower_weights = weight_bytes(checkpoint).total()
+        self._tower_bytes = device_bytes(checkpoint)
         self._shards = cache(self._slices_of_layer)
         self._weights = cache(self._cpu_weights)
 
@@ -113,13 +115,13 @@ class Sizes:
         return sum(sizes), max(sizes)
 
     def _image_bytes(self, choice: Choice, capacity: Capacity) -> int:
-        """The embeddings that are held, and the largest image on its way to join them."""
+        """The tower, the embeddings that are held, and the largest image on its way to them."""
         if not ((vision := self.spec.vision) and choice.tower):
             return 0
         most = most_tile_tokens(vision)
         held = 2 * vision.out_dims * held_tokens(most, capacity.longest_step, capacity.context)
         passing = most * (4 * vision.out_dims + PIXEL_COPIES * 3 * vision.token_side**2)
-        return held + passing + self._tower_bytes * (choice.tower == "cpu")
+        return held + passing + self._tower_weights + self._tower_bytes * (choice.tower == "cpu")
 
     def _beside_cards(self, plan: Plan) -> tuple[int, int]:
         """What an attention worker takes of the host: once, and for each page."""

@@ -1,8 +1,10 @@
 """What a tower costs, for the plan."""
 
+from collections import Counter
+
 from moeray.kernels.matrix import PANEL_ROWS, TYPES, packed_bytes
 from moeray.kernels.ops import PAGE_TOKENS, pages_for
-from moeray.workers.checkpoints.checkpoint import Checkpoint
+from moeray.workers.checkpoints.checkpoint import Checkpoint, split_name
 from moeray.workers.spec import VisionSpec
 from moeray.workers.vision.tiles import most_tile_tokens
 
@@ -33,18 +35,27 @@ def piece_widths(spec: VisionSpec) -> dict[str, int]:
     }
 
 
-def weight_bytes(checkpoint: Checkpoint) -> int:
+def weight_bytes(checkpoint: Checkpoint) -> Counter[int | None]:
+    """By layer. Those before and after the layers go together."""
+    sizes: Counter[int | None] = Counter()
     if not (checkpoint.tower and (spec := checkpoint.spec.vision)):
-        return 0
-    total = packed_bytes("F32", spec.hidden, padded(3 * spec.patch**2))
+        return sizes
+    sizes[None] = packed_bytes("F32", spec.hidden, padded(3 * spec.patch**2))
     for name, tensor in checkpoint.tower.tensors.items():
         if name in ("patch_embd", "patch_embd.1"):
             continue
         if tensor.rows == 1 or name == "position_embd":
-            total += 4 * tensor.rows * tensor.columns
+            size = 4 * tensor.rows * tensor.columns
         else:
-            total += packed_bytes(TYPES[tensor.format].format, tensor.rows, padded(tensor.columns))
-    return total
+            size = packed_bytes(TYPES[tensor.format].format, tensor.rows, padded(tensor.columns))
+        sizes[split_name(name)[0]] += size
+    return sizes
+
+
+def device_bytes(checkpoint: Checkpoint) -> int:
+    """Where it runs, while it encodes the largest tile: its buffers, and one layer's weights."""
+    spec = checkpoint.spec.vision
+    return working_bytes(spec) + max(weight_bytes(checkpoint).values()) if spec else 0
 
 
 def working_bytes(spec: VisionSpec) -> int:

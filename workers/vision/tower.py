@@ -1,13 +1,14 @@
 """The vision transformer, on either device."""
 
 from collections.abc import Generator, Iterator
+from functools import cache, partial
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from moeray.kernels.cpu import ThreadPool
-from moeray.kernels.matrix import TYPES, Arena, allocate, pack, packed_bytes
+from moeray.kernels.matrix import TYPES, Arena, Matrix, pack, packed_bytes
 from moeray.kernels.ops import PAGE_TOKENS, Batch, Ops, Tensor, Weights, pages_for
 from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.spec import VisionSpec
@@ -15,18 +16,19 @@ from moeray.workers.vision.patches import Patches
 from moeray.workers.vision.sizes import PIECE_PATCHES, padded, patch_operations, piece_widths
 
 Embeddings: TypeAlias = NDArray[np.float32]
+OnHost: TypeAlias = dict[str, Matrix | NDArray[np.float32]]
 THREAD_OPERATIONS = 3e9  # in a piece, for each thread: some 40 ms of AVX2
 
 
 class Tower:
-    """It reads no weight until it is first used."""
+    """It reads no weight until it is first used, and then keeps them all in the host's memory."""
 
     def __init__(self, checkpoint: Checkpoint, ops: Ops, threads: ThreadPool) -> None:
         assert checkpoint.spec.vision and checkpoint.tower
         self.spec, self._stored = checkpoint.spec.vision, checkpoint.tower
         self._ops, self._threads = ops, threads
-        self._weights: dict[str, Weights] = {}
-        self._memory = Arena().take if ops.on_host else allocate
+        self._weights: OnHost = {}
+        self._arena = Arena()
 
     def load(self) -> Iterator[None]:
         """Yields after each matrix. If it is closed early, the next call goes on from there."""
@@ -36,13 +38,11 @@ class Tower:
             self._stored.require_unchanged()
             if name == "patch_embd":
                 matrix = self._patch_matrix()
-                self._weights[name] = self._place("F32", matrix.view(np.uint8), matrix.shape[1])
+                self._weights[name] = self._pack("F32", matrix.view(np.uint8), matrix.shape[1])
             elif tensor.rows == 1 or name == "position_embd":
-                values = tensor.floats()[0] if tensor.rows == 1 else tensor.floats()
-                self._weights[name] = self._ops.zeros(values.shape)
-                self._ops.write(values, self._weights[name])
+                self._weights[name] = np.array(tensor.floats()[0 if tensor.rows == 1 else ...])
             else:
-                self._weights[name] = self._place(tensor.format, tensor.raw(), tensor.columns)
+                self._weights[name] = self._pack(tensor.format, tensor.raw(), tensor.columns)
             if tensor.rows > 1:
                 yield
 
@@ -73,20 +73,31 @@ class Tower:
         frames = np.concatenate([t.floats().reshape(hidden, 3, -1, pixels) for t in parts], 2)
         return frames.sum(2).swapaxes(1, 2).reshape(hidden, -1)
 
-    def _place(self, type: str, raw: NDArray[np.uint8], columns: int) -> Weights:
+    def _pack(self, type: str, raw: NDArray[np.uint8], columns: int) -> Matrix:
         if columns != (whole := padded(columns)):  # floats, whose zero is all zero bytes
             raw = np.pad(raw, ((0, 0), (0, (whole - columns) * raw.shape[1] // columns)))
-        memory = self._memory(packed_bytes(TYPES[type].format, len(raw), whole))
-        return self._ops.place(pack(type, raw, whole, self._threads, memory=memory))
+        memory = self._arena.take(packed_bytes(TYPES[type].format, len(raw), whole))
+        return pack(type, raw, whole, self._threads, memory=memory)
+
+
+def _on_device(ops: Ops, weights: OnHost, name: str) -> Weights:
+    if isinstance(values := weights[name], Matrix):
+        return ops.place(values)
+    ops.write(values, placed := ops.zeros(values.shape))
+    return placed
 
 
 class _Encoding:
-    """One tile's way through the tower. Only its residual, keys and values are kept whole."""
+    """One tile's way through the tower. Only its residual, keys and values are kept whole.
+
+    The device has one layer's weights at a time, since a card's memory is worth more as context.
+    """
 
     def __init__(
-        self, spec: VisionSpec, ops: Ops, weights: dict[str, Weights], patches: Patches, piece: int
+        self, spec: VisionSpec, ops: Ops, weights: OnHost, patches: Patches, piece: int
     ) -> None:
-        self._spec, self._ops, self._weights, self._patches = spec, ops, weights, patches
+        self._spec, self._ops, self._names, self._patches = spec, ops, weights.keys(), patches
+        self._weight = cache(partial(_on_device, ops, weights))
         count, widths = len(patches), piece_widths(spec)
         self._pieces = [slice(at, min(at + piece, count)) for at in range(0, count, piece)]
         self._dims = spec.hidden // spec.heads
@@ -105,6 +116,7 @@ class _Encoding:
             self._embed(piece)
             yield
         for layer in (f"blk.{index}." for index in range(self._spec.layers)):
+            self._weight.cache_clear()
             for piece in self._pieces:
                 self._store(layer, piece)
                 yield
@@ -112,6 +124,7 @@ class _Encoding:
                 self._attend(layer, piece)
                 self._feed_forward(layer, piece)
                 yield
+        self._weight.cache_clear()
         for piece in self._pieces:
             self._merge(piece)
             yield
@@ -124,7 +137,7 @@ class _Encoding:
         self._linear("patch_embd", pixels, x)
         for host, device in zip(self._patches.positions(piece), (ids, weights), strict=True):
             ops.write(host, device)
-        ops.add_rows(self._weights["position_embd"], ids, weights, x)
+        ops.add_rows(self._weight("position_embd"), ids, weights, x)
         if self._cos_sin is not None:
             ops.write(self._patches.cos_sin(piece), self._cos_sin[piece])
 
@@ -162,11 +175,11 @@ class _Encoding:
     def _merge(self, piece: slice) -> None:
         normed, product, out = self._rows(piece, "normed", "product", "out")
         self._norm("post_ln", self.residual[piece], normed)
-        if "mm.norm" in self._weights:
+        if "mm.norm" in self._names:
             self._norm("mm.norm", normed, normed)
         token = self._spec.merge**2
         merged, product, out = (x.reshape(len(x) // token, -1) for x in (normed, product, out))
-        if "mm.up" in self._weights:
+        if "mm.up" in self._names:
             self._linear("mm.up", merged, product)
             self._ops.gelu(merged := product, True)
         self._linear("mm.out", merged, out := out[:, : self._spec.out_dims])
@@ -176,13 +189,13 @@ class _Encoding:
         return [self._buffers[name][: piece.stop - piece.start] for name in names]
 
     def _norm(self, name: str, x: Tensor, out: Tensor) -> None:
-        weight, bias = self._weights[name], self._weights[f"{name}.bias"]
+        weight, bias = self._weight(name), self._weight(f"{name}.bias")
         self._ops.layer_norm(x, weight, bias, self._spec.norm_eps, out)
 
     def _linear(self, name: str, x: Tensor, out: Tensor) -> None:
-        self._ops.project(x, (self._weights[name], out))
-        if (bias := self._weights.get(f"{name}.bias")) is not None:
-            self._ops.add_bias(bias, out)
+        self._ops.project(x, (self._weight(name), out))
+        if (bias := f"{name}.bias") in self._names:
+            self._ops.add_bias(self._weight(bias), out)
 
     def _heads(self, layer: str, parts: str, piece: slice, out: Tensor) -> Tensor:
         """The heads of each part in turn, padded with the zeros that `out` began with."""

@@ -134,11 +134,10 @@ def test_a_tower_and_its_embeddings_are_counted_for_each_worker(seeing):
         make_plan(seeing[0], available=blind.total_bytes, **options)
 
 
-def test_a_tower_gets_only_the_room_on_a_card_that_context_and_steps_leave(seeing):
-    options = {"available": 100 * GB, "kv_tokens": 512, "hot_experts": 0}
-    [needed] = (card.used_bytes for card in make_plan(seeing[1], [8 * GB], **options).cards)
-    roomy, tight = (make_plan(seeing[0], [size], **options) for size in (8 * GB, needed))
+def test_a_tower_leaves_the_card_only_where_a_given_context_fills_it(seeing):
+    options = {"available": 100 * GB, "kv_tokens": 512}
+    [card] = make_plan(seeing[1], [8 * GB], hot_experts=0, **options).cards
+    roomy, tight = (make_plan(seeing[0], [size], **options) for size in (8 * GB, card.used_bytes))
     assert roomy.tower_on_card and not tight.tower_on_card
     assert tight.capacity == roomy.capacity and not tight.cpu_layers
     assert tight.image_bytes - roomy.image_bytes == roomy.cards[0].tower_bytes
-    assert roomy.cards[0].used_bytes >= needed + roomy.cards[0].tower_bytes

@@ -5,8 +5,9 @@ import json
 import shutil
 import subprocess
 import sys
+import weakref
 from dataclasses import replace
-from itertools import islice
+from itertools import accumulate, islice
 
 import numpy as np
 import pytest
@@ -120,23 +121,26 @@ def test_encodings_may_interleave_or_be_given_up(models, tower_of):
 
 @pytest.mark.parametrize("name", ["qwen3.5-vision", "smolvlm-vision"])
 def test_the_plans_sizes_are_what_it_allocates(models, tower_of, monkeypatch, name):
-    taken, zeros = [], CpuOps.zeros
+    changes, zeros = [], CpuOps.zeros
 
     def counted(tensor, size):
-        taken.append(size(tensor))
+        changes.append(size(tensor))
+        weakref.finalize(tensor, changes.append, -changes[-1])
         return tensor
 
     monkeypatch.setattr(CpuOps, "zeros", lambda *a: counted(zeros(*a), lambda t: t.nbytes))
-    monkeypatch.setattr(CpuOps, "place", lambda _, m: counted(m, lambda t: t.panels.nbytes))
-    tower = tower_of(models.folder(name))
-    assert taken == []
+    monkeypatch.setattr(
+        CpuOps, "place", lambda _, m: counted(replace(m), lambda t: t.panels.nbytes)
+    )
+    tower, (checkpoint, _) = tower_of(models.folder(name)), open_checkpoint(models.folder(name))
     list(tower.load())
-    assert sum(taken) == sizes.weight_bytes(open_checkpoint(models.folder(name))[0])
-    taken.clear()
+    held = (getattr(weight, "panels", weight).nbytes for weight in tower._weights.values())
+    assert sum(held) == sizes.weight_bytes(checkpoint).total() and not changes
     tile = tiles(tower.spec, picture(2000, 2000)).tiles[0]
     assert tile.rows * tile.columns == most_tile_tokens(tower.spec)
     finished(tower.encode(tile.pixels, tile.width, tile.height))
-    assert 0.95 < sum(taken) / sizes.working_bytes(tower.spec) <= 1
+    assert 0.9 < max(accumulate(changes)) / sizes.device_bytes(checkpoint) <= 1
+    assert sum(changes) == 0
 
 
 def test_a_file_that_changed_before_the_first_image_is_not_read(models, tower_of, tmp_path):
