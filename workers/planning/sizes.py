@@ -20,7 +20,7 @@ from moeray.workers.models.step import Capacity
 from moeray.workers.planning.cards import CardSizes, kept_bytes
 from moeray.workers.planning.choice import Choice
 from moeray.workers.planning.plan import BRIDGE_BYTES, GB, RING_SLOTS, Plan
-from moeray.workers.vision.sizes import device_bytes, weight_bytes
+from moeray.workers.vision.sizes import weight_bytes, working_bytes
 from moeray.workers.vision.tiles import most_tile_tokens
 
 TORCH_BYTES = 2 * GB  # on the host
@@ -43,8 +43,7 @@ class Sizes:
         self.spec, self.available = checkpoint.spec, available
         self._checkpoint, self._draft, self._expert_workers = checkpoint, draft, expert_workers
         self._cards = CardSizes(checkpoint, gpu_bytes, draft, streams=expert_workers is not None)
-        self._tower_weights = weight_bytes(checkpoint).total()
-        self._tower_bytes = device_bytes(checkpoint)
+        self._tower_bytes = weight_bytes(checkpoint).total()
         self._shards = cache(self._slices_of_layer)
         self._weights = cache(self._cpu_weights)
 
@@ -121,7 +120,7 @@ class Sizes:
         most = most_tile_tokens(vision)
         held = 2 * vision.out_dims * held_tokens(most, capacity.longest_step, capacity.context)
         passing = most * (4 * vision.out_dims + PIXEL_COPIES * 3 * vision.token_side**2)
-        return held + passing + self._tower_weights + self._tower_bytes * (choice.tower == "cpu")
+        return held + passing + self._tower_bytes + working_bytes(vision) * (choice.tower == "cpu")
 
     def _beside_cards(self, plan: Plan) -> tuple[int, int]:
         """What an attention worker takes of the host: once, and for each page."""

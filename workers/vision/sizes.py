@@ -53,7 +53,7 @@ def weight_bytes(checkpoint: Checkpoint) -> Counter[int | None]:
 
 
 def device_bytes(checkpoint: Checkpoint) -> int:
-    """Where it runs, while it encodes the largest tile: its buffers, and one layer's weights."""
+    """On a card, while it encodes the largest tile: its buffers, and one layer's weights."""
     spec = checkpoint.spec.vision
     return working_bytes(spec) + max(weight_bytes(checkpoint).values()) if spec else 0
 

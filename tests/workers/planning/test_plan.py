@@ -140,4 +140,4 @@ def test_a_tower_leaves_the_card_only_where_a_given_context_fills_it(seeing):
     roomy, tight = (make_plan(seeing[0], [size], **options) for size in (8 * GB, card.used_bytes))
     assert roomy.tower_on_card and not tight.tower_on_card
     assert tight.capacity == roomy.capacity and not tight.cpu_layers
-    assert tight.image_bytes - roomy.image_bytes == roomy.cards[0].tower_bytes
+    assert 0 < tight.image_bytes - roomy.image_bytes < roomy.cards[0].tower_bytes
