@@ -8,6 +8,7 @@ import warnings
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain, product
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from PIL import (
     ExifTags,
     GifImagePlugin,
     Image,
+    ImageChops,
     ImageCms,
     JpegImagePlugin,
     PngImagePlugin,
@@ -36,7 +38,7 @@ _READERS: dict[re.Pattern[bytes], Any] = {
     re.compile(rb"(?s)RIFF....WEBP"): WebPImagePlugin.WebPImageFile,
     re.compile(rb"GIF8[79]a"): GifImagePlugin.GifImageFile,
 }
-_DATA_URL = re.compile(r"(?i)\s{0,99}data:[^,]{0,999};base64,")
+_DATA_URL = re.compile(r"(?i)data:[^,]{0,999};base64,")
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _TURNS = {  # that undo each EXIF orientation; from 5 on, they swap the sides
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -108,10 +110,7 @@ def _opened(url: str) -> Iterator[Image.Image]:
 
 def _file_in(url: str) -> bytes:
     if not (head := _DATA_URL.match(url)):
-        raise UserError(
-            "Send this image itself, in base64, as in data:image/png;base64,iVBOR... The server "
-            "fetches no URL, reads no path and stores no files."
-        )
+        raise UserError("This image is not in base64. Send it as data:image/png;base64,iVBOR...")
     text = url[head.end() :].encode().translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
     if (size := len(text) * 3 // 4) > PICTURE_BYTES:
         raise UserError(
@@ -158,9 +157,17 @@ def _colours_and_alpha(picture: Image.Image) -> tuple[Image.Image, Image.Image |
 
 def _in_srgb(colours: Image.Image, profile: bytes | None) -> Image.Image:
     with suppress(OSError, ImageCms.PyCMSError):  # as viewers ignore a profile that is broken
-        own = ImageCms.ImageCmsProfile(io.BytesIO(profile)) if profile else None
-        # From one sRGB profile to another, only the rounding would change.
-        if own and not ImageCms.getProfileDescription(own).startswith("sRGB"):
-            srgb = ImageCms.createProfile("sRGB")
-            return ImageCms.buildTransform(own, srgb, colours.mode, "RGB").apply(colours)
+        if profile:
+            own, srgb = io.BytesIO(profile), ImageCms.createProfile("sRGB")
+            transform = ImageCms.buildTransform(own, srgb, colours.mode, "RGB")
+            if not _only_rounds(transform, colours.mode):
+                return transform.apply(colours)
     return colours if colours.mode == "RGB" else colours.convert("RGB")
+
+
+def _only_rounds(transform: ImageCms.ImageCmsTransform, mode: str) -> bool:
+    """As from another maker's sRGB. Names do not tell: linear profiles are called sRGB too."""
+    lattice = bytes(chain.from_iterable(product(range(0, 256, 17), repeat=3)))
+    probe = Image.frombytes("RGB", (len(lattice) // 3, 1), lattice).convert(mode)
+    change = ImageChops.difference(transform.apply(probe), probe.convert("RGB"))
+    return np.asarray(change).max() <= 1

@@ -55,7 +55,7 @@ SAME = {
     "animated gif": (saved(PALETTE, "GIF", **FRAMES), PALETTE),
     "sRGB profile": (saved(CLEAN, icc_profile=SRGB), CLEAN),
     "broken profile": (saved(CLEAN, icc_profile=b"none"), CLEAN),
-    "colour profile on grey": (saved(GREY, icc_profile=SRGB.replace(b"\0s\0R", b"\0x\0R")), GREY),
+    "colour profile on grey": (saved(GREY, icc_profile=SRGB), GREY),
     "broken exif": (saved(CLEAN, exif=b"Exif\0\0none"), CLEAN),
     "unknown orientation": (saved(CLEAN, exif=exif(9)), CLEAN),
     "much metadata": (
@@ -117,13 +117,28 @@ def test_a_colour_profile_is_applied():
     """In this one, red and blue have changed places."""
     profile = SRGB.replace(b"rXYZ", b"----").replace(b"bXYZ", b"rXYZ").replace(b"----", b"bXYZ")
     swapped = Image.fromarray(PIXELS[..., ::-1])
-    assert distance(saved(swapped, icc_profile=profile.replace(b"\0s\0R", b"\0x\0R")), CLEAN) <= 1
+    assert distance(saved(swapped, icc_profile=profile), CLEAN) <= 1
+
+
+def test_a_profile_is_known_by_its_curves_and_not_by_its_name():
+    def with_gamma(gamma):
+        curve = struct.pack(">4si2hi", b"para", 0, 3, 0, 0x26666)  # sRGB's, whose exponent is 2.4
+        assert curve in SRGB
+        return SRGB.replace(curve, struct.pack(">4si2hi", b"para", 0, 0, 0, gamma << 16))
+
+    linear, shown = (Image.new("RGB", (1, 1), (level,) * 3) for level in (55, 128))
+    assert distance(saved(linear, icc_profile=with_gamma(1)), shown) <= 1
+    # Makers round sRGB's constants in their own ways.
+    red = SRGB.index(struct.pack(">4si", b"XYZ ", 0) + b"\0\0\x6f")
+    another = SRGB[: red + 11] + bytes([SRGB[red + 11] - 9]) + SRGB[red + 12 :]
+    many = noise(64, 64)
+    assert distance(saved(many, icc_profile=another.replace(b"\0s\0R", b"\0x\0R")), many) == 0
 
 
 def test_no_damage_to_metadata_is_an_error():
     rng, tags = random.Random(0), exif(1)
     for _ in range(150):
-        profile, changed = bytearray(SRGB.replace(b"\0s\0R", b"\0x\0R")), bytearray(tags)
+        profile, changed = bytearray(SRGB), bytearray(tags)
         for data in profile, profile, changed:
             data[rng.randrange(len(data))] = rng.randrange(256)
         found = decoded(url(saved(CLEAN, icc_profile=bytes(profile), exif=bytes(changed))))
