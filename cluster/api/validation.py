@@ -11,17 +11,19 @@ from moeray.cluster.api.errors import ApiError
 from moeray.cluster.offload import checkpoint
 
 # Half of a surrogate pair. The first two branches skip escaped backslashes and whole pairs.
-_HALVES = re.compile(rb"(?i)\\(?:\\|ud[89ab]..\\ud[c-f]..|(ud[89a-f][0-9a-f]{2}))")
+_HALVES = re.compile(rb"\\(?i:\\|ud[89ab]..\\ud[c-f]..|(ud[89a-f][0-9a-f]{2}))")
 _ANY_HALF = re.compile(rb"\\u[dD][89a-fA-F]")
 
 Body = TypeVar("Body", bound=BaseModel)
 
 
 def parsed(data: bytearray) -> Any:
+    """Changes `data` in place, since pictures make a body large."""
     if data.startswith(codecs.BOM_UTF8):
-        del data[: len(codecs.BOM_UTF8)]  # in place, since pictures make a body large
+        del data[: len(codecs.BOM_UTF8)]
+    _mend_characters(data)
     try:
-        return from_json(_whole_characters(data), allow_inf_nan=False)
+        return from_json(data, allow_inf_nan=False)
     except ValueError as error:
         raise ApiError(400, f"The body is not valid JSON: {error}.") from None
 
@@ -54,11 +56,9 @@ def _keys(node: Any) -> Any:
     return node if isinstance(node, dict) else ()
 
 
-def _whole_characters(data: bytearray) -> bytes | bytearray:
+def _mend_characters(data: bytearray) -> None:
     """A client that has cut a text within a surrogate pair sends that in every later request."""
-
-    def mended(found: re.Match[bytes]) -> bytes:
+    for found in _HALVES.finditer(data) if _ANY_HALF.search(data) else ():
         checkpoint()
-        return rb"\ufffd" if found[1] else found[0]
-
-    return _HALVES.sub(mended, data) if _ANY_HALF.search(data) else data
+        if found[1]:
+            data[found.start() : found.end()] = rb"\ufffd"
