@@ -35,13 +35,10 @@ class Bodies:
         self._context = context
         self._limit = text_bytes(context)
         least, most = IMAGE_BYTES
-        self._pictures = takes_images * min(max(IMAGE_BYTES_PER_TOKEN * context, least), most)
+        images = min(max(IMAGE_BYTES_PER_TOKEN * context, least), most)
+        self._media = images if takes_images else MEDIA_BYTES
         self._room = max(HELD_BYTES, HELD_BODIES * self._limit) + self._media
         self._held: dict[asyncio.Timeout, int] = {}  # a request's own way to be ended; its bytes
-
-    @property
-    def _media(self) -> int:
-        return max(MEDIA_BYTES, self._pictures)
 
     def require_short(self, size: int) -> None:
         """`size` is without the pictures: other base64 may be read as text, so it gets no more."""

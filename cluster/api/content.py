@@ -46,7 +46,7 @@ _CIPHERTEXT = re.compile(r"gAAAAA[\w=-]+")  # only OpenAI has the key
 
 
 class NoImages(ApiError):
-    """Whoever knows the model can say why it takes none."""
+    """Whoever knows the model can say why it does not take this one."""
 
 
 class Part(OpenFields):

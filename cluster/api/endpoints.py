@@ -31,6 +31,10 @@ SESSION_HEADERS = (
     "x-session-id",
     "x-session-affinity",
 )
+NO_LINKS = (
+    "Send this image itself, in base64, as in data:image/png;base64,iVBOR... The server fetches "
+    "no URL, reads no path and stores no files."
+)
 
 
 @dataclass(frozen=True)
@@ -55,8 +59,8 @@ class Endpoints:
                 self.model.require_served(getattr(body, "model", None))
                 return work(body)
             except NoImages as error:
-                why = f"{error.param}: Send only text. {card.why_no_vision}"
-                raise (error if card.vision else ApiError(400, why, param=error.param)) from None
+                why = NO_LINKS if card.vision else f"Send only text. {card.why_no_vision}"
+                raise ApiError(400, f"{error.param}: {why}", param=error.param) from None
             finally:
                 for picture in pictures:  # the body outlives the room that `Bodies` gave it
                     picture.url = ""

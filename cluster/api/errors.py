@@ -6,11 +6,13 @@ from starlette.requests import ClientDisconnect
 from moeray.cluster.api.choice import GenerationFailed
 from moeray.cluster.api.model import ContextExceeded, NotServed
 from moeray.cluster.channels.stream import Unavailable
+from moeray.cluster.text.pictures import BadPicture
 from moeray.workers.engine.messages import QueueFull
 from moeray.workers.errors import UserError
 
 _STATUSES: dict[type[Exception], tuple[int, str | None]] = {
     ContextExceeded: (400, "context_length_exceeded"),
+    BadPicture: (400, "invalid_image"),
     NotServed: (404, "model_not_found"),
     UserError: (400, None),
     ClientDisconnect: (499, None),

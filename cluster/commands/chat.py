@@ -52,13 +52,14 @@ def chat(
         options["model"] = checked(client.get("/v1/models")).json()["data"][0]["id"]
         for line in [single] if single else _typed_lines():
             content = [*pictures, {"type": "text", "text": line}] if pictures else line
-            asked, pictures = [*history, {"role": "user", "content": content}], []
+            asked = [*history, {"role": "user", "content": content}]
             try:
                 history = [*asked, _answer(client, options | {"messages": asked})]
             except Refused as error:
-                if single or not sys.stdin.isatty():
+                if single or pictures or not sys.stdin.isatty():  # or it would go on without them
                     raise
                 print(error, file=sys.stderr)
+            pictures = []
 
 
 def _picture(path: Path) -> dict[str, Any]:

@@ -134,7 +134,10 @@ def _slots(config: ServerConfig) -> str:
 
 
 def _images(plan: Plan) -> Iterator[str]:
-    yield f"up to {plan.image_bytes / GB:.1f} GB of attention's RAM, once the first one comes"
+    yield (
+        f"up to {plan.image_bytes / GB:.1f} GB of attention's RAM and "
+        f"{plan.router_bytes / GB:.1f} GB of the router's, once they come"
+    )
     if plan.cards and not plan.tower_on_card:
         yield "No GPU has room for the vision tower, so attention's few cores run it, slowly."
         yield "Lower --max-context or --image-max-tokens to make room."

@@ -18,7 +18,7 @@ MARK = re.compile("([\ud800-\udfff])")
 @dataclass
 class Picture:
     where: str  # in the request, as in messages.2.content.1
-    url: str = field(repr=False)  # unchecked; only a data URL will be read
+    url: str = field(repr=False)  # a data URL, unchecked
 
 
 class BadPicture(UserError):

@@ -103,6 +103,7 @@ class Plan:
     # In the host's memory, as the planner has counted them:
     attention_bytes: int = 0  # one worker's weights, buffers and slots
     image_bytes: int = 0  # of those, what is taken only once an image comes
+    router_bytes: int = 0  # for pictures; the rest is in RUNTIME_BYTES
     kv_bytes: int = 0  # one worker's pool, whose pages take memory only once they are used
     expert_bytes: tuple[int, ...] = ()  # by expert worker; by attention worker if there are none
     crossing_bytes: int = 0  # in the object store: the inputs and sums of large batches
@@ -124,7 +125,8 @@ class Plan:
     @property
     def total_bytes(self) -> int:
         attention = self.attention_workers * (self.attention_bytes + self.kv_bytes)
-        return attention + sum(self.expert_bytes) + self.crossing_bytes + RUNTIME_BYTES
+        others = self.crossing_bytes + self.router_bytes + RUNTIME_BYTES
+        return attention + sum(self.expert_bytes) + others
 
     @property
     def resident_expert_bytes(self) -> int:

@@ -46,7 +46,7 @@ def _on_host(plan: Plan, kv: str, available: int) -> str:
     parts = {
         "routed experts": sum(plan.expert_bytes),
         own: plan.attention_workers * (plan.attention_bytes - plan.image_bytes),
-        "images": plan.attention_workers * plan.image_bytes,
+        "images": plan.attention_workers * plan.image_bytes + plan.router_bytes,
         kv: plan.attention_workers * plan.kv_bytes,
         "Ray and Python": RUNTIME_BYTES + plan.crossing_bytes,
     }

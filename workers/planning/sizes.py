@@ -21,10 +21,11 @@ from moeray.workers.planning.cards import CardSizes, kept_bytes
 from moeray.workers.planning.choice import Choice
 from moeray.workers.planning.plan import BRIDGE_BYTES, GB, RING_SLOTS, Plan
 from moeray.workers.vision.sizes import weight_bytes, working_bytes
-from moeray.workers.vision.tiles import most_tile_tokens
+from moeray.workers.vision.tiles import most_tile_tokens, pixel_bytes
 
 TORCH_BYTES = 2 * GB  # on the host
 PIXEL_COPIES = 3  # one of an image's, and the link's buffer, which grows by doubling
+DECODING_BYTES = 2 * GB  # in the router: 1.2 for the largest picture, and the larger bodies
 ROUND_TOKENS = 1024
 MOST_TOKENS = 1 << 40
 
@@ -69,6 +70,7 @@ class Sizes:
             crossing_bytes=slots * self._slot_bytes,
             attention_bytes=own + images,
             image_bytes=images,
+            router_bytes=self._router_bytes(choice),
             kv_bytes=choice.pages * page,
             expert_bytes=shards if self._expert_workers else shards * choice.attention_workers,
         )
@@ -121,6 +123,11 @@ class Sizes:
         held = 2 * vision.out_dims * held_tokens(most, capacity.longest_step, capacity.context)
         passing = most * (4 * vision.out_dims + PIXEL_COPIES * 3 * vision.token_side**2)
         return held + passing + self._tower_bytes + working_bytes(vision) * (choice.tower == "cpu")
+
+    def _router_bytes(self, choice: Choice) -> int:
+        if not ((vision := self.spec.vision) and choice.tower):
+            return 0
+        return pixel_bytes(vision, min(choice.tokens, self.spec.max_context)) + DECODING_BYTES
 
     def _beside_cards(self, plan: Plan) -> tuple[int, int]:
         """What an attention worker takes of the host: once, and for each page."""

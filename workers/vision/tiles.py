@@ -11,6 +11,7 @@ if TYPE_CHECKING:  # a server that gets no picture never imports Pillow
     from PIL.Image import Image
 
 Size: TypeAlias = tuple[int, int]  # width and height, in pixels
+PIXEL_BYTES = 1 << 30
 _LANCZOS, _BICUBIC = 1, 3  # as Pillow numbers its filters
 _MOST_ASPECT = 200
 _EDGE = "<fake_token_around_image>"
@@ -83,6 +84,11 @@ def most_tile_tokens(spec: VisionSpec) -> int:
         case Cut(_, side):
             most = (side // spec.token_side) ** 2
     return min(most, spec.most_tokens or most)
+
+
+def pixel_bytes(spec: VisionSpec, context: int) -> int:
+    """The router's room for tiles. Those that fill one context always fit."""
+    return max(PIXEL_BYTES, context * 3 * spec.token_side**2)
 
 
 def _sizes(spec: VisionSpec, size: Size) -> tuple[Size, Size]:

@@ -16,16 +16,21 @@ _TEXT_ONLY = ("system", "developer", "assistant")  # templates refuse a picture 
 
 
 def take_pictures(body: Any) -> list[Picture]:
-    """Turns each into a part of text that holds its mark. Copies of a picture have one mark."""
+    """Turns each into a part of text that holds its mark. Copies of a picture have one mark.
+
+    A link stays, and is then a part like any other that the model cannot read.
+    """
     pictures: list[Picture] = []
     indices: dict[str, int] = {}
     for where, part in _images_in(body, _HISTORIES, ""):
+        if not (url := _data_url(part)):
+            continue
         if len(pictures) == MOST_PICTURES:
             why = f"A request may hold {MOST_PICTURES:,} images. Leave out older ones."
             raise BadPicture(where, why)
-        pictures.append(picture := Picture(where, _url(part)))
+        pictures.append(Picture(where, url))
         part.clear()
-        part |= {"type": "text", "text": mark(indices.setdefault(picture.url, len(pictures) - 1))}
+        part |= {"type": "text", "text": mark(indices.setdefault(url, len(pictures) - 1))}
     return pictures
 
 
@@ -42,10 +47,10 @@ def _images_in(node: Any, keys: tuple[str, ...], path: str) -> Iterator[tuple[st
                     yield from _images_in(item, _HOLDERS, f"{where}.")
 
 
-def _url(part: Json) -> str:
+def _data_url(part: Json) -> str:
     match part:
         case {"source": {"data": str(data)}} | {"data": str(data)}:  # the second is MCP's
             return data if data.startswith("data:") else f"data:;base64,{data}"
         case {"image_url": {"url": str(url)} | str(url)} | {"source": {"url": str(url)}}:
-            return url
+            return url if url[:5].lower() == "data:" else ""
     return ""

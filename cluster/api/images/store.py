@@ -16,13 +16,14 @@ from moeray.cluster.text.tokenizer import utf8
 from moeray.workers.engine.messages import Image, QueueFull
 from moeray.workers.errors import UserError
 from moeray.workers.spec import VisionSpec
-from moeray.workers.vision.tiles import layout, tiles
+from moeray.workers.vision.tiles import layout, pixel_bytes, tiles
 
-PIXEL_BYTES = 1 << 30  # unless the pictures that fill one context take more
 MOST_IDLE = 4096  # pictures, however small
+MOST_WAITING = 256  # requests, each on one of the threads that text needs too
 
 # One picture at a time bounds the memory. A refusal from a header waits for no decoding.
 _headers, _decoder = ThreadPoolExecutor(1, "headers"), ThreadPoolExecutor(1, "decoder")
+_waiting = threading.Semaphore(MOST_WAITING)
 
 T = TypeVar("T")
 
@@ -52,7 +53,7 @@ class Store:
 
     def __init__(self, spec: VisionSpec, context: int) -> None:
         self._spec = spec
-        self._capacity = max(PIXEL_BYTES // (3 * spec.token_side**2), context)  # in tokens
+        self._capacity = pixel_bytes(spec, context) // (3 * spec.token_side**2)  # in tokens
         self._lock = threading.Lock()
         self._entries: OrderedDict[bytes, Entry] = OrderedDict()  # longest unused first
         self._leases: WeakSet[Lease] = WeakSet()
@@ -116,6 +117,12 @@ def _read(thread: Executor, work: Callable[[str], T], picture: Picture) -> T:
         except UserError as error:  # whose traceback holds the pixels, so it goes no further
             return BadPicture(picture.where, str(error))
 
-    if isinstance(result := run_on(thread, attempt), BadPicture):
+    if not _waiting.acquire(blocking=False):
+        raise QueueFull("Too many images are waiting to be decoded. Try again shortly.")
+    try:
+        result = run_on(thread, attempt)
+    finally:
+        _waiting.release()
+    if isinstance(result, BadPicture):
         raise result
     return result

@@ -129,7 +129,8 @@ def test_a_tower_and_its_embeddings_are_counted_for_each_worker(seeing):
     plan, blind = (make_plan(each, available=100 * GB, **options) for each in seeing)
     stored = sum(tensor.nbytes for tensor in seeing[0].tower.tensors.values())
     assert plan.image_bytes > stored + 2 * FEWEST_HELD * seeing[0].spec.hidden
-    assert plan.total_bytes == blind.total_bytes + 2 * plan.image_bytes and not blind.image_bytes
+    assert plan.total_bytes == blind.total_bytes + 2 * plan.image_bytes + plan.router_bytes
+    assert plan.router_bytes > 2 * GB and not blind.image_bytes + blind.router_bytes
     with pytest.raises(UserError, match=r"for images.*--no-images"):
         make_plan(seeing[0], available=blind.total_bytes, **options)
 

@@ -1,6 +1,7 @@
 """From each API's pictures to the engine's request."""
 
 import logging
+import os
 import subprocess
 import sys
 import threading
@@ -14,6 +15,7 @@ import pytest
 from moeray.cluster.api import bodies
 from moeray.cluster.api.images import decoding, store
 from moeray.workers.engine.messages import Image
+from moeray.workers.vision import tiles
 from tests.cluster.api.cards import PAD, SEEING, qwen_call
 from tests.cluster.api.images.files import noise, part, png, saved, url
 from tests.cluster.api.test_bad_requests import CHAT, MESSAGES, RESPONSES, refusal
@@ -189,6 +191,8 @@ def test_a_bad_picture_is_named(seer, api, data, why, caplog):
     with pytest.raises((openai.BadRequestError, anthropic.BadRequestError)) as caught:
         client.ask()
     assert ".2.content.1: " in str(caught.value) and why in str(caught.value)
+    known_by = "Could not process image" if api.path == MESSAGES else "invalid_image"
+    assert known_by in caught.value.response.text
     eventually(lambda: why in caplog.text)
     assert url(data)[22:50] not in caplog.text + str(caught.value)
 
@@ -204,8 +208,20 @@ def test_nothing_is_fetched_or_read(seer, scripted, tmp_path, caplog):
     ):
         response = seer.http.post(CHAT, json={"messages": [{"role": "user", "content": [image]}]})
         assert "fetches no URL" in refusal(response)
-        assert response.json()["error"]["param"] == "messages.0.content.0"
+        assert response.json()["error"]["param"] == "messages.0.content.0.type"
     assert "POST" in caplog.text and "picture.png" not in caplog.text
+
+
+def test_a_link_in_a_result_or_an_old_question_does_not_end_a_session(seer):
+    link = {"type": "image", "source": {"type": "url", "url": f"{seer.url}/picture.png"}}
+    use = {"type": "tool_use", "id": "a", "name": "f", "input": {}}
+    result = {"type": "tool_result", "tool_use_id": "a", "content": [link]}
+    history = [
+        HI | {"content": [link]},
+        {"role": "assistant", "content": [use]},
+        HI | {"content": [result]},
+    ]
+    assert prompt_for(seer, MESSAGES, history).count(NOTE) == 2
 
 
 def test_too_many_pictures(seer):
@@ -229,7 +245,7 @@ def test_a_follow_up_decodes_only_what_is_new(seer, decodes):
 
 
 def test_pixels_have_a_fixed_room(monkeypatch, decodes):
-    monkeypatch.setattr(store, "PIXEL_BYTES", 0)  # which leaves that of one context, for two
+    monkeypatch.setattr(tiles, "PIXEL_BYTES", 0)  # which leaves that of one context, for two
     a, b, c = (saved(noise(320, 320, seed)) for seed in range(3))
     with ScriptedServer(SEEING) as server:
         for data in a, b, a, c, a, b:
@@ -257,6 +273,24 @@ def test_one_picture_is_decoded_at_a_time_and_nobody_else_waits(seer, monkeypatc
         finally:
             go.set()
         assert [response.status_code for response in responses] == [200] * 3
+
+
+def test_few_requests_may_wait_for_the_decoder(seer, monkeypatch):
+    known = asking(saved(noise(seed=200)))
+    seer.http.post(CHAT, json=known).raise_for_status()
+    entered, go, real = [], threading.Event(), decoding.decoded
+    monkeypatch.setattr(decoding, "decoded", lambda u: (entered.append(0), go.wait(), real(u))[2])
+    monkeypatch.setattr(store, "_waiting", threading.Semaphore(1))
+    first, second = (asking(saved(noise(seed=seed))) for seed in (201, 202))
+    with ThreadPoolExecutor(1) as pool:
+        response = pool.submit(seer.http.post, CHAT, json=first)
+        try:
+            eventually(lambda: entered)
+            assert seer.http.post(CHAT, json=second).status_code == 429
+            assert seer.http.post(CHAT, json=known).status_code == 200
+        finally:
+            go.set()
+    assert response.result().is_success and seer.http.post(CHAT, json=second).is_success
 
 
 def test_the_body_has_room_for_pictures_and_not_for_text(monkeypatch):
@@ -290,6 +324,15 @@ def test_moeray_chat_sends_its_images_with_the_first_message(seer, tmp_path):
     assert "user\ntwo<|eos|>" in received(seer, WIDE, TALL)
     for path, why in (tmp_path / "c", "c cannot be read"), ("/dev/zero", "larger than 20 MiB"):
         assert why in one_message("chat", "hi", "--url", seer.url, "--image", path)
+
+
+def test_moeray_chat_does_not_go_on_without_a_refused_image(seer, tmp_path):
+    (path := tmp_path / "a.png").write_bytes(saved(WIDE)[:-40])
+    keyboard, terminal = os.openpty()
+    with open(keyboard, "wb", 0) as keys, open(terminal) as stdin:
+        keys.write(b"one\ntwo\n\4")
+        done = moeray("chat", "--url", seer.url, "--image", path, stdin=stdin)
+    assert done.returncode == 1 and "damaged" in done.stderr and seer.engine.requests.empty()
 
 
 def test_pillow_is_not_imported_for_text():
