@@ -43,10 +43,12 @@ def served(model, **settings):
     return ScriptedServer(prepare(Settings(model=str(model), **settings), memory=10**11).card)
 
 
-def without_videos(kind, *args, **options):
+def without_videos(kind, images, tokenizer):
     """Their processor for videos needs torchvision."""
+    # If these were unknown, they would count each end of a turn as a video.
+    tokenizer.add_tokens(["<|video_pad|>", "<|kimi_k25_video_placeholder|>"])
     unchecked = type(kind.__name__, (kind,), {"check_argument_for_proper_class": lambda *_: None})
-    return unchecked(*args, **options)
+    return unchecked(images, tokenizer)
 
 
 def processor_of(name, folder):
