@@ -115,7 +115,7 @@ class _Handlers:
             if prefix.images and prefix.images.tower != await self._tower():
                 raise UserError(
                     "This prefix holds images that another vision tower has encoded. Serve the "
-                    "same mmproj with the same --image-max-tokens, or warm it again."
+                    "same mmproj, without --no-images, or warm it again."
                 )
             if prefix.snapshot != _snapshot_of(len(prefix.tokens), form):
                 raise export.DamagedExport("its record has the wrong snapshot")

@@ -32,11 +32,8 @@ def test_a_prefix_moves_to_a_server_with_the_same_tower(models, tmp_path):
     with serve("first") as server:
         named = server.http.post("/cache/warm?name=a", json=asking(MESSAGES, 0, 1)).json()
         export = server.http.get("/cache/export?name=a").content
-    with serve("second") as server:
+    with serve("second", image_max_tokens=1000) as server:
         assert server.http.put("/cache/import", content=export).json() == named
         assert cached(server, 2, 1) == 0 and cached(server, 0, 1) >= 192
-    for flags in {"image_max_tokens": 50}, {"no_images": True}:
-        with serve("third", **flags) as server:
-            assert "another vision tower" in refusal(
-                server.http.put("/cache/import", content=export)
-            )
+    with serve("third", no_images=True) as server:
+        assert "another vision tower" in refusal(server.http.put("/cache/import", content=export))
