@@ -76,6 +76,7 @@ Expert Pager::Fetch::bring(Cpu& cpu, int id) {
     const Piece& piece = pieces_[taken_];
     const StoredPart& part = paged.parts[piece.part];
     const Matrix& m = *std::array{&expert.gate, &expert.up, &expert.down}[piece.part];
+    cpu.threads.rest();  // spinning would keep the readers from their cores, and the disk idle
     const Rows<const uint8_t> rows{reading_->take(), piece.rows, part.row_bytes, part.row_bytes};
     const Packer pack = packer(part.type, m.format);
     cpu.threads.run(piece.rows / kPanelRows, [&](int panel) {

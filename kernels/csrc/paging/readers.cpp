@@ -2,16 +2,7 @@
 
 #include <pthread.h>
 
-#include <chrono>
-
 namespace moeray {
-namespace {
-
-using namespace std::chrono_literals;
-
-constexpr auto kSpin = 5ms;  // waking a halted core takes as long as a small read
-
-}  // namespace
 
 Readers::Readers(int count, const std::vector<int>& cpus, Rows<uint8_t> buffers)
     : buffers_(buffers), pieces_(buffers.count) {
@@ -75,7 +66,7 @@ Readers::Reading::~Reading() {
   readers_.count_ = 0;
   for (int index = std::max(taken_ - 1, 0); index < readers_.begun_; ++index) {
     Piece& piece = readers_.piece(index);
-    readers_.arrived_.wait(lock, [&] { return piece.arrived.load(); });
+    readers_.arrived_.wait(lock, [&] { return piece.arrived; });
     readers_.release(piece);
   }
 }
@@ -84,14 +75,9 @@ const uint8_t* Readers::Reading::take() {
   std::unique_lock lock(readers_.mutex_);
   require(taken_ < readers_.count_, "every piece has been taken");
   if (taken_) readers_.release(readers_.piece(taken_ - 1));
-  const bool more = readers_.can_begin();
-  lock.unlock();
-  if (more) readers_.wanted_.notify_one();
+  if (readers_.can_begin()) readers_.wanted_.notify_one();
   Piece& piece = readers_.piece(taken_++);
-  const auto until = std::chrono::steady_clock::now() + kSpin;
-  while (!piece.arrived && std::chrono::steady_clock::now() < until) std::this_thread::yield();
-  lock.lock();
-  readers_.arrived_.wait(lock, [&] { return piece.arrived.load(); });
+  readers_.arrived_.wait(lock, [&] { return piece.arrived; });
   if (piece.error) std::rethrow_exception(piece.error);
   return piece.bytes;
 }

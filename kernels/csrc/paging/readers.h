@@ -1,7 +1,6 @@
 // Threads that wait for the disk, so that those which compute need not.
 #pragma once
 
-#include <atomic>
 #include <condition_variable>
 #include <exception>
 #include <functional>
@@ -42,7 +41,7 @@ class Readers {
 
  private:
   struct Piece {
-    std::atomic<bool> arrived = false;
+    bool arrived = false;
     uint8_t* buffer = nullptr;
     const uint8_t* bytes = nullptr;
     std::exception_ptr error;
