@@ -6,7 +6,7 @@ from typing import Protocol
 from moeray.kernels.matrix import FORMATS
 from moeray.workers.planning.demands import Demands, Matrices
 
-# In 8-bit operations for each weight. docs/full-size.md has the measurements.
+# In 8-bit operations for each weight. docs/full-size.md says where they come from.
 UNPACKING, LOOKING_UP = 3, 20  # once a pass; the latter for formats with a codebook or a trellis
 INTEGER_PRODUCT, FLOAT_PRODUCT = 2, 6  # for each token
 ATTENTION_OPERATION = 2  # which has 16 bits

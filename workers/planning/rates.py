@@ -16,7 +16,7 @@ from moeray.workers.planning.division import CardCosts, ExpertCosts, divide, eve
 from moeray.workers.planning.paging import disk_seconds
 from moeray.workers.planning.plan import Plan
 
-# docs/full-size.md has the measurements.
+# docs/full-size.md says where they come from.
 STEP_SECONDS = 5e-4  # the engine's and the router's work
 HAND_OVER_SECONDS, BELL_SECONDS = 2e-5, 3e-6  # at a layer's experts; and for each worker
 COPYING_SHARE = 0.45  # of the rate of reading
