@@ -8,7 +8,7 @@ from moeray.cluster.api.foreign import note_once
 from moeray.cluster.fields import Json
 from moeray.cluster.text import Tool
 
-NEED_SIGHT = ("computer", "computer_use_preview", "computer_toolset", "browser_toolset")
+COMPUTER_TOOLS = ("computer", "computer_use_preview", "computer_toolset", "browser_toolset")
 _VERSION = re.compile(r"_\d{8}$")
 
 
@@ -102,8 +102,8 @@ CLIENT_TOOLS: dict[str, tuple[str, Json]] = {
 def tool_of_type(kind: str, name: str | None = None) -> Tool | None:
     """None for one that its maker's servers run, such as web search."""
     family = _VERSION.sub("", kind)
-    if family in NEED_SIGHT:
-        why = f"tools: {kind} needs a model that can see the screen. Leave it out."
+    if family in COMPUTER_TOOLS:
+        why = f"tools: {kind} is known only to its maker's models. Offer it as a function instead."
         raise ApiError(400, why, param="tools")
     if family not in CLIENT_TOOLS:
         note_once("The hosted tool %r cannot run here, so the model is not told of it.", kind)

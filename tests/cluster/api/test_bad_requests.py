@@ -83,7 +83,7 @@ def refusal(response, status=400):
         (RESPONSES, {"input": user({"type": "input_image", "image_url": "data:,"})}, NO_IMAGES),
         (RESPONSES, {"input": [{"type": "compaction_trigger"}]}, "compaction_trigger"),
         (RESPONSES, {"include": ["message.output_text.logprobs"]}, "include: "),
-        (RESPONSES, {"tools": [{"type": "computer"}]}, "can see the screen"),
+        (RESPONSES, {"tools": [{"type": "computer"}]}, "Offer it as a function"),
         (RESPONSES, {"input": [{"type": "item_reference", "id": "a"}]}, "Nothing is stored"),
         (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id is not supported"),
         (RESPONSES, {"tools": [{"type": "function"}]}, "tools.0.name: Field required"),

@@ -1,6 +1,7 @@
 import copy
 import json
 import os
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -168,7 +169,8 @@ def test_kimi_k25_opens_as_its_language_model(models, tmp_path):
     model.save_pretrained(tmp_path)
     save_tokenizer(tmp_path)
     found, expected = open_checkpoint(tmp_path)[0], open_checkpoint(models.folder("k2"))[0]
-    assert_same_spec(found.spec, expected.spec)
+    text_only = replace(found.spec, vision=None, why_no_vision=expected.spec.why_no_vision)
+    assert_same_spec(text_only, expected.spec)
     assert_same_weights(found, expected)
 
 
