@@ -11,11 +11,11 @@ from moeray.kernels.cpu import ThreadPool
 from moeray.kernels.matrix import TYPES, Arena, Matrix, pack, packed_bytes
 from moeray.kernels.ops import PAGE_TOKENS, Batch, Ops, Tensor, Weights, pages_for
 from moeray.workers.checkpoints.checkpoint import Checkpoint
+from moeray.workers.models.shortlist import Floats
 from moeray.workers.spec import VisionSpec
 from moeray.workers.vision.patches import Patches
 from moeray.workers.vision.sizes import PIECE_PATCHES, padded, patch_operations, piece_widths
 
-Embeddings: TypeAlias = NDArray[np.float32]
 OnHost: TypeAlias = dict[str, Matrix | NDArray[np.float32]]
 THREAD_OPERATIONS = 3e9  # in a piece, for each thread: some 40 ms of AVX2
 
@@ -46,7 +46,7 @@ class Tower:
             if tensor.rows > 1:
                 yield
 
-    def encode(self, pixels: bytes, width: int, height: int) -> Generator[None, None, Embeddings]:
+    def encode(self, pixels: bytes, width: int, height: int) -> Generator[None, None, Floats]:
         """Returns [tokens, hidden]. It yields after each short piece of work."""
         yield from self.load()
         patches = Patches(self.spec, pixels, width, height)
