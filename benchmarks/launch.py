@@ -1,11 +1,13 @@
 """Running any OpenAI-compatible server from its command."""
 
+import os
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import httpx
 
@@ -25,9 +27,13 @@ def launched(command: list[str], prompt: Sequence[int] | str = (5, 6)) -> Iterat
     """Gives the URL once the server has made a token, and ends the server with SIGTERM."""
     port = free_port()
     url, address = f"http://127.0.0.1:{port}", ["--host", "127.0.0.1", "--port", str(port)]
+    path = (
+        f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"  # this checkout's moeray
+    )
+    environment = os.environ | {"PATH": path}
     with (
         tempfile.TemporaryFile("w+") as log,
-        subprocess.Popen([*command, *address], stdout=log, stderr=log) as server,
+        subprocess.Popen([*command, *address], stdout=log, stderr=log, env=environment) as server,
     ):
         try:
             while not answers(url, prompt):

@@ -58,14 +58,14 @@ class Depth:
             client.complete(self._prefix, 1, same_slot=True)
 
     def measure(self, workload: Workload, repeats: int) -> Result:
-        runs = [self._run(workload) for _ in range(1 + repeats)][1:]
+        runs = [self.rate(workload) for _ in range(1 + repeats)][1:]
         return Result(workload.name, workload.streams, len(self._prefix), max(runs), runs)
 
     def _random_tokens(self, count: int) -> list[int]:
         """Unseeded, because a server's cache may outlive a run."""
         return random.choices(self._token_ids, k=count)
 
-    def _run(self, workload: Workload) -> float:
+    def rate(self, workload: Workload) -> float:
         depth, streams = len(self._prefix), workload.streams
         prompts = [
             self._prefix + self._random_tokens(workload.prompt_tokens) for _ in range(streams)
