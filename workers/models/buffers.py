@@ -4,6 +4,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
+from typing import Any
 
 from moeray.kernels.matrix import PANEL_ROWS
 from moeray.kernels.ops import Batch, Ops, Tensor, Weights
@@ -50,6 +51,19 @@ class Buffers:
                 memory = self.for_mixers[name, buffer.dtype].reshape(-1)
                 own[name] = memory[: tokens * buffer.width].reshape(tokens, buffer.width)
         return MixerBuffers(self.batch, self.hidden, self.cos_sin, own, self.update)
+
+    def part(self, tokens: slice, logits: slice = slice(0)) -> "Buffers":
+        """The same memory, for some of the tokens and some rows of logits."""
+
+        def cut(name: str, value: Any) -> Any:
+            if isinstance(value, Batch):
+                return Batch(**{n: cut(n, x) for n, x in vars(value).items()})
+            if isinstance(value, Mapping):
+                return {key: x[tokens] for key, x in value.items()}
+            rows = {"page_table": slice(None), "logit_rows": logits, "logits": logits}
+            return value[rows.get(name, tokens)]
+
+        return Buffers(**{n: cut(n, x) for n, x in vars(self).items() if n != "_views"})
 
 
 def _decoder_buffers(spec: ModelSpec) -> dict[str, Buffer]:
@@ -153,7 +167,7 @@ class Workspace:
         self.inputs.write(spans, own_rows)
         shape = *cuts, *logit_cuts
         self._views[shape] = views = self._views.pop(shape, None) or [
-            self._view(ends[-1], slice(*tokens), slice(*logits))
+            self._whole(ends[-1]).part(slice(*tokens), slice(*logits))
             for tokens, logits in zip(pairwise(cuts), pairwise(logit_cuts), strict=True)
         ]
         if len(self._views) > KEPT_VIEWS:
@@ -204,20 +218,14 @@ class Workspace:
         """Those of all the parts."""
         return self._logits[:rows]
 
-    def _view(self, total: int, tokens: slice, logits: slice) -> Buffers:
-        inputs = self.inputs.of(total)
+    def _whole(self, tokens: int) -> Buffers:
+        inputs, table = self.inputs.of(tokens), self.inputs.page_table
         return Buffers(
-            batch=Batch(
-                inputs.positions[tokens],
-                inputs.owners[tokens],
-                self.inputs.page_table,
-                inputs.slots[tokens],
-                inputs.snapshots[tokens],
-            ),
-            tokens=inputs.tokens[tokens],
-            logit_rows=inputs.logit_rows[logits],
-            logits=self._logits[logits],
-            cos_sin={rope: cos_sin[tokens] for rope, cos_sin in inputs.cos_sin.items()},
-            for_mixers={key: tensor[tokens] for key, tensor in self._for_mixers.items()},
-            **{name: tensor[tokens] for name, tensor in self._per_token.items()},
+            batch=Batch(inputs.positions, inputs.owners, table, inputs.slots, inputs.snapshots),
+            tokens=inputs.tokens,
+            logit_rows=inputs.logit_rows,
+            logits=self._logits,
+            cos_sin=inputs.cos_sin,
+            for_mixers=self._for_mixers,
+            **self._per_token,
         )

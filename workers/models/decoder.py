@@ -90,17 +90,20 @@ class Decoder:
         self.prepare(spans, run)
         spans = self.as_run(spans)
         parts = workspace.resume(progress, spans, 2 if tokens >= self.overlap_from else 1)
-        embedded = self.embed_images(spans, run)
+        embedded, unread = self.embed_images(spans, run), self._unread(spans[0])
 
         def work() -> None:
             experts = OneStep(self.experts) if len(parts) > 1 else self.experts
             # The first half stays ahead, so the second finds its keys in the cache.
-            for _ in zip_longest(*(self.run_layers(run, b, experts, embedded) for b in parts)):
+            halves = zip(parts, (unread, max(unread - tokens // 2, 0)), strict=False)
+            for _ in zip_longest(
+                *(self.run_layers(run, b, experts, embedded, n) for b, n in halves)
+            ):
                 pass
 
         lengths = [(len(span.tokens), span.stop) for span in spans]
         rows = [len(part.logits) for part in parts]
-        ops.run((len(spans), tokens, run, embedded, *rows), lengths, work)
+        ops.run((len(spans), tokens, run, embedded, unread, *rows), lengths, work)
         progress.layer = run.stop
         if run.stop < self.spec.main_layers:
             workspace.paused = progress
@@ -118,6 +121,14 @@ class Decoder:
 
         logits = self._scaled_logits(sum(rows))
         return read_shortlists(ops, logits, progress.temperatures, meanwhile)
+
+    def _unread(self, first: Span) -> int:
+        """How many of a step's first tokens need only their cache entries from the last layer.
+
+        The MTP layer reads every token's result, and a GPU plans attention once for all layers.
+        """
+        spares = self.ops.on_host and not self.spec.mtp and first.logits
+        return len(first.tokens) - first.logits if spares else 0
 
     def prepare(self, spans: Sequence[Span], run: range) -> None:
         """The host's share of those layers."""
@@ -148,21 +159,17 @@ class Decoder:
         return logits
 
     def run_layers(
-        self, run: range, b: Buffers, experts: Experts, embedded: bool
+        self, run: range, b: Buffers, experts: Experts, embedded: bool, unread: int = 0
     ) -> Iterator[None]:
         """Those layers of the forward pass. It yields wherever the routed experts are at work."""
         ops, spec = self.ops, self.spec
         for stream in each_stream(spec, b.residual) if run.start == 0 and not embedded else ():
             ops.embed(self._embedding, b.tokens, spec.embedding_scale, stream)
         for index in run:
-            layer = self._layers[index]
-            if spec.defers(index - 1):
-                experts.submit(index - 1, b.late_hidden, b.late_ids, b.expert_weights)
             if index in self._ngrams:
                 self._ngrams[index].add(ops, b)
-            layer.extend_cache(ops, b)
-            layer.mix(ops, b)
-            yield from layer.feed_forward(ops, b, experts)
+            is_last = index == spec.main_layers - 1
+            yield from self._layers[index].run(ops, b, experts, unread * is_last)
 
         if run.stop == spec.main_layers and (rows := len(b.logits)):
             ops.gather(b.residual, b.logit_rows, b.normed[:rows])

@@ -25,6 +25,22 @@ class Layer:
         self._shared_gate = weights.vector("ffn_shared_gate") if gated else None
         self._router = ExpertRouter(weights, index) if "ffn_gate_inp" in weights else None
 
+    def run(self, ops: Ops, b: Buffers, experts: Experts, unread: int = 0) -> Iterator[None]:
+        """It yields as `feed_forward` does. The first `unread` tokens get no result."""
+        mixer, mixed = self.mixer.spec, b
+        wanted = b.part(slice(unread, None)) if unread else b
+        if self._spec.defers(self._index - 1) and len(wanted.tokens):
+            late = wanted.late_hidden, wanted.late_ids, wanted.expert_weights
+            experts.submit(self._index - 1, *late)
+        if unread and not (mixer.sequence_arrays() or mixer.reads_earlier_layer()):
+            self.extend_cache(ops, b.part(slice(unread)), queries=False)
+            mixed = wanted
+        if len(mixed.tokens):
+            self.extend_cache(ops, mixed)
+            self.mix(ops, mixed)
+        if len(wanted.tokens):
+            yield from self.feed_forward(ops, wanted, experts)
+
     def extend_cache(self, ops: Ops, b: Buffers, queries: bool = True) -> None:
         """Without `queries`, the step cannot go on to `mix`."""
         self._mixer_residual.read(ops, b, b.residual, b.hidden)
@@ -37,7 +53,7 @@ class Layer:
         self._mixer_residual.write(ops, b)
 
     def feed_forward(self, ops: Ops, b: Buffers, experts: Experts) -> Iterator[None]:
-        """It yields wherever the routed experts are at work. The caller submits deferred ones."""
+        """It yields wherever the routed experts are at work."""
         spec, index = self._spec, self._index
 
         def join() -> None:
