@@ -1,7 +1,4 @@
-"""Our logprob error beside llama.cpp's, on the same files.
-
-python -m benchmarks.accuracy LLAMA_CPP_CHECKOUT WORK_FOLDER [CASE...]
-"""
+"""Our logprob error against transformers, beside llama.cpp's where it reads the same file."""
 
 import argparse
 import sys
@@ -11,14 +8,18 @@ from pathlib import Path
 
 import numpy as np
 
+from moeray.kernels.ops import pages_for
 from moeray.workers.checkpoints.hub import resolve
 from moeray.workers.checkpoints.open import open_checkpoint
+from moeray.workers.load import load_model
+from moeray.workers.models.step import Capacity
+from moeray.workers.planning.plan import Plan
 from tests.support.llama_cpp import LlamaCpp
 from tests.support.models import GRANITE, Models
 from tests.support.oracle import logprobs, random_tokens, real_logprobs, top5_errors
 from tests.support.running import load, logits, make_threads
 
-TOKENS = 384
+TOKENS, LONG_TOKENS = 384, 2048
 BAR = 1.25
 Case = tuple[Path, list[int], np.ndarray]  # a GGUF, tokens, and the logprobs of transformers
 
@@ -69,29 +70,51 @@ def compare(name: str, peer: LlamaCpp, work: Path) -> float:
     return ratio
 
 
-def packed_at_load() -> None:
+def packed_at_load(_: Path) -> None:
     """Granite's safetensors, which llama.cpp does not read."""
     folder = resolve(GRANITE)
     tokens, expected = real_logprobs(folder, TOKENS)
     for quantize in (None, "q8", "q4"):
         found = logits(load(open_checkpoint(folder)[0], make_threads(), quantize=quantize), tokens)
-        median, p95 = np.percentile(top5_errors(expected, found), [50, 95])
-        print(f"granite-{quantize or 'BF16':12}   prefill {median:.4f} / {p95:.3f}", flush=True)
+        report(f"granite-{quantize or 'BF16'}", expected, found)
+
+
+def kv_dtypes(work: Path) -> None:
+    """With BF16 weights, and a context long enough for the cache's rounding to show."""
+    models, tokens = Models(work), random_tokens(LONG_TOKENS, 256)
+    cases = {
+        "granite": (
+            resolve(GRANITE),
+            *real_logprobs(resolve(GRANITE), LONG_TOKENS, "specialnames"),
+        ),
+        "mla": (models.folder("v3"), tokens, logprobs(models.reference("v3"), tokens)),
+    }
+    for name, (path, tokens, expected) in cases.items():
+        for kv_dtype in ("bf16", "q8"):
+            capacity = Capacity(pages_for(LONG_TOKENS), LONG_TOKENS, 512, 1, 512, kv_dtype)
+            model = load_model(open_checkpoint(path)[0], Plan(capacity), make_threads())
+            report(f"{name}-kv-{kv_dtype}", expected, logits(model, tokens))
+
+
+def report(name: str, expected: np.ndarray, found: np.ndarray) -> None:
+    median, p95 = np.percentile(top5_errors(expected, found), [50, 95])
+    print(f"{name:20}   prefill {median:.4f} / {p95:.3f}", flush=True)
+
+
+ALONE = {"packed-at-load": packed_at_load, "kv-dtypes": kv_dtypes}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkout", type=Path, help="llama.cpp, with its programs in build/bin")
     parser.add_argument("work", type=Path, help="where the GGUFs are kept between runs")
-    parser.add_argument("cases", nargs="*", default=CASES, help=", ".join(CASES))
-    arguments = parser.parse_args()
-    if unknown := set(arguments.cases) - set(CASES):
-        parser.error(f"there is no case {unknown.pop()}; choose from {', '.join(CASES)}")
-    peer, work = LlamaCpp(arguments.checkout), arguments.work.absolute()
+    parser.add_argument("--cases", nargs="+", choices=[*ALONE, *CASES], default=[*ALONE, *CASES])
+    args = parser.parse_args()
+    peer, work = LlamaCpp(args.checkout), args.work.absolute()
     work.mkdir(parents=True, exist_ok=True)
-    if arguments.cases is CASES:
-        packed_at_load()
-    if over := [name for name in arguments.cases if compare(name, peer, work) > BAR]:
+    for name in filter(ALONE.__contains__, args.cases):
+        ALONE[name](work)
+    if over := [name for name in args.cases if name in CASES and compare(name, peer, work) > BAR]:
         sys.exit(f"More than {BAR} times llama.cpp's error: {', '.join(over)}")
 
 

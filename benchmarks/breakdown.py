@@ -8,14 +8,14 @@ take turns, each figure is a median, and the machine should be otherwise idle.
 import argparse
 import copy
 import os
-import time
-from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from benchmarks.turns import in_turns, timed
 from moeray.kernels.ceilings import ceilings
 from moeray.kernels.cpu import CpuOps, ThreadPool
 from moeray.kernels.ops import pages_for
@@ -77,7 +77,7 @@ def main() -> None:
     parser.add_argument("model", type=Path)
     parser.add_argument("--tokens", nargs="+", type=int, default=[1, 1024], help="in a step")
     parser.add_argument("--depth", type=int, default=64, help="tokens before them")
-    parser.add_argument("--seconds", type=float, default=30, help="for each size of step")
+    parser.add_argument("--seconds", type=float, default=20, help="for each size of step")
     args = parser.parse_args()
 
     checkpoint, _ = open_checkpoint(args.model)
@@ -101,15 +101,15 @@ def main() -> None:
     variants["Python"] = variant(model, threads, None, [])
 
     random = np.random.default_rng(0)
+
+    def milliseconds(decoder: Decoder, tokens: int) -> float:
+        text = random.integers(300, 4000, args.depth + tokens).tolist()
+        span = Span(text[args.depth :], args.depth, pages, text=text)
+        return 1e3 * timed(decoder.forward, [span]) / tokens
+
     for tokens in args.tokens:
-        times, end = defaultdict(list), time.monotonic() + args.seconds
-        while time.monotonic() < end:
-            for name, decoder in variants.items():
-                text = random.integers(300, 4000, args.depth + tokens).tolist()
-                span = Span(text[args.depth :], args.depth, pages, text=text)
-                began = time.perf_counter()
-                decoder.forward([span])
-                times[name].append(1e3 * (time.perf_counter() - began) / tokens)
+        works = {name: partial(milliseconds, each, tokens) for name, each in variants.items()}
+        times = in_turns(works, 1, args.seconds)
         python = np.median(times["Python"])
         print(f"\n| Steps of {tokens} | ms per token | Ceiling |\n|---|---|---|")
         least = least_work(Demands(checkpoint), tokens, args.depth)

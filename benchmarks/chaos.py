@@ -20,16 +20,17 @@ from pathlib import Path
 import httpx
 import openai
 
+from benchmarks.launch import serve
 from tests.e2e.disturbance import reply
-from tests.e2e.server import Server
+from tests.e2e.server import Service
 from tests.support.models import Models
 
 STREAMS = 3
-FLAGS = "--deterministic", "--attention-workers", 2, "--expert-workers", 2
+FLAGS = "--deterministic", "--speculate", "ngram", "--attention-workers", 2, "--expert-workers", 2
 
 
 def stream_until(
-    done: threading.Event, server: Server, expected: object, times: list[float]
+    done: threading.Event, server: Service, expected: object, times: list[float]
 ) -> Counter[str]:
     """`times` gets the moment of each token."""
     outcomes: Counter[str] = Counter()
@@ -43,7 +44,7 @@ def stream_until(
     return outcomes
 
 
-def strike(server: Server, kills: int) -> dict[str, list[tuple[float, float]]]:
+def strike(server: Service, kills: int) -> dict[str, list[tuple[float, float]]]:
     """By role, when each recovery began and ended."""
     rng, spans = random.Random(0), defaultdict(list)
     victims = [name for name in server.workers() if name != "router"]
@@ -71,8 +72,11 @@ def main() -> None:
     kills, done = parser.parse_args().kills, threading.Event()
     with tempfile.TemporaryDirectory() as folder:
         model = Models(Path(folder)).gguf("v3", type="Q4_K")
-        with Server(model, Path(folder), *FLAGS) as server, ThreadPoolExecutor(STREAMS) as pool:
-            expected = reply(server.ready())
+        with (
+            serve(model, "--cache-dir", f"{folder}/cache", *FLAGS) as server,
+            ThreadPoolExecutor(STREAMS) as pool,
+        ):
+            expected = reply(server)
             heard: list[list[float]] = [[] for _ in range(STREAMS)]
             streams = [pool.submit(stream_until, done, server, expected, times) for times in heard]
             try:

@@ -1,65 +1,49 @@
 """What a layer's way to the expert workers of this host costs, and what a first start reads.
 
-It wants make_model.py's v3-slice, and an otherwise idle machine.
+It wants make_model's v3-slice, and an otherwise idle machine.
 """
 
 import argparse
-import multiprocessing
 import os
 import tempfile
 import time
-from multiprocessing.connection import Connection
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 
-from benchmarks.cache import drop_from_page_cache
-from benchmarks.hops import medians, step
+from benchmarks.expert_workers import Worker, replayed
+from benchmarks.launch import serve
+from benchmarks.system import descendants, drop_from_page_cache
 from moeray.kernels.cpu import ThreadPool
-from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.open import open_checkpoint
-from moeray.workers.experts.mailbox import MailboxExperts, MailboxServer
-from moeray.workers.experts.shard import ExpertShard
+from moeray.workers.experts.mailbox import MailboxExperts
 from tests.cluster.scripted import eventually
-from tests.e2e.server import Server
 
 CPUS = sorted(os.sched_getaffinity(0))
 
 
-def _serve(checkpoint: Checkpoint, cpus: list[int], pipe: Connection) -> None:
-    server = MailboxServer(ExpertShard(checkpoint, ThreadPool(cpus), experts=()), 1, 0)
-    pipe.send(server.address)
-    pipe.recv()
-
-
 def hand_overs(model: Path) -> None:
     """One token that chooses no expert, there and back, with all cores changing hands."""
-    checkpoint, context = open_checkpoint(model)[0], multiprocessing.get_context("spawn")
+    checkpoint, _ = open_checkpoint(model)
     spec = checkpoint.spec
     ids = np.full((1, spec.routing.active), -1, np.int32)
     call = spec.expert_layers[0], np.ones((1, spec.hidden), np.float32), ids, ids.view(np.float32)
     for count in (1, 2):
-        pipes = [context.Pipe() for _ in range(count)]
-        for index, (_, theirs) in enumerate(pipes):
-            context.Process(target=_serve, args=(checkpoint, CPUS[index::count], theirs)).start()
+        workers = [Worker(checkpoint, CPUS[index::count], range(0)) for index in range(count)]
         threads = ThreadPool(CPUS)
-        experts = MailboxExperts([ours.recv() for ours, _ in pipes], 0, 0, threads, True)
-        [seconds] = medians({0: step(threads, experts, [call] * 200)}, 3).values()
-        print(f"{count} workers: {1e6 * seconds:.1f} µs a layer")
-        for ours, _ in pipes:
-            ours.send(None)
+        experts = MailboxExperts([each.call("mailbox") for each in workers], 0, 0, threads, True)
+        seconds = replayed(threads, experts, [call] * 200)
+        print(f"{count} workers: {1e6 * median(seconds() for _ in range(500)):.1f} µs a layer")
 
 
 def object_refs(model: Path) -> None:
     """The server's own counters, for steps of one token and of 1,024."""
     names = "transport_seconds_total", "object_ref_calls_total"
     for workers in (1, 2, 8):
-        flags = "--expert-workers", workers, "--transport", "object-ref", "--speculate", "off"
-        with (
-            tempfile.TemporaryDirectory() as folder,
-            Server(model, Path(folder), *flags, "--cache-size", 0) as server,
-        ):
-            server.ready().complete([4] * 1024, 4)
+        flags = "--expert-workers", workers, "--transport", "object-ref", "--cache-size", 0
+        with serve(model, *flags) as server:
+            server.complete([4] * 1024, 4)
             for name, prompt, reply in ("1", 1, 60), ("1,024", 3072, 1):
                 before = [server.metric(each) for each in names]
                 server.complete(np.random.default_rng().integers(300, 4000, prompt).tolist(), reply)
@@ -73,11 +57,10 @@ def reads(model: Path) -> None:
     began = time.monotonic()
     with (
         tempfile.TemporaryDirectory() as folder,
-        Server(model, Path(folder), "--expert-workers", 4) as server,
+        serve(model, "--cache-dir", folder, "--expert-workers", 4),
     ):
-        server.ready()
-        eventually(lambda: any(Path(folder).glob("cache/fingerprints/*")), 600)
-        own = [process.io_counters().read_bytes for process in server.processes()[1:]]
+        eventually(lambda: any(Path(folder).glob("fingerprints/*")), 600)
+        own = [process.io_counters().read_bytes for process in descendants()[1:]]
         share, seconds = sum(own) / model.stat().st_size, time.monotonic() - began
         print(f"{share:.2f} times the file, in {seconds:.0f} s")
 

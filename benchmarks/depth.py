@@ -1,20 +1,46 @@
-"""Decode and prefill against depth, on a pool of random values. Models and depths take turns.
+"""Decode and prefill against depth, in one process, on a pool of random values.
 
-For sparse attention beside dense:
+Models, modes and depths take turns, and each figure is a median. For sparse attention beside dense:
 
-    benchmarks/make_model.py v3.2-slice sparse.gguf --experts 16 --layers 1
-    benchmarks/make_model.py v3-slice dense.gguf --experts 16 --layers 1
+    python -m benchmarks.make_model v3.2-slice sparse.gguf --experts 16 --layers 1
+    python -m benchmarks.make_model v3-slice dense.gguf --experts 16 --layers 1
     python -m benchmarks.depth sparse.gguf dense.gguf
 """
 
 import argparse
 import time
+from functools import partial
 from pathlib import Path
+from statistics import median
 
 import numpy as np
 import psutil
 
-from benchmarks.modes import filled, rate
+from benchmarks.turns import in_turns
+from moeray.kernels import kv
+from moeray.kernels.cpu import ThreadPool
+from moeray.kernels.ops import pages_for
+from moeray.workers.checkpoints.open import open_checkpoint
+from moeray.workers.load import load_model
+from moeray.workers.models.decoder import Decoder
+from moeray.workers.models.step import Capacity, Span
+from moeray.workers.planning.plan import Plan
+from tests.support.oracle import random_tokens
+from tests.support.running import make_threads
+
+MODES = "default", "q8", "deterministic"  # the second is --kv-dtype q8
+
+
+def filled(path: Path, context: int, mode: str) -> Decoder:
+    capacity = Capacity(pages_for(context), context, kv_dtype="q8" if mode == "q8" else "bf16")
+    threads = ThreadPool(make_threads().cpus, None, mode == "deterministic")
+    model = load_model(open_checkpoint(path)[0], Plan(capacity), threads)
+    page, rng = model.read_page(0), np.random.default_rng(0)
+    for index in range(capacity.pages):  # each its own, or an indexer would choose alike in all
+        for rows in page.values():
+            kv.write_values(rng.standard_normal(kv.read_values(rows).shape, np.float32), rows)
+        model.write_page(index, page)
+    return model
 
 
 def main() -> None:
@@ -22,27 +48,37 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("models", nargs="+", type=Path)
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES[:1])
     parser.add_argument("--depths", nargs="+", type=int, default=[0, 4096, 16_384, 131_072])
     parser.add_argument("--decode", type=int, default=8, help="steps")
     parser.add_argument("--prefill", type=int, default=256, help="tokens in a step, or 0 for none")
-    parser.add_argument("--kv-dtype", choices=["bf16", "q8"], default="bf16")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--cpu-time", action="store_true", help="for one core of a busy machine")
     args = parser.parse_args()
     clock = time.process_time if args.cpu_time else time.perf_counter
     context = max(args.depths) + max(args.prefill, args.decode)
-    models = [filled(path, context, args.kv_dtype, False) for path in args.models]
+    models = {f"{p.stem}, {m}": filled(p, context, m) for p in args.models for m in args.modes}
     loaded = psutil.Process().memory_info().rss
-    print("ms for a token and a layer:", *(path.name for path in args.models))
+
+    def milliseconds(model: Decoder, depth: int, step: int, steps: int) -> float:
+        tokens, began = random_tokens(step * steps, 256), clock()
+        for at in range(0, len(tokens), step):
+            model.forward([Span(tokens[at : at + step], depth + at, range(model.capacity.pages))])
+        return 1e3 * (clock() - began) / len(tokens) / model.spec.layers
+
+    print(f"| ms for a token and a layer | {' | '.join(models)} |\n|{'---|' * (1 + len(models))}")
     for work, step, steps in ("decode", 1, args.decode), ("prefill", args.prefill, 1):
         if not step * steps:
             continue
-        runs = [
-            [[rate(m, d, step, steps, clock) * m.spec.layers for m in models] for d in args.depths]
-            for _ in range(args.rounds)
-        ]
-        for depth, times in zip(args.depths, 1000 / np.median(runs, axis=0), strict=True):
-            print(f"{work} at {depth:,}:", *(f"{ms:.1f}" for ms in times), flush=True)
+        works = {
+            (depth, name): partial(milliseconds, model, depth, step, steps)
+            for depth in args.depths
+            for name, model in models.items()
+        }
+        times = in_turns(works, args.rounds)
+        for depth in args.depths:
+            cells = (f"{median(times[depth, name]):.2f}" for name in models)
+            print(f"| {work} at {depth:,} | {' | '.join(cells)} |", flush=True)
     print(f"working memory: {(psutil.Process().memory_info().rss - loaded) / 1e6:.0f} MB")
 
 

@@ -6,11 +6,11 @@ counts the checkpoint's bytes. The machine should be otherwise idle.
 
 import argparse
 import os
-import time
 from dataclasses import replace
 
 import numpy as np
 
+from benchmarks.turns import timed
 from moeray.kernels import _native
 from moeray.kernels.activation import SWIGLU
 from moeray.kernels.ceilings import ceilings
@@ -36,9 +36,7 @@ def seconds_per_expert(
     shares, out = np.ones(ids.shape, np.float32), np.empty_like(x)
     times: list[float] = []
     while len(times) < 3 or sum(times) < 0.3:
-        began = time.perf_counter()
-        shard.compute(threads, 0, x, ids, shares, out)
-        times.append(time.perf_counter() - began)
+        times.append(timed(shard.compute, threads, 0, x, ids, shares, out))
     return min(times) / experts
 
 

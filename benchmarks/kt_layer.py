@@ -8,6 +8,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 
 import gguf
 import ml_dtypes
@@ -15,6 +16,7 @@ import numpy as np
 from kt_kernel import __cpu_variant__, __version__, kt_kernel_ext
 
 from benchmarks.make_model import random_tensor
+from benchmarks.turns import in_turns, timed
 from moeray.kernels import _native
 from moeray.kernels.activation import SWIGLU
 from moeray.kernels.cpu import ThreadPool
@@ -72,9 +74,7 @@ def theirs(threads: int, gate: np.ndarray, up: np.ndarray, down: np.ndarray) -> 
 def seconds(layer: Layer, *inputs: np.ndarray) -> float:
     time.sleep(0.2)  # until the other engine's threads stop spinning
     layer(*inputs)
-    began = time.perf_counter()
-    layer(*inputs)
-    return time.perf_counter() - began
+    return timed(layer, *inputs)
 
 
 def main() -> None:
@@ -94,7 +94,8 @@ def main() -> None:
         a, b = (layer(*inputs).astype(np.float32) for layer in layers)
         if not np.linalg.norm(a - b) < 0.03 * np.linalg.norm(a):
             sys.exit(f"The engines disagree at {tokens} tokens.")
-        a, b = 1e3 * np.min([[seconds(layer, *inputs) for layer in layers] for _ in range(7)], 0)
+        times = in_turns({layer: partial(seconds, layer, *inputs) for layer in layers}, 7)
+        a, b = (1e3 * min(each) for each in times.values())
         print(f"| {tokens} | {a:.1f} | {b:.1f} | {b / a:.2f} |", flush=True)
 
 

@@ -7,48 +7,45 @@ reading the same bytes from the disk. A virtual disk's rate swings, so it is sam
 and after each work, and the bound is given for the median sample and for the best.
 """
 
+import argparse
 import statistics
-import sys
 from pathlib import Path
 
-import httpx
-from prometheus_client.parser import text_string_to_metric_families
-
-from benchmarks.launch import launched
-from benchmarks.overhead import peak_memory
+from benchmarks.launch import serve
+from benchmarks.system import peak_memory
 from moeray.cluster.bench.client import Client
 from moeray.cluster.bench.workloads import PREFILL, Depth, decode
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.experts.disk import disk_rate
-from tests.e2e.server import COMMAND
+from tests.e2e.server import Service
 
 WORKLOADS = PREFILL, decode(1)
 REPEATS = 2  # after a warm-up
 SAMPLES = 6
 
 
-def counted(url: str) -> list[float]:
-    families = text_string_to_metric_families(httpx.get(f"{url}/metrics", trust_env=False).text)
-    totals = {family.name: sum(sample.value for sample in family.samples) for family in families}
-    return [totals[f"moeray_expert_{name}"] for name in ("ram_hits", "ram_misses", "disk_bytes")]
+def counted(server: Service) -> list[float]:
+    names = "ram_hits", "ram_misses", "disk_bytes"
+    return [server.metric(f"expert_{name}_total") for name in names]
 
 
 def main() -> None:
-    if len(sys.argv) < 3:
-        sys.exit(__doc__)
-    model, *flags = sys.argv[1:]
-    checkpoint, _ = open_checkpoint(Path(model))
-    command = [*COMMAND, "serve", model, "--speculate", "off", "--cache-size", "0"]
-    with launched(command) as url:
-        in_ram = [Depth(Client(url), 0).measure(each, REPEATS).best for each in WORKLOADS]
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("model", type=Path)
+    args, flags = parser.parse_known_args()
+    checkpoint, _ = open_checkpoint(args.model)
+    with serve(args.model, "--cache-size", 0) as server:
+        in_ram = [Depth(Client(server.url), 0).measure(each, REPEATS).best for each in WORKLOADS]
     print("| Work | Tokens/s | In RAM | Disk, GB/s | Of the bound | Hits |\n" + "|---" * 6 + "|")
-    with peak_memory("of all processes"), launched([*command, *flags]) as url:
+    with peak_memory(), serve(args.model, "--cache-size", 0, *flags) as server:
         for work, whole in zip(WORKLOADS, in_ram, strict=True):
-            before, rates = counted(url), [disk_rate(checkpoint) for _ in range(SAMPLES)]
-            best = Depth(Client(url), 0).measure(work, REPEATS).best
+            before, rates = counted(server), [disk_rate(checkpoint) for _ in range(SAMPLES)]
+            best = Depth(Client(server.url), 0).measure(work, REPEATS).best
             rates += [disk_rate(checkpoint) for _ in range(SAMPLES)]
             hits, misses, size = (
-                now - then for now, then in zip(counted(url), before, strict=True)
+                now - then for now, then in zip(counted(server), before, strict=True)
             )
             tokens = (1 + REPEATS) * max(work.prompt_tokens, work.new_tokens)
             both = statistics.median(rates), max(rates)

@@ -1,6 +1,6 @@
 """The real planner and engine at full size, on a clock that only `moeray plan`'s costs advance.
 
-It needs only a header, such as `make_model.py v3` writes. Every figure is simulated.
+It needs only a header, such as `make_model v3` writes. Every figure is simulated.
 """
 
 import argparse

@@ -3,8 +3,6 @@
 The model is a random MLA one. With --deterministic, a seeded request must give the same tokens
 every time, however it was batched, cached or preempted. Exits non-zero if one does not, if a page
 is still held at the end, or if memory grows by over 3% in the second half.
-
-With --hogs, a real model first serves the clients in `hogs.py`.
 """
 
 import argparse
@@ -20,20 +18,22 @@ from pathlib import Path
 
 import httpx
 
-from benchmarks import hogs
+from benchmarks.launch import serve
+from benchmarks.system import descendants
 from tests.cluster.scripted import eventually
-from tests.e2e.server import Server
+from tests.e2e.server import Service
 from tests.support.models import Models
 from tests.support.oracle import random_tokens
 
 CLIENTS = 12
 GROWTH = 0.03
-FLAGS = ("--deterministic", "--cache-size", "60MB", "--kv-tokens", 6144, "--max-context", 4096)
+FLAGS = "--deterministic", "--speculate", "ngram"
+SIZES = "--cache-size", "60MB", "--kv-tokens", 6144, "--max-context", 4096
 COUNTERS = ("num_preemptions", "external_prefix_cache_hits", "cache_evicted_blocks", "cache_errors")
 
 
 class Traffic:
-    def __init__(self, server: Server, seconds: float) -> None:
+    def __init__(self, server: Service, seconds: float) -> None:
         self.outcomes: Counter[str] = Counter()
         self._server, self._end = server, time.monotonic() + seconds
         self._replies: dict[tuple[int, int, int], list[str]] = {}
@@ -71,13 +71,13 @@ class Traffic:
         return kind if not known or known[: len(tokens)] == tokens else "WRONG"
 
 
-def soak(server: Server, seconds: float) -> bool:
+def soak(server: Service, seconds: float) -> bool:
     traffic, memory = Traffic(server, seconds), []
     with ThreadPoolExecutor(CLIENTS) as pool:
         clients = [pool.submit(traffic.client, seed) for seed in range(CLIENTS)]
         for _ in range(10):
             time.sleep(seconds / 10)
-            memory.append(sum(p.memory_full_info().pss for p in server.processes()))
+            memory.append(sum(p.memory_full_info().pss for p in descendants()))
             print(
                 f"{memory[-1] / 1e6:,.0f} MB after {traffic.outcomes.total()} requests", flush=True
             )
@@ -93,16 +93,11 @@ def soak(server: Server, seconds: float) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=20)
-    parser.add_argument("--hogs", metavar="MODEL", help="one with a context of 128k")
-    arguments = parser.parse_args()
+    minutes = parser.parse_args().minutes
     with tempfile.TemporaryDirectory() as folder:
-        if arguments.hogs:
-            hogs.run(arguments.hogs, Path(folder))
-        if not (minutes := arguments.minutes):
-            return
         model = Models(Path(folder)).gguf("v3", type="Q4_K")
-        with Server(model, Path(folder), *FLAGS) as server:
-            if not soak(server.ready(), 60 * minutes):
+        with serve(model, "--cache-dir", f"{folder}/cache", *FLAGS, *SIZES) as server:
+            if not soak(server, 60 * minutes):
                 sys.exit("The soak failed.")
 
 

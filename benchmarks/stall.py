@@ -1,25 +1,23 @@
 """How long a stream waits, and how soon the status routes answer, beside another user's prefill."""
 
 import argparse
-import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
-from pathlib import Path
 
 import numpy as np
 
-from tests.e2e.server import Server
+from benchmarks.launch import serve
+from benchmarks.turns import timed
+from tests.e2e.server import Service
 
 ROUTES = ("/health", "/metrics", "/v1/models")
 
 
-def measure(server: Server, tokens: int) -> None:
+def measure(server: Service, tokens: int) -> None:
     def prefill(seed: int) -> float:
         prompt = np.random.default_rng(seed).integers(0, 256, tokens).tolist()
-        started = time.perf_counter()
-        server.complete(prompt)
-        return tokens / (time.perf_counter() - started)
+        return tokens / timed(server.complete, prompt)
 
     def poll() -> float:
         slowest = 0.0
@@ -51,11 +49,8 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--tokens", type=int, default=8192, help="in the prompt")
     args, flags = parser.parse_known_args()  # the latter go to `moeray serve`
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        Server(args.model, Path(folder), *flags) as server,
-    ):
-        measure(server.ready(), args.tokens)
+    with serve(args.model, "--cache-size", 0, *flags) as server:
+        measure(server, args.tokens)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """Timing work on a GPU, and what the GPU can do at best."""
 
 import statistics
-import time
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from benchmarks.gpu.scale import Scale
+from benchmarks.turns import timed
 from moeray.kernels.gpu.graphs import record
 
 
@@ -23,10 +23,9 @@ def each_alone(*measurements: Iterator[str]) -> Iterator[str]:
 
 def device_seconds(scale: Scale, work: Callable[[], object], runs: int = 7) -> float:
     """The median replay of a graph, so without launch gaps."""
-    began = time.perf_counter()
-    work()
+    first_run = timed(work)
     if not scale.real:
-        return time.perf_counter() - began
+        return first_run
     graph, seconds = record(work), []
     for _ in range(runs):
         first, last = (torch.cuda.Event(enable_timing=True) for _ in range(2))
@@ -40,12 +39,7 @@ def device_seconds(scale: Scale, work: Callable[[], object], runs: int = 7) -> f
 
 def host_seconds(work: Callable[[], object], runs: int) -> float:
     """The median of `runs`, after one that is not counted."""
-    seconds = []
-    for _ in range(runs + 1):
-        began = time.perf_counter()
-        work()
-        seconds.append(time.perf_counter() - began)
-    return statistics.median(seconds[1:])
+    return statistics.median([timed(work) for _ in range(runs + 1)][1:])
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What one client can make the router hold or do is bounded. benchmarks/hogs.py has the times."""
+"""What one client can make the router hold or do is bounded."""
 
 import asyncio
 import json
