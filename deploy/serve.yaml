@@ -9,5 +9,5 @@ applications:
       host: 127.0.0.1
       port: 8000
       # api_key_file: /etc/moeray/api-key # on the router's node; needed beyond loopback
-      cache_dir: /var/cache/moeray
+      # cache_dir: /mnt/nvme/moeray # without it, ~/.cache/moeray of the user who runs Ray
       # cache_size: 200GB # without it, the folder keeps the limit that it has

@@ -40,7 +40,8 @@ class ApiError(Exception):
         if isinstance(error, ApiError):
             return error
         if isinstance(error, HTTPException):
-            return cls(error.status_code, error.detail)
+            unknown = "There is no such route. /openapi.json lists them."
+            return cls(error.status_code, unknown if error.status_code == 404 else error.detail)
         for kind, (status, code) in _STATUSES.items():
             if isinstance(error, kind):
                 param, sizes = getattr(error, "param", None), getattr(error, "sizes", None)

@@ -1,9 +1,8 @@
 """`moeray cache`."""
 
 import json
+import os
 import signal
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -12,9 +11,11 @@ import typer
 from pydantic import ByteSize
 
 from moeray.cluster.commands.client import DEFAULT_URL, ApiKey, Url, checked, connect
+from moeray.cluster.saved_text import opened
 from moeray.workers.errors import UserError
 from moeray.workers.machine.private_files import write_private
 
+API = "moeray's API"
 HEADING = f"{'Tokens':>9}{'Stored':>9}{'Size':>10}  {'Pinned':<8}Name (model)"
 
 Name = Annotated[str, typer.Argument(help="The prefix's name.")]
@@ -25,7 +26,7 @@ cache = typer.Typer(help="Manage the named prefixes of a running server.", no_ar
 @cache.command()
 def ls(url: Url = DEFAULT_URL, api_key: ApiKey = None) -> None:
     """List the named prefixes, and the cache's size."""
-    with _session(url, api_key) as client:
+    with connect(url, api_key, API) as client:
         listing = checked(client.get("/cache")).json()
         used, allowed = _size(listing["bytes"]), _size(listing["max_bytes"])
         print(f"{used} of {allowed} in {listing['blocks']:,} blocks")
@@ -49,7 +50,7 @@ def warm(
     api_key: ApiKey = None,
 ) -> None:
     """Compute a prompt, and name it once it is on disk."""
-    with _session(url, api_key) as client:
+    with connect(url, api_key, API) as client:
         body = _request(file, role) | ({"cache_salt": cache_salt} if cache_salt else {})
         _show(checked(client.post("/cache/warm", params={"name": name}, json=body)).json())
 
@@ -57,21 +58,21 @@ def warm(
 @cache.command()
 def pin(name: Name, url: Url = DEFAULT_URL, api_key: ApiKey = None) -> None:
     """Keep a prefix from being evicted."""
-    with _session(url, api_key) as client:
+    with connect(url, api_key, API) as client:
         _show(checked(client.post("/cache/pin", params={"name": name})).json())
 
 
 @cache.command()
 def unpin(name: Name, url: Url = DEFAULT_URL, api_key: ApiKey = None) -> None:
     """Let a prefix be evicted again."""
-    with _session(url, api_key) as client:
+    with connect(url, api_key, API) as client:
         _show(checked(client.post("/cache/unpin", params={"name": name})).json())
 
 
 @cache.command()
 def rm(name: Name, url: Url = DEFAULT_URL, api_key: ApiKey = None) -> None:
     """Forget a name, and delete the blocks that nothing else needs."""
-    with _session(url, api_key) as client:
+    with connect(url, api_key, API) as client:
         removed = checked(client.delete("/cache", params={"name": name})).json()
         print(f"Removed {name}, and freed {_size(removed['freed_bytes'])}")
 
@@ -85,8 +86,8 @@ def export(
 ) -> None:
     """Write a prefix to one file, which reveals its text."""
     signal.signal(signal.SIGINT, signal.default_int_handler)  # so that the partial file goes
-    with _session(url, api_key) as client:
-        if file.exists():
+    with connect(url, api_key, API) as client:
+        if os.path.exists(file):
             raise UserError(f"{file} exists. Delete it, or choose another file.")
         with client.stream("GET", "/cache/export", params={"name": name}) as response:
             try:
@@ -96,6 +97,8 @@ def export(
                     "The export broke off: a block was damaged or evicted, or the server stopped. "
                     "Check `moeray cache ls`."
                 ) from None
+            except OSError as error:
+                raise UserError(f"{file} cannot be written: {error.strerror}.") from None
         print(f"Wrote {_size(file.stat().st_size)} to {file}")
 
 
@@ -110,21 +113,13 @@ def import_(
 ) -> None:
     """Check an exported prefix against the served model, and store it."""
     params = {} if name is None else {"name": name}
-    with _session(url, api_key) as client, file.open("rb") as content:
+    with connect(url, api_key, API) as client, opened(file, "The export") as content:
         _show(checked(client.put("/cache/import", params=params, content=content)).json())
 
 
-@contextmanager
-def _session(url: str, api_key: str | None) -> Iterator[httpx.Client]:
-    try:
-        with connect(url, api_key, "moeray's API") as client:
-            yield client
-    except OSError as error:
-        raise UserError(f"Cannot use the file: {error}.") from None
-
-
 def _request(file: Path, role: str) -> dict[str, Any]:
-    text = file.read_bytes().decode("utf-8-sig")  # with its line ends as they are
+    with opened(file, "The file") as content:
+        text = content.read().decode("utf-8-sig")  # with its line ends as they are
     if role == "prompt":
         return {"prompt": text}
     if role != "request":

@@ -28,7 +28,7 @@ def connect(url: str, api_key: str | None, api: str) -> Iterator[httpx.Client]:
     """Turns whatever goes wrong within into a message. `api` names what should answer."""
     api_key = api_key or default_api_key()
     try:
-        base = httpx.URL(url.rstrip("/").removesuffix("/v1"))
+        base = httpx.URL(("" if "://" in url else "http://") + url.rstrip("/").removesuffix("/v1"))
         with httpx.Client(
             base_url=base,
             headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
@@ -47,6 +47,8 @@ def connect(url: str, api_key: str | None, api: str) -> Iterator[httpx.Client]:
 
 
 def checked(response: httpx.Response) -> httpx.Response:
+    if response.status_code == httpx.codes.UNAUTHORIZED:
+        raise Refused(f"The key is missing or wrong. Set ${API_KEY_VARIABLE}, or give --api-key.")
     if response.is_error:
         raise Refused(json.loads(response.read())["error"]["message"])
     return response

@@ -55,7 +55,7 @@ def _parameters(heeds: Set[str]) -> Iterator[inspect.Parameter]:
     yield _parameter("model", str, model)
     model = typer.Option(None, *OTHER_SPELLINGS["model"], metavar="MODEL", help="MODEL, as a flag.")
     yield _parameter("model_flag", str, model)
-    config = "A YAML or JSON file of these flags, spelled as cache_dir. Flags come before it."
+    config = "A YAML or JSON file of these flags, as in `max_context: 128k`. Flags override it."
     yield _parameter("config", Path, typer.Option(None, "--config", metavar="FILE", help=config))
     for name, field in fields.items():
         flags = _flag(name), *OTHER_SPELLINGS.get(name, ())

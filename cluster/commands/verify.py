@@ -22,8 +22,9 @@ def verify(
         int, typer.Option(min=1, help="Tokens of prompt before the logits that are compared.")
     ] = 512,
 ) -> None:
-    """Check that every fast path gives the answer of the CPU's plain path.
+    """Check that the model computes correctly on this machine.
 
+    It compares every fast path with the CPU's plain one.
     With --experts-per-token, --expert-scale or --deferred-experts, it also measures that trade.
     It takes the other flags of `serve` too, and ignores them.
     """

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import pickle
+import resource
 import shutil
 import signal
 import subprocess
@@ -26,6 +27,7 @@ HEAD = "import gc; gc.disable(); from moeray.cluster.embedded.head import main; 
 PR_SET_CHILD_SUBREAPER = 36
 LONGEST_TEMP_DIR = 20  # Ray and we add about 85 characters, and a socket's path holds 107
 CLOSE_SECONDS = 8
+FEWEST_FILES = 256  # with too few, Ray starts its workers again and again
 DAEMONS = ("raylet", "gcs_server")
 
 
@@ -43,6 +45,13 @@ class EmbeddedRay:
     """
 
     def __init__(self) -> None:
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if most_files < FEWEST_FILES:
+            raise UserError(
+                f"A process may open only {most_files} files, and a worker needs {FEWEST_FILES}. "
+                "Raise `ulimit -Hn`, or the service's LimitNOFILE."
+            )
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         parent = tempfile.gettempdir()
         parent = parent if len(os.fsencode(parent)) <= LONGEST_TEMP_DIR else "/tmp"
         self.folder = Path(tempfile.mkdtemp(prefix="moeray-", dir=parent))

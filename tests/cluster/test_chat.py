@@ -88,6 +88,11 @@ def test_the_servers_refusal_is_shown(scripted):
     assert "temperature" in one_message("chat", "hi", "--url", scripted.url, "--temperature", -1)
 
 
+def test_an_address_needs_no_scheme_and_a_missing_key_names_the_flag():
+    with ScriptedServer(api_key="sesame") as server:
+        assert "--api-key" in one_message("chat", "hi", "--url", server.url.removeprefix("http://"))
+
+
 def test_an_absent_server_is_explained():
     assert "moeray serve" in one_message("chat", "hi", "--url", f"http://127.0.0.1:{free_port()}")
 

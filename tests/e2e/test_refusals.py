@@ -1,6 +1,8 @@
 """What `moeray serve` refuses: with one message, and before it prints a plan or starts Ray."""
 
+import resource
 import socket
+from functools import partial
 
 import pytest
 
@@ -8,8 +10,8 @@ from tests.e2e.server import free_port, one_message
 from tests.support.edits import copy_folder, edit_json
 
 
-def refusal(model, *flags):
-    return one_message("serve", model, "--port", free_port(), *flags)
+def refusal(model, *flags, **options):
+    return one_message("serve", model, "--port", free_port(), *flags, **options)
 
 
 @pytest.mark.parametrize(
@@ -56,6 +58,11 @@ def test_a_model_that_cannot_fit(models, tmp_path):
     folder = copy_folder(models.folder("v2"), tmp_path)
     edit_json(folder / "config.json", max_position_embeddings=2**31 - 1)
     assert "GB is available" in refusal(folder, "--max-context", 2**31 - 1)
+
+
+def test_too_few_open_files(models):
+    limit = partial(resource.setrlimit, resource.RLIMIT_NOFILE, (64, 64))
+    assert "only 64 files" in refusal(models.folder("v2"), preexec_fn=limit)
 
 
 def test_a_port_in_use(models):

@@ -1,5 +1,6 @@
 """Failures of the hub's client, kept apart from moeray's own."""
 
+import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -13,8 +14,12 @@ def asking_hub(repo: str) -> Iterator[None]:
         yield
     except Exception as error:  # it lets those of its HTTP library through
         cause = str(error).strip().partition("\n")[0]
-        raise UserError(
-            f"{repo} is not a local path, and could not be downloaded: {cause}\n"
-            "Check the name, the network and the free disk space. "
+        remedy = (
+            "Set HF_HOME to a folder that you can write to."
+            if getattr(error, "errno", None) in (errno.EACCES, errno.EROFS)
+            else "Check the name, the network and the free disk space. "
             "A gated model needs `hf auth login`."
+        )
+        raise UserError(
+            f"{repo} is not a local path, and could not be downloaded: {cause}\n{remedy}"
         ) from None

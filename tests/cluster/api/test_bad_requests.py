@@ -140,7 +140,8 @@ def test_a_hopeless_prompt_is_not_tokenized_to_its_end(scripted, path, monkeypat
 
 
 def test_unknown_routes_and_methods_have_the_same_shape(scripted):
-    refusal(scripted.http.post("/v1/embeddings"), 404)
+    refusal(unknown := scripted.http.post("/v1/embeddings"), 404)
+    assert "/openapi.json" in unknown.text
     refusal(scripted.http.get(TEXT), 405)
     refusal(scripted.http.post(f"{MESSAGES}/batches"), 404)
 

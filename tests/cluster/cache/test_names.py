@@ -236,6 +236,7 @@ def test_an_export_with_a_damaged_block_leaves_no_file(serve, tmp_path):
 def test_what_cannot_be_done_says_why(serve, tmp_path):
     (taken := tmp_path / "taken").write_bytes(b"\xff")
     with serve() as server:
+        server.warm("kept", DOCUMENT)
         for args, cause in {
             ("pin", "absent"): "No prefix is named 'absent'",
             ("rm", "two\nlines"): "printable characters",
@@ -243,7 +244,8 @@ def test_what_cannot_be_done_says_why(serve, tmp_path):
             ("warm", "doc", taken): "Use UTF-8",
             ("warm", "doc", "/dev/null"): "needs from 64 to 511",
             ("warm", "doc", "/dev/null", "--as", "request"): "not a JSON object",
-            ("import", tmp_path / "absent"): "Cannot use the file",
+            ("import", tmp_path / "absent"): "absent cannot be read",
+            ("export", "kept", taken / "inside"): "inside cannot be written",
         }.items():
             with pytest.raises(UserError, match=cause):
                 server.cache(*args)

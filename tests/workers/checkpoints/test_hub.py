@@ -1,5 +1,6 @@
 """Hub names, through the real client and a small hub on loopback."""
 
+import errno
 import hashlib
 import json
 import os
@@ -15,6 +16,7 @@ from urllib.parse import parse_qs, unquote, urlsplit
 import pytest
 
 from moeray.workers.checkpoints.hub import resolve
+from moeray.workers.checkpoints.hub_errors import asking_hub
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.errors import UserError
 from tests.support.mmproj import NAME, write_mmproj, write_text_model
@@ -230,6 +232,12 @@ def test_a_revision(hub, models, revision):
 def test_a_name_that_the_hub_does_not_know(hub):
     message = hub.resolve("nobody/nothing")
     assert "could not be downloaded" in message and "Check the name" in message
+
+
+@pytest.mark.parametrize("number", [errno.EACCES, errno.EROFS])
+def test_a_cache_that_cannot_be_written(number):
+    with pytest.raises(UserError, match="HF_HOME"), asking_hub(REPO):
+        raise OSError(number, "No")
 
 
 def test_a_failure_of_our_own_is_not_called_a_failed_download(hub, models):
