@@ -14,6 +14,7 @@ from pydantic import (
 
 from moeray.cluster.offload import checkpoint
 from moeray.cluster.text.limits import MAX_DEPTH
+from moeray.cluster.text.parts import Json
 
 MAX_CHOICES = 128
 MAX_STOPS = 64
@@ -23,7 +24,6 @@ MAX_BIASES = 1024
 MAX_TOOLS = 1024
 NO_LIMIT = 2**62
 
-Json = dict[str, Any]
 Item = TypeVar("Item")
 
 

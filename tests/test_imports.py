@@ -26,6 +26,16 @@ ROWS = {
         "text",
         "exits offload placement saved_text terminal values",
     ],
+    "cluster/api": [
+        "app",
+        "routes",
+        "anthropic responses infill",
+        "openai http",
+        "generation",
+        "images",
+        "requests",
+        "backend errors metrics model order",
+    ],
     "workers": [
         "load",
         "speculation gpu",

@@ -14,7 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from moeray.cluster import application
 from moeray.cluster.api import metrics
-from moeray.cluster.api.endpoints import SESSION_HEADERS
+from moeray.cluster.api.routes.endpoints import SESSION_HEADERS
 from moeray.cluster.cache.prefix import Prefix
 from moeray.cluster.cli import app
 from moeray.cluster.settings import NODE_LABEL, Settings

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
@@ -15,13 +16,13 @@ from prometheus_client import (
 )
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
-from moeray.cluster.api.choice import FAILURES, Tally
 from moeray.cluster.status import Report, can_serve
-from moeray.workers.engine.messages import TOKEN_GAPS
+from moeray.workers.engine.messages import TOKEN_GAPS, Finish
 
 SECONDS = [step * 10.0**power for power in range(-3, 4) for step in (1, 2.5, 5)]
 TOKENS = [4**power for power in range(11)]
 SUCCESSES = ("stop", "length")
+FAILURES = ("cancelled", "unavailable", "error")
 
 # A worker's counter, its name under `moeray_`, and its help. A `_total` only ever grows.
 WORKER_METRICS = (
@@ -79,6 +80,21 @@ WORKER_METRICS = (
     ("cache_refused", "cache_refusals_total", "Times that a prefix did not fit in the cache"),
     ("cache_damaged", "cache_damaged_blocks_total", "Blocks that failed their check"),
 )
+
+
+@dataclass
+class Tally:
+    """One reply's counts and times."""
+
+    prompt_tokens: int
+    started: float
+    worker: str = ""
+    cached_tokens: int = 0
+    computed_tokens: int = 0  # of the prompt, cached ones included
+    completion_tokens: int = 0
+    first_token_at: float | None = None
+    last_token_at: float = 0.0
+    finish: Finish | None = None
 
 
 class Metrics:

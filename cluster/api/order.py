@@ -4,20 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from moeray.cluster.text import Constraint, Conversation, Tool
-from moeray.cluster.text.arguments import dumps
+from moeray.cluster.text import Constraint, Conversation
 from moeray.cluster.text.fill_in import FillIn
 from moeray.workers.engine.messages import Image
 
 Prompt = str | Sequence[int] | Conversation | FillIn
-
-
-class DeferredTool(Tool):
-    """It is described where the conversation finds it, so the cached list of tools stays put."""
-
-
-def described(tool: Tool) -> str:
-    return dumps(tool.for_template())
 
 
 @dataclass(frozen=True)

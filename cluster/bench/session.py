@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from moeray.cluster.api.listener import listen
+from moeray.cluster.api.http.listener import listen
 from moeray.cluster.bench.client import Client
 from moeray.cluster.bench.suite import HEADING, Ceilings, Suite
 from moeray.cluster.embedded.hosting import host

@@ -2,16 +2,14 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import Any
 
 from pydantic import ByteSize
 
 from moeray.cluster.cache.prefix import Prefix
 from moeray.cluster.cache.store import DiskStore
+from moeray.cluster.text.parts import Json
 from moeray.kernels.ops import PAGE_TOKENS
 from moeray.workers.errors import UserError
-
-Json = dict[str, Any]
 
 
 class NoSuchPrefix(UserError):

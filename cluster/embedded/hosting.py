@@ -10,7 +10,7 @@ from typing import Any
 import httpx
 from rich.console import Console
 
-from moeray.cluster.api.listener import port_in_use, url_of
+from moeray.cluster.api.http.listener import port_in_use, url_of
 from moeray.cluster.embedded.kept_logs import keep_logs
 from moeray.cluster.embedded.loading import Loading
 from moeray.cluster.embedded.process import EmbeddedRay

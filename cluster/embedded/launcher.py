@@ -2,7 +2,7 @@
 
 from concurrent.futures import Future
 
-from moeray.cluster.api.listener import listen
+from moeray.cluster.api.http.listener import listen
 from moeray.cluster.embedded.process import EmbeddedRay
 from moeray.cluster.settings import Settings
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from moeray.cluster.api.listener import is_loopback
+from moeray.cluster.api.http.listener import is_loopback
 from moeray.cluster.saved_text import read_file
 from moeray.cluster.settings import API_KEY_VARIABLE, DeploySettings, Settings, default_api_key
 from moeray.cluster.values import fit_for_a_header

@@ -28,7 +28,7 @@ from moeray.cluster.saved_text import read_file
 from moeray.cluster.settings import Settings
 from moeray.cluster.status import Status
 from moeray.cluster.text import ChatTemplate, Tokenizer
-from moeray.cluster.text.abilities import shows_pictures
+from moeray.cluster.text.rendering.abilities import shows_pictures
 from moeray.kernels.gpu.backend import Backend, choose_backend
 from moeray.kernels.gpu.toolchain import Architecture
 from moeray.workers.checkpoints.checkpoint import Checkpoint

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from moeray.cluster.api.listener import is_loopback
+from moeray.cluster.api.http.listener import is_loopback
 from moeray.cluster.placement import Placement
 from moeray.cluster.settings import Settings
 from moeray.workers.checkpoints.checkpoint import Checkpoint

@@ -9,13 +9,13 @@ from typing import Any
 import ray
 from fastapi import FastAPI
 
-from moeray.cluster.api.access import Access
 from moeray.cluster.api.app import create_app
-from moeray.cluster.api.drain import Door
-from moeray.cluster.api.listener import listen
+from moeray.cluster.api.http.access import Access
+from moeray.cluster.api.http.drain import Door
+from moeray.cluster.api.http.listener import listen
+from moeray.cluster.api.http.request_log import log_requests_to
+from moeray.cluster.api.http.server import HttpServer
 from moeray.cluster.api.model import ModelCard
-from moeray.cluster.api.request_log import log_requests_to
-from moeray.cluster.api.server import HttpServer
 from moeray.cluster.hosts.coordinator import Coordinator
 from moeray.cluster.logs import WorkerLog
 from moeray.cluster.placement import Placement

@@ -4,8 +4,8 @@ from moeray.cluster.text.chat import ChatFormat, ChatPrompt
 from moeray.cluster.text.conversation import Constraint, Conversation, ToolChoice, Turn
 from moeray.cluster.text.grammar import text_guidance
 from moeray.cluster.text.parts import Answer, Call, Part, Thought, Tool
-from moeray.cluster.text.reader import Reader
-from moeray.cluster.text.template import ChatTemplate, template_of
+from moeray.cluster.text.reading.reader import Reader
+from moeray.cluster.text.rendering.template import ChatTemplate, template_of
 from moeray.cluster.text.tokenizer import Tokenizer
 
 __all__ = [

@@ -1,27 +1,28 @@
 """A conversation to a prompt, with all that its reply has to be steered and read by."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from moeray.cluster.offload import checkpoint
-from moeray.cluster.text.abilities import KEEP_THOUGHTS, Abilities
 from moeray.cluster.text.conversation import Conversation, Turn, merged
 from moeray.cluster.text.dialects import HARMONY, THOUGHT, dialect_of
-from moeray.cluster.text.efforts import nearest_effort
 from moeray.cluster.text.harmony.channels import Channels
 from moeray.cluster.text.harmony.history import HarmonyHistory
-from moeray.cluster.text.history import History
 from moeray.cluster.text.limits import check_schemas
 from moeray.cluster.text.parts import Call, Json, Tool
 from moeray.cluster.text.pictures import Picture, indices_in
-from moeray.cluster.text.reader import Reader
+from moeray.cluster.text.reading.reader import Reader
+from moeray.cluster.text.rendering.abilities import KEEP_THOUGHTS, Abilities
+from moeray.cluster.text.rendering.efforts import nearest_effort
+from moeray.cluster.text.rendering.history import History
+from moeray.cluster.text.rendering.template import ChatTemplate
+from moeray.cluster.text.rendering.turn_order import arranged
+from moeray.cluster.text.rendering.turns import TurnEncoder
 from moeray.cluster.text.reply_form import ReplyForm
 from moeray.cluster.text.tags import Tags
-from moeray.cluster.text.template import ChatTemplate
 from moeray.cluster.text.tokenizer import FarTooLong, Tokenizer
-from moeray.cluster.text.turn_order import arranged
-from moeray.cluster.text.turns import TurnEncoder
 from moeray.workers.engine.messages import Guidance, Opening
 from moeray.workers.errors import UserError
 
@@ -43,16 +44,11 @@ class ChatFormat:
         self._history, self._form = _history_and_form(self._template, tokenizer)
         self.dialect = self._history.dialect
 
-    def prompt(
-        self, chat: Conversation, longest: int | None = None, unlisted: Collection[str] = ()
-    ) -> ChatPrompt:
-        """Raises FarTooLong for one that is well past `longest` tokens.
-
-        The `unlisted` tools can be called, but only the turns describe them.
-        """
+    def prompt(self, chat: Conversation, longest: int | None = None) -> ChatPrompt:
+        """Raises FarTooLong for one that is well past `longest` tokens."""
         # With `tool_choice: none` the tools stay if they can, which keeps the prompt cached.
         shown = chat.tools if self._form.can_forbid_calls else chat.callable_tools
-        tools = [tool for tool in shown if tool.name not in unlisted]
+        tools = [tool for tool in shown if not tool.deferred]
         turns, begun = _apart_from_reply(chat)
         check_schemas((tool.parameters for tool in tools), enforced=False)
         variables = _variables(chat, self._history.can)
@@ -79,26 +75,11 @@ class ChatFormat:
         return self._form.banned(chat)
 
     def reader(
-        self,
-        chat: Conversation,
-        opening: Opening,
-        stop: Sequence[str],
-        *,
-        keep_control: bool = False,
-        keep_stop: bool = False,
-        min_tokens: int = 0,
+        self, chat: Conversation, opening: Opening, stop: Sequence[str], **options: Any
     ) -> Reader:
-        parser, stand_ins = self._form.parser(chat, opening, keep_control)
-        return Reader(
-            self._tokenizer,
-            stop,
-            parser,
-            stand_ins,
-            chat.choice.parallel,
-            keep_control=keep_control,
-            keep_stop=keep_stop,
-            min_tokens=min_tokens,
-        )
+        """`options` are those of `Reader`."""
+        parser, stand_ins = self._form.parser(chat, opening, options.get("keep_control", False))
+        return Reader(self._tokenizer, stop, parser, stand_ins, chat.choice.parallel, **options)
 
     def _rendered(
         self, turns: Sequence[Turn], tools: Sequence[Tool], variables: Json

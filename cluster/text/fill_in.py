@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from moeray.cluster.text.parts import Answer, Part
-from moeray.cluster.text.reader import Reader
+from moeray.cluster.text.reading.reader import Reader
 from moeray.cluster.text.tokenizer import Tokenizer
 from moeray.workers.errors import UserError
 

@@ -1,5 +1,6 @@
 """What a reply is made of, and the tools that it may call."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -33,8 +34,13 @@ class Tool:
     description: str | None
     parameters: Mapping[str, Any] | None  # a JSON schema
     strict: bool = False  # refuse a schema that a grammar cannot enforce in full
+    deferred: bool = False  # only the turns describe it, so the cached list of tools stays put
 
     def for_template(self) -> Json:
         function = {"name": self.name, "description": self.description or ""}
         parameters = self.parameters or {"type": "object", "properties": {}}
         return {"type": "function", "function": function | {"parameters": parameters}}
+
+    def described(self) -> str:
+        """For a turn's text."""
+        return json.dumps(self.for_template(), ensure_ascii=False)

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
-from moeray.cluster.text.call_reader import CallReader
 from moeray.cluster.text.conversation import Conversation, Turn
 from moeray.cluster.text.dialects import THINK, THOUGHT, Dialect, frame
 from moeray.cluster.text.grammar import Rules, demands_of
-from moeray.cluster.text.parser import ReplyParser
+from moeray.cluster.text.reading.call_reader import CallReader
+from moeray.cluster.text.reading.parser import ReplyParser
 from moeray.cluster.text.reply_form import Parser
 from moeray.cluster.text.tokenizer import Tokenizer
 from moeray.workers.engine.messages import Guidance, Opening

@@ -22,8 +22,8 @@ from moeray.workers.engine.job import Job
 from moeray.workers.engine.messages import Request
 from moeray.workers.engine.sampling import Floats, Sampler
 from moeray.workers.engine.stepper import Stepper
-from moeray.workers.models.shortlist import Logits, Row, Shortlist, whole
-from moeray.workers.models.step import Capacity, Model, Page, Progress, Span
+from moeray.workers.models.shortlist import Row, Shortlist, whole
+from moeray.workers.models.step import Capacity, Model, Span
 
 REPLY_TOKENS = 32
 ODD_CHUNK = 100
@@ -91,11 +91,11 @@ def chunked(model: Model, script: Script) -> Floats:
 def batched(model: Model, script: Script) -> Floats:
     """Others join when the reply begins, so it shares steps with their prompts and replies."""
     run = Run(model)
-    reader = run.add(script)
-    run.until(lambda: bool(reader.rows))
+    dictation = run.add(script)
+    run.until(lambda: bool(dictation.rows))
     for index in range(NEIGHBOURS):
         neighbour = run.add(_neighbour(script, index))
-    logits = run.finish(reader)
+    logits = run.finish(dictation)
     _require(bool(neighbour.rows), "the pool has no room for other requests")
     return logits
 
@@ -169,7 +169,7 @@ def _require(holds: bool, otherwise: str) -> None:
         raise PathFailed(otherwise)
 
 
-class Reader(Sampler):
+class Dictation(Sampler):
     """Chooses the script's tokens, and keeps the logits."""
 
     def __init__(self, script: Script) -> None:
@@ -235,10 +235,13 @@ class Run:
     def __exit__(self, *_: object) -> None:
         self.stepper.close(time.monotonic() + FLUSH_SECONDS)
 
-    def add(self, script: Script) -> Reader:
-        request, reader = Request("", script.prompt, max_tokens=len(script.reply)), Reader(script)
-        self.stepper.add(Job(request, self._model.capacity.context), reader)
-        return reader
+    def add(self, script: Script) -> Dictation:
+        request, dictation = (
+            Request("", script.prompt, max_tokens=len(script.reply)),
+            Dictation(script),
+        )
+        self.stepper.add(Job(request, self._model.capacity.context), dictation)
+        return dictation
 
     def until(self, done: Callable[[], bool]) -> None:
         while not done():
@@ -246,9 +249,9 @@ class Run:
                 _require(not event.error, str(event.error))
             self.stepper.save()
 
-    def finish(self, reader: Reader) -> Floats:
-        self.until(lambda: len(reader.rows) == len(reader.script.reply))
-        return np.stack(reader.rows)
+    def finish(self, dictation: Dictation) -> Floats:
+        self.until(lambda: len(dictation.rows) == len(dictation.script.reply))
+        return np.stack(dictation.rows)
 
     def answer(self, script: Script) -> Floats:
         return self.finish(self.add(script))
@@ -258,22 +261,7 @@ class Narrowed:
     """A `Model` that offers less than its capacity."""
 
     def __init__(self, model: Model, capacity: Capacity) -> None:
-        self.spec, self.capacity, self._model = model.spec, capacity, model
+        self.capacity, self._model = capacity, model
 
-    def forward(self, spans: Sequence[Span]) -> Floats:
-        return self._model.forward(spans)
-
-    def advance(self, progress: Progress, layers: int) -> Logits | None:
-        return self._model.advance(progress, layers)
-
-    def read_page(self, page: int) -> Page:
-        return self._model.read_page(page)
-
-    def write_page(self, page: int, arrays: Page) -> None:
-        self._model.write_page(page, arrays)
-
-    def read_snapshot(self, slot: int) -> Floats:
-        return self._model.read_snapshot(slot)
-
-    def write_snapshot(self, slot: int, values: Floats) -> None:
-        self._model.write_snapshot(slot, values)
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)

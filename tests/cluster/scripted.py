@@ -9,11 +9,11 @@ import httpx
 import openai
 from tokenizers import Tokenizer
 
-from moeray.cluster.api.access import Access
 from moeray.cluster.api.app import create_app
-from moeray.cluster.api.listener import listen
+from moeray.cluster.api.http.access import Access
+from moeray.cluster.api.http.listener import listen
+from moeray.cluster.api.http.server import HttpServer
 from moeray.cluster.api.model import ModelCard
-from moeray.cluster.api.server import HttpServer
 from moeray.cluster.channels.link_client import LinkClient
 from moeray.cluster.channels.link_server import LinkServer
 from moeray.cluster.placement import Member

@@ -6,8 +6,8 @@ import openai
 import pytest
 from starlette.testclient import TestClient
 
-from moeray.cluster.api.access import Access
 from moeray.cluster.api.app import create_app
+from moeray.cluster.api.http.access import Access
 from moeray.cluster.settings import Settings
 from tests.cluster.scripted import CARD, ScriptedServer
 
@@ -132,6 +132,11 @@ def test_a_listener_that_the_settings_do_not_know_opens_nothing(scripted, no_api
     app = create_app(CARD, scripted, access(no_api_key=no_api_key))
     in_process = TestClient(app, base_url="http://192.0.2.1")
     assert in_process.get("/v1/models", headers={"host": "localhost"}).status_code == status
+
+
+def test_a_refused_page_gets_anthropics_type_of_error(scripted):
+    refusal = scripted.http.post("/v1/messages", headers={"origin": "https://other.example"})
+    assert (refusal.status_code, refusal.json()["error"]["type"]) == (403, "permission_error")
 
 
 def test_probes_need_no_key_below_a_route_prefix(scripted):

@@ -6,8 +6,8 @@ from urllib.parse import urljoin
 import pytest
 from starlette.testclient import TestClient
 
-from moeray.cluster.api.access import Access
 from moeray.cluster.api.app import create_app
+from moeray.cluster.api.http.access import Access
 from tests.cluster.scripted import CARD, ScriptedServer
 
 FOLDER = Path(__file__).parents[2] / "cluster/page"

@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Discriminator, Tag, model_validator
 
-from moeray.cluster.api.client_tools import tool_of_type
-from moeray.cluster.api.content import Content, Part, as_parts
-from moeray.cluster.api.spacing import replayed
+from moeray.cluster.api.requests.client_tools import tool_of_type
+from moeray.cluster.api.requests.content import Content, Part, as_parts
+from moeray.cluster.api.requests.spacing import replayed
 from moeray.cluster.fields import Document, Fields, Many, Name, Switch
 from moeray.cluster.text import Call, Tool
 from moeray.cluster.text.arguments import dumps

@@ -1,6 +1,7 @@
 """What a request's messages add up to: its turns, and the tools now in force."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import groupby
 
 from moeray.cluster.api.anthropic.blocks import (
@@ -10,8 +11,7 @@ from moeray.cluster.api.anthropic.blocks import (
     ToolResult,
     ToolUse,
 )
-from moeray.cluster.api.content import Part, shown, text_of, thought_of
-from moeray.cluster.api.order import DeferredTool, described
+from moeray.cluster.api.requests.content import Part, shown, text_of, thought_of
 from moeray.cluster.offload import checkpoint
 from moeray.cluster.text import Tool, Turn
 from moeray.cluster.text.conversation import Role
@@ -30,9 +30,8 @@ class History:
         findable = not any(entry.type.startswith(HOSTED_SEARCH) for entry in definitions)
         for entry in definitions:
             if tool := entry.tool():
-                deferred = entry.defer_loading and findable
-                self.tools[tool.name] = DeferredTool(**vars(tool)) if deferred else tool
-        self._unseen = {name for name, tool in self.tools.items() if isinstance(tool, DeferredTool)}
+                self.tools[tool.name] = replace(tool, deferred=entry.defer_loading and findable)
+        self._unseen = {name for name, tool in self.tools.items() if tool.deferred}
 
     def add(self, role: Role, content: str | Sequence[Block]) -> None:
         checkpoint()
@@ -73,15 +72,15 @@ class History:
         """After the first time, its name will do."""
         is_new = name in self._unseen and name in self.tools
         self._unseen.discard(name)
-        return described(self.tools[name]) if is_new else name
+        return self.tools[name].described() if is_new else name
 
     def _change(self, change: ToolChange) -> str:
         name, definition = change.tool.name, change.tool.definition
         if change.type == "tool_removal":
             return name and f"This tool can no longer be called: {name}"
         if definition and (tool := definition.tool()):
-            self.tools.setdefault(name := tool.name, DeferredTool(**vars(tool)))
-            return f"This tool can now be called: {described(tool)}"
+            self.tools.setdefault(name := tool.name, replace(tool, deferred=True))
+            return f"This tool can now be called: {tool.described()}"
         return name and f"This tool can now be called: {self._mention(name)}"
 
     def _compact(self, blocks: Iterable[Block]) -> None:

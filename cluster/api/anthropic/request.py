@@ -6,13 +6,13 @@ from pydantic import Field, field_validator, model_validator
 
 from moeray.cluster.api.anthropic.blocks import Blocks, ToolDefinition, ToolResult
 from moeray.cluster.api.anthropic.history import History
-from moeray.cluster.api.constraints import Format
-from moeray.cluster.api.content import Content, Part, require_readable
-from moeray.cluster.api.requests import ConversationRequest, Effort
+from moeray.cluster.api.requests.constraints import Format
+from moeray.cluster.api.requests.content import Content, Part, require_readable
+from moeray.cluster.api.requests.shared import ConversationRequest, Effort
 from moeray.cluster.fields import Fields, Many, Switch, Tools
 from moeray.cluster.text import Conversation, ToolChoice, Turn
 from moeray.cluster.text.conversation import merged
-from moeray.cluster.text.turn_order import BILLING_LINE
+from moeray.cluster.text.rendering.turn_order import BILLING_LINE
 
 
 class OutputConfig(Fields):

@@ -1,15 +1,14 @@
 """A reply as a message, or as the events that build one."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
-from moeray.cluster.api.anthropic.errors import error_body
 from moeray.cluster.api.anthropic.request import MessagesRequest
-from moeray.cluster.api.choice import Piece
 from moeray.cluster.api.errors import ApiError
-from moeray.cluster.api.generation import Generation
-from moeray.cluster.api.model import ServedModel
-from moeray.cluster.api.writer import Writer, joined
+from moeray.cluster.api.generation.choice import Piece
+from moeray.cluster.api.generation.generation import Generation
+from moeray.cluster.api.generation.prompts import ServedModel
+from moeray.cluster.api.generation.writer import Writer, joined
 from moeray.cluster.fields import Json
 from moeray.cluster.text import Answer, Call, Part, Thought
 
@@ -17,9 +16,8 @@ SIGNATURE = "unsigned"  # some clients do not send back a thought that has none
 
 
 class MessageWriter(Writer):
-    def __init__(self, generation: Generation, _: MessagesRequest, model: ServedModel) -> None:
-        super().__init__(generation)
-        self._model = model.card.name
+    def __init__(self, generation: Generation, body: MessagesRequest, model: ServedModel) -> None:
+        super().__init__(generation, body, model)
         self._started = False
         self._index = -1
         self._open: type[Part] | None = None
@@ -49,8 +47,8 @@ class MessageWriter(Writer):
         yield last | self._timings()
         yield {"type": "message_stop"}
 
-    def fail(self, error: ApiError) -> Iterable[Json]:
-        return [error_body(error)]
+    def fail(self, error: ApiError) -> Json:
+        return error.for_anthropic()
 
     def _start(self) -> Iterator[Json]:
         """As late as can be: some clients read the prompt's usage only here."""

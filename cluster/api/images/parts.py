@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from moeray.cluster.api.content import is_image
+from moeray.cluster.api.requests.content import is_image
 from moeray.cluster.fields import Json
 from moeray.cluster.offload import checkpoint
 from moeray.cluster.text.pictures import BadPicture, Picture, mark

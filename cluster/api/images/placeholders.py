@@ -13,7 +13,7 @@ from moeray.workers.spec import VisionSpec
 
 
 @dataclass(frozen=True)
-class Placed:
+class PlacedPicture:
     picture: Picture
     entry: Entry
     starts: Sequence[int]  # of its tiles, in the prompt
@@ -41,7 +41,7 @@ class Placeholders:
 
     def expand(
         self, prompt: ChatPrompt, entries: Sequence[Entry]
-    ) -> tuple[list[int], list[Placed]]:
+    ) -> tuple[list[int], list[PlacedPicture]]:
         tokens: list[int] = []
         placed, done = [], 0
         for picture, entry in zip(prompt.pictures, entries, strict=True):
@@ -51,11 +51,11 @@ class Placeholders:
             for count, text in zip(entry.tokens, entry.texts[1:], strict=True):
                 starts.append(len(tokens))
                 tokens += [self._token] * count + self._encode(text)
-            placed.append(Placed(picture, entry, starts))
+            placed.append(PlacedPicture(picture, entry, starts))
             done = at + 1
         return tokens + prompt.tokens[done:], placed
 
-    def decode(self, placed: Sequence[Placed]) -> Lease:
+    def decode(self, placed: Sequence[PlacedPicture]) -> Lease:
         lease, entries = self._store.lease([(each.picture, each.entry) for each in placed])
         for each, entry in zip(placed, entries, strict=True):
             for start, tile in zip(each.starts, entry.tiles, strict=True):

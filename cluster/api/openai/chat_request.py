@@ -4,8 +4,11 @@ from typing import Any, Literal
 
 from pydantic import Field, model_validator
 
-from moeray.cluster.api.client_tools import tool_of_type
-from moeray.cluster.api.content import (
+from moeray.cluster.api.openai.requests import Alternatives, ChoicesRequest
+from moeray.cluster.api.openai.tools import INPUT, Custom, Function
+from moeray.cluster.api.order import Order
+from moeray.cluster.api.requests.client_tools import tool_of_type
+from moeray.cluster.api.requests.content import (
     Content,
     Part,
     asks,
@@ -14,11 +17,8 @@ from moeray.cluster.api.content import (
     text_of,
     thought_of,
 )
-from moeray.cluster.api.openai.requests import Alternatives, ChoicesRequest
-from moeray.cluster.api.openai.tools import INPUT, Custom, Function
-from moeray.cluster.api.order import Order
-from moeray.cluster.api.requests import ConversationRequest
-from moeray.cluster.api.spacing import replayed
+from moeray.cluster.api.requests.shared import ConversationRequest
+from moeray.cluster.api.requests.spacing import replayed
 from moeray.cluster.fields import Document, Fields, Many, Switch, Tools
 from moeray.cluster.text import Call, Conversation, Tool, ToolChoice, Turn
 

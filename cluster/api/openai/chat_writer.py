@@ -3,14 +3,14 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from moeray.cluster.api.choice import Piece
-from moeray.cluster.api.encoding import LongList
-from moeray.cluster.api.generation import Generation
-from moeray.cluster.api.model import ServedModel
+from moeray.cluster.api.generation.choice import Piece
+from moeray.cluster.api.generation.encoding import LongList
+from moeray.cluster.api.generation.generation import Generation
+from moeray.cluster.api.generation.prompts import ServedModel
+from moeray.cluster.api.generation.writer import joined
 from moeray.cluster.api.openai.chat_request import ChatRequest
 from moeray.cluster.api.openai.tools import custom_input
 from moeray.cluster.api.openai.writer import ChoicesWriter
-from moeray.cluster.api.writer import joined
 from moeray.cluster.fields import Json
 from moeray.cluster.text import Answer, Call, Part
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from pydantic import Field, model_validator
 
 from moeray.cluster.api.order import Order, Prompt
-from moeray.cluster.api.requests import GenerationRequest
+from moeray.cluster.api.requests.shared import GenerationRequest
 from moeray.cluster.fields import (
     MAX_CHOICES,
     MAX_LOGPROBS,

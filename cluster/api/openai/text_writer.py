@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 from itertools import chain
 
-from moeray.cluster.api.choice import Piece
-from moeray.cluster.api.encoding import LongList
-from moeray.cluster.api.generation import Generation
-from moeray.cluster.api.model import ServedModel
+from moeray.cluster.api.generation.choice import Piece
+from moeray.cluster.api.generation.encoding import LongList
+from moeray.cluster.api.generation.generation import Generation
+from moeray.cluster.api.generation.prompts import ServedModel
 from moeray.cluster.api.openai.requests import CompletionRequest
 from moeray.cluster.api.openai.writer import ChoicesWriter
 from moeray.cluster.fields import Json

@@ -3,18 +3,15 @@
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, partial
-from itertools import chain
 
-from moeray.cluster.api.choice import Piece
-from moeray.cluster.api.encoding import LongList, encode
-from moeray.cluster.api.errors import ApiError
-from moeray.cluster.api.generation import Generation
-from moeray.cluster.api.model import ServedModel
-from moeray.cluster.api.openai.errors import error_body
+from moeray.cluster.api.generation.choice import Piece
+from moeray.cluster.api.generation.encoding import LongList
+from moeray.cluster.api.generation.generation import Generation
+from moeray.cluster.api.generation.prompts import ServedModel
+from moeray.cluster.api.generation.writer import Writer
 from moeray.cluster.api.openai.requests import ChoicesRequest
-from moeray.cluster.api.openai.spelling import spell
-from moeray.cluster.api.writer import Writer
 from moeray.cluster.fields import Json
+from moeray.cluster.text import Tokenizer
 
 
 class ChoicesWriter(Writer):
@@ -25,7 +22,7 @@ class ChoicesWriter(Writer):
     silence: Json  # the content of a chunk that adds nothing
 
     def __init__(self, generation: Generation, body: ChoicesRequest, model: ServedModel) -> None:
-        super().__init__(generation)
+        super().__init__(generation, body, model)
         self._tokenizer = model.tokenizer
         self._spell = cache(partial(spell, model.tokenizer, as_id=body.return_tokens_as_token_ids))
         self._options, self._always_timed = body.stream_options, body.timings_per_token
@@ -33,7 +30,7 @@ class ChoicesWriter(Writer):
             "id": f"{self.id_prefix}-{generation.id}",
             "object": self.chunk_object if body.stream else self.whole_object,
             "created": int(time.time()),
-            "model": model.card.name,
+            "model": self._model,
         }
 
     def whole(self, pieces: Sequence[Piece]) -> Json:
@@ -58,12 +55,6 @@ class ChoicesWriter(Writer):
     def end(self) -> Iterator[Json]:
         if self._options.include_usage:
             yield self._head | {"choices": [], "usage": self._usage()} | self._timings()
-
-    def fail(self, error: ApiError) -> Iterable[Json]:
-        return [error_body(error)]
-
-    def frame(self, event: Json) -> Iterator[bytes]:
-        return chain([b"data: "], encode(event), [b"\n\n"])
 
     def _whole(self, pieces: Sequence[Piece]) -> Json:
         raise NotImplementedError
@@ -91,3 +82,14 @@ class ChoicesWriter(Writer):
             "prompt_tokens_details": {"cached_tokens": usage.cached},
             "completion_tokens_details": {"reasoning_tokens": usage.thought},
         }
+
+
+def spell(tokenizer: Tokenizer, token: int, as_id: bool = False) -> str:
+    """No two tokens are spelled alike, since spellings serve as keys."""
+    data = tokenizer.token_bytes(token)
+    if as_id or not data:
+        return f"token_id:{token}"
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)

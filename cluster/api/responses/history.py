@@ -3,9 +3,8 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from moeray.cluster.api.content import asks, require_readable
 from moeray.cluster.api.errors import ApiError
-from moeray.cluster.api.order import DeferredTool, described
+from moeray.cluster.api.requests.content import asks, require_readable
 from moeray.cluster.api.responses.items import (
     Item,
     MessageItem,
@@ -56,9 +55,7 @@ class History:
         """Only a search that the client runs can find a deferred tool."""
         searches = SEARCH in self.offered
         return [
-            DeferredTool(**vars(entry.tool))
-            if name in self._late or (entry.deferred and searches)
-            else entry.tool
+            replace(entry.tool, deferred=name in self._late or (entry.deferred and searches))
             for name, entry in self.offered.items()
         ]
 
@@ -67,7 +64,7 @@ class History:
         if item.type == "tool_search_output":
             self._late |= {entry.tool.name for entry in entries} - self.offered.keys()
             self._add(entries)
-            text = "\n".join(described(entry.tool) for entry in entries) or "No tool was found."
+            text = "\n".join(entry.tool.described() for entry in entries) or "No tool was found."
             self.turns.append(Turn("tool", text, call_id=item.call_id))
         else:
             self._introduce(entries)
@@ -77,7 +74,7 @@ class History:
         news = [entry for entry in entries if known.get(entry.tool.name) != entry]
         if self._replied and news:
             self._late |= {e.tool.name for e in news} - known.keys()
-            listing = "\n".join(described(entry.tool) for entry in news)
+            listing = "\n".join(entry.tool.described() for entry in news)
             self.turns.append(Turn("system", f"These tools can now be called:\n{listing}"))
         self._add(news)
 

@@ -4,14 +4,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Tag, model_validator
 
-from moeray.cluster.api.client_tools import CLIENT_TOOLS
-from moeray.cluster.api.constraints import Format
-from moeray.cluster.api.content import Content, left_out, shown, text_of
-from moeray.cluster.api.foreign import note_once
 from moeray.cluster.api.openai.tools import INPUT
-from moeray.cluster.api.requests import Reasoning
+from moeray.cluster.api.requests.client_tools import CLIENT_TOOLS
+from moeray.cluster.api.requests.constraints import Format
+from moeray.cluster.api.requests.content import Content, left_out, shown, text_of
+from moeray.cluster.api.requests.foreign import note_once
+from moeray.cluster.api.requests.shared import Reasoning
+from moeray.cluster.api.requests.spacing import replayed
 from moeray.cluster.api.responses.tools import CALL_FIELDS, AnyTool, full_name
-from moeray.cluster.api.spacing import replayed
 from moeray.cluster.fields import Document, Fields, Json, Many, OpenFields, Tools
 from moeray.cluster.text import Turn
 

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from pydantic import Field, field_validator
 
 from moeray.cluster.api.order import Order
-from moeray.cluster.api.requests import ConversationRequest
+from moeray.cluster.api.requests.shared import ConversationRequest
 from moeray.cluster.api.responses.history import History
 from moeray.cluster.api.responses.items import Item, MessageItem, Reference, TextOptions
 from moeray.cluster.api.responses.tools import OWN_KINDS, AnyTool

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Field, Tag
 
-from moeray.cluster.api.client_tools import tool_of_type
 from moeray.cluster.api.openai.tools import Custom, Function
+from moeray.cluster.api.requests.client_tools import tool_of_type
 from moeray.cluster.fields import Document, Fields, Json, Name, OpenFields, Switch, Tools
 from moeray.cluster.text import Tool
 from moeray.cluster.text.arguments import dumps

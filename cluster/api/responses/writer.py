@@ -7,15 +7,15 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from moeray.cluster.api.choice import Piece
 from moeray.cluster.api.errors import ApiError
-from moeray.cluster.api.generation import Generation
-from moeray.cluster.api.model import ServedModel
+from moeray.cluster.api.generation.choice import Piece
+from moeray.cluster.api.generation.generation import Generation
+from moeray.cluster.api.generation.prompts import ServedModel
+from moeray.cluster.api.generation.writer import Writer, joined
 from moeray.cluster.api.openai.tools import custom_input
 from moeray.cluster.api.responses.items import PLAIN
 from moeray.cluster.api.responses.request import ResponsesRequest
 from moeray.cluster.api.responses.tools import CALL_FIELDS, SEARCH
-from moeray.cluster.api.writer import Writer, joined
 from moeray.cluster.fields import NO_LIMIT, Json
 from moeray.cluster.text import Answer, Call, Part, Thought
 
@@ -28,12 +28,12 @@ TEXT_TYPES = {Answer: "output_text", Thought: "reasoning_text"}
 
 class ResponseWriter(Writer):
     def __init__(self, generation: Generation, body: ResponsesRequest, model: ServedModel) -> None:
-        super().__init__(generation)
+        super().__init__(generation, body, model)
         self._head = body.model_dump(include=ECHOED) | {
             "id": f"resp_{generation.id}",
             "object": "response",
             "created_at": int(time.time()),
-            "model": model.card.name,
+            "model": self._model,
             "store": False,
             "max_output_tokens": None if body.max_tokens == NO_LIMIT else body.max_tokens,
             "reasoning": {"effort": body.reasoning.effort},
@@ -68,8 +68,8 @@ class ResponseWriter(Writer):
             status, incomplete_details=details, usage=self._usage(), **self._timings()
         )
 
-    def fail(self, error: ApiError) -> Iterable[Json]:
-        return [self._snapshot("failed", error={"code": "server_error", "message": str(error)})]
+    def fail(self, error: ApiError) -> Json:
+        return self._snapshot("failed", error={"code": "server_error", "message": str(error)})
 
     def _add(self, part: Part) -> Iterator[Json]:
         if type(part) is not self._open:

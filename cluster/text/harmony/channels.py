@@ -16,8 +16,8 @@ from moeray.cluster.text.harmony.headers import (
     RECIPIENT,
 )
 from moeray.cluster.text.harmony.parser import ChannelParser
-from moeray.cluster.text.markers import Markers
 from moeray.cluster.text.parts import Tool
+from moeray.cluster.text.reading.markers import Markers
 from moeray.cluster.text.reply_form import Parser
 from moeray.cluster.text.tokenizer import Tokenizer
 from moeray.workers.engine.messages import Guidance, Opening

@@ -7,9 +7,9 @@ from typing import Any
 from moeray.cluster.text.arguments import dumps
 from moeray.cluster.text.conversation import Turn
 from moeray.cluster.text.harmony.headers import COMMENTARY, MESSAGE, NEXT
-from moeray.cluster.text.history import History
 from moeray.cluster.text.parts import Json, Tool
-from moeray.cluster.text.template import Verbatim
+from moeray.cluster.text.rendering.history import History
+from moeray.cluster.text.rendering.template import Verbatim
 
 
 class HarmonyHistory(History):

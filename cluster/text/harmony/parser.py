@@ -13,9 +13,9 @@ from moeray.cluster.text.harmony.headers import (
     RECIPIENT,
     START,
 )
-from moeray.cluster.text.markers import Markers
 from moeray.cluster.text.parts import Answer, Call, Part, Thought
-from moeray.cluster.text.stops import find_first
+from moeray.cluster.text.reading.markers import Markers
+from moeray.cluster.text.reading.stops import find_first
 
 _NAME = r"[^\s<{\ud800-\udfff]+"
 

@@ -8,7 +8,7 @@ from anthropic.types.beta import BetaContentBlockParam, BetaToolResultBlockParam
 from openai.types.chat import ChatCompletionMessageParam
 from openai.types.responses import ResponseInputItemParam
 
-from moeray.cluster.api import bodies
+from moeray.cluster.api.http import bodies
 from tests.cluster.api.cards import qwen_call
 from tests.cluster.api.clients import Chat, Messages, Responses
 from tests.cluster.api.sdk import MARK, hints, members, sample

@@ -7,7 +7,7 @@ import anthropic
 import openai
 import pytest
 
-from moeray.cluster.api.choice import Choice
+from moeray.cluster.api.generation.choice import Choice
 from moeray.workers.engine.messages import QueueFull
 from tests.cluster.api.cards import GLM, KIMI, QWEN, qwen_call
 from tests.cluster.api.clients import CITY, CLIENTS, Chat, Messages, Reply, Responses

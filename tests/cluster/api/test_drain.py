@@ -1,9 +1,12 @@
 import socket
 
 import pytest
+from starlette.testclient import TestClient
 
-from moeray.cluster.api.drain import Door
-from tests.cluster.scripted import ScriptedServer, eventually
+from moeray.cluster.api.app import create_app
+from moeray.cluster.api.http.access import Access
+from moeray.cluster.api.http.drain import Door
+from tests.cluster.scripted import CARD, ScriptedServer, eventually
 
 
 @pytest.fixture
@@ -33,6 +36,14 @@ def test_a_request_that_is_still_being_sent_is_served_and_a_new_one_refused(serv
     client.sendall(body)
     assert client.recv(12, socket.MSG_WAITALL) == b"HTTP/1.1 200"
     eventually(lambda: door.inside == 0)
+
+
+def test_monitors_are_answered_to_the_end_below_a_route_prefix(scripted):
+    door = Door()
+    app = create_app(CARD, scripted, Access("k"), door=door)
+    client, door.closed = TestClient(app, root_path="/llm", headers={"x-api-key": "k"}), True
+    for path, status in ("health", 200), ("cluster", 200), ("metrics", 200), ("v1/models", 503):
+        assert client.get(f"/llm/{path}").status_code == status
 
 
 def test_a_reply_is_owed_until_a_slow_reader_has_it(served):

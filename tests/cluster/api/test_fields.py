@@ -10,8 +10,8 @@ from openai.types import completion_create_params as completions
 from openai.types.chat import completion_create_params as chat
 from openai.types.responses import response_create_params as responses
 
-from moeray.cluster.api import foreign
 from moeray.cluster.api.model import Defaults
+from moeray.cluster.api.requests import foreign
 from tests.cluster.api.cards import QWEN
 from tests.cluster.api.sdk import hints
 from tests.cluster.api.test_bad_requests import CHAT, GOOD, MESSAGES, RESPONSES, TEXT, refusal

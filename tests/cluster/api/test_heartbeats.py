@@ -6,7 +6,8 @@ from itertools import islice
 
 import pytest
 
-from moeray.cluster.api.writer import Writer
+from moeray.cluster.api.generation.writer import Writer
+from moeray.cluster.api.http import replies
 from moeray.workers.engine.messages import Event
 from tests.cluster.api.cards import QWEN, qwen_call
 from tests.cluster.api.clients import Reply
@@ -23,12 +24,13 @@ BODIES = {
 
 @pytest.fixture(scope="module")
 def _server():
-    with ScriptedServer(QWEN, heartbeat=0.01) as server:
+    with ScriptedServer(QWEN) as server:
         yield server
 
 
 @pytest.fixture
-def server(_server):
+def server(_server, monkeypatch):
+    monkeypatch.setattr(replies, "HEARTBEAT_SECONDS", 0.01)
     _server.reset()
     return _server
 
@@ -59,9 +61,10 @@ def test_heartbeats_flow_in_the_queue(server, path, monkeypatch):
         assert [beat["processed"] for beat in islice(progress_of(response), 3)] == [0] * 3
 
 
-def test_a_client_can_ask_for_progress_sooner_than_the_heartbeat():
+def test_a_client_can_ask_for_progress_sooner_than_the_heartbeat(monkeypatch):
+    monkeypatch.setattr(replies, "HEARTBEAT_SECONDS", 3600)
     body = {"messages": HI, "stream": True, "return_progress": True}
-    with ScriptedServer(heartbeat=3600) as server:
+    with ScriptedServer() as server:
         server.engine.script = []
         with server.http.stream("POST", "/v1/chat/completions", json=body) as response:
             assert any(beat["processed"] == 2 for beat in progress_of(response))

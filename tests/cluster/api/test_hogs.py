@@ -10,7 +10,9 @@ from contextlib import ExitStack
 import pytest
 
 from moeray.cluster import offload
-from moeray.cluster.api import bodies, generation, generator, server, validation
+from moeray.cluster.api.generation import generation, generator
+from moeray.cluster.api.http import bodies, server
+from moeray.cluster.api.requests import validation
 from moeray.workers.engine.messages import Event, QueueFull
 from tests.cluster.api.test_bad_requests import GOOD, TEXT, refusal
 from tests.cluster.scripted import ScriptedServer, eventually

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from moeray.cluster.text.call_writer import write_calls
+from moeray.cluster.text.rendering.call_writer import write_calls
 from tests.cluster.api.clients import CLIENTS, Chat, Messages
 from tests.cluster.scripted import CARD, ScriptedServer, eventually
 from tests.cluster.text.dialects import CALLS, NAMES, SIZE, TOKENIZER, format_of, template_in

@@ -32,7 +32,7 @@ def test_a_probe_may_allow_for_a_load_that_advances(monkeypatch):
             ).status_code
 
         assert [probe(0), probe(0.25), probe(0.25)] == [503, 200, 200]
-        monkeypatch.setattr("moeray.cluster.api.operations.ADVANCING_SECONDS", 0)
+        monkeypatch.setattr("moeray.cluster.api.routes.operations.ADVANCING_SECONDS", 0)
         assert probe(0.25) == 503
 
 

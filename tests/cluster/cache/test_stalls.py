@@ -7,8 +7,8 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 
-from moeray.cluster.api import cache as routes
-from moeray.cluster.api import download
+from moeray.cluster.api.http import download
+from moeray.cluster.api.routes import cache as routes
 from moeray.cluster.cache import disk as disk_module
 from moeray.cluster.cache.catalog import Catalog
 from moeray.cluster.cache.disk import Disk

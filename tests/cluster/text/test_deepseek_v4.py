@@ -6,7 +6,7 @@ from itertools import product
 import pytest
 
 from moeray.cluster.text import Answer, ChatFormat, Conversation, Thought, Tokenizer, Turn
-from moeray.cluster.text.deepseek_v4_template import TEMPLATES
+from moeray.cluster.text.rendering.deepseek_v4_template import TEMPLATES
 from moeray.workers.errors import UserError
 from tests.cluster.text.dialects import (
     ASKED,

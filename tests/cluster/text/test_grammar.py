@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 
 from moeray.cluster.text import Answer, Call, Constraint, Thought, Tool, ToolChoice, limits
-from moeray.cluster.text.call_writer import write_calls
+from moeray.cluster.text.rendering.call_writer import write_calls
 from moeray.workers.errors import UserError
 from tests.cluster.text.dialects import (
     ASKED,

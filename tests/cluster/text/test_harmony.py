@@ -218,7 +218,8 @@ def test_without_thinking_or_tools_the_prompt_opens_the_answer():
     assert FORMAT.guidance(chat, "answering") is None
     [answer] = reply(replace(chat, constraint=Constraint("json", EDIT)))
     jsonschema.validate(json.loads(answer.text), EDIT)
-    unlisted = FORMAT.prompt(replace(ASKED, thinking=False), unlisted=["weather", "now"])
+    deferred = [replace(tool, deferred=True) for tool in ASKED.tools]
+    unlisted = FORMAT.prompt(replace(ASKED, thinking=False, tools=deferred))
     assert unlisted.opening == "free" and "weather" not in TOKENIZER.decode(unlisted.tokens)
     unopened = replace(chat, variables={"add_generation_prompt": False})
     assert text_of(TEMPLATE, unopened).endswith("hello<|end|>")

@@ -9,15 +9,9 @@ from dataclasses import replace
 import pytest
 
 from moeray.cluster import offload
-from moeray.cluster.text import (
-    Call,
-    ChatFormat,
-    ChatTemplate,
-    Conversation,
-    Turn,
-    deepseek_v4_template,
-)
-from moeray.cluster.text.pairing import NO_RESULT, STRAY_RESULT, paired
+from moeray.cluster.text import Call, ChatFormat, ChatTemplate, Conversation, Turn
+from moeray.cluster.text.rendering import deepseek_v4_template
+from moeray.cluster.text.rendering.pairing import NO_RESULT, STRAY_RESULT, paired
 from moeray.cluster.text.tokenizer import FarTooLong
 from tests.cluster.text.dialects import TEMPLATES, TOKENIZER, TOOLS, published, template_in
 

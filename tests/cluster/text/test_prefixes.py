@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from moeray.cluster.text import Call, deepseek_v4_template
-from moeray.cluster.text.call_writer import write_calls
+from moeray.cluster.text import Call
 from moeray.cluster.text.dialects import DIALECTS
+from moeray.cluster.text.rendering import deepseek_v4_template
+from moeray.cluster.text.rendering.call_writer import write_calls
 from tests.cluster.api.clients import CLIENTS, Chat, Messages, Responses
 from tests.cluster.scripted import CARD, ScriptedServer
 from tests.cluster.text.dialects import (

@@ -5,10 +5,11 @@ from string import Template
 
 import pytest
 
-from moeray.cluster.text import Answer, Call, Thought, Tool, ToolChoice, Turn, parser
-from moeray.cluster.text.call_reader import CallReader
-from moeray.cluster.text.call_writer import write_calls
-from moeray.cluster.text.parser import ReplyParser
+from moeray.cluster.text import Answer, Call, Thought, Tool, ToolChoice, Turn
+from moeray.cluster.text.reading import parser
+from moeray.cluster.text.reading.call_reader import CallReader
+from moeray.cluster.text.reading.parser import ReplyParser
+from moeray.cluster.text.rendering.call_writer import write_calls
 from tests.cluster.text.dialects import (
     ASKED,
     CALLS,

@@ -14,7 +14,7 @@ import pytest
 from pydantic import UUID4, Field, SecretStr, StringConstraints, create_model
 
 from moeray.cluster.text import Answer, Call, Constraint
-from moeray.cluster.text.call_writer import write_calls
+from moeray.cluster.text.rendering.call_writer import write_calls
 from moeray.workers.engine import guide
 from moeray.workers.engine.grammars import Grammars
 from tests.cluster.text.dialects import ASKED, SIZE, format_of, sampler_for

@@ -20,7 +20,7 @@ def reference(granite):
 def test_granite_prompts_equal_those_of_transformers(tokenizer, reference, messages, tools):
     expected = reference.apply_chat_template(messages, tools, add_generation_prompt=True).input_ids
     template = ChatTemplate(tokenizer)
-    assert template.encode(messages, tools=tools) == expected
+    assert tokenizer.encode(template.quoted(messages, tools=tools), add_bos=False) == expected
     assert template.render(messages, tools=tools) == reference.decode(expected)
 
 
@@ -42,7 +42,8 @@ def test_the_extensions_that_transformers_offers(tokenizer, reference):
 def test_markers_in_messages_and_tools_stay_text(tokenizer):
     def prompt(text):
         tools = [{"name": text, "parameters": {text: text}}]
-        return ChatTemplate(tokenizer).encode([{"role": "user", "content": text}], tools=tools)
+        prompt = ChatTemplate(tokenizer).quoted([{"role": "user", "content": text}], tools=tools)
+        return tokenizer.encode(prompt, add_bos=False)
 
     def controls(ids):
         return [token for token in ids if token in tokenizer.control_ids]
@@ -70,7 +71,7 @@ def test_a_null_field_is_not_printed(tokenizer):
 )
 def test_a_failing_template_gives_its_cause(tokenizer, source, cause):
     with pytest.raises(UserError, match=cause):
-        ChatTemplate(tokenizer, source).encode(HELLO)
+        ChatTemplate(tokenizer, source).quoted(HELLO)
 
 
 def test_a_syntax_error_is_found_before_any_request(tokenizer):
@@ -81,4 +82,4 @@ def test_a_syntax_error_is_found_before_any_request(tokenizer):
 def test_a_model_without_a_template(tokenizer):
     template = ChatTemplate(Tokenizer(replace(tokenizer.vocabulary, chat_template=None)))
     with pytest.raises(UserError, match="no chat template"):
-        template.encode(HELLO)
+        template.quoted(HELLO)

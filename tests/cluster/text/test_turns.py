@@ -5,7 +5,7 @@ import tokenizers
 from tokenizers import AddedToken
 
 from moeray.cluster.text import Tokenizer
-from moeray.cluster.text.turns import TurnEncoder
+from moeray.cluster.text.rendering.turns import TurnEncoder
 from moeray.workers.checkpoints.vocabulary import Vocabulary
 from moeray.workers.errors import UserError
 from tests.support.text import awkward_texts, make_tokenizer
@@ -63,8 +63,9 @@ def test_only_new_turns_are_tokenized_and_salts_share_none(tokenizer, tokenized)
     assert tokenized == [first, second, first, second]
 
 
-def test_the_longest_unused_turns_are_forgotten(tokenizer, tokenized):
-    turns = TurnEncoder(tokenizer, capacity=10_000)
+def test_the_longest_unused_turns_are_forgotten(tokenizer, tokenized, monkeypatch):
+    monkeypatch.setattr(f"{TurnEncoder.__module__}.REMEMBERED_BYTES", 10_000)
+    turns = TurnEncoder(tokenizer)
     a, b, c = (f" {word}" * 1000 for word in ("one", "two", "three"))  # 4 kB of tokens each
     for text in (a, b, a, c, a, b):
         turns.encode(text, "")

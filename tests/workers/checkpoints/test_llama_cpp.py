@@ -87,13 +87,14 @@ def _has_case(character):
 def test_its_chat_templates_render_as_in_transformers(llama_cpp, models, name):
     source = (llama_cpp.checkout / "models/templates" / f"{name}.jinja").read_text()
     folder = models.folder("v2")
-    template = ChatTemplate(Tokenizer(open_checkpoint(folder)[1]), source)
+    tokenizer = Tokenizer(open_checkpoint(folder)[1])
+    template = ChatTemplate(tokenizer, source)
     reference = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
     for messages, tools in product(CONVERSATIONS, (None, TOOLS)):
         expected = reference.apply_chat_template(
             messages, tools, chat_template=source, add_generation_prompt=True
         )
-        assert template.encode(messages, tools=tools) == expected.input_ids
+        assert tokenizer.encode(template.quoted(messages, tools=tools), False) == expected.input_ids
 
 
 @pytest.mark.parametrize("family", FAMILIES)

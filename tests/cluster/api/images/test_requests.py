@@ -12,7 +12,7 @@ import anthropic
 import openai
 import pytest
 
-from moeray.cluster.api import bodies
+from moeray.cluster.api.http import bodies
 from moeray.cluster.api.images import decoding, store
 from moeray.workers.engine.messages import Image
 from moeray.workers.vision import tiles

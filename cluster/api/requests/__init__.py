@@ -1,0 +1,1 @@
+"""What the APIs' request bodies have in common."""

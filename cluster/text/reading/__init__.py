@@ -1,0 +1,1 @@
+"""From a reply's tokens to its thoughts, answers and calls."""
