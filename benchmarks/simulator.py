@@ -90,7 +90,7 @@ def beside_a_stream(model: SimulatedModel) -> tuple[float, float, float, float]:
 def deep_in_a_prompt(model: SimulatedModel) -> tuple[float, float, float]:
     """Seconds: of a step; that a cancel or a request waits at most; to a short request's token."""
     simulation = Simulation(model)
-    tokens = max(model.capacity.step_tokens, model.capacity.long_step_tokens)
+    tokens = max(model.capacity.usual_step, model.capacity.long_step_tokens)
     job = simulation.add(min(DEEP_TOKENS + 2 * tokens, model.capacity.context - 1))
     simulation.until(lambda: job.computed + tokens > DEEP_TOKENS)
     began = model.now

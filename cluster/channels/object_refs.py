@@ -18,7 +18,7 @@ from moeray.cluster.channels.peer import Peer, Unreachable
 from moeray.kernels import _native
 from moeray.kernels.cpu import ThreadPool
 from moeray.workers.errors import ExpertsUnavailable
-from moeray.workers.experts.mailbox import RELAY_TOKENS, TIMEOUT_SECONDS, Address, Mailbox
+from moeray.workers.experts.mailbox import TIMEOUT_SECONDS, Address, Mailbox
 from moeray.workers.spec import ModelSpec
 
 FETCH_SECONDS = 10
@@ -26,15 +26,15 @@ FETCH_SECONDS = 10
 
 @dataclass(frozen=True)
 class StoredSlot:
-    """For up to RELAY_TOKENS. Inside it, the ref crosses a call as a ref."""
+    """Inside it, the ref crosses a call as a ref."""
 
     ref: ray.ObjectRef
     shape: tuple[int, int, int]
 
     @classmethod
-    def put(cls, spec: ModelSpec) -> "StoredSlot":
+    def put(cls, spec: ModelSpec, tokens: int) -> "StoredSlot":
         """Its pages go to the calling thread's NUMA node."""
-        shape = RELAY_TOKENS, spec.hidden, spec.routing.active
+        shape = tokens, spec.hidden, spec.routing.active
         size = _native.SlotShape(*shape).bytes + mmap.PAGESIZE
         return cls(ray.put(np.zeros(size, np.uint8)), shape)
 

@@ -14,7 +14,7 @@ from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.quantize import Quantize
 from moeray.workers.checkpoints.stamp import Stamp
 from moeray.workers.experts.loader import Loader
-from moeray.workers.experts.mailbox import Address, MailboxServer, mailbox_for_gpu
+from moeray.workers.experts.mailbox import Address, MailboxServer, largest_batch, mailbox_for_gpu
 from moeray.workers.experts.paged import open_shard
 from moeray.workers.experts.parts import ShardSlice
 from moeray.workers.experts.residency import Paging
@@ -62,7 +62,8 @@ class ExpertWorker(Worker):
         reader.close()
         settings.checkpoint.require_unchanged()  # last, since a load can take many minutes
         self._stager = Stager(shard)
-        self._stored = [StoredSlot.put(shard.spec) for _ in range(settings.clients)]
+        tokens = largest_batch(shard.spec, member.count * settings.clients)
+        self._stored = [StoredSlot.put(shard.spec, tokens) for _ in range(settings.clients)]
         self._mailbox = MailboxServer(shard, settings.clients, self.placement.version)
         for stored in self._stored:
             self._mailbox.serve(stored.mapped())

@@ -13,10 +13,9 @@ from moeray.cluster.status import Share
 from moeray.kernels.ceilings import read_rate
 from moeray.kernels.cpu import ThreadPool
 from moeray.workers.errors import ExpertsUnavailable
-from moeray.workers.experts.mailbox import MailboxServer
+from moeray.workers.experts.mailbox import MailboxServer, largest_batch
 from moeray.workers.experts.shard import ExpertShard, expert_bytes
 from moeray.workers.experts.tcp.server import HostServer
-from moeray.workers.models.step import Capacity
 
 IDLE_SECONDS = 0.2
 LEAD_BYTES = (
@@ -48,7 +47,7 @@ class HostExpertWorker(Worker):
         self._others = [Peer(other) for other in self.placement.of("expert") if other != member]
         self._server: HostServer | MailboxServer
         if member.index:
-            self._server = MailboxServer(self._shard, 1, 0, tokens=Capacity.step_tokens)
+            self._server = MailboxServer(self._shard, 1, 0, largest_batch(self._shard.spec))
         else:
             self._server = HostServer(self._shard, self.host, settings.shares_cores)
             self._siblings = self._others

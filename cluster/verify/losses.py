@@ -67,7 +67,7 @@ class Trial:
     @classmethod
     def of(cls, model: Model, text: Sequence[int]) -> "Trial":
         """The prompt is timed twice, since a first step of its size compiles a GPU's kernels."""
-        prefill = max(rate(model, text, model.capacity.step_tokens) for _ in range(2))
+        prefill = max(rate(model, text, model.capacity.usual_step) for _ in range(2))
         return cls(predictions(model, text[:-1]), prefill, rate(model, text[:DECODED_TOKENS], 1))
 
 

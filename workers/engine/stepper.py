@@ -10,7 +10,6 @@ from itertools import accumulate
 
 from moeray.kernels.ops import PAGE_TOKENS, pages_for
 from moeray.workers.engine.batch import Batch, Chunk
-from moeray.workers.engine.chunk_costs import PAUSE_SECONDS
 from moeray.workers.engine.drafts.drafter import Drafter, Kept
 from moeray.workers.engine.drafts.speculator import Speculator
 from moeray.workers.engine.encoder import Encoder, Need, Pixels, Tower, own_pixels
@@ -29,7 +28,7 @@ from moeray.workers.errors import ExpertsLoading, ExpertsUnavailable
 from moeray.workers.models.images import Placed
 from moeray.workers.models.pages import erase_from, shift_back
 from moeray.workers.models.shortlist import Logits, all_finite
-from moeray.workers.models.step import Model, Progress, Span
+from moeray.workers.models.step import PAUSE_SECONDS, Model, Progress, Span
 
 RECOVERY_SECONDS = 300.0
 FAULTS_IN_A_ROW = 5  # after which the model, and not a request, is taken to be broken

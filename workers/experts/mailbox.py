@@ -1,6 +1,7 @@
 """Experts on this host, through shared memory. csrc/transport/mailbox.h has the protocol."""
 
 import fcntl
+import math
 import mmap
 import os
 import secrets
@@ -19,11 +20,15 @@ from moeray.kernels.ops import Tensor
 from moeray.workers.errors import ExpertsUnavailable
 from moeray.workers.machine.memory import shared_file
 from moeray.workers.models.experts import Experts
+from moeray.workers.models.step import USUAL_STEP
 from moeray.workers.spec import ModelSpec
 
 SLOTS_PER_CLIENT = 2
 SLOT_ACTIVATION_BYTES = 8 << 20
-RELAY_TOKENS = 1024  # the most that go to the expert workers at once
+RELAY_TOKENS = 1024  # the most that go from a GPU to the expert workers at once
+EXPERT_TOKENS = 96  # with that many, one pass over an expert's weights is as full as it can be
+LARGEST_BATCH = 8192
+LARGE_SLOTS_BYTES = 1_450_000_000  # what KV blocks leave of an object store of 2 GB
 TIMEOUT_SECONDS = 120.0  # for a worker that is stuck; a dead or frozen one is noticed sooner
 
 
@@ -67,6 +72,22 @@ class Mailbox:
 
 def slot_tokens(spec: ModelSpec) -> int:
     return min(SLOT_ACTIVATION_BYTES // (4 * spec.hidden), 4096)
+
+
+def token_bytes(spec: ModelSpec) -> int:
+    """Of a slot: a token's input, choices and sum."""
+    return 8 * (spec.hidden + spec.routing.active)
+
+
+def largest_batch(spec: ModelSpec, large_slots: int = 0) -> int:
+    """From attention on a CPU, which has a large slot for each pair of workers, if any.
+
+    It depends on no setting of attention's, so that such a change restarts no expert worker.
+    """
+    useful = EXPERT_TOKENS * spec.routing.experts / max(spec.routing.active, 1)
+    room = LARGE_SLOTS_BYTES // (large_slots * token_bytes(spec)) if large_slots else LARGEST_BATCH
+    steps = min(math.ceil(useful / USUAL_STEP), min(room, LARGEST_BATCH) // USUAL_STEP)
+    return USUAL_STEP * max(steps, 1)
 
 
 def _whole_pages(size: int) -> int:

@@ -17,6 +17,9 @@ from moeray.workers.spec import ModelSpec
 # kernels/kv.py describes. An MTP layer adds one of its own.
 Page: TypeAlias = dict[str, NDArray[Any]]
 
+USUAL_STEP = 1024
+PAUSE_SECONDS = 0.5  # how long a step runs before others get a turn, if its layers allow
+
 
 @dataclass(frozen=True, slots=True)
 class Span:
@@ -60,17 +63,22 @@ class Capacity:
 
     pages: int
     context: int  # tokens in one sequence
-    step_tokens: int = 1024
+    step_tokens: int = USUAL_STEP
     step_spans: int = 64
     step_logits: int = 64
     kv_dtype: KvDtype = "bf16"
     slots: int = 12  # if the model has sequence state
     # A step of one span may have this many, if they are more. It then goes a layer at a time.
     long_step_tokens: int = 0
+    grows: bool = False  # a step passes USUAL_STEP only while its layers are brief, as on a CPU
 
     @property
     def sequence_pages(self) -> int:
         return pages_for(self.context)
+
+    @property
+    def usual_step(self) -> int:
+        return min(self.step_tokens, USUAL_STEP) if self.grows else self.step_tokens
 
     @property
     def longest_step(self) -> int:

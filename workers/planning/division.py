@@ -110,5 +110,4 @@ def fewest_streamed(
         work = even_work(tokens, routing.active, routing.experts, 0, expert_bytes)
         return divide(work, costs).streams
 
-    most = max(capacity.step_tokens, capacity.long_step_tokens)
-    return bisect_left(range(most + 1), True, GRAPH_TOKENS + 1, key=streams)
+    return bisect_left(range(capacity.longest_step + 1), True, GRAPH_TOKENS + 1, key=streams)

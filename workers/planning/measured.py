@@ -86,6 +86,10 @@ class Layers:
     depth: int
     deep: dict[int, float]  # the same at that depth, for a token and for a full step
 
+    def dense(self, tokens: int) -> float:
+        seconds = float(np.interp(tokens, [*self.shallow], [*self.shallow.values()]))
+        return seconds * max(tokens / max(self.shallow), 1)
+
     def attention(self, tokens: int, depth: int) -> float:
         def operations(before: int, step: int) -> int:
             middle = step // 2
@@ -120,10 +124,7 @@ class MeasuredCosts:
         return float(routing.experts * odds @ seconds[: len(odds)])
 
     def dense(self, tokens: int) -> float:
-        return sum(
-            each.count * float(np.interp(tokens, [*each.shallow], [*each.shallow.values()]))
-            for each in self._layers
-        )
+        return sum(each.count * each.dense(tokens) for each in self._layers)
 
     def attention(self, tokens: int, depth: int) -> float:
         return sum(each.count * each.attention(tokens, depth) for each in self._layers)
@@ -159,7 +160,7 @@ class MeasuredCosts:
 
     def _time_run(self, run: range, count: int) -> Layers:
         watch, planned = self._watch, self._plan.capacity
-        full = min(planned.step_tokens, math.ceil(planned.context / 2))
+        full = min(planned.usual_step, math.ceil(planned.context / 2))
         depth = min(DEPTH, planned.context - full)
         pages = range(pages_for(depth + full))
         capacity = Capacity(len(pages), depth + full, full, kv_dtype=planned.kv_dtype, slots=1)

@@ -8,8 +8,9 @@ from moeray.kernels.ops import PAGE_TOKENS
 from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.quantize import Quantize
 from moeray.workers.errors import UserError
+from moeray.workers.experts.mailbox import largest_batch
 from moeray.workers.machine.memory import available_bytes
-from moeray.workers.models.step import Capacity
+from moeray.workers.models.step import USUAL_STEP
 from moeray.workers.planning.cards import cuts
 from moeray.workers.planning.choice import Choice
 from moeray.workers.planning.paging import DiskLimit, filled
@@ -19,14 +20,13 @@ from moeray.workers.planning.sizes import Sizes, largest
 
 MIN_CONTEXT = 2048  # the default is never cut to less
 MIN_POOL_TOKENS = 65_536  # where there is room, so that a short context still batches well
-CPU_STEPS = (Capacity.step_tokens,)
 GPU_STEPS = (512, 1024, 2048, 4096, 8192)
 LONG_STEPS = (32_768, 16_384, 8192, 4096)  # the first is also the most that a kill can lose
 SNAPSHOT_TOKENS, LONG_STEP_SLOTS = 2048, 8  # a long step takes a slot for each, and that many more
 USEFUL_CONTEXT = 32_768  # on a GPU, the default comes before long steps; half of it, before layers
 FEWEST_SLOTS, MOST_SLOTS = 4, 66  # for 1 running request, and for 32
 SLOT_SHARE = 4  # further slots take at most one part in this many of what is spare
-USUAL_STEP = 2048  # a default context leaves room for it
+USUAL_GPU_STEP = 2048  # a default context leaves room for it
 
 
 def make_plan(
@@ -88,7 +88,8 @@ def make_plan(
 
     available = available_bytes() if available is None else available
     sizes = Sizes(checkpoint, draft, gpu_bytes, expert_workers, available)
-    steps: Sequence[int] = GPU_STEPS if gpu_bytes else CPU_STEPS
+    batch = largest_batch(spec, attention_workers * (expert_workers or 0))
+    steps: Sequence[int] = GPU_STEPS if gpu_bytes else range(USUAL_STEP, batch + 1, USUAL_STEP)
     tokens = kv_tokens or max_context or min(MIN_CONTEXT, spec.max_context)
     choice = Choice(
         quantize,
@@ -113,7 +114,7 @@ def make_plan(
         on_cards = sizes.fits_on_cards(replace(choice, tokens=tolerable))
         if cpu_layers is not None or gpu_layers or hot_experts or on_cards:
             return choice
-        wanted = replace(choice, tokens=useful, step=CPU_STEPS[0], tower="card")
+        wanted = replace(choice, tokens=useful, step=USUAL_STEP, tower="card")
         fewer = (replace(wanted, cpu_layers=at) for at in firsts)
         return next(filter(sizes.fits, fewer), choice)
 
@@ -133,11 +134,11 @@ def make_plan(
     if spec.has_sequence_state:
         choice = replace(choice, slots=_slots(sizes, choice))
     if choice.cpu_layers:
-        steps = tuple(step for step in steps if step <= CPU_STEPS[0])
+        steps = tuple(step for step in steps if step <= USUAL_STEP)
 
     def grown(choice: Choice, long_steps: Sequence[int]) -> Plan:
         if not given:
-            usual = replace(choice, step=min(USUAL_STEP, steps[-1]))
+            usual = replace(choice, step=min(USUAL_GPU_STEP, steps[-1]) if gpu_bytes else steps[0])
             usual = _with_long_step(sizes, usual, spec.max_context, long_steps)
             longest = sizes.longest_context(usual, spec.max_context)
             choice = replace(choice, tokens=max(choice.tokens, longest))

@@ -8,7 +8,7 @@ from functools import cache
 from moeray.kernels.ops import PAGE_TOKENS
 from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.quantize import Quantize, weight_sizes
-from moeray.workers.experts.mailbox import RELAY_TOKENS
+from moeray.workers.experts.mailbox import RELAY_TOKENS, largest_batch, token_bytes
 from moeray.workers.experts.paged import paged_shard_bytes
 from moeray.workers.experts.parts import ShardSlice
 from moeray.workers.models.buffers import carried_buffers, workspace_bytes
@@ -44,6 +44,7 @@ class Sizes:
         self.spec, self.available = checkpoint.spec, available
         self._checkpoint, self._draft, self._expert_workers = checkpoint, draft, expert_workers
         self._cards = CardSizes(checkpoint, gpu_bytes, draft, streams=expert_workers is not None)
+        self._carried_bytes = 4 * sum(each.width for each in carried_buffers(self.spec).values())
         self._tower_bytes = weight_bytes(checkpoint).total()
         self._shards = cache(self._slices_of_layer)
         self._weights = cache(self._cpu_weights)
@@ -58,6 +59,7 @@ class Sizes:
             kv_dtype=choice.kv_dtype,
             slots=choice.slots,
             long_step_tokens=choice.long_step,
+            grows=not cards,
         )
         plan = Plan(capacity, choice.quantize, cards, choice.gpu_layers, choice.attention_workers)
         own, page = self._beside_cards(plan) if cards else self._on_cpu(plan, choice.drafts)
@@ -67,7 +69,7 @@ class Sizes:
         return replace(
             plan,
             resident=choice.resident,
-            crossing_bytes=slots * self._slot_bytes,
+            crossing_bytes=slots * largest_batch(spec, slots) * token_bytes(spec),
             attention_bytes=own + images,
             image_bytes=images,
             router_bytes=self._router_bytes(choice),
@@ -133,14 +135,13 @@ class Sizes:
         """What an attention worker takes of the host: once, and for each page."""
         spec, capacity, cards = self.spec, plan.capacity, plan.cards
         own = TORCH_BYTES + BRIDGE_BYTES * (len(cards) > 1)
-        own += max(self._slices, 1) * self._slot_bytes  # the GPUs' mailboxes
+        own += max(self._slices, 1) * RELAY_TOKENS * token_bytes(spec)  # the GPUs' mailboxes
         for card in cards:
             own += RING_SLOTS * card.ring_slot_bytes + card.host_embedding_bytes
             own += capacity.long_step_tokens * kept_bytes(spec) * card.keeps_on_host
         # A step on its way to the next card or to MTP, and two long ones that have left a card.
         copies = 3 if spec.mtp else 2 * (len(cards) > 1 or bool(plan.cpu_layers))
-        carried = 4 * sum(buffer.width for buffer in carried_buffers(spec).values())
-        own += carried * (copies * capacity.step_tokens + 2 * capacity.long_step_tokens)
+        own += self._carried_bytes * (copies * capacity.step_tokens + 2 * capacity.long_step_tokens)
         if not (first := range(plan.cpu_layers)):
             return own, mtp_hidden_bytes(spec)
         weights, mixers = self._cards.weights(plan.quantize), spec.mixers[: len(first)]
@@ -149,15 +150,13 @@ class Sizes:
         own += capacity.slots * slot_bytes(spec, first)
         return own, mtp_hidden_bytes(spec) + paged_bytes(mixers, capacity.kv_dtype)
 
-    @property
-    def _slot_bytes(self) -> int:
-        return RELAY_TOKENS * 8 * (self.spec.hidden + self.spec.routing.active)
-
     def _on_cpu(self, plan: Plan, drafts: bool) -> tuple[int, int]:
         models = [(self.spec, plan.capacity)]
         if self._draft and drafts:
             models.append((self._draft.spec, plan.of_draft(self._draft.spec).capacity))
         own = self._weights(plan.quantize, drafts)
+        if (step := plan.capacity.step_tokens) > plan.capacity.usual_step:
+            own += 2 * step * self._carried_bytes  # two such steps may be paused
         for spec, capacity in models:
             own += workspace_bytes(spec, capacity) + mtp_bytes(spec, capacity)
             own += capacity.slots * slot_bytes(spec)

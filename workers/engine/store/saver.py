@@ -46,7 +46,7 @@ class Saver:
         self.errors = 0
         self._model, self._scheduler, self._store = model, scheduler, store
         self._per_call = blocks_per_call(model)
-        self._most_in_flight = STEPS_IN_FLIGHT * pages_for(model.capacity.step_tokens)
+        self._most_in_flight = STEPS_IN_FLIGHT * pages_for(model.capacity.usual_step)
         self._thread = Background("cache-writer")
         self._backlog: dict[tuple[int, bool], Unsaved] = {}  # by place, parents first
         self._calls: deque[tuple[Future[list[bytes]], list[Unsaved]]] = deque()
