@@ -103,9 +103,10 @@ class Settings(BaseModel):
     context_shift: Tokens | None = flag(
         None, "At a full context, keep this many first tokens, drop old ones and go on.", ge=0
     )
-    speculate: Annotated[str, OnOrOff] = flag(
-        "ngram",
-        "Where drafts come from: off, ngram, mtp, or a draft model's path or name.",
+    speculate: Annotated[str, OnOrOff] | None = flag(
+        None,
+        "Where drafts come from: off, ngram, or beside n-grams mtp or a draft model's path or "
+        "name. Default: ngram, but off on a GPU.",
         min_length=1,
     )
     experts_per_token: int | None = flag(
@@ -198,6 +199,11 @@ class Settings(BaseModel):
     @property
     def hosted(self) -> bool:
         return isinstance(self, DeploySettings) and self.expert_hosts
+
+    @property
+    def drafts(self) -> bool:
+        """On a GPU they can change a seeded reply, so there they must be asked for."""
+        return self.speculate != "off" if self.speculate else not self.gpus
 
     @property
     def draft_model(self) -> str | None:

@@ -21,6 +21,7 @@ from moeray.workers.models.split import SplitModel
 from moeray.workers.planning.plan import Plan
 from moeray.workers.speculation.draft_model import ModelDrafter
 from moeray.workers.speculation.mtp import MtpDrafter
+from moeray.workers.speculation.ngram import NgramDrafter
 
 LoadedModel: TypeAlias = Decoder | SplitModel
 
@@ -67,19 +68,19 @@ def load_model(
     return model
 
 
-def load_drafter(
+def load_drafters(
     model: LoadedModel,
     draft: Checkpoint | None,
     plan: Plan,
     threads: ThreadPool,
     gpus: Sequence[str] = (),
     progress: Progress | None = None,
-) -> Drafter | None:
-    """The draft model or the MTP layer, if there is one. `plan` is that of `model`."""
+) -> list[Drafter]:
+    """N-grams, and the draft model or the MTP layer if there is one. `plan` is that of `model`."""
     if draft:
         small = load_model(draft, plan.of_draft(draft.spec), threads, None, gpus[:1], progress)
-        return ModelDrafter(small, model.spec.vocab_size)
-    return MtpDrafter(model.mtp) if model.mtp else None
+        return [NgramDrafter(), ModelDrafter(small, model.spec.vocab_size)]
+    return [NgramDrafter(), MtpDrafter(model.mtp)] if model.mtp else [NgramDrafter()]
 
 
 def open_tower(

@@ -17,6 +17,7 @@ from moeray.cluster.planning.gpu_memory import (
 )
 from moeray.cluster.planning.notices import (
     disk_notices,
+    draft_notices,
     host_notices,
     model_notices,
     slice_notices,
@@ -154,6 +155,7 @@ def prepare(
     notices = [
         *host_notices(settings, topology),
         *model_notices(settings, checkpoint.spec, vocabulary),
+        *draft_notices(settings, checkpoint),
         *disk_notices(checkpoint, plan),
         *slice_notices(checkpoint, placement),
         *trade_notices(settings, trained.spec.routing, checkpoint.spec.routing),

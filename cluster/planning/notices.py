@@ -45,6 +45,19 @@ def model_notices(settings: Settings, spec: ModelSpec, vocabulary: Vocabulary) -
         yield "This model has no routed experts, so no expert worker starts."
 
 
+def draft_notices(settings: Settings, checkpoint: Checkpoint) -> Iterator[str]:
+    if not (settings.speculate or settings.drafts):
+        yield (
+            "Drafts are off, since on a GPU they can change a seeded reply. --speculate ngram "
+            "turns them on, which speeds up replies that copy from their prompts."
+        )
+    if checkpoint.unused_mtp:
+        yield (
+            "This model has a multi-token prediction layer, which lies unused. --speculate mtp "
+            "drafts with it, and takes the memory of one more layer."
+        )
+
+
 def disk_notices(checkpoint: Checkpoint, plan: Plan) -> Iterator[str]:
     spec = checkpoint.spec
     if share := plan.disk_share(spec):

@@ -25,11 +25,10 @@ from moeray.workers.engine.guided_samplers import samplers_for
 from moeray.workers.engine.store.fingerprint import start_key_seed
 from moeray.workers.experts.tcp.client import Table
 from moeray.workers.experts.workers import ExpertWorkers
-from moeray.workers.load import load_drafter, load_model, open_tower
+from moeray.workers.load import load_drafters, load_model, open_tower
 from moeray.workers.models.backends import attention_backends
 from moeray.workers.models.slots import snapshot_bytes
 from moeray.workers.planning.plan import Plan
-from moeray.workers.speculation.ngram import NgramDrafter
 
 SEED_SECONDS = 30
 
@@ -83,8 +82,7 @@ class AttentionWorker(Worker):
         model = load_model(
             self._checkpoint, self._plan, threads, workers, gpus, self.count_loaded, loader, folder
         )
-        drafter = load_drafter(model, self._draft, self._plan, threads, gpus, self.count_loaded)
-        drafter = drafter or (NgramDrafter() if settings.speculate == "ngram" else None)
+        drafters = load_drafters(model, self._draft, self._plan, threads, gpus, self.count_loaded)
         self._tower = open_tower(model, self._checkpoint, self._plan, threads, folder)
         self._model_counters = model.counters
         self._backends = partial(attention_backends, model)  # a first step may yet change them
@@ -101,7 +99,7 @@ class AttentionWorker(Worker):
             reconnect=workers.reconnect if workers else None,
             refresh=workers.refresh if workers else None,
             recovery=settings.recovery_timeout,
-            drafter=drafter,
+            drafters=drafters if settings.drafts else (),
             tower=self._tower,
             pixels=link.pixels,
         )

@@ -134,7 +134,7 @@ def preempted(model: Model, script: Script) -> Floats:
 
 
 def drafted(model: Model, script: Script) -> Floats:
-    run = Run(model, drafter=Fallible(script, model.spec.vocab_size))
+    run = Run(model, drafters=[Fallible(script, model.spec.vocab_size)])
     logits, stats = run.answer(script), run.stepper.stats()
     _require(0 < stats.accepted_tokens < stats.draft_tokens, "no draft was partly accepted")
     return logits
@@ -211,7 +211,7 @@ class Run:
         self,
         model: Model,
         folder: Path | None = None,
-        drafter: Drafter | None = None,
+        drafters: Sequence[Drafter] = (),
         recovery: float = 0,
         **limits: Any,
     ) -> None:
@@ -225,7 +225,9 @@ class Run:
         self._model = Narrowed(model, replace(model.capacity, **limits))
         store = DiskStore(folder, sys.maxsize) if folder else None
         # Its clock stands still, so that the machine's speed does not decide which path is taken.
-        self.stepper = Stepper(self._model, store, seed, None, recovery, drafter, clock=lambda: 0.0)
+        self.stepper = Stepper(
+            self._model, store, seed, None, recovery, drafters, clock=lambda: 0.0
+        )
         if self.stepper.speculator:
             self.stepper.speculator.costs = FreeCosts()
 

@@ -7,7 +7,7 @@ from moeray.kernels.cpu import ThreadPool
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.engine.messages import Sampling
 from moeray.workers.errors import UserError
-from moeray.workers.load import load_drafter
+from moeray.workers.load import load_drafters
 from moeray.workers.planning.planner import make_plan
 from tests.gpu.rig import CPUS, load, load_as_served_on, save_tiny, skip_warm_up
 from tests.support.oracle import logprobs, random_tokens
@@ -41,9 +41,9 @@ def test_its_drafts_are_verified_there(device, tiny, tmp_path, monkeypatch):
     model, _ = load(folder, device)
     prompt = random_tokens(4, 256)
     request = request_of("a", prompt, 3, sampling=Sampling(temperature=0, logprobs=0))
-    driver = eager(load_drafter(model, draft, plan, ThreadPool(CPUS[:1]), ["cuda:0"]), model).run(
-        request
-    )
+    driver = eager(
+        load_drafters(model, draft, plan, ThreadPool(CPUS[:1]), ["cuda:0"])[1], model
+    ).run(request)
     tokens, stats = driver.tokens("a"), driver.stepper.stats()
     expected = logprobs(reference, [*prompt, *tokens])[range(3, 6), tokens]
     np.testing.assert_allclose([event.logprob for event in driver.events["a"]], expected, atol=0.1)

@@ -9,7 +9,7 @@ from moeray.workers.engine.job import Job
 from moeray.workers.engine.messages import Request, Sampling
 from moeray.workers.engine.sampling import Sampler
 from moeray.workers.engine.stepper import Stepper
-from moeray.workers.load import load_drafter, load_model
+from moeray.workers.load import load_drafters, load_model
 from tests.gpu.rig import CPUS, load_as_served_on
 from tests.support.oracle import logprobs
 
@@ -26,7 +26,9 @@ def test_a_worker_decodes_with_a_draft_model(device, tiny, few_programs, monkeyp
     config = prepare(settings, memory=1 << 40, find_gpus=False)
     where = config.plan, ThreadPool(CPUS[:1])
     model = load_model(config.checkpoint, *where, gpus=settings.devices(0))
-    stepper = Stepper(model, drafter=load_drafter(model, config.draft, *where, settings.devices(0)))
+    stepper = Stepper(
+        model, drafters=load_drafters(model, config.draft, *where, settings.devices(0))
+    )
 
     request = Request("", PROMPT, Sampling(temperature=0, logprobs=0), max_tokens=REPLY_TOKENS)
     stepper.add(Job(request, model.capacity.context), Sampler(request))
@@ -38,4 +40,5 @@ def test_a_worker_decodes_with_a_draft_model(device, tiny, few_programs, monkeyp
     assert len(reply) == REPLY_TOKENS and model.counters()["gpu_streamed_bytes"] == 0
     for event, row in zip(events, expected, strict=False):
         assert event.logprob == pytest.approx(row.max(), abs=0.2)
-    assert stepper.speculator.costs.round_seconds > 0  # the draft model has guessed
+    _, small = stepper.speculator.sources
+    assert stepper.speculator.costs.round_seconds[small] > 0  # the draft model has guessed

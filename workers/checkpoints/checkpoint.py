@@ -44,6 +44,7 @@ class Checkpoint:
     table: tuple[StoredTensor, ...] = ()  # the shards of all n-gram tables, which stay on disk
     stamps: tuple[Stamp, ...] = ()  # of each file, when its header was read
     tower: StoredTower | None = None  # a GGUF's is not in `files`
+    unused_mtp: bool = False  # it has a multi-token prediction layer, which was not asked for
 
     @property
     def tied_head(self) -> bool:

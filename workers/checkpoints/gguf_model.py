@@ -1,10 +1,11 @@
 """Models in GGUF, in one file or split over several."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.families import family_of_gguf
-from moeray.workers.checkpoints.families.family import Family
+from moeray.workers.checkpoints.families.family import Design, Family
 from moeray.workers.checkpoints.files import Fields
 from moeray.workers.checkpoints.gguf_header import read_header
 from moeray.workers.checkpoints.gguf_names import model_name, shards
@@ -45,11 +46,12 @@ def open_gguf(path: Path, mtp: bool = False) -> tuple[Checkpoint, Vocabulary]:
         **family.config_from_gguf(keys, found),
     }
     design = family.design(Fields(metadata.path, config))
+    unused_mtp = not mtp and (has_mtp_layer(design, found) or _has_side_file(path, family, design))
     if mtp:
         if not has_mtp_layer(design, found) and (side := _side_file(path)):
             files, found = (*files, side), found | _layer_in(side, family, design.spec.layers)
         design = with_mtp_layer(metadata.path, design, found)
-    checkpoint = checked(metadata.path, files, design, found)
+    checkpoint = replace(checked(metadata.path, files, design, found), unused_mtp=unused_mtp)
     if len(tokens) > design.spec.vocab_size:
         raise keys.invalid("vocab_size", f"at least the tokenizer's {len(tokens)} tokens")
     return checkpoint, gguf_vocabulary(metadata)
@@ -66,6 +68,14 @@ def _side_file(path: Path) -> Path | None:
             f"one: {', '.join(side.name for side in sides)}. Name the right one {namesake.name}."
         )
     return sides[0] if sides else None
+
+
+def _has_side_file(path: Path, family: Family, design: Design) -> bool:
+    """One that fits. Unless it is asked for, a wrong one is no error."""
+    try:
+        return bool((side := _side_file(path)) and _layer_in(side, family, design.spec.layers))
+    except UserError:
+        return False
 
 
 def _layer_in(side: Path, family: Family, layer: int) -> dict[str, StoredTensor]:

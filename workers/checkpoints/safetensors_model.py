@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.families import family_of_config
 from moeray.workers.checkpoints.families.family import Family
 from moeray.workers.checkpoints.files import Fields, damaged, mapped
-from moeray.workers.checkpoints.mtp import with_mtp_layer
+from moeray.workers.checkpoints.mtp import has_mtp_layer, with_mtp_layer
 from moeray.workers.checkpoints.names import usual_name
 from moeray.workers.checkpoints.scaled import SCHEMES, join_scales, require_readable
 from moeray.workers.checkpoints.shapes import checked, require_whole_files
@@ -74,9 +75,10 @@ def open_safetensors(
         usual_name(name, family.tensor_names, design.spec.layers): tensor
         for name, tensor in join_scales(saved).items()
     }
+    unused_mtp = not mtp and has_mtp_layer(design, found)
     if mtp:
         design = with_mtp_layer(folder, design, found)
-    checkpoint = checked(folder, files, design, found)
+    checkpoint = replace(checked(folder, files, design, found), unused_mtp=unused_mtp)
     vocabulary = folder_vocabulary(config, design.spec.vocab_size)
     if images:
         checkpoint = with_own_tower(checkpoint, vocabulary, Fields.from_json(config.path), tower)

@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -50,7 +50,7 @@ class Engine:
         reconnect: Callable[[], None] | None = None,
         refresh: Callable[[], object] | None = None,
         recovery: float = RECOVERY_SECONDS,
-        drafter: Drafter | None = None,
+        drafters: Sequence[Drafter] = (),
         tower: Tower | None = None,
         pixels: Pixels = own_pixels,
     ) -> None:
@@ -60,7 +60,7 @@ class Engine:
         self._emit, self._refresh, self._max_requests = emit, refresh, max_requests
         self._samplers, self._tower = samplers, tower
         self._stepper = Stepper(
-            model, store, seed, reconnect, recovery, drafter, tower=tower, pixels=pixels
+            model, store, seed, reconnect, recovery, drafters, tower=tower, pixels=pixels
         )
         self._inbox: SimpleQueue[Callable[[], list[Event] | None]] = SimpleQueue()
         self._lock = threading.RLock()  # orders events, and guards the next two

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
@@ -45,14 +45,14 @@ class Stepper:
         seed: Future[bytes] | None = None,
         reconnect: Callable[[], None] | None = None,
         recovery: float = RECOVERY_SECONDS,
-        drafter: Drafter | None = None,
+        drafters: Sequence[Drafter] = (),
         clock: Callable[[], float] = time.perf_counter,
         tower: Tower | None = None,
         pixels: Pixels = own_pixels,
     ) -> None:
         spec, self._clock = model.spec, clock
         self.scheduler = Scheduler(model.capacity, spec.has_sequence_state, spec.main_layers)
-        self.speculator = Speculator(drafter, self.scheduler) if drafter else None
+        self.speculator = Speculator(drafters, self.scheduler) if drafters else None
         self._model = model
         self._reconnect, self._recovery = reconnect, recovery
         self._samplers: dict[Job, Sampler] = {}
@@ -250,7 +250,7 @@ class Stepper:
                 self._restorer.pump(min(self._last_seconds, PAUSE_SECONDS / 2))
 
     def _conclude(self, batch: Batch, logits: Logits) -> list[Event]:
-        """The drafter sees a step between its sampling and the sharing of its pages."""
+        """The drafters see a step between its sampling and the sharing of its pages."""
         assert batch.progress
         chunks, spans = batch.chunks, batch.progress.spans
         failures, outcomes, kept, row = [], [], [], 0

@@ -3,7 +3,9 @@
 import copy
 
 import pytest
+from typer.testing import CliRunner
 
+from moeray.cluster.cli import app
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.engine.store.fingerprint import Numerics, start_key_seed
 from moeray.workers.errors import UserError
@@ -40,6 +42,17 @@ def test_only_when_asked_for_is_it_planned_for_and_part_of_the_cache_key(folder,
     assert len({start_key_seed(c, tmp_path, Numerics()).result() for c in both}) == 2
 
 
+def test_the_plan_says_when_it_lies_unused_and_when_drafts_are_off(models, folder):
+    def shown(model, *flags):
+        described = "--memory", "64GB", "--cores", "8"
+        return CliRunner().invoke(app, ["plan", str(model), *described, *flags]).output
+
+    assert "lies unused" in shown(folder) and "Drafts are off" not in shown(folder)
+    assert "and MTP" in (used := shown(folder, "--speculate", "mtp")) and "unused" not in used
+    on_gpu = shown(models.folder("v2"), "--gpu-memory", "8GB")
+    assert "Drafts are off" in on_gpu and "unused" not in on_gpu
+
+
 def test_in_fp8_as_deepseek_publishes_it(reference, folder, tmp_path):
     folder, reference, kept = copy_folder(folder, tmp_path), copy.deepcopy(reference), {}
     joining = "model.layers.2.eh_proj.weight"  # it stays in bfloat16
@@ -71,6 +84,7 @@ def test_it_may_be_in_a_gguf_of_its_own(reference, folder, tmp_path):
     side = reference.gguf(tmp_path / "mtp-m-Q8.gguf", lambda name: name.startswith("blk.2."))
     assert opened(tmp_path).files == (main, side)
     assert open_checkpoint(tmp_path)[0].files == (main,)
+    assert open_checkpoint(main)[0].unused_mtp and not opened(main).unused_mtp
     assert_same_weights(opened(main), opened(folder))
 
     other = tmp_path / "mtp-other.gguf"
@@ -80,6 +94,7 @@ def test_it_may_be_in_a_gguf_of_its_own(reference, folder, tmp_path):
     other.rename(tmp_path / "mtp-m-Q4.gguf")
     with pytest.raises(UserError, match=r"not the .* layer of a deepseek2 model with 2 layers"):
         opened(main)
+    assert not open_checkpoint(main)[0].unused_mtp
 
 
 @pytest.mark.parametrize("family", ["v3.2", "glm", "glm-flash", "glm-5"])

@@ -12,7 +12,7 @@ from moeray.cluster.cache.store import DiskStore
 from moeray.kernels.cpu import ThreadPool
 from moeray.workers.checkpoints.hub import resolve
 from moeray.workers.checkpoints.open import open_checkpoint
-from moeray.workers.load import load_drafter, open_tower
+from moeray.workers.load import load_drafters, open_tower
 from moeray.workers.models.rope import RotaryEmbedding
 from moeray.workers.models.step import Capacity
 from moeray.workers.planning.plan import Plan
@@ -140,7 +140,7 @@ def test_deterministic_mode_gives_the_same_bits_on_every_path(models, name, tmp_
     draft = open_checkpoint(models.folder(name))[0]
     drafters = [NgramDrafter()]
     if not draft.spec.has_sequence_state:
-        drafters.append(load_drafter(worker.model, draft, worker.plan, worker.threads))
+        drafters.append(load_drafters(worker.model, draft, worker.plan, worker.threads)[1])
     for drafter in drafters:
         drafted = worker.run(request, drafter=drafter)
         assert scores(drafted) == plain and drafted.stepper.stats().drafts

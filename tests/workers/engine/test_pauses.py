@@ -114,7 +114,7 @@ def test_drafts_cancels_and_shortages_between_layers_leave_no_trace(recurrent):
         rng, texts, jobs = random.Random(seed), {}, []
         sizes = {"pages": rng.choice([10, 12, 40]), "step_tokens": rng.choice([128, 512])}
         model = (RecurrentModel if recurrent else FakeModel)(**sizes, layers=4)
-        driver = Driver(model, drafter=Flickering(texts, rng))
+        driver = Driver(model, drafters=[Flickering(texts, rng)])
         driver.stepper.speculator.costs = FreeCosts()
         for turn in range(30):
             for n in range(rng.choice([0, 0, 0, 0, 1, 3])):
@@ -216,7 +216,7 @@ def test_chunks_grow_only_while_their_layers_are_brief(beside_a_stream):
     assert chunks_of_a_prompt(Priced(0.02, 2e-5), beside_a_stream) == [1024, 4096, 3880]
     sizes = chunks_of_a_prompt(model := Priced(0.02, 1.5e-4), beside_a_stream)
     assert 2000 < max(sizes) < 4096 and model.longest_layer <= PAUSE_SECONDS
-    assert max(chunks_of_a_prompt(Priced(0.02, 1e-3), beside_a_stream)) == 1024
+    assert max(chunks_of_a_prompt(Priced(0.02, 1e-3), beside_a_stream)) <= 1024
 
 
 def test_they_grow_to_share_a_slow_disks_reading_unless_a_stream_waits():

@@ -1,6 +1,7 @@
 """The model's own layer as a drafter, in the engine."""
 
 import time
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -11,7 +12,7 @@ from moeray.kernels.cpu import ThreadPool
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.engine.context_shift import ContextShift
 from moeray.workers.engine.messages import Sampling
-from moeray.workers.load import load_model
+from moeray.workers.load import load_drafters, load_model
 from moeray.workers.models.step import Capacity, Span
 from moeray.workers.planning.plan import Plan
 from moeray.workers.speculation.mtp import MtpDrafter
@@ -85,6 +86,32 @@ def test_drafts_are_accepted_and_change_neither_the_text_nor_a_page(saved, famil
     assert checked >= 2
 
 
+def test_it_takes_turns_with_ngrams_and_its_kv_stays_right(saved):
+    """The reply soon loops. N-grams then take over, until a penalty ends the loop."""
+    folder, request = saved("v3"), greedy("a", 10, 200)
+    few = [(token, 8.0) for token in range(6)]
+    sampling = replace(request.sampling, logit_bias=few, frequency_penalty=0.3)
+    request, model = replace(request, sampling=sampling), load(folder)
+    driver = eager(load_drafters(model, None, Plan(model.capacity), model.ops.threads), model)
+    speculator, chosen = driver.stepper.speculator, []
+    propose = speculator.propose
+
+    def recorded(batch):
+        [chunk] = chunks = propose(batch)
+        drafts = [draft.tokens[: len(chunk.draft)] == chunk.draft for [draft] in speculator._drafts]
+        chosen.append(drafts.index(True) if sum(drafts) == 1 else None)
+        return chunks
+
+    speculator.propose, job = recorded, driver.add(request)
+    assert replies(driver.run()) == replies(Driver(load(folder, False)).run(request))
+    assert {0, 1} <= set(chosen) and 1 in chosen[chosen.index(0) :], chosen
+    plain = load(folder)
+    for place, key in enumerate(job.keys):
+        compute(plain, Span(job.tokens[64 * place : 64 * place + 64], 64 * place, range(4)))
+        page = driver.stepper.scheduler.pool.find(key)
+        np.testing.assert_equal(model.read_page(page), plain.read_page(place))
+
+
 @pytest.mark.parametrize("length", [129, 140])
 def test_a_restored_prefix_drafts_as_a_computed_one(saved, tmp_path, length):
     """It was saved by a request that made no token. At 129, the first step has a draft."""
@@ -107,7 +134,7 @@ def test_after_a_context_shift_it_drafts_from_the_tokens_that_are_left(tmp_path)
     driver = drafting(
         load(reference.save(tmp_path)), context_shift=ContextShift.of(SPEC, CONTEXT, 10)
     )
-    driver.stepper.speculator._probes = lambda: True  # since no guess is right
+    driver.stepper.speculator.sources[0].probes = lambda _: True  # since no guess is right
     job = driver.add(greedy("a", CONTEXT - 5, 30))
     assert driver.run().stepper.stats().shifted_tokens == 64
     firsts = {

@@ -109,7 +109,7 @@ def test_it_catches_up_on_a_restored_prompt_within_its_share_of_each_step(tmp_pa
     request = greedy("a", prompt_of(1000), 200)
     flush(Driver(store=DiskStore(tmp_path)).run(replace(request, max_tokens=1)))
     draft, driver = twins(DiskStore(tmp_path))
-    drafter, follow = driver.stepper.speculator.drafter, ModelDrafter.follow
+    drafter, follow = driver.stepper.speculator.sources[0].drafter, ModelDrafter.follow
     # A token of the draft model takes a second, and a step of the target 100.
     monkeypatch.setattr(
         draft_model, "time", type("Clock", (), {"perf_counter": lambda: draft.computed})

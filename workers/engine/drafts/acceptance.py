@@ -31,5 +31,7 @@ class AcceptanceRates:
             for grade in (guess.grade, None):
                 self._hits[grade] = self._decay * self._hits[grade] + (guess.token == token)
                 self._trials[grade] = self._decay * self._trials[grade] + 1
+            if guess.token != token:  # another source's draft may have gone on
+                break
         if self._engine:
             self._engine.score(guesses, sampled)

@@ -1,12 +1,13 @@
 """What verifying and drafting cost on this machine, learned from the steps that run."""
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from statistics import median
 
 import numpy as np
 
 from moeray.kernels.gpu.limits import GRAPH_TOKENS
+from moeray.workers.engine.drafts.source import Source
 
 MOST_TOKENS = GRAPH_TOKENS  # in a step with drafts; larger ones leave the GPU's fast path
 OCTAVES = math.ceil(math.log2(MOST_TOKENS))
@@ -35,25 +36,24 @@ class Costs:
         self._pairs: list[tuple[int, int, float]] = []  # tokens before, after, and the times' ratio
         self._recorded: set[int] = set()
         self._steps_seen = self._drafted_steps = 0
-        self._rounds: deque[float] = deque(maxlen=9)
+        self._rounds: dict[Source, deque[float]] = defaultdict(lambda: deque(maxlen=9))
         self._unit_seconds = math.inf
-        self.round_seconds = 0.0
+        self.round_seconds: dict[Source, float] = defaultdict(float)
         self.steps: list[float] = []  # by tokens, in steps of one token
         self._fit()
 
-    @property
-    def round(self) -> float:
-        """One call of the drafter, in steps of one token."""
-        return self.round_seconds / self._unit_seconds
+    def round(self, source: Source) -> float:
+        """One call of its drafter, in steps of one token."""
+        return self.round_seconds[source] / self._unit_seconds
 
     @property
     def stale(self) -> bool:
         """Whether it takes a step without drafts to tell what they cost."""
         return self._drafted_steps >= STALE_STEPS
 
-    def measure_round(self, seconds: float) -> None:
-        self._rounds.append(seconds)
-        self.round_seconds = median(self._rounds)
+    def measure_round(self, source: Source, seconds: float) -> None:
+        self._rounds[source].append(seconds)
+        self.round_seconds[source] = median(self._rounds[source])
 
     def measure_step(self, streams: int, tokens: int, seconds: float) -> None:
         if tokens not in self._recorded:
@@ -92,7 +92,7 @@ class FreeCosts(Costs):
         super().__init__()
         self.steps = [1.0] * len(self.steps)
 
-    def measure_round(self, seconds: float) -> None:
+    def measure_round(self, source: Source, seconds: float) -> None:
         pass
 
     def measure_step(self, streams: int, tokens: int, seconds: float) -> None:

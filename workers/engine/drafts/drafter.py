@@ -36,7 +36,7 @@ class Drafter(Protocol):
     """Called on the engine's thread, between the model's steps. It never changes a job."""
 
     def follow(self, kept: Sequence[Kept], seconds: float) -> None:
-        """Take note of a step that lasted `seconds`, prompt chunks included.
+        """Take note of a step that lasted `seconds`, whoever drafted for it, prompts included.
 
         The model's buffers are as the step left them, and the pages that it filled are not yet
         shared. They are committed even if this raises.
@@ -45,9 +45,9 @@ class Drafter(Protocol):
     def extend(self, drafts: Mapping[Job, Sequence[int]]) -> Mapping[Job, Guess]:
         """The token after each job's tokens and its draft. A job may be left out.
 
-        Before a step, this is called first with empty drafts, then with some of those jobs and
-        the guesses so far, or not at all. `job.pages` cover the tokens and the draft, and may be
-        written from `job.computed` on. ExpertsUnavailable makes the step void.
+        Before a step, a job comes first with an empty draft and then with this drafter's guesses so
+        far, or not at all. `job.pages` cover the tokens and the draft, and may be written from
+        `job.computed` on. ExpertsUnavailable makes the step void.
         """
 
     def forget(self, job: Job) -> None:

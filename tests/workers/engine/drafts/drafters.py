@@ -36,6 +36,8 @@ class Oracle:
 
 
 def eager(drafter, model=None, *arguments, **options):
-    driver = Driver(model, *arguments, drafter=drafter, **options)
+    """It also takes a list of drafters."""
+    drafters = drafter if isinstance(drafter, list) else [drafter]
+    driver = Driver(model, *arguments, drafters=drafters, **options)
     driver.stepper.speculator.costs = FreeCosts()
     return driver

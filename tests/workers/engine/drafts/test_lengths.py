@@ -40,7 +40,7 @@ def run(monkeypatch, text):
             clock.now += cost(len(spans[0].tokens)) / cost(1) * rng.uniform(0.9, 1.1)
 
         driver = Driver(
-            FakeModel(step_spans=16), drafter=Timed({"a": text}), clock=lambda: clock.now
+            FakeModel(step_spans=16), drafters=[Timed({"a": text})], clock=lambda: clock.now
         )
         driver.model.after_step = pass_time
         driver.run(REQUEST)
