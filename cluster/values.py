@@ -76,7 +76,7 @@ def _leave_room(sizes: tuple[ByteSize, ...]) -> tuple[ByteSize, ...]:
 def _with_a_unit(size: ByteSize) -> ByteSize:
     """A forgotten unit would evict every stored block."""
     if size != 0 and size < 10**6:
-        raise ValueError(f"{size:d} bytes is too little. Give a unit, as in 50GB, or 0")
+        raise ValueError(f"{size:d} bytes is too little. Give a unit, as in 50GB")
     return size
 
 
@@ -105,10 +105,10 @@ Names = Annotated[
 ]
 Origins = Annotated[tuple[Annotated[str, AfterValidator(_origin)], ...], BeforeValidator(_listed)]
 Devices = Annotated[str, AfterValidator(_devices)]
-GpuSizes = Annotated[
-    tuple[ByteSize, ...], BeforeValidator(_one_for_each_card), AfterValidator(_leave_room)
-]
 DiskSize = Annotated[ByteSize, AfterValidator(_with_a_unit)]
+GpuSizes = Annotated[
+    tuple[DiskSize, ...], BeforeValidator(_one_for_each_card), AfterValidator(_leave_room)
+]
 MemorySize = Annotated[DiskSize, Field(gt=0)]
 LocalPath = Annotated[Path, AfterValidator(_anchored)]
 Key = Annotated[str, AfterValidator(fit_for_a_header)]

@@ -42,6 +42,7 @@ def _parse(file: Path, text: str) -> tuple[dict[Any, Any], dict[str, int]]:
     is_json = file.suffix.lower() == ".json"
     if is_json or text.lstrip().startswith("{"):
         text = text.replace("\t", " ")  # JSON may be indented with tabs, and YAML may not
+    text = text.replace(":\N{NO-BREAK SPACE}", ": ")  # as in text that is copied from a web page
     try:
         values = json.loads(text) if is_json else yaml.safe_load(text)
         root = yaml.compose(text, yaml.SafeLoader)

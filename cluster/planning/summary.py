@@ -167,7 +167,8 @@ def _on_gpu(plan: Plan, card: CardPlan, gpu: int, host_layers: Sequence[int]) ->
     capacity, in_ram = plan.capacity, [layer for layer in card.packed if layer in host_layers]
     hot = card.places.get(in_ram[0], 0) if in_ram else 0
     pinned, working = len(card.packed) - len(in_ram), card.buffer_bytes + card.scratch_bytes
-    experts = f"routed experts: all of {pinned} layers, {hot} hot in each other"
+    experts = f"routed experts: {hot} hot in each layer"
+    experts += f", and all those of the last {pinned}" * bool(pinned)
     long_step = f"a prompt of up to {capacity.long_step_tokens:,} tokens, a layer at a time"
     parts = {
         "weights, without the routed experts": card.weight_bytes,

@@ -5,6 +5,6 @@ scrape_configs:
   - job_name: moeray # the alerts expect this name
     scrape_interval: 15s
     authorization:
-      credentials_file: api-key # beside this file; leave both lines out if the server has no key
+      credentials_file: api-key # beside this file; it is empty if the server has no key
     static_configs:
       - targets: ["127.0.0.1:8000"]

@@ -179,6 +179,11 @@ def test_yaml_switches_need_no_quotes(served, config):
     assert (given.reasoning, given.speculate, given.port) == ("off", "off", 8000)
 
 
+def test_a_config_that_was_copied_from_a_web_page(served, config):
+    given = served(config("model:\xa0m\nport:\xa09"))
+    assert (given.model, given.port) == ("m", 9)
+
+
 def test_flags_come_before_the_config_even_at_their_defaults(served, config):
     file = config(
         "model: a\nport: 9\nkv_dtype: q8\nmax_tokens: 5\nthreads: 3\napi_key_file: absent"

@@ -244,6 +244,7 @@ def test_the_command_plans_for_the_cpu(moeray, tiny):
         ("--gpu-memory 8GB --attention-workers 2", "a GPU for each"),
         ("--device cuda:0+cuda:1,cuda:2", "as many GPUs"),
         ("--device cuda:0 --gpu-memory 8GB+8GB", "2 sizes, but --device gives a worker 1"),
+        ("--gpu-memory 24", "Give a unit"),
         ("--gpu-memory 8GB+0", "each above 0"),
         ("--gpu-memory 8GB+8GB+8GB", "GPUs is 3, but this model allows at most 2"),
         ("--gpu-memory 8GB --max-context 200 --kv-tokens 100", "must hold a context of 200"),
