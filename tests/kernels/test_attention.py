@@ -211,6 +211,19 @@ def test_an_invariant_pool_gives_a_token_the_same_bits_in_any_step(ops, depth, h
         np.testing.assert_array_equal(attend(size), whole)
 
 
+@pytest.mark.parametrize("depth", [0, 250, 4090])
+@pytest.mark.parametrize(("heads", "kv_heads"), [(8, 4), (16, 2), (70, 1)])
+def test_a_drafted_token_gets_the_bits_that_it_would_alone(ops, depth, heads, kv_heads, rng):
+    s = Step(ops, [(depth, 13), (130, 3)], 64 * kv_heads, rng)
+    queries = rng.standard_normal((s.tokens, heads, 32), np.float32)
+    outs = np.full((3, *queries.shape), np.nan, np.float32)
+    for size, out in zip((1, 5, 16), outs, strict=True):
+        for rows, batch in s.parts(size):
+            ops.attend_grouped(queries[rows], s.cache, batch, 0.4, out[rows])
+    assert np.isfinite(outs).all()
+    np.testing.assert_array_equal(outs[1:], [outs[0]] * 2)
+
+
 def test_pages_and_positions_are_checked(ops, rng):
     s = Step(ops, [(70, 2)], 64, rng)
     queries = np.zeros((2, 1, 32), np.float32)

@@ -44,6 +44,14 @@ def test_attention_is_right(wide, step, rng):
     attention.test_chosen(wide, "prefill beside decode", 200, 9, "bf16", rng)
 
 
+@pytest.mark.parametrize("depth", [250, 4090])
+@pytest.mark.parametrize(("heads", "kv_heads"), [(8, 4), (70, 1)])
+def test_drafts_change_no_bit_of_attention(wide, depth, heads, kv_heads, rng):
+    attention.test_a_drafted_token_gets_the_bits_that_it_would_alone(
+        wide, depth, heads, kv_heads, rng
+    )
+
+
 def test_an_invariant_pool_keeps_its_bits(ops):
     if (isa := ops.threads.isa) not in INVARIANT_ISAS:
         pytest.skip("it rounds by the size of a step")

@@ -51,9 +51,9 @@ Keys Cache::read(const Kernels& kernels, const int32_t* sequence, int place, int
   };
   const auto* start =
       data ? reinterpret_cast<std::byte*>(data) : reinterpret_cast<std::byte*>(groups);
-  const Upcoming following{more_follow ? start + bytes(next + c.keys_at) : nullptr,
-                           int(bytes(dims)), int(bytes(c.key_dims)),
-                           int(bytes(c.values_at - c.keys_at))};
+  // A head's values lie half a row after its keys.
+  const Upcoming following{start + bytes(next + c.keys_at), more_follow * (1 + apart) * kPageTokens,
+                           int(bytes(c.key_dims)), int(bytes(dims)) / (1 + apart)};
   if (data)
     return {data + page + c.keys_at, data + page + c.values_at, dims, first, count, following};
   thread_local Scratch scratch;

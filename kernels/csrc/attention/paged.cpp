@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numbers>
 #include <numeric>
+#include <utility>
 
 #include "attention/splits.h"
 
@@ -11,23 +12,53 @@ namespace moeray {
 namespace {
 
 constexpr int kFewestTileRows = 16, kTileRows = 64, kMostTileRows = 256;
-constexpr int kSplitPages = 4;  // with fewer, smaller tiles are the cheaper way to more tasks
+constexpr int kNarrowHeads = 4;  // to a key head. So few would not repay rounding the keys.
+constexpr int kSplitPages = 4;   // with fewer, smaller tiles are the cheaper way to more tasks
 constexpr int kTileStateBytes = 256 << 10;  // half of the smallest L2 cache
 constexpr int kDeepPositions = 2048;
 constexpr int kWantedTasks = 256, kTasksPerThread = 4;
-// In invariant mode a page's split depends on its place alone, however many tiles there are.
-constexpr int kFixedSplits = 16, kFixedStripePages = 8;
-constexpr size_t kFixedWaveTiles = 64;  // bounds the memory for their partial results
+constexpr size_t kWaveFloats = 8 << 20;  // of partial results, for the tiles that run together
 
-// Query rows of one key head and piece. A row is a token's query head; a token's rows are adjacent.
-// A tile's pages are split between tasks when there are too few tiles to share out: they are
-// dealt to the splits in turn, a stripe at a time.
+// A tile's pages are split between tasks when there are too few tiles to share out: they are dealt
+// in turn, a stripe at a time, to at most that many splits. This decides how a row's sums round.
+struct Deal {
+  int stripe_pages, splits;
+
+  bool operator==(const Deal&) const = default;
+};
+
+constexpr Deal kFixedDeal{8, 16};  // in invariant mode. Stored caches were computed so.
+
+// For one of `tiles` tiles, which have `all_pages` between them.
+Deal deal_for(const Cpu& cpu, int pages, size_t tiles, size_t all_pages) {
+  if (cpu.invariant) return kFixedDeal;
+  const int threads = cpu.splitting_threads();
+  const int most = ceil_div(std::max(kWantedTasks, kTasksPerThread * threads), tiles);
+  // Starting and ending a split costs a part of a page's time, so longer sequences get more.
+  const int stripe = std::max(ceil_div(pages, most), int(std::sqrt(pages)));
+  // Where that leaves threads idle, each gets one task of equal length.
+  const int fair = std::min<size_t>(pages, size_t(threads) * pages / all_pages);
+  return fair > 1 && ceil_div(pages, stripe) < 2 * fair ? Deal{1, fair} : Deal{stripe, most};
+}
+
+// Query rows of one piece, for some adjacent key heads. A row is a token's query head; a token's
+// rows are adjacent.
 struct Tile {
-  const Piece* piece;
-  int key_head, first_row, rows;
+  Piece piece;
+  int first_row, rows;
   int length;  // of the sequence, up to the tile's last token
-  int first_task = 0, splits = 1, stripe_pages = 0;
-  size_t partials = 0;  // offset of [splits][rows][value dims], and after them [splits][rows]
+  bool narrow;
+  Deal deal = {};
+  int first_head = 0, heads = 1;
+  int first_task = 0;
+  size_t partials = 0;  // offset of [splits][heads][rows][value dims], and then of their log sums
+
+  int pages() const { return ceil_div(length, kPageTokens); }
+  int splits() const { return std::min(ceil_div(pages(), deal.stripe_pages), deal.splits); }
+  int all_rows() const { return heads * rows; }
+  size_t partial_floats(int dims) const {
+    return splits() > 1 ? size_t(splits()) * all_rows() * (dims + 1) : 0;
+  }
 };
 
 class PagedAttention {
@@ -43,7 +74,13 @@ class PagedAttention {
         scale_(scale),
         sinks_(sinks),
         tiles_(tiles) {
-    split();
+    size_t floats = 0;
+    for (Tile& tile : tiles_) {
+      tile.first_task = std::exchange(tasks_, tasks_ + tile.splits());
+      tile.partials = std::exchange(floats, floats + tile.partial_floats(out_.dims));
+    }
+    thread_local Scratch scratch;
+    partials_ = scratch.take<float>(floats);
   }
 
   void run() const {
@@ -53,98 +90,92 @@ class PagedAttention {
     });
     if (size_t(tasks_) == tiles_.size()) return;
     const size_t values = size_t(tasks_) / tiles_.size() * out_.dims;
-    const int most_rows = std::ranges::max(tiles_, {}, &Tile::rows).rows;
+    const int most_rows = std::ranges::max(tiles_, {}, &Tile::all_rows).all_rows();
     cpu_.threads.run_light(tiles_.size() * most_rows, values, [&](int task) {
       const Tile& tile = tiles_[task / most_rows];
-      if (tile.splits > 1 && task % most_rows < tile.rows) merge(tile, task % most_rows);
+      if (tile.splits() > 1 && task % most_rows < tile.all_rows()) merge(tile, task % most_rows);
     });
   }
 
  private:
-  int position(const Piece& piece, int row) const { return piece.first_position + row / share_; }
+  // Here a row counts through all of a tile's key heads.
+  int head_of(const Tile& tile, int row) const {
+    const int own = tile.first_row + row % tile.rows;
+    return (tile.first_head + row / tile.rows) * share_ + own % share_;
+  }
 
   float* row_of(const Heads& x, const Tile& tile, int row) const {
-    row += tile.first_row;
-    return x.at(tile.piece->first_token + row / share_, tile.key_head * share_ + row % share_);
+    const int token = tile.piece.first_token + (tile.first_row + row % tile.rows) / share_;
+    return x.at(token, head_of(tile, row));
   }
 
   float* partial(const Tile& tile, int split, int row) const {
-    return partials_ + tile.partials + (size_t(split) * tile.rows + row) * out_.dims;
+    return partials_ + tile.partials + (size_t(split) * tile.all_rows() + row) * out_.dims;
   }
 
   float* log_sums(const Tile& tile, int split) const {
-    return partial(tile, tile.splits, 0) + split * tile.rows;
-  }
-
-  void split() {
-    const int threads = cpu_.splitting_threads();
-    const int wanted = std::max(kWantedTasks, kTasksPerThread * threads);
-    const int most = cpu_.invariant ? kFixedSplits : ceil_div(wanted, tiles_.size());
-    size_t all_pages = 0;
-    for (const Tile& tile : tiles_) all_pages += ceil_div(tile.length, kPageTokens);
-    size_t floats = 0;
-    for (Tile& tile : tiles_) {
-      // Starting and ending a split costs a part of a page's time, so longer sequences get more.
-      const int pages = ceil_div(tile.length, kPageTokens);
-      const int fitted = std::max(ceil_div(pages, most), int(std::sqrt(pages)));
-      tile.stripe_pages = cpu_.invariant ? kFixedStripePages : fitted;
-      tile.splits = std::min(ceil_div(pages, tile.stripe_pages), most);
-      // Where that leaves threads idle, each gets one task of equal length.
-      const int fair = std::min<size_t>(pages, size_t(threads) * pages / all_pages);
-      if (fair > 1 && tile.splits < 2 * fair) tile.splits = fair, tile.stripe_pages = 1;
-      tile.first_task = tasks_;
-      tile.partials = floats;
-      tasks_ += tile.splits;
-      if (tile.splits > 1) floats += size_t(tile.splits) * tile.rows * (out_.dims + 1);
-    }
-    thread_local Scratch scratch;
-    partials_ = scratch.take<float>(floats);
+    return partial(tile, tile.splits(), 0) + split * tile.all_rows();
   }
 
   void attend(const Tile& tile, int split) const {
-    const bool narrow = tile.rows <= kNarrowRows && !cpu_.invariant;
-    const Attention& kernel = narrow ? cpu_.kernels.narrow_attention : cpu_.kernels.attention;
-    const float* queries[kMostTileRows];
-    float* outs[kMostTileRows];
+    const Attention& kernel = tile.narrow ? cpu_.kernels.narrow_attention : cpu_.kernels.attention;
+    const int pages = tile.pages(), stripe = tile.deal.stripe_pages, splits = tile.splits();
     int32_t positions[kMostTileRows];
-    for (int row = 0; row < tile.rows; ++row) {
-      queries[row] = row_of(queries_, tile, row);
-      outs[row] = tile.splits > 1 ? partial(tile, split, row) : row_of(out_, tile, row);
-      positions[row] = position(*tile.piece, tile.first_row + row);
-    }
+    for (int row = 0; row < tile.rows; ++row)
+      positions[row] = tile.piece.first_position + (tile.first_row + row) / share_;
     thread_local Scratch scratch;
-    const Queries q{tile.rows, queries_.dims, out_.dims, positions,
-                    scratch.take(kernel.state_bytes(tile.rows, queries_.dims, out_.dims))};
-    const int keys_at = tile.key_head * queries_.dims;
-    const Columns columns{keys_at, queries_.dims, keys_at + key_heads_.values_at, out_.dims};
-    const int pages = ceil_div(tile.length, kPageTokens), stripe = tile.stripe_pages;
-    kernel.start(q, queries, scale_);
-    for (int first = split * stripe; first < pages; first += tile.splits * stripe) {
+    const size_t bytes = (kernel.state_bytes(tile.rows, queries_.dims, out_.dims) + 63) / 64 * 64;
+    std::byte* states = scratch.take(tile.heads * bytes);
+    const auto state = [&](int head) {
+      return Queries{tile.rows, queries_.dims, out_.dims, positions, states + head * bytes};
+    };
+    float* rows[kMostTileRows];
+    for (int head = 0; head < tile.heads; ++head) {
+      for (int i = 0; i < tile.rows; ++i) rows[i] = row_of(queries_, tile, head * tile.rows + i);
+      kernel.start(state(head), rows, scale_);
+    }
+    for (int first = split * stripe; first < pages; first += splits * stripe) {
       for (int page = first, end = std::min(first + stripe, pages); page < end; ++page) {
         // After its last page, this thread will most likely take the next split.
-        const int later = first + tile.splits * stripe;
+        const int later = first + splits * stripe;
         const int next = page + 1 == end && later < pages ? later : page + 1;
-        kernel.attend(q, read(tile, page, next, columns));
+        for (int head = 0; head < tile.heads; ++head)
+          kernel.attend(state(head), read_head(tile, head, page, next));
       }
     }
-    if (tile.splits > 1) return kernel.finish(q, outs, log_sums(tile, split));
-    float sums[kMostTileRows];
-    kernel.finish(q, outs, sinks_.empty() ? nullptr : sums);
-    for (int row = 0; row < tile.rows && !sinks_.empty(); ++row) {
-      const float kept = 1 / (1 + std::exp2(sink(tile, row) - sums[row]));
-      for (float& value : std::span(outs[row], out_.dims)) value *= kept;
+    for (int head = 0, first = 0; head < tile.heads; ++head, first += tile.rows) {
+      for (int i = 0; i < tile.rows; ++i)
+        rows[i] = splits > 1 ? partial(tile, split, first + i) : row_of(out_, tile, first + i);
+      float own[kMostTileRows];
+      float* sums = splits > 1 ? log_sums(tile, split) + first : sinks_.empty() ? nullptr : own;
+      kernel.finish(state(head), rows, sums);
+      for (int i = 0; i < tile.rows && sums == own; ++i) {
+        const float kept = 1 / (1 + std::exp2(sink(tile, first + i) - sums[i]));
+        for (float& value : std::span(rows[i], out_.dims)) value *= kept;
+      }
     }
   }
 
   // As a log2, like the kernels' sums.
   float sink(const Tile& tile, int row) const {
-    if (sinks_.empty()) return -INFINITY;
-    const int head = tile.key_head * share_ + (tile.first_row + row) % share_;
-    return sinks_[head] * std::numbers::log2e_v<float>;
+    return sinks_.empty() ? -INFINITY : sinks_[head_of(tile, row)] * std::numbers::log2e_v<float>;
+  }
+
+  // Each of a tile's heads prefetches some whole rows of them all, since memory is fastest in
+  // order.
+  Keys read_head(const Tile& tile, int head, int page, int next) const {
+    const int keys_at = (tile.first_head + head) * queries_.dims;
+    Keys keys =
+        read(tile, page, next, {keys_at, queries_.dims, keys_at + key_heads_.values_at, out_.dims});
+    auto& [start, runs, bytes, stride] = keys.upcoming;
+    const int skipped = head * runs / tile.heads;
+    start += skipped * stride - head * bytes;
+    runs = (head + 1) * runs / tile.heads - skipped, bytes *= tile.heads;
+    return keys;
   }
 
   Keys read(const Tile& tile, int page, int next, Columns columns) const {
-    const Piece& piece = *tile.piece;
+    const Piece& piece = tile.piece;
     const int own = ceil_div(piece.window_rows, kPageTokens), first = page * kPageTokens;
     if (page < own) {
       const ptrdiff_t stride = key_heads_.count * queries_.dims + key_heads_.values_at;
@@ -159,7 +190,7 @@ class PagedAttention {
   }
 
   void merge(const Tile& tile, int row) const {
-    const Splits splits{tile.splits, size_t(tile.rows), partial(tile, 0, row),
+    const Splits splits{tile.splits(), size_t(tile.all_rows()), partial(tile, 0, row),
                         log_sums(tile, 0) + row};
     splits.merge(out_.dims, row_of(out_, tile, row), sink(tile, row));
   }
@@ -191,8 +222,9 @@ int affordable_rows(const Cpu& cpu, std::span<const Piece> pieces, int key_heads
     size_t count = 0;
     for (const Piece& piece : pieces) {
       const int pages = ceil_div(piece.length(), kPageTokens);
-      const int splits = cpu.invariant ? std::min(ceil_div(pages, kFixedStripePages), kFixedSplits)
-                                       : ceil_div(pages, kSplitPages);
+      const int splits = cpu.invariant
+                             ? std::min(ceil_div(pages, kFixedDeal.stripe_pages), kFixedDeal.splits)
+                             : ceil_div(pages, kSplitPages);
       count += size_t(key_heads) * ceil_div(piece.tokens * share, rows) * splits;
     }
     return count;
@@ -200,6 +232,66 @@ int affordable_rows(const Cpu& cpu, std::span<const Piece> pieces, int key_heads
   int rows = kMostTileRows;
   while (rows > kFewestTileRows && tasks(rows) < size_t(cpu.threads.size())) rows /= 2;
   return rows;
+}
+
+// The deal for that token if it had a step to itself.
+Deal deal_alone(const Cpu& cpu, int position, int key_heads, int share) {
+  const Piece alone{0, 1, position, nullptr};
+  const int rows = std::min(affordable_rows(cpu, {&alone, 1}, key_heads, share), kTileRows);
+  const int tiles = key_heads * ceil_div(share, rows), pages = position / kPageTokens + 1;
+  return deal_for(cpu, pages, tiles, size_t(tiles) * pages);
+}
+
+// Each stands for all key heads. In a step that may have drafts, a row's kernel and its deal depend
+// on nothing but its position.
+std::vector<Tile> cut_tiles(const Cpu& cpu, Heads queries, int key_heads,
+                            std::span<const Piece> pieces, int value_dims) {
+  const int share = queries.heads / key_heads;
+  const int affordable = affordable_rows(cpu, pieces, key_heads, share);
+  std::vector<Tile> tiles;
+  const auto cut = [&](const Piece& piece, Deal deal) {
+    const int most = std::min(affordable, tile_rows(cpu, piece, queries.dims, value_dims));
+    const bool narrow = !cpu.invariant && share <= kNarrowHeads && piece.tokens <= kRewindTokens;
+    for (int row = 0; row < piece.tokens * share; row += most) {
+      const int rows = std::min(most, piece.tokens * share - row);
+      const int reach = piece.first_position + ceil_div(row + rows, share);
+      tiles.push_back({piece, row, rows, std::min(reach, piece.length()), narrow, deal});
+    }
+  };
+  if (queries.tokens <= kRewindTokens && (pieces.empty() || pieces[0].cached)) {
+    for (const Piece& piece : pieces) {
+      const Piece rest =
+          piece.from_position((piece.first_position / kPageTokens + 1) * kPageTokens);
+      const Deal first = deal_alone(cpu, piece.first_position, key_heads, share);
+      const Deal later = deal_alone(cpu, rest.first_position, key_heads, share);
+      const bool alike = rest.tokens == 0 || first == later;
+      cut(alike ? piece : piece.part(0, piece.tokens - rest.tokens), first);
+      if (!alike) cut(rest, later);
+    }
+    return tiles;
+  }
+  for (const Piece& piece : pieces) cut(piece, {});
+  size_t all_pages = 0;
+  for (const Tile& tile : tiles) all_pages += key_heads * tile.pages();
+  for (Tile& tile : tiles)
+    tile.deal = deal_for(cpu, tile.pages(), key_heads * tiles.size(), all_pages);
+  return tiles;
+}
+
+// Few rows wait for memory, so they take as many key heads together as leaves enough tasks.
+std::vector<Tile> by_key_heads(const Cpu& cpu, std::span<const Tile> tiles, int key_heads) {
+  size_t tasks = 0;
+  int most_rows = 0;
+  for (const Tile& tile : tiles)
+    tasks += key_heads * tile.splits(), most_rows = std::max(most_rows, tile.rows);
+  int heads = std::min<size_t>(key_heads, tasks / (kTasksPerThread * cpu.threads.size()));
+  heads = std::max(std::min(heads, kTileRows / std::max(most_rows, 1)), 1);
+  while (key_heads % heads) --heads;
+  std::vector<Tile> all;
+  for (int first = 0; first < key_heads; first += heads) {
+    for (Tile tile : tiles) tile.first_head = first, tile.heads = heads, all.push_back(tile);
+  }
+  return all;
 }
 
 }  // namespace
@@ -259,22 +351,14 @@ void store(Cpu& cpu, Rows<float> x, const Batch& batch, const Cache& cache) {
 void attend_pages(Cpu& cpu, Heads queries, const Cache& cache, KeyHeads key_heads,
                   std::span<const Piece> pieces, float scale, Heads out, Sinks sinks) {
   require(sinks.empty() || sinks.size() == size_t(queries.heads), "each head needs a sink");
-  const int share = queries.heads / key_heads.count;
-  const int affordable = affordable_rows(cpu, pieces, key_heads.count, share);
-  std::vector<Tile> tiles;
-  for (const Piece& piece : pieces) {
+  for (const Piece& piece : pieces)
     require(piece.window || cache.rows == kPageTokens, "attention needs a row for each token");
-    const int most = std::min(affordable, tile_rows(cpu, piece, queries.dims, out.dims));
-    for (int head = 0; head < key_heads.count; ++head) {
-      for (int row = 0; row < piece.tokens * share; row += most) {
-        const int rows = std::min(most, piece.tokens * share - row);
-        const int reach = piece.first_position + ceil_div(row + rows, share);
-        tiles.push_back({&piece, head, row, rows, std::min(reach, piece.length())});
-      }
-    }
-  }
+  std::vector<Tile> tiles = by_key_heads(
+      cpu, cut_tiles(cpu, queries, key_heads.count, pieces, out.dims), key_heads.count);
   for (std::span left(tiles); !left.empty();) {
-    const size_t count = cpu.invariant ? std::min(kFixedWaveTiles, left.size()) : left.size();
+    size_t count = 0;
+    for (size_t floats = 0; count < left.size() && floats < kWaveFloats; ++count)
+      floats += left[count].partial_floats(out.dims);
     PagedAttention(cpu, queries, cache, key_heads, left.first(count), scale, out, sinks).run();
     left = left.subspan(count);
   }

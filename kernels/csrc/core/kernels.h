@@ -11,7 +11,6 @@ namespace moeray {
 constexpr int kGroupTokens = 96;  // the most that one pass over a panel serves
 constexpr int kPageTokens = 64;
 constexpr int kRewindTokens = 16;  // a run of up to this many may be taken back, whole or in part
-constexpr int kNarrowRows = 8;
 constexpr int kMostIndexDims = 256, kMostDeltaDims = 256;
 
 using PanelRow = float[kPanelRows];
@@ -38,12 +37,10 @@ struct Queries {
   std::byte* state;
 };
 
-// The cached page that will be read next, which is worth prefetching. Sizes are in bytes.
+// What will be read next of the cache, and is worth prefetching: runs of bytes, `stride` apart.
 struct Upcoming {
-  const std::byte* keys = nullptr;  // null if there is none
-  int stride = 0;
-  int key_bytes = 0;
-  int values_at = 0;  // from the keys; 0 if they are the keys' first part
+  const std::byte* start = nullptr;
+  int runs = 0, bytes = 0, stride = 0;
 };
 
 // A page of bfloat16 keys and values, of which `count` are written. `values` may be `keys`.
@@ -141,7 +138,7 @@ struct Kernels {
   Product products[kFormatCount];
   Product expansion;  // of a BF16 matrix and cached latents, whose result is rounded to bfloat16
   Attention attention;
-  Attention narrow_attention;  // for up to kNarrowRows
+  Attention narrow_attention;  // for a few rows
   Scoring scoring;
   Recurrent recurrent;
   // To bfloat16. It prefetches as many groups at `upcoming`.

@@ -12,8 +12,7 @@ constexpr bool fits_byte_tiles(const Layout& l) { return l.has_min && l.subs != 
 // to stage a stretch, the more are needed.
 constexpr int tile_tokens(const Layout& l) {
   if (l.kind == Kind::kF32) return kGroupTokens + 1;
-  if (l.kind == Kind::kFP8) return 8;
-  if (l.kind != Kind::kInteger || fits_byte_tiles(l)) return 16;
+  if (l.kind != Kind::kInteger || fits_byte_tiles(l)) return kRewindTokens + 1;
   return l.index_bits ? 80 : 56;
 }
 

@@ -4,7 +4,9 @@
 #include "isa/bf16_pairs.h"
 
 // The fewest tokens for which a format's product leaves the plain vector loops.
-constexpr int tile_tokens(const Layout& l) { return l.kind == Kind::kBF16 ? 16 : kGroupTokens + 1; }
+constexpr int tile_tokens(const Layout& l) {
+  return l.kind == Kind::kBF16 ? kRewindTokens + 1 : kGroupTokens + 1;
+}
 
 inline void configure_tiles() {}
 

@@ -68,18 +68,22 @@ MOERAY_INLINE V interleave(V a, V b, std::integer_sequence<int, Lane...>) {
   return __builtin_shufflevector(a, b, (First + Lane / 2 + Lane % 2 * kLanes)...);
 }
 
-// Lane i of the result is the sum of all lanes of rows[i], which it overwrites.
-MOERAY_INLINE F lane_sums(F (&rows)[kLanes]) {
-  constexpr auto lanes = std::make_integer_sequence<int, kLanes>{};
-  MOERAY_UNROLL
-  for (int round = 1; round <= __builtin_ctz(kLanes); ++round) {
-    MOERAY_UNROLL
-    for (int i = 0; i < kLanes >> round; ++i) {
-      const F a = rows[i], b = rows[(kLanes >> round) + i];
-      rows[i] = interleave<0>(a, b, lanes) + interleave<kLanes / 2>(a, b, lanes);
-    }
+// Adds lanes that lie `Width` apart: a's in the lanes without that bit, and b's in the others.
+template <int Width, int... Lane>
+MOERAY_INLINE F add_apart(F a, F b, std::integer_sequence<int, Lane...>) {
+  return __builtin_shufflevector(a, b, (Lane & Width ? Lane + kLanes : Lane)...) +
+         __builtin_shufflevector(a, b, (Lane & Width ? Lane + kLanes - Width : Lane + Width)...);
+}
+
+// Lane i of the result is lane_sum(rows[i]).
+template <int Width = 1>
+MOERAY_INLINE F lane_sums(const F* rows) {
+  if constexpr (Width == kLanes) {
+    return *rows;
+  } else {
+    return add_apart<Width>(lane_sums<2 * Width>(rows), lane_sums<2 * Width>(rows + Width),
+                            std::make_integer_sequence<int, kLanes>{});
   }
-  return rows[0];
 }
 
 template <class V>

@@ -13,6 +13,7 @@ struct Band {
   I positions[Vectors];
 
   Line* queries() { return reinterpret_cast<Line*>(this + 1); }
+  // Of each 2 * kLanes dimensions, the even ones come first.
   Line* outputs(const Queries& q) { return queries() + q.key_dims; }
 
   // How many of a page's keys the last row sees.
@@ -82,21 +83,30 @@ MOERAY_INLINE void hide_unseen(const Queries& q, const Keys& page, int first, F 
   }
 }
 
-// Turns scores into weights, and says how much of the earlier outputs to keep.
-template <int Vectors>
+// Turns scores into weights, for use(key, v, weight), and says how much of the earlier outputs to
+// keep. The count is rounded up to kSoftKeys, with weights of zero.
+template <int Vectors, class Use>
 MOERAY_INLINE void soften(Band<Vectors>& band, F (*scores)[Vectors], int first_position, int count,
-                          F* keep) {
+                          F* keep, Use use) {
+  const F none = splat(-__builtin_inff());
   for (int v = 0; v < Vectors; ++v) {
-    for (int key = larger(band.positions[v][0] + 1 - first_position, 0); key < count; ++key) {
-      const I hidden = band.positions[v] < first_position + key;
-      scores[key][v] = hidden ? splat(-__builtin_inff()) : scores[key][v];
-    }
+    for (int key = larger(band.positions[v][0] + 1 - first_position, 0); key < count; ++key)
+      scores[key][v] = band.positions[v] < first_position + key ? none : scores[key][v];
+    for (int key = count; key % kSoftKeys; ++key) scores[key][v] = none;
     F largest = band.largest[v];
-    for (int key = 0; key < count; ++key) largest = larger(largest, scores[key][v]);
+    for (int key = 0; key < count; key += kSoftKeys) {
+      largest = larger(largest, larger(larger(scores[key][v], scores[key + 1][v]),
+                                       larger(scores[key + 2][v], scores[key + 3][v])));
+    }
     keep[v] = power_of_two(band.largest[v] - largest);
     F sum = {};
-    for (int key = 0; key < count; ++key) {
-      sum += scores[key][v] = power_of_two(scores[key][v] - largest);
+    for (int key = 0; key < count; key += kSoftKeys) {
+      F weights[kSoftKeys];
+      MOERAY_UNROLL
+      for (int i = 0; i < kSoftKeys; ++i) weights[i] = scores[key + i][v] - largest;
+      powers_of_two(weights);
+      MOERAY_UNROLL
+      for (int i = 0; i < kSoftKeys; ++i) sum += weights[i], use(key + i, v, weights[i]);
     }
     band.largest[v] = largest;
     band.sum[v] = fma(band.sum[v], keep[v], sum);
@@ -113,7 +123,10 @@ inline void finish_bands(const Queries& q, float* const* outs, float* log_sums) 
       for (int dim = 0; dim < q.value_dims; dim += kLanes) {
         F square[kLanes];
         MOERAY_UNROLL
-        for (int i = 0; i < kLanes; ++i) square[i] = band.outputs(q)[dim + i][v] * inverse;
+        for (int i = 0; i < kLanes; ++i) {
+          const int run = dim / (2 * kLanes) * 2 * kLanes;
+          square[i] = band.outputs(q)[run + (dim - run + i) / 2 + i % 2 * kLanes][v] * inverse;
+        }
         transpose(square);
         for (int lane = 0; lane < rows; ++lane) store(outs[first + lane] + dim, square[lane]);
       }

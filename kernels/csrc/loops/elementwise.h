@@ -3,15 +3,30 @@
 constexpr float kLog2E = 1.44269504089f;
 
 // 2^x within 2e-7 of itself, exactly 1 at 0, and 0 where products with it could be subnormal.
-MOERAY_INLINE F power_of_two(F x) {
-  const F bounded = smaller(splat(126.f), x), whole = bounded + kRounder;
-  const F fraction = bounded - (whole - kRounder);
-  F power = splat(1.5353362e-4f);
+// For x up to 126. Side by side, several vectors hide each other's latency.
+template <int Count>
+MOERAY_INLINE void powers_of_two(F (&x)[Count]) {
+  F whole[Count], fraction[Count], power[Count];
+  MOERAY_UNROLL
+  for (int i = 0; i < Count; ++i) {
+    whole[i] = x[i] + kRounder;
+    fraction[i] = x[i] - (whole[i] - kRounder);
+    power[i] = splat(1.5353362e-4f);
+  }
   MOERAY_UNROLL
   for (float term : {1.3398874e-3f, 9.6184374e-3f, 5.5503325e-2f, 0.24022648f, 0.69314720f, 1.f}) {
-    power = fma(power, fraction, splat(term));
+    MOERAY_UNROLL
+    for (int i = 0; i < Count; ++i) power[i] = fma(power[i], fraction[i], splat(term));
   }
-  return x < -80.f ? F{} : power * F((U(whole) + 127) << 23);
+  MOERAY_UNROLL
+  for (int i = 0; i < Count; ++i)
+    x[i] = x[i] < -80.f ? F{} : power[i] * F((U(whole[i]) + 127) << 23);
+}
+
+MOERAY_INLINE F power_of_two(F x) {
+  F bounded[] = {smaller(splat(126.f), x)};
+  powers_of_two(bounded);
+  return bounded[0];
 }
 
 inline void gate_rows(const PanelRow* gate, const PanelRow* up, int tokens, Activation activation,

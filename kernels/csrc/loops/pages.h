@@ -2,6 +2,7 @@
 #pragma once
 
 constexpr float kNoScore = -1e30f;  // finite, for a row that sees no key
+constexpr int kSoftKeys = 4;        // vectors of scores that become weights together
 
 struct Pairs {
   F first, second;
@@ -21,13 +22,29 @@ MOERAY_INLINE void prefetch_heads(const Queries& q, const Keys& page) {
   }
 }
 
-// An upcoming row's keys, or the values that lie `at` bytes after them.
-MOERAY_INLINE void prefetch_row(const Upcoming& next, int row, int at = 0) {
-  if (!next.keys) return;
-  const uintptr_t start = uintptr_t(next.keys + row * next.stride + at);
-  for (uintptr_t line = start / 64 * 64; line < start + next.key_bytes; line += 64)
-    __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);
-}
+// Spreads the prefetches of an upcoming page evenly over the work on the present one.
+struct PageLookahead {
+  static constexpr int kLine = 1 << 20;  // of credit
+
+  uintptr_t at, end;  // of the present run
+  int bytes, stride;
+  int64_t rate, credit = 0;
+
+  // `work` is what all pulls add up to, in any unit.
+  MOERAY_INLINE PageLookahead(const Upcoming& next, int64_t work)
+      : at(uintptr_t(next.start)), end(at + next.bytes), bytes(next.bytes), stride(next.stride) {
+    const int lines = bytes / 64 + ((at | bytes | stride) % 64 ? 2 : 0);
+    rate = int64_t{kLine} * next.runs * lines / work;
+  }
+
+  MOERAY_INLINE void pull(int work) {
+    for (credit += work * rate; credit >= kLine; credit -= kLine) {
+      __builtin_prefetch(reinterpret_cast<const void*>(at), 0, 2);
+      at = (at | 63) + 1;
+      if (at >= end) end += stride, at = end - bytes;
+    }
+  }
+};
 
 inline void widen_groups(const ByteGroup* groups, int count, const ByteGroup* upcoming,
                          uint16_t* out) {

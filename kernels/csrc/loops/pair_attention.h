@@ -20,14 +20,15 @@ inline void start_pair_attention(const Queries& q, const float* const* queries, 
   });
 }
 
-// To [dims][kPageTokens], with zeros for the keys that are not there yet.
-inline void transpose_values(const Keys& page, int dims, uint16_t* out) {
+// To [dims, as in a band][kPageTokens], with zeros for the keys that are not there yet.
+inline void transpose_values(const Keys& page, int dims, uint16_t* out, PageLookahead& ahead) {
   const auto row = [&](int key, int dim) {
     return key < page.count ? load<U>(page.values + key * page.stride + dim) : U{};
   };
   for (int key = 0; key < page.count; key += 32) {
     for (int dim = 0; dim < dims; dim += 32) {
       for (int odd = 0; odd < 2; ++odd) {
+        ahead.pull(16);
         U pairs[16];
         MOERAY_UNROLL
         for (int i = 0; i < 16; ++i) {
@@ -36,7 +37,8 @@ inline void transpose_values(const Keys& page, int dims, uint16_t* out) {
         }
         transpose(pairs);
         MOERAY_UNROLL
-        for (int i = 0; i < 16; ++i) store(out + (dim + 2 * i + odd) * kPageTokens + key, pairs[i]);
+        for (int i = 0; i < 16; ++i)
+          store(out + (dim + 16 * odd + i) * kPageTokens + key, pairs[i]);
       }
     }
   }
@@ -44,8 +46,9 @@ inline void transpose_values(const Keys& page, int dims, uint16_t* out) {
 
 [[gnu::flatten]] inline void attend_pairs(const Queries& q, const Keys& page) {
   auto* values = reinterpret_cast<uint16_t*>(q.state);
-  if (page.values != page.keys) prefetch_heads(q, page);
-  transpose_values(page, q.value_dims, values);
+  if (page.first_position == 0) prefetch_heads(q, page);
+  PageLookahead ahead(page.upcoming, kPageTokens / 32 * q.value_dims);
+  transpose_values(page, q.value_dims, values, ahead);
   configure_tiles();
   with_bands(q, [&]<int Vectors>() {
     using B = Band<Vectors>;
@@ -59,7 +62,8 @@ inline void transpose_values(const Keys& page, int dims, uint16_t* out) {
       pair_product<Vectors>(page.keys, page.stride, queries + q.key_dims / 2, q.key_dims, scores,
                             count, true);
       hide_unseen(q, page, first, scores, count);
-      soften(band, scores, page.first_position, count, keep);
+      soften(band, scores, page.first_position, count, keep,
+             [&](int key, int v, F weight) { scores[key][v] = weight; });
 
       U weights[kPageTokens / 2][Vectors];
       auto* outputs = band.outputs(q);

@@ -31,64 +31,63 @@ inline void start_rows(const Queries& q, const float* const* queries, float scal
 }
 
 using PageScores = float[kPageTokens];
-
-// Prefetches the upcoming page's keys and values a row at a time, evenly over `pulls` calls.
-struct RowLookahead {
-  const Upcoming& next;
-  int pulls, credit = 0, fetched = 0;
-
-  MOERAY_INLINE void pull() {
-    const int parts = next.values_at ? 2 : 1;
-    for (credit += parts * kPageTokens; credit >= pulls; credit -= pulls, ++fetched)
-      prefetch_row(next, fetched / parts, fetched % parts * next.values_at);
-  }
-};
+using PageProducts = F[kPageTokens / kLanes][kLanes];  // each key's, with its lanes not yet added
 
 // The pairs of each row's output that registers hold.
 constexpr int mixed_pairs(int rows) { return rows == 1 ? 4 : (kLanes / 2 + rows - 1) / rows; }
-constexpr int kMixedKeys = 16;  // between pulls
+constexpr int kMixedKeys = 8;  // between pulls, which count products
 
-// Scores some keys past `count` too.
+// Scores keys up to a multiple of kLanes.
 template <int Rows>
 MOERAY_INLINE void score_keys(const Queries& q, Row* const* rows, const Keys& page, int count,
-                              PageScores* scores, RowLookahead& ahead) {
+                              PageProducts* products, PageLookahead& ahead) {
   constexpr int keys = kLanes / Rows;
-  for (int key = 0; key < count; key += keys) {
-    ahead.pull();
-    F sums[kLanes] = {};
-    for (int i = 0; i < q.key_dims / (2 * kLanes); ++i) {
-      const uint16_t* at = page.keys + key * page.stride + 2 * kLanes * i;
+  const int dims = q.key_dims;
+  const ptrdiff_t stride = page.stride;
+  for (int key = 0; key < count || key % kLanes; key += keys) {
+    ahead.pull(kLanes * dims);
+    F sums[Rows][keys] = {};
+    for (int i = 0; i < dims / (2 * kLanes); ++i) {
+      const uint16_t* at = page.keys + key * stride + 2 * kLanes * i;
       MOERAY_UNROLL
-      for (int k = 0; k < keys; ++k, at += page.stride) {
+      for (int k = 0; k < keys; ++k, at += stride) {
         const auto [first, second] = load_pairs(at);
         MOERAY_UNROLL
         for (int r = 0; r < Rows; ++r) {
           const Pairs& query = rows[r]->query()[i];
-          F& sum = sums[r * keys + k];
-          sum = fma(first, query.first, fma(second, query.second, sum));
+          sums[r][k] = fma(first, query.first, fma(second, query.second, sums[r][k]));
         }
       }
     }
-    float totals[Rows][keys];
-    store(totals, lane_sums(sums));
-    MOERAY_UNROLL
-    for (int r = 0; r < Rows; ++r) __builtin_memcpy(scores[r] + key, totals[r], sizeof totals[r]);
+    for_each_sum<Rows, keys>(
+        [&](int r, int k) { reinterpret_cast<F*>(products[r])[key + k] = sums[r][k]; });
   }
 }
 
-// Turns row r's scores into weights, and says how much of its earlier output to keep.
-MOERAY_INLINE float soften_row(const Queries& q, int r, const Keys& page, PageScores& scores) {
+// Turns row r's products into weights, and says how much of its earlier output to keep.
+MOERAY_INLINE float soften_row(const Queries& q, int r, const Keys& page,
+                               const PageProducts& products, PageScores& scores) {
   const int count = smaller(page.count, q.positions[r] + 1 - page.first_position);
+  for (int key = 0; key < count; key += kLanes)
+    store(scores + key, lane_sums(products[key / kLanes]));
   for (int key = larger(count, 0); key < kPageTokens; ++key) scores[key] = -__builtin_inff();
   for (int key = 0; page.seen && key < count; ++key) {
     if (!(page.seen[r] >> key & 1)) scores[key] = -__builtin_inff();
   }
   Row& row = Row::at(q, r);
-  auto& lines = reinterpret_cast<F(&)[kPageTokens / kLanes]>(scores);
   F largest = splat(row.largest), sum = {};
-  for (F line : lines) largest = larger(largest, line);
+  MOERAY_UNROLL
+  for (int key = 0; key < kPageTokens; key += kLanes)
+    largest = larger(largest, load<F>(scores + key));
   const float top = lane_max(largest), keep = power_of_two(splat(row.largest - top))[0];
-  for (F& line : lines) sum += line = power_of_two(line - top);
+  for (int key = 0; key < kPageTokens; key += kSoftKeys * kLanes) {
+    F lines[kSoftKeys];
+    MOERAY_UNROLL
+    for (int i = 0; i < kSoftKeys; ++i) lines[i] = load<F>(scores + key + i * kLanes) - top;
+    powers_of_two(lines);
+    MOERAY_UNROLL
+    for (int i = 0; i < kSoftKeys; ++i) sum += lines[i], store(scores + key + i * kLanes, lines[i]);
+  }
   row = {top, row.sum * keep + lane_sum(sum)};
   return keep;
 }
@@ -97,7 +96,7 @@ MOERAY_INLINE float soften_row(const Queries& q, int r, const Keys& page, PageSc
 template <int Rows, int Count>
 MOERAY_INLINE void mix_values(const Queries& q, Row* const* rows, const Keys& page, int count,
                               int at, const PageScores* weights, const float* keep,
-                              RowLookahead& ahead) {
+                              PageLookahead& ahead) {
   Pairs sums[Rows][Count];
   for_each_sum<Rows, Count>([&](int r, int i) {
     const Pairs& earlier = rows[r]->output(q)[at + i];
@@ -105,7 +104,7 @@ MOERAY_INLINE void mix_values(const Queries& q, Row* const* rows, const Keys& pa
   });
   const uint16_t* values = page.values + 2 * kLanes * at;
   for (int key = 0; key < count; ++key, values += page.stride) {
-    if (key % kMixedKeys == 0) ahead.pull();
+    if (key % kMixedKeys == 0) ahead.pull(kMixedKeys * Rows * Count * 2 * kLanes);
     for_each_sum<Rows, Count>([&](int r, int i) {
       const auto [first, second] = load_pairs(values + 2 * kLanes * i);
       const F weight = splat(weights[r][key]);
@@ -119,16 +118,17 @@ MOERAY_INLINE void mix_values(const Queries& q, Row* const* rows, const Keys& pa
 // As many rows from `first` on as make whole groups of Rows, and then the rest in smaller ones.
 template <int Rows>
 MOERAY_INLINE void attend_in_groups(const Queries& q, const Keys& page, int first,
-                                    RowLookahead& ahead) {
+                                    PageLookahead& ahead) {
   for (; first + Rows <= q.rows; first += Rows) {
     const int count = smaller(page.count, q.positions[first + Rows - 1] + 1 - page.first_position);
     if (count <= 0) continue;
     Row* rows[Rows];
     alignas(F) PageScores scores[Rows];
+    PageProducts products[Rows];
     float keep[Rows];
     for (int r = 0; r < Rows; ++r) rows[r] = &Row::at(q, first + r);
-    score_keys<Rows>(q, rows, page, count, scores, ahead);
-    for (int r = 0; r < Rows; ++r) keep[r] = soften_row(q, first + r, page, scores[r]);
+    score_keys<Rows>(q, rows, page, count, products, ahead);
+    for (int r = 0; r < Rows; ++r) keep[r] = soften_row(q, first + r, page, products[r], scores[r]);
 
     constexpr int most = mixed_pairs(Rows);
     const int pairs = q.value_dims / (2 * kLanes);
@@ -143,12 +143,7 @@ MOERAY_INLINE void attend_in_groups(const Queries& q, const Keys& page, int firs
 
 [[gnu::flatten]] inline void attend_rows(const Queries& q, const Keys& page) {
   if (page.first_position == 0) prefetch_heads(q, page);
-  RowLookahead ahead{page.upcoming, 0};
-  for (int rows = 4, left = q.rows; rows; left %= rows, rows /= 2) {
-    const int passes = (q.value_dims / (2 * kLanes) - 1) / mixed_pairs(rows) + 1;
-    ahead.pulls +=
-        left / rows * kPageTokens * (rows * kMixedKeys + passes * kLanes) / (kLanes * kMixedKeys);
-  }
+  PageLookahead ahead(page.upcoming, q.rows * kPageTokens * (q.key_dims + q.value_dims));
   attend_in_groups<4>(q, page, 0, ahead);
 }
 

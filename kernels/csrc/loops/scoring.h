@@ -164,19 +164,17 @@ struct ByteStrip {
 inline void score_roughly(const RoundedQueries& q, const Keys& page, int32_t* ranks,
                           ptrdiff_t stride) {
   const int tiles = (q.heads + kTileHeads - 1) / kTileHeads;
-  const int burst = (kStripKeys + tiles * q.tokens - 1) / (tiles * q.tokens);
+  PageLookahead ahead(page.upcoming, kPageTokens / kStripKeys * q.tokens * tiles);
 #ifdef MOERAY_AMX
   configure_tiles();
 #endif
   for (int first = 0; first < page.count; first += kStripKeys) {
     const ByteStrip strip(page, first, q.dims);
-    int ahead = first;
     const std::byte* tile = q.data;
     for (int t = 0; t < q.tokens; ++t) {
       F totals[kKeyVectors] = {};
       for (int i = 0; i < tiles; ++i, tile += HeadTile::bytes(1, q.dims)) {
-        for (int n = 0; n < burst && ahead < first + kStripKeys; ++n)
-          prefetch_row(page.upcoming, ahead++);
+        ahead.pull(1);
         strip.add_heads(*reinterpret_cast<const HeadTile*>(tile), q.dims, totals);
       }
       for (int v = 0; v < kKeyVectors; ++v)

@@ -21,95 +21,119 @@ inline void start_short_attention(const Queries& q, const float* const* queries,
   });
 }
 
+// The units of kLanes rows of a page.
+MOERAY_INLINE F units_of_rows(const uint16_t* rows, ptrdiff_t stride, int dims) {
+  F squares[kLanes];
+  MOERAY_UNROLL
+  for (int first = 0; first < kLanes; first += 4, rows += 4 * stride) {
+    Pairs sums[4] = {};
+    for (int i = 0; i < dims; i += 2 * kLanes) {
+      MOERAY_UNROLL
+      for (int r = 0; r < 4; ++r) {
+        const auto [even, odd] = load_pairs(rows + r * stride + i);
+        sums[r] = {fma(even, even, sums[r].first), fma(odd, odd, sums[r].second)};
+      }
+    }
+    MOERAY_UNROLL
+    for (int r = 0; r < 4; ++r) squares[first + r] = sums[r].first + sums[r].second;
+  }
+  return short_units(lane_sums(squares));
+}
+
+// It rounds whole groups of kLanes rows. Those that are not written get no weight.
 struct ShortPage {
   ShortRows<kLanes, kLanes> keys;  // a row is a key, and a pair two dimensions
-  ShortRows<1, 1> values;          // a row is a dimension, and a pair two keys
-  float key_units[kPageTokens], value_units[kPageTokens];
+  ShortRows<1, 1> values;          // a row is a dimension, as in a band, and a pair two keys
+  alignas(F) float key_units[kPageTokens], value_units[kPageTokens];
 
-  MOERAY_INLINE ShortPage(const Queries& q, const Keys& page, Upcoming next) {
+  // Each of its two passes over a vector takes about as long as that many products.
+  static constexpr int kPassWork = 4;
+  static int work(const Queries& q, const Keys& page) {
+    const int dims = q.key_dims + (page.values != page.keys) * q.value_dims;
+    return 2 * kPassWork * kPageTokens * dims / (2 * kLanes);
+  }
+
+  MOERAY_INLINE ShortPage(const Queries& q, const Keys& page, PageLookahead& ahead) {
     constexpr int key_stride = kPageTokens + 1;  // odd, or they would share few sets of the cache
-    const int value_stride = q.value_dims / kLanes + 1;
+    const int key_dims = q.key_dims, value_dims = q.value_dims, count = page.count;
+    const int value_stride = value_dims / kLanes + 1;
+    const ptrdiff_t stride = page.stride;
     I* key_vectors = reinterpret_cast<I*>(q.state);
-    I* value_vectors = key_vectors + q.key_dims / (2 * kLanes) * key_stride;
-    I* spare = value_vectors + kPageTokens / 2 * value_stride;
+    I* value_vectors = key_vectors + key_dims / (2 * kLanes) * key_stride;
     keys = {reinterpret_cast<int32_t*>(key_vectors), key_stride * kLanes};
     values = {reinterpret_cast<int32_t*>(value_vectors), value_stride * kLanes};
 
-    for (int key = 0; key < page.count; ++key) {
-      prefetch_row(next, key);
-      const ptrdiff_t at = key * page.stride;
-      key_units[key] = value_units[key] =
-          shorten_row(page.keys + at, q.key_dims, key_vectors + key, key_stride);
-    }
-    // After an odd count, whatever stands in for the last key gets no weight.
-    for (int key = 0; key < page.count; key += 2) {
-      I* out = value_vectors + key / 2 * value_stride;
-      if (page.values == page.keys) {
-        zip(key_vectors + key, key_stride, q.value_dims, out);
-        continue;
+    // Calls use(key, i, a, a's factor, b, b's factor) for vector i of rows `key` and `key + 1`.
+    const auto each = [&](const uint16_t* rows, int dims, float* units, auto use) {
+      for (int group = 0; group < count; group += kLanes) {
+        ahead.pull(kPassWork * dims / 4);
+        const F found = units_of_rows(rows, stride, dims), factors = 1.f / found;
+        store(units + group, found);
+        for (int key = 0; key < kLanes; key += 2, rows += 2 * stride) {
+          ahead.pull(3 * kPassWork * dims / (2 * kLanes));
+          const F first = splat(factors[key]), second = splat(factors[key + 1]);
+          for (int i = 0; i < dims / (2 * kLanes); ++i) {
+            const uint16_t* at = rows + 2 * kLanes * i;
+            use(group + key, i, load_pairs(at), first, load_pairs(at + stride), second);
+          }
+        }
       }
-      for (int i = key; i < smaller(key + 2, page.count); ++i) {
-        prefetch_row(next, i, next.values_at);
-        value_units[i] = shorten_row(page.values + i * page.stride, q.value_dims, spare + i % 2, 2);
-      }
-      zip(spare, 2, q.value_dims, out);
+    };
+    const bool latents = page.values == page.keys;
+    const int zipped = latents ? value_dims / (2 * kLanes) : 0;
+    each(page.keys, key_dims, key_units, [&](int key, int i, Pairs a, F fa, Pairs b, F fb) {
+      const I first = short_pairs(a.first, a.second, fa),
+              second = short_pairs(b.first, b.second, fb);
+      key_vectors[i * key_stride + key] = first, key_vectors[i * key_stride + key + 1] = second;
+      if (i >= zipped) return;
+      I* out = value_vectors + key / 2 * value_stride + 2 * i;
+      out[0] = blend_halves(U(first), U(second) << 16);
+      out[1] = blend_halves(U(first) >> 16, U(second));
+    });
+    if (latents) {
+      __builtin_memcpy(value_units, key_units, sizeof key_units);
+    } else {
+      each(page.values, value_dims, value_units, [&](int key, int i, Pairs a, F fa, Pairs b, F fb) {
+        I* out = value_vectors + key / 2 * value_stride + 2 * i;
+        out[0] = short_pairs(a.first, fa, b.first, fb);
+        out[1] = short_pairs(a.second, fa, b.second, fb);
+      });
     }
-  }
-
-  // From two rows whose vectors alternate.
-  MOERAY_INLINE static void zip(const I* rows, int stride, int dims, I* out) {
-    for (int i = 0; i < dims; i += 2 * kLanes, rows += stride) {
-      const auto* shorts = reinterpret_cast<const uint16_t*>(rows);
-      MOERAY_UNROLL
-      for (int half = 0; half < 2; ++half, shorts += kLanes) {
-        *out++ = I(U(widen<uint16_t>(shorts)) | U(widen<uint16_t>(shorts + 2 * kLanes)) << 16);
-      }
-    }
+    for (int key = count; key % kSoftKeys; ++key) value_units[key] = 0;
   }
 };
 
-// Folds the values' units into the weights, and returns the weights' own.
-template <int Vectors>
-MOERAY_INLINE F shorten_weights(F (*weights)[Vectors], int v, const float* value_units, int count,
-                                I (*out)[Vectors]) {
-  F total = splat(1e-30f);
-  for (int key = 0; key < count; ++key) total += weights[key][v] *= value_units[key];
-  if (count % 2) weights[count][v] = F{};
-  const F factor = kShortLength / total;
-  for (int key = 0; key < count; key += 2) {
-    out[key / 2][v] = short_pairs(weights[key][v], weights[key + 1][v], factor);
-  }
-  return total * (1 / kShortLength);
-}
-
-inline void attend_shorts(const Queries& q, const Keys& page) {
+[[gnu::flatten]] inline void attend_shorts(const Queries& q, const Keys& page) {
   if (page.first_position == 0) prefetch_heads(q, page);
-  // Latents fill their rows, so the products prefetch them as one range.
-  const Upcoming& next = page.upcoming;
-  const bool latents = next.keys && !next.values_at;
-  const ShortPage shorts(q, page, latents ? Upcoming{} : next);
+  const int products =
+      (q.rows + kLanes - 1) / kLanes * kPageTokens / 2 * (q.key_dims + q.value_dims);
+  PageLookahead ahead(page.upcoming, ShortPage::work(q, page) + products);
+  const ShortPage shorts(q, page, ahead);
   with_bands(q, [&]<int Vectors>() {
     using B = Band<Vectors>;
     using Lines = const I(*)[Vectors];
-    const int vectors = (q.rows + B::kRows - 1) / B::kRows * Vectors;
-    Lookahead ahead(latents ? kPageTokens * next.stride : 1,
-                    vectors * kPageTokens / 2 * (q.key_dims + q.value_dims) / kShortSums);
-    ahead.aim(latents ? static_cast<const void*>(next.keys) : page.keys, 0);
     for (int first = 0; first < q.rows; first += B::kRows) {
       B& band = B::holding(q, first);
       const int count = band.visible(page);
       if (count <= 0) continue;
-      F scores[kPageTokens][Vectors], keep[Vectors], units[Vectors];
+      F scores[kPageTokens][Vectors], keep[Vectors], units[Vectors], totals[Vectors];
       for (int v = 0; v < Vectors; ++v) units[v] = band.queries()[q.key_dims / 2][v];
       short_product(
           shorts.keys, Lines(band.queries()), q.key_dims / 2, count, ahead,
           [&](int key, int v, F sum) { scores[key][v] = sum * units[v] * shorts.key_units[key]; });
       hide_unseen(q, page, first, scores, count);
-      soften(band, scores, page.first_position, count, keep);
 
+      // The values' units go into the weights, which then get a unit of their own.
+      for (F& total : totals) total = splat(1e-30f);
+      soften(band, scores, page.first_position, count, keep, [&](int key, int v, F weight) {
+        totals[v] += scores[key][v] = weight * shorts.value_units[key];
+      });
       I weights[kPageTokens / 2][Vectors];
       for (int v = 0; v < Vectors; ++v) {
-        units[v] = shorten_weights(scores, v, shorts.value_units, count, weights);
+        const F factor = kShortLength / totals[v];
+        for (int key = 0; key < count; key += 2)
+          weights[key / 2][v] = short_pairs(scores[key][v], scores[key + 1][v], factor);
+        units[v] = totals[v] * (1 / kShortLength);
       }
       auto* outputs = band.outputs(q);
       short_product(shorts.values, weights, (count + 1) / 2, q.value_dims, ahead,

@@ -31,8 +31,9 @@ inline void multiply_shorts(const uint8_t* panel, int columns, const std::byte* 
   for (int first = 0; first < columns; first += kStretch, x += tokens) {
     const int depth = smaller(columns - first, kStretch) / 2;
     const ShortRows<sizeof *x / 4, 16> rows{reinterpret_cast<const int32_t*>(x), 16};
-    Lookahead ahead(depth * kVectorBytes, depth * kStrips * tokens / kShortSums + 1);
-    ahead.aim(stored, depth * kVectorBytes);
+    const int bytes = depth * kVectorBytes;
+    const Upcoming next{reinterpret_cast<const std::byte*>(stored) + bytes, 1, bytes, bytes};
+    PageLookahead ahead(next, depth * kStrips * tokens);
     for (int strip = 0; strip < kStrips; strip += 2) {
       I weights[kStretch / 2][2];
       F units[2];

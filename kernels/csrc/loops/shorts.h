@@ -14,9 +14,24 @@ MOERAY_INLINE F short_units(F squares) {
   return squares;
 }
 
+// The low halves of a's lanes, and the high halves of b's.
+template <int... Half>
+MOERAY_INLINE I blend_halves(U a, U b, std::integer_sequence<int, Half...>) {
+  using Words = uint16_t __attribute__((vector_size(sizeof(U))));
+  return I(__builtin_shufflevector(Words(a), Words(b), (Half + Half % 2 * 2 * kLanes)...));
+}
+
+MOERAY_INLINE I blend_halves(U a, U b) {
+  return blend_halves(a, b, std::make_integer_sequence<int, 2 * kLanes>{});
+}
+
+MOERAY_INLINE I short_pairs(F first, F first_factor, F second, F second_factor) {
+  return blend_halves(U(fma(first, first_factor, splat(kRounder))),
+                      U(fma(second, second_factor, splat(kRounder))) << 16);
+}
+
 MOERAY_INLINE I short_pairs(F first, F second, F factor) {
-  const auto rounded = [&](F x) { return U(fma(x, factor, splat(kRounder))); };
-  return I((rounded(first) & 0xffff) | rounded(second) << 16);
+  return short_pairs(first, factor, second, factor);
 }
 
 // Calls use(i, pairs) for `count` vectors of bfloat16 pairs, `stride` values apart, and returns
@@ -54,18 +69,21 @@ struct ShortRows {
 
 constexpr int kShortUnroll = kLanes == 8 ? 8 : 2;  // with 16 registers, an inner loop spills
 
-// Not inlined, or gcc spills the sums.
+// With one vector, rows that divide a page beat more sums.
+constexpr int short_tile_rows(int vectors) { return vectors == 1 ? kLanes : kShortSums / vectors; }
+
+// Not inlined, or gcc spills the sums. It pulls a unit of work for each product of two vectors.
 template <int Vectors, int RowStride, int Run>
 [[gnu::noinline]] void short_tile(ShortRows<RowStride, Run> a, const I (*b)[Vectors], int depth,
-                                  I (*out)[Vectors], Lookahead& shared) {
-  constexpr int rows = kShortSums / Vectors;
-  Lookahead ahead = shared;
+                                  I (*out)[Vectors], PageLookahead& ahead) {
+  constexpr int rows = short_tile_rows(Vectors);
   I sums[rows][Vectors] = {};
   const auto* end = b + depth;
+  if (Run == 1) ahead.pull(depth * rows * Vectors);
   do {
+    if (Run > 1) ahead.pull(Run * rows * Vectors);
 #pragma GCC unroll kShortUnroll
     for (int k = 0; k < Run; ++k, ++b) {
-      ahead.pull_in_order();
       I factors[Vectors];
       MOERAY_UNROLL
       for (int v = 0; v < Vectors; ++v) factors[v] = (*b)[v];
@@ -79,19 +97,20 @@ template <int Vectors, int RowStride, int Run>
     a.pairs += a.run_stride;
   } while (b != end);
   for_each_sum<rows, Vectors>([&](int m, int v) { out[m][v] = sums[m][v]; });
-  shared.at = ahead.at;
 }
 
 // Calls use(m, v, sum over k < depth of a's pair k of row m times b[k][v]), for m < count.
 // It reads a whole last tile of rows.
 template <int Vectors, int RowStride, int Run, class Use>
 MOERAY_INLINE void short_product(ShortRows<RowStride, Run> a, const I (*b)[Vectors], int depth,
-                                 int count, Lookahead& ahead, Use use) {
-  constexpr int rows = kShortSums / Vectors;
+                                 int count, PageLookahead& ahead, Use use) {
+  constexpr int rows = short_tile_rows(Vectors);
   for (int first = 0; first < count; first += rows, a.pairs += rows * RowStride) {
     I sums[rows][Vectors];
     short_tile(a, b, depth, sums, ahead);
-    for (int m = 0; m < smaller(rows, count - first); ++m) {
+    MOERAY_UNROLL
+    for (int m = 0; m < rows; ++m) {
+      if (first + m == count) return;
       MOERAY_UNROLL
       for (int v = 0; v < Vectors; ++v) use(first + m, v, to_float(sums[m][v]));
     }

@@ -47,10 +47,4 @@ struct Lookahead {
       at += step;
     } while (--left);
   }
-
-  // For a short range that is pulled very often.
-  MOERAY_INLINE void pull_in_order() {
-    __builtin_prefetch(reinterpret_cast<void*>(at));
-    at += step;
-  }
 };

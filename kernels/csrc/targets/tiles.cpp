@@ -59,6 +59,7 @@ constexpr Product tile_product() {
 template <int Format>
 Product product_for(int tokens) {
   constexpr int fewest = tile_tokens(kFormats[Format].layout);
+  static_assert(fewest > kRewindTokens, "a drafted token must round as it would alone");
   if constexpr (fewest <= kGroupTokens) {
     if (tokens >= fewest) return tile_product<Format>();
   }

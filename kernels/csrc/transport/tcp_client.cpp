@@ -51,7 +51,11 @@ void TcpClient::submit(ThreadPool* threads, int layer, const Routed& inputs, boo
           "the request does not fit the model, or has too many tokens");
   const std::lock_guard lock(mutex_);
   if (!behind) open_.clear();
-  assign(ids);
+  // A token's sum depends on who serves it, so with drafts each is assigned as it would be alone.
+  const int together = apart_ || ids.count > kRewindTokens ? ids.count : 1;
+  servers_.resize(size_t(ids.count) * ids.dims);
+  for (int t = 0; t < ids.count; t += together)
+    assign({ids[t], together, ids.dims, ids.stride}, &servers_[t * ids.dims]);
   Call call;
   call.sources.resize(size_t(ids.count) * ids.dims);
   for (size_t host = 0; host < links_.size(); ++host)
@@ -64,8 +68,8 @@ void TcpClient::submit(ThreadPool* threads, int layer, const Routed& inputs, boo
 }
 
 // An expert goes whole to one replica, so that its weights are read once: to the one with the least
-// work so far. Those with no choice come first, and ties rotate from call to call.
-void TcpClient::assign(Rows<int32_t> ids) {
+// work so far. Those with no choice come first, and ties go by the id.
+void TcpClient::assign(Rows<int32_t> ids, int* servers) const {
   std::vector<int> pairs(holders_.size()), chosen, work(links_.size());
   for (int t = 0; t < ids.count; ++t) {
     for (int id : std::span(ids[t], ids.dims)) {
@@ -74,12 +78,12 @@ void TcpClient::assign(Rows<int32_t> ids) {
     }
   }
   std::ranges::sort(chosen, {}, [&](int id) { return std::pair(holders_[id].size(), -pairs[id]); });
-  server_.assign(holders_.size(), -1);
+  std::vector<int> server(holders_.size(), -1);
   for (int id : chosen) {
     const auto& hosts = holders_[id];
-    int& best = server_[id];
-    for (size_t i = 0, turn = counters_.calls; i < hosts.size(); ++i) {
-      const int host = hosts[(turn + i) % hosts.size()];
+    int& best = server[id];
+    for (size_t i = 0; i < hosts.size(); ++i) {
+      const int host = hosts[(id + i) % hosts.size()];
       if (!links_[host]->failing() && (best < 0 || work[host] < work[best])) best = host;
     }
     if (best < 0) {
@@ -89,15 +93,20 @@ void TcpClient::assign(Rows<int32_t> ids) {
     }
     work[best] += pairs[id];
   }
+  for (int t = 0; t < ids.count; ++t) {
+    for (int id : std::span(ids[t], ids.dims)) *servers++ = id < 0 ? -1 : server[id];
+  }
 }
 
 void TcpClient::send_share(ThreadPool* threads, int host, int layer, const Routed& inputs,
                            Call& call) {
-  const auto is_theirs = [&](int id) { return id >= 0 && server_[id] == host; };
+  const auto is_theirs = [&](int t, int slot) {
+    return servers_[t * shape_.active + slot] == host;
+  };
   std::vector<int> tokens, places;  // of the request's rows; of the reply's, within `sources`
   for (int t = 0; t < inputs.ids.count; ++t) {
     for (int slot = 0; slot < shape_.active; ++slot) {
-      if (!is_theirs(inputs.ids[t][slot])) continue;
+      if (!is_theirs(t, slot)) continue;
       const bool first = tokens.empty() || tokens.back() != t;
       if (first) tokens.push_back(t);
       if (first || apart_) places.push_back(t * shape_.active + slot);
@@ -113,8 +122,8 @@ void TcpClient::send_share(ThreadPool* threads, int host, int layer, const Route
     const int t = tokens[row];
     std::copy_n(inputs.hidden[t], shape_.width, theirs.hidden[row]);
     std::copy_n(inputs.weights[t], shape_.active, theirs.weights[row]);
-    std::transform(inputs.ids[t], inputs.ids[t] + shape_.active, theirs.ids[row],
-                   [&](int id) { return is_theirs(id) ? id : -1; });
+    for (int slot = 0; slot < shape_.active; ++slot)
+      theirs.ids[row][slot] = is_theirs(t, slot) ? inputs.ids[t][slot] : -1;
   });
   try {
     connection->send();

@@ -53,7 +53,7 @@ class TcpClient {
     Clock::time_point sent;
   };
 
-  void assign(Rows<int32_t> ids);
+  void assign(Rows<int32_t> ids, int* servers) const;
   void send_share(ThreadPool* threads, int host, int layer, const Routed& inputs, Call& call);
   bool answered(const Share& share) const;
   std::vector<pollfd> advance();
@@ -65,7 +65,7 @@ class TcpClient {
   std::mutex mutex_;
   std::vector<std::shared_ptr<Link>> links_;
   std::vector<std::vector<int>> holders_;
-  std::vector<int> server_;  // by expert, the host that serves it in the latest call
+  std::vector<int> servers_;  // [tokens][active]: the hosts of the latest call's choices, or -1
   std::deque<Call> open_;
   Clock::time_point last_answered_;
   Counters counters_;

@@ -97,21 +97,31 @@ def test_replicas_share_the_load(start_host, connect, whole):
     hosts = start_host(), start_host()
     experts = connect(*hosts)
     _, _, ids, _ = asked = request(whole.spec, 1)
-    ids[:] = [5, *[-1] * (ids.shape[1] - 1)]
-    for _ in range(4):
+    ids[:] = -1
+    for ids[0, 0] in range(4):
         answer(experts, asked)
     assert [host.counted("expert_tokens") for host in hosts] == [2, 2]
+
+
+@pytest.mark.parametrize("replicas", [False, True])
+def test_a_drafted_token_gets_the_bits_that_it_would_alone(start_host, connect, whole, replicas):
+    every = range(whole.spec.routing.experts)
+    second = start_host(every if replicas else every[1::2])
+    experts = connect(start_host(every[::2], workers=2), second)
+    layer, *arrays = asked = request(whole.spec, 16)
+    alone = [answer(experts, (layer, *(a[t : t + 1] for a in arrays)))[0] for t in range(16)]
+    np.testing.assert_array_equal(answer(experts, asked), alone)
 
 
 def test_replicated_experts_go_where_there_is_least_to_do(start_host, connect, whole):
     hosts = start_host([0, 1, 2]), start_host([0, 1])
     experts = connect(*hosts)
-    _, _, ids, _ = asked = request(whole.spec, 11)
+    _, _, ids, _ = asked = request(whole.spec, 22)
     ids[:] = -1
-    ids[:, 0] = [0] * 2 + [1] * 3 + [2] * 6
+    ids[:, 0] = [0] * 4 + [1] * 6 + [2] * 12
     for _ in range(2):
         assert_right(answer(experts, asked), whole, asked)
-    assert [host.counted("expert_tokens") for host in hosts] == [2 * 6, 2 * 5]
+    assert [host.counted("expert_tokens") for host in hosts] == [2 * 12, 2 * 10]
 
 
 def test_a_lost_host_voids_one_call_where_replicas_cover(start_host, connect, table_of, whole):
