@@ -1,5 +1,6 @@
 """llama.cpp as a second opinion. Its source is enough, but for tests that run its programs."""
 
+import json
 import socket
 import subprocess
 import sys
@@ -7,20 +8,33 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
+from subprocess import PIPE
 
 import httpx
 import numpy as np
 import pytest
 
+# Importing takes longer than converting, so each line of arguments gets a fork of one process.
 # The converter refuses a tokenizer that it has not seen, such as that of the test models.
-_CONVERT = """
-import convert_hf_to_gguf
+_CONVERTER = """
+import gc, json, os, sys
+import convert_hf_to_gguf, torch._dynamo
 from conversion.base import TextModel
 from conversion.deepseek import DeepseekV32Model
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 TextModel.get_vocab_base_pre = lambda *_: "refact"
 TextModel._set_vocab_glm = DeepseekV32Model.set_vocab = TextModel._set_vocab_gpt2
-convert_hf_to_gguf.main()
+gc.freeze()
+while line := sys.stdin.readline():
+    log, *sys.argv[1:] = json.loads(line)
+    if not os.fork():
+        os.dup2(os.open(log, os.O_WRONLY), 1)
+        os.dup2(1, 2)
+        convert_hf_to_gguf.main()
+        os._exit(0)
+    print(os.wait()[1], flush=True)
 """
 _CANDIDATES = 500
 _PLAIN_TOKEN = "a"
@@ -30,9 +44,18 @@ class LlamaCpp:
     def __init__(self, checkout: Path) -> None:
         self.checkout = checkout.absolute()
 
+    @cached_property
+    def _converter(self) -> subprocess.Popen:
+        """It ends with its input, and so with this process."""
+        command = [sys.executable, "-c", _CONVERTER]
+        return subprocess.Popen(command, cwd=self.checkout, stdin=PIPE, stdout=PIPE, text=True)
+
     def convert(self, folder: Path, out: Path, *flags: str) -> Path:
-        flags = "--outtype", "bf16", "--outfile", out, *flags
-        self._run(sys.executable, "-c", _CONVERT, folder, *flags)
+        with tempfile.NamedTemporaryFile("r", errors="replace") as log:
+            line = [log.name, folder, "--outtype", "bf16", "--outfile", out, *flags]
+            print(json.dumps(line, default=str), file=self._converter.stdin, flush=True)
+            if self._converter.stdout.readline() != "0\n":
+                raise RuntimeError(log.read() or "llama.cpp's converter could not be imported.")
         return out
 
     def quantize(self, source: Path, out: Path, mixture: str) -> Path:
