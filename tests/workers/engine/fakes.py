@@ -159,6 +159,16 @@ class Driver:
             self.step()
         raise AssertionError("the requests never ended")
 
+    def overtake(self, long, short):
+        """Check that `short` is answered while the first step of `long` is paused, then both."""
+        job = self.add(long)
+        self.step()
+        self.add(short)
+        while not self.events[short.id] or not self.last(short.id).finish:
+            self.step()
+        assert job.computed == 0 and self.tokens(short.id) == expected(short)
+        assert self.run().tokens(long.id) == expected(long)
+
     def check_accounting(self):
         scheduler = self.stepper.scheduler
         pool = scheduler.pool

@@ -55,13 +55,8 @@ def test_a_cancel_is_served_at_once_and_a_retry_computes_nothing_twice(kind):
 
 def test_a_short_request_passes_one_that_could_use_every_slot():
     driver = Driver(model_of(RecurrentModel, slots=8))
-    job, short = driver.add(LONG), request_of("short", prompt_of(200, seed=1))
-    driver.step()
-    driver.add(short)
-    while not driver.events["short"] or not driver.last("short").finish:
-        driver.step()
-    assert job.computed == 0 and driver.tokens("short") == expected(short)
-    assert driver.run().tokens("long") == expected(LONG) and not driver.model.wrong
+    driver.overtake(LONG, request_of("short", prompt_of(200, seed=1)))
+    assert not driver.model.wrong
 
 
 def test_cancelled_ones_make_way_for_the_next():
@@ -76,13 +71,7 @@ def test_cancelled_ones_make_way_for_the_next():
 
 def test_a_short_request_does_not_wait_for_the_few_pages_that_it_shares(kind):
     driver = Driver(model_of(kind))
-    job, short = driver.add(LONG), request_of("short", [*LONG.prompt[:200], 1, 2, 3])
-    driver.step()
-    driver.add(short)
-    while not driver.events["short"] or not driver.last("short").finish:
-        driver.step()
-    assert job.computed == 0 and driver.tokens("short") == expected(short)
-    assert driver.run().tokens("long") == expected(LONG)
+    driver.overtake(LONG, request_of("short", [*LONG.prompt[:200], 1, 2, 3]))
     driver.check_accounting()
 
 

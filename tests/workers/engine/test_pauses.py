@@ -25,13 +25,7 @@ def driver(request):
 
 
 def test_a_short_request_is_served_within_a_step_of_a_long_one(driver):
-    job, short = driver.add(LONG), request_of("short", prompt_of(40, seed=1))
-    driver.step()
-    driver.add(short)
-    while not driver.events["short"] or not driver.last("short").finish:
-        driver.step()
-    assert job.computed == 0 and driver.tokens("short") == expected(short)
-    assert driver.run().tokens("long") == expected(LONG)
+    driver.overtake(LONG, request_of("short", prompt_of(40, seed=1)))
     assert driver.model.computed == 1000 + 3 + 40 + 3
 
 
