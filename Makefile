@@ -8,6 +8,8 @@ FLAGS =
 # Only the demo is packed to 8 bits. A MODEL that is given runs as it is.
 PACKING = $(if $(filter file,$(origin MODEL)),--quantize q8)
 TESTS = -m "not slow"
+# How many processes run the tests. tests/conftest.py decides `auto`, and 0 is pytest's own.
+WORKERS = auto
 
 # Packages are installed without bytecode, so each process would compile them anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -25,7 +27,7 @@ run: .venv/installed
 	exec $(BIN)/moeray serve "$(MODEL)" $(PACKING) $(FLAGS)
 
 test: .venv/installed-dev
-	$(BIN)/pytest $(TESTS)
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile $(TESTS)
 
 # What `make test` leaves out or skips. It needs Chromium, helm and Prometheus.
 test-rest: .venv/installed-gpu
@@ -39,8 +41,9 @@ test-long: .venv/installed-dev
 	$(BIN)/pytest -m slow
 	$(BIN)/pytest tests/workers/engine/test_long_*.py --long-context 131072 --timeout 0
 
+# Two at a time, so that one compiles while the other's tests run.
 test-builds: .venv/installed-dev
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest tests/kernels/builds.py --timeout 1800
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest tests/kernels/builds.py --timeout 1800 -n 2
 
 test-install: .venv/installed-dev
 	$(BIN)/pytest tests/install/check.py --timeout 3600

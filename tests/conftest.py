@@ -1,16 +1,25 @@
+import gc
 import os
 import shutil
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
-# Triton reads this on import, which transformers may cause long before the GPU tests.
-if not Path("/dev/nvidiactl").exists():
-    os.environ.setdefault("TRITON_INTERPRET", "1")
+HAS_GPU = Path("/dev/nvidiactl").exists()
+MOST_WORKERS = 8
+WORKER_BYTES = 7 << 30  # the real model in float32, or a server of it
 
-# Tests pin their threads to the first cores that they may use, so parallel ones get their own.
+# Triton reads this on import, which transformers may cause long before the GPU tests.
+if not HAS_GPU:
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # spares torch most of its page faults
+
 if worker := os.getenv("PYTEST_XDIST_WORKER"):
     cpus, workers = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
+    # The threads of torch and NumPy spin while they wait, on cores that another worker needs.
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, len(cpus) // workers)))
+    # Tests pin their threads to the first cores that they may use, so parallel ones get their own.
     if len(cpus) >= 2 * workers:
         os.sched_setaffinity(0, cpus[int(worker.removeprefix("gw")) % workers :: workers])
 
@@ -43,6 +52,28 @@ def smollm() -> Path:
     return resolve(SMOLLM)
 
 
+@pytest.fixture(scope="session")
+def scripted_server():
+    """Gives each card's own `ScriptedServer`, reset."""
+    from tests.cluster.scripted import CARD, ScriptedServer
+
+    servers = {}
+
+    def shared(card=CARD):
+        if id(card) not in servers:
+            servers[id(card)] = stack.enter_context(ScriptedServer(card))
+        servers[id(card)].reset()
+        return servers[id(card)]
+
+    with ExitStack() as stack:
+        yield shared
+
+
+@pytest.fixture
+def scripted(scripted_server):
+    return scripted_server()
+
+
 def pytest_addoption(parser):
     parser.addoption("--llama-cpp", type=Path, help="llama.cpp's source, built or not")
     parser.addoption("--long-context", type=int, default=16_384, help="the long test's tokens")
@@ -53,6 +84,22 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "device: runs on a GPU if there is one")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """Two cores each where there are enough. Tests on a GPU measure it, so they run alone."""
+    if HAS_GPU:
+        return 0
+    from moeray.workers.machine.memory import available_bytes
+
+    cores, memory = len(os.sched_getaffinity(0)), available_bytes()
+    workers = min(cores, max(2, cores // 2), memory // WORKER_BYTES, MOST_WORKERS)
+    return workers if workers > 1 else 0
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks through all that has been imported
 
 
 def pytest_itemcollected(item):

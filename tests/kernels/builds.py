@@ -1,4 +1,7 @@
-"""Other builds of the same source: emulated, sanitized and for Arm. Run by `make test-builds`."""
+"""Other builds of the same source: emulated, sanitized and for Arm. Run by `make test-builds`.
+
+Its two workers take two tests each, so the long ones are the first and the third.
+"""
 
 import os
 import subprocess
@@ -45,6 +48,12 @@ def test_newer_instruction_sets_in_emulation():
     run_kernel_tests(build("emulated", ["portable", *isas], "-O1"), isas)
 
 
+def test_thread_sanitizer():
+    program = build("threads", ["portable"], "-O1 -fsanitize=thread", STRESS) / "test_program"
+    # This sanitizer cannot cope with the address randomisation of newer kernels.
+    assert run("setarch", "--addr-no-randomize", program) == "passed\n"
+
+
 def test_address_and_undefined_behaviour_sanitizers():
     isas = ["portable", "avx2"]
     flags = "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
@@ -57,12 +66,6 @@ def test_address_and_undefined_behaviour_sanitizers():
         LD_PRELOAD=" ".join(libraries),
         ASAN_OPTIONS="detect_leaks=0",  # Python does not free everything at exit
     )
-
-
-def test_thread_sanitizer():
-    program = build("threads", ["portable"], "-O1 -fsanitize=thread", STRESS) / "test_program"
-    # This sanitizer cannot cope with the address randomisation of newer kernels.
-    assert run("setarch", "--addr-no-randomize", program) == "passed\n"
 
 
 def test_aarch64_under_qemu():

@@ -3,7 +3,6 @@ from contextlib import ExitStack
 import pytest
 
 from tests.cluster.api.cards import QWEN
-from tests.cluster.scripted import ScriptedServer
 from tests.page.chromium import Tab, chromium
 
 
@@ -33,17 +32,16 @@ def open_tab(browser):
 
 
 @pytest.fixture(scope="module")
-def _server():
-    with ScriptedServer(QWEN) as server:
-        yield server
+def card():
+    return QWEN
 
 
 @pytest.fixture
-def server(_server):
+def server(scripted_server, card):
     """The real HTTP server with a scripted engine, whose replies begin in a thought."""
-    _server.reset()
-    _server.engine.say("</think>hello world")
-    return _server
+    server = scripted_server(card)
+    server.engine.say("</think>hello world")
+    return server
 
 
 @pytest.fixture

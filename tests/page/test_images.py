@@ -9,16 +9,14 @@ from PIL import Image
 from playwright.sync_api import expect
 
 from tests.cluster.api.cards import SEEING
-from tests.cluster.scripted import ScriptedServer
 from tests.page.chromium import ended
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def _server():
-    with ScriptedServer(replace(SEEING, context=1 << 16)) as server:
-        yield server
+def card():
+    return replace(SEEING, context=1 << 16)
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import pytest
 from moeray.cluster.api.generation.writer import Writer
 from moeray.cluster.api.http import replies
 from moeray.workers.engine.messages import Event
-from tests.cluster.api.cards import QWEN, qwen_call
+from tests.cluster.api.cards import qwen_call
 from tests.cluster.api.clients import Reply
 from tests.cluster.scripted import ScriptedServer, eventually
 
@@ -22,17 +22,10 @@ BODIES = {
 }
 
 
-@pytest.fixture(scope="module")
-def _server():
-    with ScriptedServer(QWEN) as server:
-        yield server
-
-
 @pytest.fixture
-def server(_server, monkeypatch):
+def server(thinker, monkeypatch):
     monkeypatch.setattr(replies, "HEARTBEAT_SECONDS", 0.01)
-    _server.reset()
-    return _server
+    return thinker
 
 
 def progress_of(response):

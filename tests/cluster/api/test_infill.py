@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.cluster.scripted import CARD, ScriptedServer
+from tests.cluster.scripted import CARD
 from tests.support.text import make_tokenizer
 
 MARKERS = ["<|pre|>", "<|suf|>", "<|mid|>", "<|repo|>", "<|sep|>"]
@@ -11,7 +11,7 @@ BODY = {"input_prefix": "the", "input_suffix": " dog"}
 
 
 @pytest.fixture(scope="module")
-def _coder():
+def card():
     (tokenizer := make_tokenizer()).add_special_tokens(MARKERS)
     *fill_in, repo, sep = map(tokenizer.token_to_id, MARKERS)
     vocabulary = replace(
@@ -21,14 +21,12 @@ def _coder():
         fill_in_extra=(repo, sep),
         fill_in_stops=frozenset([sep]),
     )
-    with ScriptedServer(replace(CARD, vocabulary=vocabulary, vocab_size=sep + 1)) as server:
-        yield server
+    return replace(CARD, vocabulary=vocabulary, vocab_size=sep + 1)
 
 
 @pytest.fixture
-def coder(_coder):
-    _coder.reset()
-    return _coder
+def coder(scripted_server, card):
+    return scripted_server(card)
 
 
 def test_a_suffix_makes_a_completion_fill_in_and_markers_in_it_stay_text(coder):

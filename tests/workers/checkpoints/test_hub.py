@@ -127,7 +127,7 @@ class Hub(ThreadingHTTPServer):
 @pytest.fixture
 def hub(tmp_path):
     with Hub(tmp_path) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
 

@@ -27,16 +27,9 @@ WIDE, TALL = noise(16, 8), noise(8, 24)
 TWO, THREE = f"({PAD * 2})", f"({PAD * 3})"
 
 
-@pytest.fixture(scope="module")
-def _seer():
-    with ScriptedServer(SEEING) as server:
-        yield server
-
-
 @pytest.fixture
-def seer(_seer):
-    _seer.reset()
-    return _seer
+def seer(scripted_server):
+    return scripted_server(SEEING)
 
 
 @pytest.fixture
