@@ -68,7 +68,7 @@ def spread(seconds: list[float]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--kills", type=int, default=9)
     kills, done = parser.parse_args().kills, threading.Event()
     with tempfile.TemporaryDirectory() as folder:
         model = Models(Path(folder)).gguf("v3", type="Q4_K")

@@ -49,7 +49,7 @@ def main() -> None:
     )
     parser.add_argument("models", nargs="+", type=Path)
     parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES[:1])
-    parser.add_argument("--depths", nargs="+", type=int, default=[0, 4096, 16_384, 131_072])
+    parser.add_argument("--depths", nargs="+", type=int, default=[0, 4096, 16_384])
     parser.add_argument("--decode", type=int, default=8, help="steps")
     parser.add_argument("--prefill", type=int, default=256, help="tokens in a step, or 0 for none")
     parser.add_argument("--rounds", type=int, default=3)

@@ -47,7 +47,7 @@ def measure(server: Service, tokens: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("--tokens", type=int, default=8192, help="in the prompt")
+    parser.add_argument("--tokens", type=int, default=4096, help="in the prompt")
     args, flags = parser.parse_known_args()  # the latter go to `moeray serve`
     with serve(args.model, "--cache-size", 0, *flags) as server:
         measure(server, args.tokens)
