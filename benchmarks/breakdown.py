@@ -21,7 +21,9 @@ from moeray.kernels.cpu import CpuOps, ThreadPool
 from moeray.kernels.ops import pages_for
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.experts.in_process import InProcessExperts
+from moeray.workers.experts.loader import Loader
 from moeray.workers.experts.mailbox import MailboxExperts, MailboxServer
+from moeray.workers.experts.parts import ShardSlice
 from moeray.workers.experts.shard import ExpertShard
 from moeray.workers.experts.workers import ExpertWorkers
 from moeray.workers.load import load_model
@@ -87,7 +89,7 @@ def main() -> None:
     threads, length = ThreadPool(cpus), args.depth + max(args.tokens)
     read, multiply = ceilings(threads)
     print(f"{threads.isa}: {read / 1e9:.1f} GB/s read, {multiply / 1e9:.0f} GOP/s")
-    shard, pages = ExpertShard(checkpoint, threads), range(pages_for(length))
+    shard, pages = ExpertShard(Loader(ShardSlice(checkpoint), threads)), range(pages_for(length))
     capacity = Capacity(len(pages), length, step_tokens=max(args.tokens))
     model = load_model(checkpoint, Plan(capacity), threads, ExpertWorkers(InProcessExperts(shard)))
     for page in pages:  # unwritten pages would all be one page of zeros, which the CPU caches

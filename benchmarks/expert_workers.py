@@ -13,7 +13,9 @@ import numpy as np
 from benchmarks.turns import timed
 from moeray.kernels.cpu import ThreadPool
 from moeray.workers.checkpoints.checkpoint import Checkpoint
+from moeray.workers.experts.loader import Loader
 from moeray.workers.experts.mailbox import MailboxServer
+from moeray.workers.experts.parts import ShardSlice
 from moeray.workers.experts.shard import ExpertShard
 from moeray.workers.experts.tcp.server import HostServer
 from moeray.workers.models.experts import Experts
@@ -29,7 +31,7 @@ class Served:
 
     def __init__(self, checkpoint: Checkpoint, cpus: list[int], experts: Collection[int]) -> None:
         layers = checkpoint.spec.expert_layers[:1]
-        self._shard = ExpertShard(checkpoint, ThreadPool(cpus), layers=layers, experts=experts)
+        self._shard = ExpertShard(Loader(ShardSlice(checkpoint), ThreadPool(cpus)), layers, experts)
 
     def mailbox(self) -> Any:
         self._server: Any = MailboxServer(self._shard, 1, 0, STEP_TOKENS)

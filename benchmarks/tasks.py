@@ -21,6 +21,8 @@ from moeray.kernels.ops import pages_for
 from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.checkpoints.weights import WeightLoader
+from moeray.workers.experts.loader import Loader
+from moeray.workers.experts.parts import ShardSlice
 from moeray.workers.experts.shard import ExpertShard
 from moeray.workers.models.decoder import Decoder
 from moeray.workers.models.step import Capacity, Progress, Span
@@ -91,7 +93,8 @@ def trace_layer(
         weights = WeightLoader(zeros, ops, pool)
         decoder = Decoder(weights, NoExperts(), capacity, held=range(layer, layer + 1))
         held = np.unique(ids).tolist()
-        shard = ExpertShard(zeros, pool, 0, workers, None, None, [layer], held, lambda _: None)
+        loader = Loader(ShardSlice(zeros, 0, workers), pool, passed=lambda _: None)
+        shard = ExpertShard(loader, [layer], held)
     decoder.advance(Progress([Span([0] * tokens, depth, pages, logits=0)], layer), 1)
     hidden, out = np.ones((2, tokens, spec.hidden), np.float32)
     call = partial(shard.compute, layer, hidden, ids, np.ones(ids.shape, np.float32), out)

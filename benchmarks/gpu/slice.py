@@ -20,6 +20,8 @@ from moeray.kernels.gpu.limits import GRAPH_TOKENS
 from moeray.kernels.kv import read_values
 from moeray.kernels.ops import PAGE_TOKENS, pages_for
 from moeray.workers.checkpoints.open import open_checkpoint
+from moeray.workers.experts.loader import Loader
+from moeray.workers.experts.parts import ShardSlice
 from moeray.workers.experts.shard import ExpertShard
 from moeray.workers.experts.workers import InProcessWorker
 from moeray.workers.gpu.hybrid import relay_all
@@ -62,7 +64,7 @@ class Bench:
         torch.cuda.empty_cache()
         self.checkpoint, _ = open_checkpoint(path)
         threads = ThreadPool(sorted(os.sched_getaffinity(0)))
-        self.shard = ExpertShard(self.checkpoint, threads)
+        self.shard = ExpertShard(Loader(ShardSlice(self.checkpoint), threads))
         self.plan = make_plan(
             self.checkpoint,
             [20 * 10**9],

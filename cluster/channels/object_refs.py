@@ -16,9 +16,7 @@ import ray
 
 from moeray.cluster.channels.peer import Peer, Unreachable
 from moeray.kernels import _native
-from moeray.kernels.cpu import ThreadPool
 from moeray.workers.errors import ExpertsUnavailable
-from moeray.workers.experts.mailbox import TIMEOUT_SECONDS, Address, Mailbox
 from moeray.workers.spec import ModelSpec
 
 FETCH_SECONDS = 10
@@ -46,39 +44,9 @@ class StoredSlot:
         return _native.Slot(np.frombuffer(writable, np.uint8), shape)
 
 
-class ObjectRefExperts:
-    """An `Experts`, once it is attached."""
-
-    def __init__(
-        self,
-        peers: Sequence[Peer],
-        client: int,
-        placement: int,
-        threads: ThreadPool,
-        shares_cores: bool,
-    ) -> None:
-        self._peers, self._client, self._cpu = peers, client, threads.cpus[0]
-        self._native = _native.MailboxClient(threads, placement, shares_cores, TIMEOUT_SECONDS)
-        self.submit, self.wait = self._native.submit, self._native.wait
-
-    def counters(self) -> dict[str, float]:
-        return {
-            "object_ref_calls": self._native.calls,
-            "expert_wait_seconds": self._native.wait_seconds,
-            "transport_seconds": self._native.transport_seconds,
-        }
-
-    def attach(self, addresses: Sequence[Address]) -> None:
-        """Between steps. A worker's mailbox tells whether it lives."""
-        try:
-            stored = [
-                p.call("stored_slot", self._client, timeout=FETCH_SECONDS) for p in self._peers
-            ]
-            slots = [each.mapped() for each in stored]
-        except (Unreachable, ray.exceptions.RayError) as error:
-            raise ExpertsUnavailable(f"An expert worker's objects are gone: {error}") from error
-        boxes = [Mailbox(address) for address in addresses]
-        self._native.attach(
-            [(slot, box.file, box) for slot, box in zip(slots, boxes, strict=True)],
-            [self._cpu in address.cpus for address in addresses],
-        )
+def stored_slots(peers: Sequence[Peer], client: int) -> list["_native.Slot"]:
+    """An attention worker's, one at each expert worker."""
+    try:
+        return [peer.call("stored_slot", client, timeout=FETCH_SECONDS).mapped() for peer in peers]
+    except (Unreachable, ray.exceptions.RayError) as error:
+        raise ExpertsUnavailable(f"An expert worker's objects are gone: {error}") from error

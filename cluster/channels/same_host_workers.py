@@ -4,7 +4,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from moeray.cluster.channels.object_refs import ObjectRefExperts
+from moeray.cluster.channels.object_refs import stored_slots
 from moeray.cluster.channels.peer import Peer, Unreachable
 from moeray.cluster.placement import Member, Placement
 from moeray.cluster.status import LoadWatch
@@ -28,14 +28,12 @@ class SameHostWorkers(ExpertWorkers):
         self._client, self.version = member.index, placement.version
         self._peers = [Peer(expert) for expert in placement.of("expert")]
         own = member.index, placement.version, threads, placement.shares_cores(member)
-        self._object_refs = ObjectRefExperts(self._peers, *own)
-        self._mailbox: MailboxExperts | None = None
+        self._object_refs = MailboxExperts([], *own)
+        self._mailbox = MailboxExperts([], *own, large=self._object_refs)
         self._attached: list[Any] = []
         self._for_gpus: list[Address] = []
         self._loads = LoadWatch()
-        if use_mailbox:
-            self._mailbox = MailboxExperts([], *own, self._object_refs)
-        super().__init__(self._mailbox or self._object_refs)
+        super().__init__(self._mailbox if use_mailbox else self._object_refs)
 
     @property
     def addresses(self) -> list[Address]:
@@ -61,8 +59,8 @@ class SameHostWorkers(ExpertWorkers):
         _call(self._peers[worker], "open_line", line)
 
     def counters(self) -> dict[str, float]:
-        mailbox = self._mailbox.counters() if self._mailbox else {"mailbox_calls": 0.0}
-        by_ref = self._object_refs.counters()
+        mailbox, by_ref = self._mailbox.counters(), self._object_refs.counters()
+        by_ref["object_ref_calls"] = by_ref.pop("mailbox_calls")
         return mailbox | {name: mailbox.get(name, 0) + value for name, value in by_ref.items()}
 
     def refresh(self) -> None:
@@ -70,9 +68,8 @@ class SameHostWorkers(ExpertWorkers):
         if addresses := self._addresses():
             self._look()
         if addresses and addresses != self._attached:
-            self._object_refs.attach(addresses)
-            if self._mailbox:
-                self._mailbox.attach(addresses)
+            self._object_refs.attach(addresses, stored_slots(self._peers, self._client))
+            self._mailbox.attach(addresses)
             self._attached, self._for_gpus = addresses, []
 
     def reconnect(self) -> None:

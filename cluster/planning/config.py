@@ -68,8 +68,8 @@ class ServerConfig:
 
     def replan(self, checkpoint: Checkpoint, settings: Settings) -> Plan:
         rate = self.plan.disk_rate or USUAL_RATE
-        given = self.draft, self.gpu_bytes, lambda: rate
-        return _plan(checkpoint, *given, settings, self.placement, self.memory)
+        planner = _planner(checkpoint, self.draft, self.gpu_bytes, lambda: rate)
+        return planner(settings, self.placement, self.memory)
 
     @property
     def host_layers(self) -> Sequence[int]:
@@ -109,7 +109,7 @@ def prepare(
         )
         with hollow_copies() as headers:
             config = again(fetch=headers)
-        return again(fetch=fetch_whole) if headers.repos else config
+            return again(fetch=partial(fetch_whole, headers)) if headers.repos else config
     require_compatible(settings)
     require_gpu_flags_agree(settings)
     cards = find_cards(settings) if find_gpus else {}
@@ -141,7 +141,7 @@ def prepare(
         Room.here(settings.memory, running) if memory is None else Room.described(memory, topology)
     )
     rate = cache(lambda: disk_rate(checkpoint) if memory is None else USUAL_RATE)
-    planned = partial(_plan, checkpoint, draft, gpu_bytes, rate)
+    planned = _planner(checkpoint, draft, gpu_bytes, rate)
     plan = planned(settings, placement, room.available)
     if plan.cpu_layers:  # which need all the cores
         placement = placed()
@@ -258,32 +258,34 @@ def _open_draft(model: str, target: Vocabulary, fetch: Fetch) -> Checkpoint:
     return draft
 
 
-def _plan(
+def _planner(
     checkpoint: Checkpoint,
     draft: Checkpoint | None,
     gpu_bytes: list[int],
     rate: Callable[[], float],
-    settings: Settings,
-    placement: Placement,
-    memory: int,
-) -> Plan:
-    return make_plan(
-        checkpoint,
-        gpu_bytes,
-        draft=draft,
-        quantize=settings.quantize,
-        kv_dtype=settings.kv_dtype,
-        kv_tokens=settings.kv_tokens,
-        max_context=settings.max_context,
-        gpu_layers=settings.gpu_layers,
-        hot_experts=settings.hot_experts,
-        cpu_layers=settings.cpu_layers,
-        expert_workers=None if settings.hosted else len(placement.of("expert")),
-        attention_workers=len(placement.of("attention")),
-        available=memory,
-        resident_experts=settings.resident_experts,
-        disk_rate=lambda: GB * (settings.disk_bandwidth or 0) or rate(),
-    )
+) -> Callable[[Settings, Placement, int], Plan]:
+    """For trying a model with several settings, placements and sizes of memory."""
+
+    def plan(settings: Settings, placement: Placement, memory: int) -> Plan:
+        return make_plan(
+            checkpoint,
+            gpu_bytes,
+            draft=draft,
+            quantize=settings.quantize,
+            kv_dtype=settings.kv_dtype,
+            kv_tokens=settings.kv_tokens,
+            max_context=settings.max_context,
+            gpu_layers=settings.gpu_layers,
+            hot_experts=settings.hot_experts,
+            cpu_layers=settings.cpu_layers,
+            expert_workers=None if settings.hosted else len(placement.of("expert")),
+            attention_workers=len(placement.of("attention")),
+            available=memory,
+            resident_experts=settings.resident_experts,
+            disk_rate=lambda: GB * (settings.disk_bandwidth or 0) or rate(),
+        )
+
+    return plan
 
 
 def _read_template(path: Path | None) -> str | None:

@@ -13,7 +13,9 @@ from moeray.cluster.status import Share
 from moeray.kernels.ceilings import read_rate
 from moeray.kernels.cpu import ThreadPool
 from moeray.workers.errors import ExpertsUnavailable
+from moeray.workers.experts.loader import Loader
 from moeray.workers.experts.mailbox import MailboxServer, largest_batch
+from moeray.workers.experts.parts import ShardSlice
 from moeray.workers.experts.shard import ExpertShard, expert_bytes
 from moeray.workers.experts.tcp.server import HostServer
 
@@ -40,10 +42,8 @@ class HostExpertWorker(Worker):
         threads = ThreadPool(member.cpus, settings.isa)
         given = settings.memory_bandwidth
         bandwidth = 1e9 * given / member.count if given else read_rate(threads)
-        share = member.index, member.count, settings.quantize
-        self._shard = ExpertShard(
-            survey.checkpoint, threads, *share, experts=(), passed=lambda _: None
-        )
+        share = ShardSlice(survey.checkpoint, member.index, member.count, settings.quantize)
+        self._shard = ExpertShard(Loader(share, threads, passed=lambda _: None), experts=())
         self._others = [Peer(other) for other in self.placement.of("expert") if other != member]
         self._server: HostServer | MailboxServer
         if member.index:

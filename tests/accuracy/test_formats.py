@@ -4,12 +4,11 @@ import numpy as np
 import pytest
 
 from moeray.workers.checkpoints.open import open_checkpoint
-from moeray.workers.experts.shard import ExpertShard
 from tests.support.callback import CallbackExperts
 from tests.support.gguf_files import LAYOUTS
 from tests.support.oracle import INT8_LIMITS, assert_right, logprobs, random_tokens, top5_errors
 from tests.support.quants import GGUF_TYPES
-from tests.support.running import load, logits
+from tests.support.running import load, logits, make_shard
 
 TOKENS = random_tokens(160, 256)
 IK_MIXES = (
@@ -71,7 +70,7 @@ class Slices:
     """The sum that expert workers make between them."""
 
     def __init__(self, checkpoint, threads, count):
-        self._shards = [ExpertShard(checkpoint, threads, i, count) for i in range(count)]
+        self._shards = [make_shard(checkpoint, threads, i, count) for i in range(count)]
 
     def submit(self, *call):
         self._call = call

@@ -9,12 +9,11 @@ import pytest
 from moeray.kernels.isa import ISAS
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.experts.in_process import InProcessExperts
-from moeray.workers.experts.shard import ExpertShard
 from tests.support import published, v41
 from tests.support.edits import copy_folder, edit_tensors
 from tests.support.families import STATEFUL
 from tests.support.oracle import INT8_LIMITS, assert_right, logprobs
-from tests.support.running import load, logits, make_threads
+from tests.support.running import load, logits, make_shard, make_threads
 
 TOKENS = v41.TOKENS  # four windows, and four times the largest top-k
 STEPS = {"prefill": len(TOKENS), "chunks": 75, "small chunks": 7, "decode": 1}
@@ -82,7 +81,7 @@ def test_sliced_experts_add_their_biases_once_and_keep_their_activation(
     models, threads, expected, family
 ):
     checkpoint, _ = open_checkpoint(models.folder(family))
-    slices = [InProcessExperts(ExpertShard(checkpoint, threads, at, 2)) for at in range(2)]
+    slices = [InProcessExperts(make_shard(checkpoint, threads, at, 2)) for at in range(2)]
 
     class Both:
         def submit(self, *call):

@@ -19,7 +19,6 @@ from moeray.workers.experts.mailbox import MailboxExperts, MailboxServer, mailbo
 from moeray.workers.experts.paged import open_shard
 from moeray.workers.experts.parts import ShardSlice
 from moeray.workers.experts.residency import Paging
-from moeray.workers.experts.shard import ExpertShard
 from moeray.workers.experts.staging import Stager
 from moeray.workers.experts.workers import ExpertWorkers
 from moeray.workers.gpu.hybrid import relay_all
@@ -30,6 +29,7 @@ from moeray.workers.models.step import Span
 from moeray.workers.planning.division import Division
 from moeray.workers.planning.planner import make_plan
 from tests.support.families import FAMILIES, HYBRIDS, random_model
+from tests.support.running import make_shard
 from tests.support.text import save_tokenizer
 
 NEVER = 10**9
@@ -132,7 +132,7 @@ def load(
 
 def on_cpu(path, capacity):
     checkpoint, threads = open_checkpoint(path)[0], ThreadPool(CPUS[:1])
-    experts = InProcessExperts(ExpertShard(checkpoint, threads))
+    experts = InProcessExperts(make_shard(checkpoint, threads))
     return Decoder(WeightLoader(checkpoint, CpuOps(threads), threads), experts, capacity)
 
 

@@ -1,9 +1,37 @@
 """Experts that a test writes in Python."""
 
+from collections import deque
+
 from moeray.kernels.cpu import ThreadPool
 from moeray.kernels.ops import Tensor
-from moeray.workers.models.experts import Experts
-from moeray.workers.models.pipelined import pipelined
+from moeray.workers.models.experts import Experts, Pipelined
+
+
+class InTurn:
+    """A `Pipelined` made of experts that take one call at a time."""
+
+    def __init__(self, experts: Experts) -> None:
+        self._experts = experts
+        self._calls: deque[tuple[int, Tensor, Tensor, Tensor]] = deque()
+
+    def submit(self, layer: int, hidden: Tensor, ids: Tensor, weights: Tensor) -> None:
+        self._calls.clear()
+        self.enqueue(layer, hidden, ids, weights)
+
+    def enqueue(self, layer: int, hidden: Tensor, ids: Tensor, weights: Tensor) -> None:
+        self._calls.append((layer, hidden, ids, weights))
+        if len(self._calls) == 1:
+            self._experts.submit(*self._calls[0])
+
+    def wait(self, out: Tensor) -> None:
+        self._experts.wait(out)
+        self._calls.popleft()
+        if self._calls:
+            self._experts.submit(*self._calls[0])
+
+
+def pipelined(experts: Experts) -> Pipelined:
+    return experts if isinstance(experts, Pipelined) else InTurn(experts)
 
 
 class CallbackExperts:

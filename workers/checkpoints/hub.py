@@ -45,11 +45,10 @@ _SETTINGS_FILES = (
 Fetch: TypeAlias = Callable[[str, Sequence[str]], Path]  # a repository's files, to a folder
 
 
-def fetch_whole(repo: str, names: Sequence[str]) -> Path:
-    """`repo` may end in `@revision`, here and below."""
+def fetch_whole(headers: Fetch, repo: str, names: Sequence[str]) -> Path:
+    """A GGUF is first checked by its `headers`. `repo` may end in `@revision`, here and below."""
     if names[0].endswith(".gguf"):
-        with hollow_copies() as fetch:
-            checkpoint, _ = open_checkpoint(fetch(repo, names) / names[-1])
+        checkpoint, _ = open_checkpoint(headers(repo, names) / names[-1])
         names = [name for name in names if checkpoint.tower or not mmproj.is_mmproj(Path(name))]
     _require_disk(repo, names)
     name, revision = name_and_revision(repo)
@@ -84,12 +83,12 @@ def _cache_of(repo: str) -> Path:
     return Path(HF_HUB_CACHE, repo_folder_name(repo_id=name, repo_type="model"))
 
 
-def resolve(model: str, fetch: Fetch = fetch_whole, mtp: bool = False, images: bool = True) -> Path:
+def resolve(model: str, fetch: Fetch | None = None, mtp: bool = False, images: bool = True) -> Path:
     """The path of `model`: a path, `owner/name`, or `owner/name:Q4_K_M` for one of its GGUFs.
 
     `@revision` after the name picks a branch, a tag or a commit.
-    A model that is whole in the cache is used without any request. With `mtp`, one that has no
-    multi-token prediction layer is not downloaded. With `images`, a GGUF's mmproj file is.
+    A model that is whole in the cache is used without any request. Without `fetch`, another is
+    downloaded, unless it lacks the layer for `mtp`. With `images`, so is a GGUF's mmproj file.
     """
     try:
         if (path := Path(os.path.expanduser(model))).exists():
@@ -109,10 +108,12 @@ def resolve(model: str, fetch: Fetch = fetch_whole, mtp: bool = False, images: b
             return cached
     except OSError as error:
         raise UserError(f"The hub's cache cannot be read: {error}. Check its access.") from None
-    if mtp:
-        with hollow_copies() as headers:
+    if fetch:
+        return _download(repo, quant, fetch, images)
+    with hollow_copies() as headers:
+        if mtp:
             open_checkpoint(_download(repo, quant, headers, images=False), mtp)
-    return _download(repo, quant, fetch, images)
+        return _download(repo, quant, partial(fetch_whole, headers), images)
 
 
 def _cached(repo: str, quant: str | None) -> Path | None:

@@ -20,7 +20,7 @@ SAFETENSORS_LIMIT = 100_000_000  # the format's own
 
 
 class HollowCopies:
-    """A `fetch` for `resolve`. Files that hold no weights are copied whole."""
+    """A `fetch` for `resolve`. It asks for a file once, and for all of it if it has no weights."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -60,6 +60,8 @@ def _fetch_headers(folder: Path, repo: str, names: Iterable[str]) -> Path:
 def _hollow_copy(hub: HfFileSystem, repo: str, folder: Path, name: str) -> None:
     if not (path := folder / name).resolve().is_relative_to(folder.resolve()):
         raise UserError(f"{repo} names a file outside itself: {name}. Choose another model.")
+    if path.exists():
+        return
     with asking_hub(repo):
         path.parent.mkdir(parents=True, exist_ok=True)
         owned, revision = name_and_revision(repo)

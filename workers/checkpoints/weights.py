@@ -17,7 +17,6 @@ from moeray.workers.checkpoints.table import DiskTable
 from moeray.workers.spec import ModelSpec, NgramTable
 
 Progress: TypeAlias = Callable[[int], None]  # told of each further count of checkpoint bytes
-EVERY_ROW = slice(None)
 
 
 @dataclass(frozen=True)
@@ -67,11 +66,14 @@ class WeightLoader:
     def floats(self, name: str, also_packed: bool = False) -> NDArray[np.float32]:
         return (self._stored(name) if also_packed else self._counted(name)).floats()
 
-    def packed(self, name: str, rows: NDArray[np.intp] | slice = EVERY_ROW) -> Matrix:
+    def packed(self, name: str, rows: NDArray[np.intp] | None = None) -> Matrix:
         tensor, (stored, to) = self._counted(name), self.formats(name)
-        groups = np.arange(tensor.rows)[rows].reshape(-1, TYPES[stored].interleaved_rows)
+        if rows is None:
+            return self._pack_rows(stored, tensor.raw(), tensor.columns, to)
+        groups = rows.reshape(-1, TYPES[stored].interleaved_rows)
+        # Only a delta net's gates part interleaved rows. They are too few for the plan to count.
         if (groups[:, 0] % groups.shape[1]).any() or (np.diff(groups) != 1).any():
-            return self.pack(tensor.floats()[rows], "F32")  # its small runs part interleaved rows
+            return self.pack(tensor.floats()[rows], "F32")
         return self._pack_rows(stored, tensor.raw()[rows], tensor.columns, to)
 
     def packed_in_parts(self, name: str, parts: int) -> Matrix:

@@ -18,7 +18,7 @@ from moeray.workers.engine.messages import Image
 from moeray.workers.engine.scheduler import Scheduler
 from moeray.workers.engine.store.embeddings import StoredEmbeddings
 from moeray.workers.engine.store.restorer import patience_for
-from moeray.workers.models.images import Embeddings, Placed, held_tokens
+from moeray.workers.models.images import Embeddings, SpanEmbeddings, held_tokens
 from moeray.workers.models.shortlist import Floats
 from moeray.workers.models.step import Capacity
 
@@ -84,7 +84,7 @@ class Encoder:
         self._held: OrderedDict[bytes, Embeddings] = OrderedDict()  # longest unused first
         self._needs: dict[bytes, Need] = {}  # the most urgent first
 
-    def placed(self, chunk: Chunk) -> Placed:
+    def placed(self, chunk: Chunk) -> SpanEmbeddings:
         """Its job must not await images."""
         images = chunk.job.images_within(chunk.start, chunk.stop)
         return [(image.start, self._held[key]) for key, image in images]

@@ -25,7 +25,7 @@ from moeray.workers.engine.store.restorer import Restorer
 from moeray.workers.engine.store.saver import Saver
 from moeray.workers.engine.store.seeded_store import SeededStore
 from moeray.workers.errors import ExpertsLoading, ExpertsUnavailable
-from moeray.workers.models.images import Placed
+from moeray.workers.models.images import SpanEmbeddings
 from moeray.workers.models.pages import erase_from, shift_back
 from moeray.workers.models.shortlist import Logits, all_finite
 from moeray.workers.models.step import PAUSE_SECONDS, Model, Progress, Span
@@ -204,7 +204,7 @@ class Stepper:
             meanwhile=partial(self._prepare_samplers, chunks),
         )
 
-    def _placed(self, chunk: Chunk) -> Placed:
+    def _placed(self, chunk: Chunk) -> SpanEmbeddings:
         return self._encoder.placed(chunk) if self._encoder and chunk.job.has_images_left else ()
 
     def _prepare_samplers(self, chunks: list[Chunk]) -> None:
@@ -339,7 +339,7 @@ class Stepper:
         return [end for chunk in chunks for end in self._end(chunk.job, "error", reason)]
 
 
-def span_of(chunk: Chunk, slots: SlotPool | None, embeddings: Placed) -> Span:
+def span_of(chunk: Chunk, slots: SlotPool | None, embeddings: SpanEmbeddings) -> Span:
     job = chunk.job
     tokens = job.tokens[chunk.start : chunk.stop]
     tokens.extend(chunk.draft)

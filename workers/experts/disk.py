@@ -50,10 +50,7 @@ class Disk:
         size = min(PIECE_BYTES, stamp.size)
         offsets = np.linspace(0, stamp.size - size, MEASURED_PIECES, dtype=int).tolist()
         began = time.perf_counter()
-        try:
-            self.readers.pass_over(self.files[path], offsets, size)
-        except RuntimeError as error:
-            raise Unreadable(str(error)) from None
+        self.readers.pass_over(self.files[path], offsets, size)
         return MEASURED_PIECES * size / (time.perf_counter() - began)
 
     def _file(self, path: Path, stamp: Stamp) -> _native.File:
@@ -82,3 +79,6 @@ def disk_rate(checkpoint: Checkpoint) -> float:
     if any(file.stat().st_blocks * 512 < file.stat().st_size / 4 for file in checkpoint.files):
         return USUAL_RATE
     return Disk(checkpoint, sorted(os.sched_getaffinity(0))).measure()
+
+
+_native.raise_when_unreadable(Unreadable)

@@ -1,7 +1,7 @@
 """Experts that need no transport."""
 
 from moeray.kernels.ops import Tensor
-from moeray.workers.experts.paged import Shard
+from moeray.workers.experts.shard import Shard
 
 
 class InProcessExperts:
@@ -14,4 +14,4 @@ class InProcessExperts:
         self._open = layer, hidden, ids, weights
 
     def wait(self, out: Tensor) -> None:
-        self._shard.native.compute(self._shard.threads, *self._open, out)
+        self._shard.compute(*self._open, out)

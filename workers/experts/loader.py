@@ -26,6 +26,7 @@ BATCH_BYTES = 8 << 20
 READ_AHEAD = 8  # batches that the disk fetches while earlier ones are packed
 Expert: TypeAlias = list[Any]  # gate, up and down, and any biases
 Held: TypeAlias = dict[tuple[int, int], Expert]  # by layer and id
+Parts: TypeAlias = dict[tuple[int, int], list[Part]]  # the same
 Batch: TypeAlias = list[tuple[Part, Matrix]]
 
 
@@ -40,16 +41,18 @@ class Loader:
     nbytes: int = 0  # of the checkpoint, so far
 
     def load(
-        self, places: Mapping[tuple[int, int], NDArray[np.uint8]], calls: Callable[[], int] = int
+        self,
+        parts: Parts,
+        places: Mapping[tuple[int, int], NDArray[np.uint8]],
+        calls: Callable[[], int] = int,
     ) -> Held:
         """While the count of `calls` rises, packing takes at most half of the threads' time."""
         files = {path: at for at, path in enumerate(self.share.checkpoint.files)}
         held: Held = {}
         work: Batch = []
         for key, place in places.items():
-            parts = self.share.parts(*key)
-            held[key] = placed(parts, place)
-            work.extend(zip(parts, held[key], strict=True))
+            held[key] = placed(parts[key], place)
+            work.extend(zip(parts[key], held[key], strict=True))
         work.sort(key=lambda each: (files[each[0].stored.path], each[0].stored.offset))
         batches = list(_batches(work))
         read = _read_ahead(batches)

@@ -159,10 +159,6 @@ class MailboxExperts:
         if addresses:
             self.attach(addresses)
 
-    @property
-    def calls(self) -> int:
-        return self._native.calls
-
     def counters(self) -> dict[str, float]:
         """Without the batches that went to `large`."""
         return {
@@ -171,12 +167,16 @@ class MailboxExperts:
             "transport_seconds": self._native.transport_seconds,
         }
 
-    def attach(self, addresses: Sequence[Address]) -> None:
-        """Between steps: follow workers that have restarted."""
-        mailboxes = [Mailbox(address) for address in addresses]
+    def attach(self, addresses: Sequence[Address], slots: Sequence["_native.Slot"] = ()) -> None:
+        """Between steps: follow workers that have restarted.
+
+        With `slots` that lie elsewhere, a worker's mailbox only tells whether it lives.
+        """
+        boxes = [Mailbox(address) for address in addresses]
+        slots = slots or [box.slot(self._client, 0) for box in boxes]
         self._slot_tokens = min(address.tokens for address in addresses)
         self._native.attach(
-            [(box.slot(self._client, 0), box.file, box) for box in mailboxes],
+            [(slot, box.file, box) for slot, box in zip(slots, boxes, strict=True)],
             [self._cpu in address.cpus for address in addresses],
         )
 

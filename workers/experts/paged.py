@@ -1,26 +1,22 @@
 """A shard whose RAM holds only the most used experts. csrc/paging reads the others as needed."""
 
 import logging
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from moeray.kernels import _native
 from moeray.kernels.matrix import PANEL_ROWS, TYPES, allocate, install_codebook
-from moeray.workers.errors import Unreadable
 from moeray.workers.experts.disk import DISK_BYTES, Disk
-from moeray.workers.experts.loader import Expert, Loader
-from moeray.workers.experts.mailbox import RELAY_TOKENS
+from moeray.workers.experts.loader import Expert, Loader, Parts
 from moeray.workers.experts.parts import Part, placed
 from moeray.workers.experts.residency import HALF_LIFE_TOKENS, Paging, Uses
-from moeray.workers.experts.shard import COUNTERS, ExpertShard
+from moeray.workers.experts.shard import Batches, ExpertShard, Shard
 
-WAVE_PAIRS = RELAY_TOKENS  # of a token and an expert, whose results wait to be added in order
+WAVE_PAIRS = 1024  # of a token and an expert, whose results wait to be added in order
 PAGING_COUNTERS = "expert_hits", "expert_misses", "expert_disk_bytes"
-Parts: TypeAlias = dict[tuple[int, int], list[Part]]  # by layer and id
 
 log = logging.getLogger(__name__)
 
@@ -31,14 +27,15 @@ def paged_shard_bytes(place_sizes: Sequence[int], resident: int, hidden: int) ->
     return places + DISK_BYTES + WAVE_PAIRS * 4 * hidden
 
 
-class PagedShard:
+class PagedShard(Shard):
     """It gives the results of an `ExpertShard`, to the last bit."""
 
+    native: "_native.Pager"
+
     def __init__(self, loader: Loader, layers: Sequence[int], paging: Paging) -> None:
-        share, threads, spec = loader.share, loader.threads, loader.share.spec
-        self.share, self.threads, self.spec = share, threads, spec
-        self.loaded = False
-        self._loader, self._uses = loader, Uses(share.checkpoint, paging.folder)
+        super().__init__(loader)
+        share, threads, spec = self.share, self.threads, self.spec
+        self._loaded, self._uses = False, Uses(share.checkpoint, paging.folder)
         if share.index == 0:  # all the workers see the same uses
             self._uses.keep_saving()
 
@@ -74,29 +71,27 @@ class PagedShard:
             partial(log.error, "%s"),
         )
 
-    def load(self) -> None:
-        self._loader.load(self._places)
-        self.native.open()
-        self.loaded = True
+    @property
+    def loaded(self) -> bool:
+        return self._loaded
 
-    def batches(
-        self, layer: int, experts: Sequence[int]
-    ) -> Generator[dict[int, Expert], None, None]:
-        """First all that are in RAM. Each lasts until the next is asked for."""
+    def load(self) -> None:
+        self._loader.load(self._parts, self._places)
+        self.native.open()
+        self._loaded = True
+
+    def batches(self, layer: int, experts: Sequence[int]) -> Batches:
         fetch = _native.Fetch(self.native, layer, experts)
         try:
             missing = fetch.missing
             for batch in ({*experts} - {*missing}, *([id] for id in missing)):
                 yield {id: self._at(fetch.bring(self.threads, id), layer, id) for id in batch}
-        except RuntimeError as error:
-            raise Unreadable(str(error)) from None
         finally:
             del fetch  # which ends its turn
 
     def counters(self) -> dict[str, float]:
-        counts = self.native.counters() + self.native.paging_counters()
-        counted = dict(zip(COUNTERS + PAGING_COUNTERS, counts, strict=True))
-        return {**counted, "expert_loaded_bytes": self._loader.nbytes}
+        counts = zip(PAGING_COUNTERS, self.native.paging_counters(), strict=True)
+        return super().counters() | dict(counts)
 
     def _at(self, address: int, layer: int, id: int) -> Expert:
         return placed(self._parts[layer, id], self._memory[address - self._memory.ctypes.data :])
@@ -122,15 +117,6 @@ def _join(
     out[:] = rows.read_by(partial(disk.read, part.whole)).raw()
 
 
-Shard: TypeAlias = ExpertShard | PagedShard
-
-
 def open_shard(loader: Loader, layers: Sequence[int], paging: Paging | None) -> Shard:
     """It has yet to `load`."""
-    if paging:
-        return PagedShard(loader, layers, paging)
-    share = loader.share
-    shape = share.index, share.count, share.quantize
-    return ExpertShard(
-        share.checkpoint, loader.threads, *shape, loader.progress, layers, (), loader.passed
-    )
+    return PagedShard(loader, layers, paging) if paging else ExpertShard(loader, layers, ())

@@ -1,24 +1,25 @@
 """One worker's slice of the routed experts that its host holds."""
 
 import threading
-from collections.abc import Callable, Collection, Generator, Iterable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Generator, Iterable, Sequence
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from moeray.kernels import _native
-from moeray.kernels.cpu import ThreadPool
 from moeray.kernels.matrix import allocate
+from moeray.kernels.ops import Tensor
 from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.convoy import drop_cached
 from moeray.workers.checkpoints.quantize import Quantize
-from moeray.workers.checkpoints.stored import StoredTensor
-from moeray.workers.checkpoints.weights import Progress
 from moeray.workers.errors import ExpertsUnavailable, UserError
 from moeray.workers.experts.loader import Expert, Held, Loader
 from moeray.workers.experts.parts import ShardSlice
 
 COUNTERS = "expert_calls", "expert_tokens", "expert_seconds", "expert_bytes"
+Batches: TypeAlias = Generator[dict[int, Expert], None, None]
 
 
 def require_experts(checkpoint: Checkpoint) -> None:
@@ -37,32 +38,54 @@ def expert_bytes(
     return ShardSlice(checkpoint, quantize=quantize).nbytes(layers, [0])
 
 
-class ExpertShard:
-    """Slice `index` of `count`. The results of all the slices add up to the experts' sum.
+class Shard(ABC):
+    """A slice of the experts. The results of all the slices add up to the experts' sum."""
 
-    It starts out holding `experts`, or all. An id stands for that expert in every layer.
-    It reads in the files' order, and tells `passed` of each tensor that it is done with.
-    """
+    native: "_native.Shard | _native.Pager"
+
+    def __init__(self, loader: Loader) -> None:
+        self.share, self.threads, self.spec = loader.share, loader.threads, loader.share.spec
+        self._loader = loader
+
+    @property
+    @abstractmethod
+    def loaded(self) -> bool: ...
+
+    @abstractmethod
+    def load(self) -> None: ...
+
+    @abstractmethod
+    def batches(self, layer: int, experts: Sequence[int]) -> Batches:
+        """Its matrices of these, first all that are in RAM. Each lasts until the next comes."""
+
+    def compute(
+        self, layer: int, hidden: Tensor, ids: Tensor, weights: Tensor, out: Tensor
+    ) -> None:
+        """Raises ExpertsUnavailable if `ids` names an expert that is not held."""
+        self.native.compute(self.threads, layer, hidden, ids, weights, out)
+
+    def counters(self) -> dict[str, float]:
+        """Since it started, whichever transport brought the calls."""
+        counted = dict(zip(COUNTERS, self.native.counters(), strict=True))
+        return {**counted, "expert_loaded_bytes": self._loader.nbytes}
+
+
+class ExpertShard(Shard):
+    """All in RAM. It starts out holding `experts`, or all: each id's in every one of `layers`."""
+
+    native: "_native.Shard"
 
     def __init__(
         self,
-        checkpoint: Checkpoint,
-        threads: ThreadPool,
-        index: int = 0,
-        count: int = 1,
-        quantize: Quantize = None,
-        progress: Progress | None = None,
+        loader: Loader,
         layers: Iterable[int] | None = None,
         experts: Collection[int] | None = None,
-        passed: Callable[[StoredTensor], None] = drop_cached,
     ) -> None:
-        self.spec = spec = checkpoint.spec
-        self.threads, self.count = threads, count
+        super().__init__(loader)
+        spec = self.spec
         self.layers = tuple(spec.expert_layers if layers is None else layers)
         self.held: frozenset[int] = frozenset()
         self.native = _native.Shard(spec.hidden, {}, spec.activation)
-        self.share = ShardSlice(checkpoint, index, count, quantize)
-        self._loader = Loader(self.share, threads, progress, passed)
         self._matrices: Held = {}
         self._changing = threading.Lock()
         self.hold(range(spec.routing.experts) if experts is None else experts)
@@ -90,22 +113,8 @@ class ExpertShard:
             )
             self._matrices, self.held = matrices, wanted
 
-    def batches(
-        self, layer: int, experts: Sequence[int]
-    ) -> Generator[dict[int, Expert], None, None]:
-        """Its matrices of these."""
+    def batches(self, layer: int, experts: Sequence[int]) -> Batches:
         yield {id: self._matrices[layer, id] for id in experts}
-
-    def compute(
-        self,
-        layer: int,
-        hidden: NDArray[np.float32],
-        ids: NDArray[np.int32],
-        weights: NDArray[np.float32],
-        out: NDArray[np.float32],
-    ) -> None:
-        """Raises ExpertsUnavailable if `ids` names an expert that is not held."""
-        self.native.compute(self.threads, layer, hidden, ids, weights, out)
 
     def drop_cached(self, expert: int) -> None:
         """From the page cache, once every slice of it has been loaded."""
@@ -113,19 +122,15 @@ class ExpertShard:
             for part in ShardSlice(self.share.checkpoint).parts(layer, expert):
                 drop_cached(part.stored)
 
-    def counters(self) -> dict[str, float]:
-        """Since it started, whichever transport brought the calls."""
-        counted = dict(zip(COUNTERS, self.native.counters(), strict=True))
-        return {**counted, "expert_loaded_bytes": self._loader.nbytes}
-
     def _load(self, experts: list[int]) -> Held:
         """Each id has a mapping of its own, which goes back to the system with its last matrix."""
         sizes = [self.share.sizes(layer, experts) for layer in self.layers]
         places: dict[tuple[int, int], NDArray[np.uint8]] = {}
         for id, own in zip(experts, zip(*sizes, strict=True), strict=False):
-            parts = np.split(allocate(sum(own)), np.cumsum(own[:-1], dtype=int))
-            places |= {(layer, id): part for layer, part in zip(self.layers, parts, strict=True)}
-        held = self._loader.load(places, lambda: self.native.counters()[0])
+            runs = np.split(allocate(sum(own)), np.cumsum(own[:-1], dtype=int))
+            places |= {(layer, id): run for layer, run in zip(self.layers, runs, strict=True)}
+        parts = {key: self.share.parts(*key) for key in places}
+        held = self._loader.load(parts, places, lambda: self.native.counters()[0])
         for key, biases in self._loader.biases(places):
             held[key].append(biases)
         return held

@@ -22,7 +22,7 @@ from moeray.kernels.matrix import PANEL_ROWS, packed_bytes
 from moeray.workers.errors import ExpertsUnavailable, Unreadable
 from moeray.workers.experts.loader import Expert
 from moeray.workers.experts.packed import PackedExpert
-from moeray.workers.experts.paged import Shard
+from moeray.workers.experts.shard import Shard
 
 STAGE_SECONDS = 30
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from moeray.workers.errors import ExpertsUnavailable
 from moeray.workers.experts.in_process import InProcessExperts
 from moeray.workers.experts.mailbox import Address, mailbox_for_gpu
-from moeray.workers.experts.paged import Shard
+from moeray.workers.experts.shard import Shard
 from moeray.workers.experts.staging import Line, Stager
 from moeray.workers.models.experts import Experts
 

@@ -172,7 +172,7 @@ class Workspace:
         ]
         if len(self._views) > KEPT_VIEWS:
             del self._views[next(iter(self._views))]
-        return list(views)
+        return views
 
     def vacate(self) -> None:
         """Let a paused step keep what it still needs."""
@@ -185,6 +185,7 @@ class Workspace:
         """`load`, with what the step has carried."""
         if self.paused is progress:
             self.paused = None
+            return next(reversed(self._views.values()))  # no other step has been loaded since
         views = self.load(spans, parts)
         for name, values in progress.carried.items():
             self._ops.write(values, self._carried[name][: len(values)])

@@ -9,26 +9,26 @@ from numpy.typing import NDArray
 
 from moeray.kernels.ops import Ops, Tensor, Weights
 from moeray.workers.models.buffers import Buffers, Workspace
-from moeray.workers.models.experts import Experts
+from moeray.workers.models.experts import Experts, OneStep
 from moeray.workers.models.layer import Layer
 from moeray.workers.models.mtp import STORED_HIDDEN, MtpLayer, Shared
 from moeray.workers.models.ngram_table import NgramLayer
 from moeray.workers.models.pages import Pages
-from moeray.workers.models.pipelined import OneStep
 from moeray.workers.models.residual import each_stream, load_residual
 from moeray.workers.models.shortlist import Logits, read_shortlists
 from moeray.workers.models.slots import Slots
-from moeray.workers.models.step import Capacity, Page, Progress, Span
+from moeray.workers.models.step import Capacity, Model, Page, Progress, Span
 from moeray.workers.models.weights import WeightSource
 
 OVERLAP_TOKENS = 64  # each half reads the weights for itself, which smaller steps do not repay
 
 
-class Decoder:
-    """A `Model`: everything but the routed experts.
+class Decoder(Model):
+    """Everything but the routed experts.
 
-    With `overlap`, which is for the CPU, a large step runs as two halves in turn: one attends while
-    the other is at the experts. With `held`, it has only those layers, as a part of a `SplitModel`.
+    With `overlap`, which is for the CPU and `Pipelined` experts, a large step runs as two halves in
+    turn: one attends while the other is at the experts. With `held`, it has only those layers, as a
+    part of a `SplitModel`.
     """
 
     def __init__(
@@ -77,11 +77,6 @@ class Decoder:
     def as_run(self, spans: Sequence[Span]) -> Sequence[Span]:
         """The same tokens, in the spans that suit the device."""
         return spans
-
-    def forward(self, spans: Sequence[Span]) -> NDArray[np.float32]:
-        logits = self.advance(Progress(spans), self.spec.layers)
-        assert isinstance(logits, np.ndarray)
-        return logits
 
     def advance(self, progress: Progress, layers: int) -> Logits | None:
         ops, workspace, last = self.ops, self.workspace, max(self._layers) + 1

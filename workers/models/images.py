@@ -12,7 +12,7 @@ from moeray.kernels.ops import Ops, Tensor
 FEWEST_HELD = 16_384  # tokens, so that the last few pictures outlast their request
 
 Embeddings: TypeAlias = NDArray[np.uint16]  # [tokens, hidden] bfloat16
-Placed: TypeAlias = Sequence[tuple[int, Embeddings]]  # each with the place of its first token
+SpanEmbeddings: TypeAlias = Sequence[tuple[int, Embeddings]]  # each after its first token's place
 
 
 class Grids:
@@ -40,7 +40,7 @@ class Grids:
         return positions.astype(np.int32)
 
 
-def write_embeddings(ops: Ops, placed: Placed, start: int, out: Tensor) -> None:
+def write_embeddings(ops: Ops, placed: SpanEmbeddings, start: int, out: Tensor) -> None:
     """Over those rows of `out` that they cover. Its first is at the place `start`."""
     for first, embeddings in placed:
         skipped, row = max(start - first, 0), max(first - start, 0)

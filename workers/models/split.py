@@ -7,11 +7,11 @@ from numpy.typing import NDArray
 
 from moeray.workers.models.decoder import Decoder
 from moeray.workers.models.shortlist import Logits
-from moeray.workers.models.step import Page, Progress, Span
+from moeray.workers.models.step import Model, Page, Progress
 
 
-class SplitModel:
-    """A `Model`. Its parts take turns, and the residual passes through the host between them.
+class SplitModel(Model):
+    """Its parts take turns, and the residual passes through the host between them.
 
     That needs no path from card to card, which some boards lack and some get wrong.
     """
@@ -23,11 +23,6 @@ class SplitModel:
 
     def counters(self) -> dict[str, float]:
         return {}
-
-    def forward(self, spans: Sequence[Span]) -> NDArray[np.float32]:
-        logits = self.advance(Progress(spans), self.spec.layers)
-        assert isinstance(logits, np.ndarray)
-        return logits
 
     def advance(self, progress: Progress, layers: int) -> Logits | None:
         stop, logits = progress.layer + layers, None

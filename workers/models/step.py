@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from moeray.kernels.kv import KvDtype
 from moeray.kernels.ops import pages_for
-from moeray.workers.models.images import Grids, Placed
+from moeray.workers.models.images import Grids, SpanEmbeddings
 from moeray.workers.models.shortlist import Logits
 from moeray.workers.spec import ModelSpec
 
@@ -36,7 +36,7 @@ class Span:
     # For a model with an n-gram table: the sequence's tokens, at least those before `start`.
     text: Sequence[int] = ()
     grids: Grids | None = None  # all the sequence's images, if it has any
-    embeddings: Placed = ()  # of at least those that have tokens here
+    embeddings: SpanEmbeddings = ()  # of at least those that have tokens here
 
     @property
     def stop(self) -> int:
@@ -98,6 +98,9 @@ class Model(Protocol):
         step that raises ExpertsUnavailable is undone by not counting it. That also holds for a
         slot, if its span has a `source` or at most REWIND_TOKENS.
         """
+        logits = self.advance(Progress(spans), self.spec.layers)
+        assert isinstance(logits, np.ndarray)
+        return logits
 
     def advance(self, progress: Progress, layers: int) -> Logits | None:
         """`forward` through at most that many more layers. The last one gives the logits.

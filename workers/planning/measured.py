@@ -20,7 +20,9 @@ from moeray.kernels.ops import Tensor, pages_for
 from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.checkpoints.stored import StoredTensor
 from moeray.workers.checkpoints.weights import WeightLoader
+from moeray.workers.experts.loader import Loader
 from moeray.workers.experts.packed import PART_NAMES
+from moeray.workers.experts.parts import ShardSlice
 from moeray.workers.experts.shard import ExpertShard
 from moeray.workers.models.decoder import Decoder
 from moeray.workers.models.step import Capacity, Progress, Span
@@ -140,9 +142,8 @@ class MeasuredCosts:
 
     def _time_expert(self, layer: int) -> Iterator[float]:
         spec, held, threads = self._spec, range(self._spec.routing.active), self._watch.threads
-        shard = ExpertShard(
-            self._blank, threads, 0, 1, self._plan.quantize, None, [layer], held, lambda _: None
-        )
+        share = ShardSlice(self._blank, quantize=self._plan.quantize)
+        shard = ExpertShard(Loader(share, threads, passed=lambda _: None), [layer], held)
         for tokens in EXPERT_TOKENS:
             hidden, out = np.ones((2, tokens, spec.hidden), np.float32)
             ids = np.tile(np.array(held, np.int32), (tokens, 1))

@@ -56,18 +56,22 @@ struct Client : MailboxClient {
   Object memory;
 };
 
+template <class Error>
+void raise_as(Object type) {
+  nb::register_exception_translator(
+      [](const std::exception_ptr& thrown, void* type) {
+        try {
+          std::rethrow_exception(thrown);
+        } catch (const Error& error) {
+          PyErr_SetString(static_cast<PyObject*>(type), error.what());
+        }
+      },
+      type.release().ptr());
+}
+
 void bind_mailbox(nb::module_& m) {
-  m.def("raise_when_unavailable", [](Object type) {
-    nb::register_exception_translator(
-        [](const std::exception_ptr& error, void* type) {
-          try {
-            std::rethrow_exception(error);
-          } catch (const Unavailable& unavailable) {
-            PyErr_SetString(static_cast<PyObject*>(type), unavailable.what());
-          }
-        },
-        type.release().ptr());
-  });
+  m.def("raise_when_unavailable", raise_as<Unavailable>);
+  m.def("raise_when_unreadable", raise_as<Unreadable>);
   m.def("server_lives", server_lives);
   nb::class_<SlotShape>(m, "SlotShape")
       .def(nb::init<uint16_t, uint16_t, uint16_t>())

@@ -13,9 +13,10 @@ from moeray.workers.checkpoints import convoy
 from moeray.workers.checkpoints.convoy import Convoy
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.engine.store import fingerprint
-from moeray.workers.experts import loader, shard
+from moeray.workers.experts import loader
 from moeray.workers.experts.parts import ShardSlice
 from tests.kernels.cases import CPUS
+from tests.support.running import make_shard
 
 PAGE, LEAD, WORKERS = 512, 64 << 10, 4
 
@@ -62,9 +63,7 @@ def test_readers_that_start_apart_read_each_byte_once(models, gguf, tmp_path, mo
     def load(index):
         time.sleep(0.2 * index)
         [reader] = processes[index].readers
-        shard.ExpertShard(
-            checkpoint, ThreadPool(CPUS[:1]), index, WORKERS, passed=reader.reach_tensor
-        )
+        make_shard(checkpoint, ThreadPool(CPUS[:1]), index, WORKERS, passed=reader.reach_tensor)
         reader.close()
 
     [hasher] = processes[-1].readers

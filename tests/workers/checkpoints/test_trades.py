@@ -9,10 +9,9 @@ from moeray.workers.checkpoints.trades import Trades
 from moeray.workers.engine.store.fingerprint import Numerics, start_key_seed
 from moeray.workers.errors import UserError
 from moeray.workers.experts.mailbox import MailboxExperts, MailboxServer
-from moeray.workers.experts.shard import ExpertShard
 from tests.support.deferral import deferring
 from tests.support.oracle import assert_right, logprobs, random_tokens
-from tests.support.running import load, logits, make_threads
+from tests.support.running import load, logits, make_shard, make_threads
 
 TOKENS = random_tokens(100, 256)
 
@@ -58,7 +57,7 @@ def test_of_equal_weights_the_last_is_deferred():
 def test_no_transport_or_chunk_changes_a_deferred_bit(models, shares_cores):
     checkpoint, cpus = traded(models, "qwen3-moe", Trades(deferred_experts=1)), make_threads().cpus
     expected = logits(load(checkpoint, ThreadPool(cpus, invariant=True)), TOKENS)
-    server = MailboxServer(ExpertShard(checkpoint, ThreadPool(cpus, invariant=True), 0, 1), 1, 0)
+    server = MailboxServer(make_shard(checkpoint, ThreadPool(cpus, invariant=True), 0, 1), 1, 0)
     threads = ThreadPool(cpus[:1], invariant=True)
     experts = MailboxExperts([server.address], 0, 0, threads, shares_cores)
     model = load(checkpoint, threads, experts=experts, overlap=True)

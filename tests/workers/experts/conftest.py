@@ -5,9 +5,9 @@ import pytest
 from moeray.kernels.cpu import ThreadPool
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.experts.mailbox import MailboxServer
-from moeray.workers.experts.shard import ExpertShard
 from moeray.workers.experts.tcp.client import Table, TcpExperts
 from moeray.workers.experts.tcp.server import HostServer
+from tests.support.running import make_shard
 from tests.workers.experts.calls import CPUS
 
 
@@ -18,7 +18,7 @@ def checkpoint(models):
 
 @pytest.fixture(scope="module")
 def whole(checkpoint):
-    return ExpertShard(checkpoint, ThreadPool(CPUS))
+    return make_shard(checkpoint, ThreadPool(CPUS))
 
 
 class Host:
@@ -26,7 +26,7 @@ class Host:
 
     def __init__(self, checkpoint, experts, workers, slot_tokens, shares_cores):
         self.shards = [
-            ExpertShard(
+            make_shard(
                 checkpoint, ThreadPool(CPUS[:1], invariant=True), i, workers, experts=experts
             )
             for i in range(workers)

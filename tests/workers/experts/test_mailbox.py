@@ -10,7 +10,7 @@ from moeray.kernels.cpu import CpuOps, ThreadPool
 from moeray.workers.errors import ExpertsUnavailable
 from moeray.workers.experts.in_process import InProcessExperts
 from moeray.workers.experts.mailbox import MailboxExperts, MailboxServer
-from moeray.workers.experts.shard import ExpertShard
+from tests.support.running import make_shard
 from tests.workers.experts.calls import CPUS, assert_answers, eventually, request
 
 PLACEMENT = 5
@@ -18,7 +18,7 @@ PLACEMENT = 5
 
 @pytest.fixture(scope="module")
 def servers(checkpoint):
-    shards = [ExpertShard(checkpoint, ThreadPool(CPUS), index, 3) for index in range(3)]
+    shards = [make_shard(checkpoint, ThreadPool(CPUS), index, 3) for index in range(3)]
     servers = [MailboxServer(shard, 2, PLACEMENT) for shard in shards]
     yield servers
     for server in servers:
@@ -55,12 +55,12 @@ def test_a_recorded_step_sends_what_does_not_fit_a_slot_the_other_way(servers, w
         ops.run(1, [], lambda: (experts.submit(layer, hidden, ids, weights), experts.wait(got)))
         whole.compute(layer, hidden, ids, weights, expected)
         np.testing.assert_allclose(got, expected, atol=1e-3 * np.abs(expected).max())
-    assert experts.calls == 0
+    assert experts.counters()["mailbox_calls"] == 0
 
 
 @pytest.mark.skipif(len(CPUS) < 2, reason="the first CPU's twin is the caller")
 def test_threads_wake_their_twins_on_the_other_side(checkpoint, whole):
-    shard, threads = ExpertShard(checkpoint, ThreadPool(CPUS[:2])), ThreadPool(CPUS[:2])
+    shard, threads = make_shard(checkpoint, ThreadPool(CPUS[:2])), ThreadPool(CPUS[:2])
     server = MailboxServer(shard, 1, 0)
     experts = MailboxExperts([server.address], 0, 0, threads, True)
 
@@ -87,7 +87,7 @@ def test_a_bad_request_leaves_the_server_serving(servers, whole):
 
 
 def serve(checkpoint, pipe):
-    server = MailboxServer(ExpertShard(checkpoint, ThreadPool(CPUS)), 1, PLACEMENT)
+    server = MailboxServer(make_shard(checkpoint, ThreadPool(CPUS)), 1, PLACEMENT)
     pipe.send(server.address)
     pipe.recv()
 

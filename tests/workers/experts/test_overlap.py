@@ -6,11 +6,11 @@ from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.errors import ExpertsUnavailable
 from moeray.workers.experts.in_process import InProcessExperts
 from moeray.workers.experts.mailbox import MailboxExperts, MailboxServer
-from moeray.workers.experts.shard import ExpertShard
 from moeray.workers.models.decoder import OVERLAP_TOKENS
 from moeray.workers.models.step import Span
 from tests.support import oracle, running
 from tests.support.callback import CallbackExperts
+from tests.support.running import make_shard
 from tests.workers.experts.calls import CPUS, eventually
 
 TOKENS = np.random.default_rng(0).integers(3, 200, 3 * OVERLAP_TOKENS).tolist()
@@ -46,11 +46,11 @@ def test_halves_give_the_bits_of_a_whole_step(
     if transport == "tcp":
         experts = connect(start_host(), start_host([1, 2]), invariant=True).on(threads)
     else:
-        shard = ExpertShard(checkpoint, ThreadPool(CPUS[:1], invariant=True))
+        shard = make_shard(checkpoint, ThreadPool(CPUS[:1], invariant=True))
         address = closing(MailboxServer(shard, 1, 0)).address
         experts = MailboxExperts([address], 0, 0, threads, False)
         if transport == "local":
-            experts = InProcessExperts(ExpertShard(checkpoint, threads))
+            experts = InProcessExperts(make_shard(checkpoint, threads))
     plain, halved = (running.load(checkpoint, threads, experts=experts, overlap=o) for o in (0, 1))
     for spans in steps():
         np.testing.assert_array_equal(halved.forward(spans), plain.forward(spans))

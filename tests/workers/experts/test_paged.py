@@ -12,7 +12,7 @@ import pytest
 
 from moeray.kernels.cpu import ThreadPool
 from moeray.workers.checkpoints.open import open_checkpoint
-from moeray.workers.errors import ExpertsUnavailable
+from moeray.workers.errors import ExpertsUnavailable, Unreadable
 from moeray.workers.experts import disk, paged, residency
 from moeray.workers.experts.in_process import InProcessExperts
 from moeray.workers.experts.loader import Loader
@@ -144,7 +144,7 @@ def test_a_read_that_fails_among_others_leaves_no_half_of_an_expert(models, monk
         past_the_end = next(reads, None) is None
         return read(self, direct, path, path.stat().st_size if past_the_end else offset, size)
 
-    with monkeypatch.context() as broken, pytest.raises(RuntimeError, match="only a part"):
+    with monkeypatch.context() as broken, pytest.raises(Unreadable, match="only a part"):
         broken.setattr(disk.Disk, "read", cut_short)
         ask(shard, *[5, 6, 7] * 20)
     assert_same(InProcessExperts(shard), whole, range(6))
@@ -157,7 +157,7 @@ def test_a_failed_read_fails_its_call_and_spoils_no_later_one(models, source, ca
     server = MailboxServer(shard, 1, 0)
     through_mailbox = MailboxExperts([server.address], 0, 0, ThreadPool(CPUS), True)
     for experts, message in ((InProcessExperts(shard), "be read: Bad"), (through_mailbox, "disk")):
-        with unreadable(checkpoint), pytest.raises(RuntimeError, match=message):
+        with unreadable(checkpoint), pytest.raises(Unreadable, match=message):
             _, _, ids, _ = asked = request(checkpoint.spec, 99)
             ids[:] = np.where(ids < 5, -1, ids)  # some take the places of idle ones
             answer(experts, asked)
@@ -179,7 +179,7 @@ def test_a_file_that_is_written_over_is_not_computed_with(copy):
     with copy.files[0].open("r+b") as file:
         file.seek(-4096, os.SEEK_END)
         file.write(bytes(4096))
-    with pytest.raises(RuntimeError, match="has changed since the server started"):
+    with pytest.raises(Unreadable, match="has changed since the server started"):
         ask(shard, 5)
 
 

@@ -13,8 +13,9 @@ from moeray.workers.checkpoints.stored import StoredTensor
 from moeray.workers.errors import ExpertsUnavailable
 from moeray.workers.experts.in_process import InProcessExperts
 from moeray.workers.experts.parts import ShardSlice
-from moeray.workers.experts.shard import ExpertShard, expert_bytes
+from moeray.workers.experts.shard import expert_bytes
 from moeray.workers.experts.slices import expert_slice
+from tests.support.running import make_shard
 from tests.workers.experts.calls import CPUS, answer, request
 
 
@@ -53,9 +54,9 @@ def test_slices_cover_each_expert_in_whole_blocks_and_even_out(workers, format, 
 
 
 def test_hold_loads_only_the_missing_and_unmaps_the_rest(checkpoint):
-    whole = ExpertShard(checkpoint, ThreadPool(CPUS))
+    whole = make_shard(checkpoint, ThreadPool(CPUS))
     stored = sum(t.nbytes for name, t in checkpoint.tensors.items() if name.endswith("_exps.0"))
-    shard = ExpertShard(checkpoint, ThreadPool(CPUS), experts=[1, 2])
+    shard = make_shard(checkpoint, ThreadPool(CPUS), experts=[1, 2])
     leaving, staying = mapping_of(shard, 1), mapping_of(shard, 2)
     assert len(leaving()) == expert_bytes(checkpoint, None)
     shard.hold([2, 5, 6])
@@ -71,7 +72,7 @@ def test_a_failed_hold_changes_nothing(checkpoint, tmp_path):
     name = f"blk.{checkpoint.spec.layers - 1}.ffn_down_exps.3"
     tensors = {**checkpoint.tensors, name: replace(checkpoint.tensors[name], path=tmp_path / "no")}
     broken = replace(checkpoint, tensors=tensors, files=(*checkpoint.files, tmp_path / "no"))
-    shard = ExpertShard(broken, ThreadPool(CPUS), experts=[0])
+    shard = make_shard(broken, ThreadPool(CPUS), experts=[0])
     before = ask(shard, 0)
     for experts, error in ([2, 3], OSError), ([-1], ValueError), ([1000], ValueError):
         with pytest.raises(error):
@@ -90,7 +91,7 @@ def test_the_old_experts_serve_until_the_new_are_all_there(checkpoint):
         resume.wait(60)
 
     resume.set()
-    shard = ExpertShard(checkpoint, ThreadPool(CPUS), progress=progress, experts=[0])
+    shard = make_shard(checkpoint, ThreadPool(CPUS), progress=progress, experts=[0])
     before = ask(shard, 0)
     resume.clear()
     with ThreadPoolExecutor() as threads:
@@ -105,7 +106,7 @@ def test_the_old_experts_serve_until_the_new_are_all_there(checkpoint):
 @pytest.mark.parametrize("quantize", [None, "q4"])
 def test_counters_and_sizes_add_up_over_slices(checkpoint, quantize):
     layer, count = checkpoint.spec.layers - 1, 3
-    shards = [ExpertShard(checkpoint, ThreadPool(CPUS), i, count, quantize) for i in range(count)]
+    shards = [make_shard(checkpoint, ThreadPool(CPUS), i, count, quantize) for i in range(count)]
     for shard in shards:
         ask(shard, 4, 4, 7)
         ask(shard, 7)

@@ -7,13 +7,13 @@ from moeray.kernels.cpu import CpuOps, ThreadPool
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.checkpoints.weights import WeightLoader
 from moeray.workers.experts.in_process import InProcessExperts
-from moeray.workers.experts.shard import ExpertShard
 from moeray.workers.load import load_model
 from moeray.workers.machine.topology import discover
 from moeray.workers.models.decoder import Decoder
 from moeray.workers.models.split import SplitModel
 from moeray.workers.models.step import Capacity, Span
 from moeray.workers.planning.plan import Plan
+from tests.support.running import make_shard
 
 
 @pytest.mark.parametrize(
@@ -26,7 +26,7 @@ def test_splitting_changes_no_bit(models, family, kv_dtype):
     for held in (range(2), range(2, checkpoint.spec.layers)):
         threads = ThreadPool(cpus)
         experts = InProcessExperts(
-            ExpertShard(checkpoint, threads, layers=set(held) & set(checkpoint.spec.expert_layers))
+            make_shard(checkpoint, threads, layers=set(held) & set(checkpoint.spec.expert_layers))
         )
         parts.append(
             Decoder(

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 from moeray.workers.engine.job import Job
 from moeray.workers.engine.sampling import relative_weights
-from moeray.workers.models.images import Placed
+from moeray.workers.models.images import SpanEmbeddings
 from moeray.workers.models.shortlist import Row, Shortlist, whole
 
 CONFIDENCE_GRADES = 8
@@ -29,7 +29,7 @@ class Kept:
     row: int  # of `start`, among all the step's tokens
     slot: int = 0  # as `Span` has these three
     snapshots: Sequence[tuple[int, int]] = ()
-    embeddings: Placed = ()
+    embeddings: SpanEmbeddings = ()
 
 
 class Drafter(Protocol):

@@ -9,7 +9,7 @@ from moeray.kernels.cpu import ThreadPool
 from moeray.kernels.ops import Tensor
 from moeray.workers.experts.tcp.handshake import HostAddress
 from moeray.workers.experts.tcp.link import HostLink
-from moeray.workers.models.pipelined import Pipelined
+from moeray.workers.models.experts import Pipelined
 from moeray.workers.spec import ModelSpec
 
 COUNTERS = (

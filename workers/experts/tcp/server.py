@@ -20,7 +20,7 @@ class HostServer:
 
     def __init__(self, shard: ExpertShard, host: str, shares_cores: bool = True) -> None:
         self._shard, self._shares_cores = shard, shares_cores
-        self._team = _native.Team(shard.threads, shard.native, shard.count)
+        self._team = _native.Team(shard.threads, shard.native, shard.share.count)
         self._sessions: list[_native.Session] = []
         self._gate = Gate(host, self._admit)
         self.address = self._gate.address

@@ -18,11 +18,11 @@ from moeray.kernels._native import HEADER_BYTES, MAX_REQUEST_TOKENS
 from moeray.kernels.cpu import ThreadPool
 from moeray.workers.errors import ExpertsUnavailable
 from moeray.workers.experts.mailbox import MailboxServer
-from moeray.workers.experts.shard import ExpertShard
 from moeray.workers.experts.tcp import handshake, wire
 from moeray.workers.experts.tcp.handshake import HostAddress
 from moeray.workers.experts.tcp.server import HostServer
 from moeray.workers.experts.tcp.wire import HEARTBEAT, REFUSAL, REPLY, REQUEST, Header
+from tests.support.running import make_shard
 from tests.workers.experts.calls import CPUS, answer, assert_answers, eventually, request
 
 SECRET = b"s" * 32
@@ -269,7 +269,7 @@ def test_decode_gets_in_while_a_prefill_batch_is_computed(start_host, connect, w
 
 
 def serve(checkpoint, index, pipe):
-    shard = ExpertShard(checkpoint, ThreadPool(CPUS[:1]), index, 2)
+    shard = make_shard(checkpoint, ThreadPool(CPUS[:1]), index, 2)
     server = MailboxServer(shard, 1, 0) if index else HostServer(shard, "127.0.0.1")
     pipe.send(server.address)
     while sibling := pipe.recv():
