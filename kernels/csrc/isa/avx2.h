@@ -93,9 +93,13 @@ struct ShortDot {
   }
   MOERAY_INLINE static I begin(const int32_t& term) { return Zero ? splat(term) : I{}; }
   MOERAY_INLINE static Weights weights(I values) { return values; }
-  MOERAY_INLINE static I add(I sum, Weights w, I x) {
-    return pinned(_mm256_add_epi16(__m256i(sum), _mm256_maddubs_epi16(__m256i(w), __m256i(x))));
+  MOERAY_INLINE static I multiply(Weights w, I x) {
+    return pinned(_mm256_maddubs_epi16(__m256i(w), __m256i(x)));
   }
+  MOERAY_INLINE static I add(I sum, I products) {
+    return pinned(_mm256_add_epi16(__m256i(sum), __m256i(products)));
+  }
+  MOERAY_INLINE static I add(I sum, Weights w, I x) { return add(sum, multiply(w, x)); }
   MOERAY_INLINE static F widen(I sum) {
     return to_float(I(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1))));
   }

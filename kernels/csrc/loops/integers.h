@@ -20,7 +20,18 @@ MOERAY_INLINE void sum_run(const Source& w, unsigned chunk, int first, int run, 
           x[t].terms[size_t{chunk} * (32 / kTermColumns<A>)+first / kTermColumns<A>];
       MOERAY_UNROLL
       for (int s = 0; s < Strips; ++s) {
-        sums[t][s] = D::add(quad == first / 4 ? D::begin(term) : sums[t][s], weights[s], four);
+        if (quad == first / 4) sums[t][s] = D::begin(term);
+      }
+      if constexpr (requires { D::multiply(four, four); }) {
+        // Zen 3 runs two multiplications and then two additions a tenth faster than each in turn.
+        I products[Strips];
+        MOERAY_UNROLL
+        for (int s = 0; s < Strips; ++s) products[s] = D::multiply(weights[s], four);
+        MOERAY_UNROLL
+        for (int s = 0; s < Strips; ++s) sums[t][s] = D::add(sums[t][s], products[s]);
+      } else {
+        MOERAY_UNROLL
+        for (int s = 0; s < Strips; ++s) sums[t][s] = D::add(sums[t][s], weights[s], four);
       }
     }
   }
@@ -35,7 +46,11 @@ MOERAY_INLINE void integer_tile(const Source& w, unsigned chunks, int strip, con
   const auto each = [](auto body) { for_each_sum<Tokens, Strips>(body); };
   const auto row = [&](int t, int s) { return out[t] + (strip + s) * kLanes; };
 
-  typename D::Total totals[Tokens][Strips] = {};
+  // With 16 registers, totals that stay in them would push the weights out.
+  using Total = typename D::Total;
+  std::conditional_t<(kLanes < 16 && Tokens * Strips > 6), volatile Total, Total> totals[Tokens]
+                                                                                        [Strips];
+  each([&](int t, int s) { totals[t][s] = Total{}; });
   F results[Tokens][Strips];
   if (!A.has_subs()) each([&](int t, int s) { results[t][s] = load<F>(row(t, s)); });
   for (unsigned chunk = 0; chunk < chunks; ++chunk) {
@@ -133,7 +148,7 @@ template <int Format>
 void multiply_integers(const uint8_t* panel, int columns, const std::byte* group, int tokens,
                        PanelRow* out) {
   constexpr Layout L = kFormats[Format].layout;
-  constexpr Arithmetic A = L.arithmetic();
+  static constexpr Arithmetic A = L.arithmetic();
   constexpr int unstaged_tiles = L.index_bits ? 1 : 2;  // more repay staging
   const auto integers = []<int Tokens>(auto&&... all) { integer_tiles<A, Tokens>(all...); };
   if (tokens <= unstaged_tiles * kIntegerTokens)
