@@ -23,8 +23,16 @@ struct Group {
   int count;
   // Filled in by its wave:
   int first_pair = 0, first_panel = 0;
+  bool borrows_input = false;                                      // from the group before
   size_t gate_input = 0, up_input = 0, down_input = 0, gated = 0;  // offsets into scratch
 };
+
+// Whether both round one and the same token alike.
+bool same_input(const Group& a, const Group& b) {
+  return a.count == 1 && b.count == 1 && *a.tokens == *b.tokens &&
+         a.expert->gate.format == b.expert->gate.format &&
+         a.expert->up.format == b.expert->up.format;
+}
 
 // Where a panel's result will go, fetched while it is computed.
 void prefetch_row(const float* row) {
@@ -38,6 +46,7 @@ class Wave {
       : cpu_(cpu), groups_(groups), activation_(activation) {
     size_t bytes = 0;
     const auto reserve = [&](size_t more) { return std::exchange(bytes, bytes + more); };
+    const Group* before = nullptr;
     for (Group& g : groups) {
       const auto& [gate, up, down, biases] = *g.expert;
       const auto input = [&](const Matrix& m) {
@@ -45,8 +54,13 @@ class Wave {
       };
       g.first_pair = std::exchange(pairs_, pairs_ + g.count);
       g.first_panel = std::exchange(panels_, panels_ + gate.panels());
-      g.gate_input = input(gate);
-      g.up_input = up.format == gate.format ? g.gate_input : input(up);
+      if ((g.borrows_input = before && same_input(*before, g))) {
+        g.gate_input = before->gate_input, g.up_input = before->up_input;
+      } else {
+        g.gate_input = input(gate);
+        g.up_input = up.format == gate.format ? g.gate_input : input(up);
+      }
+      before = &g;
       g.down_input = input(down);
       g.gated = reserve(sizeof(float) * g.count * gate.rows);
     }
@@ -56,7 +70,9 @@ class Wave {
 
   // With `apart`, no token is in two groups.
   void add(Rows<float> x, Rows<float> out, bool apart) {
-    cpu_.threads.run_light(pairs_, x.dims, [&](int pair) { prepare_input(x, pair); });
+    const size_t rounded = pairs_ - std::ranges::count(groups_, true, &Group::borrows_input);
+    cpu_.threads.run_light(pairs_, x.dims * rounded / pairs_,
+                           [&](int pair) { prepare_input(x, pair); });
     cpu_.threads.run(panels_, [&](int panel) { gate_and_up(panel); });
     cpu_.threads.run_light(pairs_, groups_[0].expert->gate.rows,
                            [&](int pair) { prepare_down(pair); });
@@ -90,6 +106,7 @@ class Wave {
 
   void prepare_input(Rows<float> x, int pair) const {
     const Group& g = holding(pair, &Group::first_pair);
+    if (g.borrows_input) return;
     const int t = pair - g.first_pair;
     product(g.expert->gate).prepare(x[g.tokens[t]], x.dims, t, g.count, scratch_ + g.gate_input);
     if (g.up_input == g.gate_input) return;
