@@ -21,9 +21,10 @@ def has_tiles(ops):
 
 
 def limit(ops, format):
-    """Exact inputs are multiplied exactly, except where AMX rounds weights to bfloat16."""
+    """Exact inputs are multiplied exactly, except where tiles round weights to bfloat16."""
     exact = format in ("Q2_K", "Q4_K", "Q5_K", "BF16", "F16", "F32")
-    return 4e-3 if "amx" in ops.threads.isa and not exact else 1e-5
+    rounds = not exact if "amx" in ops.threads.isa else has_tiles(ops) and format == "FP8"
+    return 4e-3 if rounds else 1e-5
 
 
 @pytest.mark.parametrize("format", [*GGUF_TYPES, "FP8", "INT4"])

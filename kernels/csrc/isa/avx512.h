@@ -61,7 +61,8 @@ MOERAY_INLINE void narrow(const I* values, int8_t* out) {
 }
 
 // Or gcc copies each sum to another register and back.
-MOERAY_INLINE I pinned(I sum) {
+template <class V>
+MOERAY_INLINE V pinned(V sum) {
 #ifdef __AVX512F__
   asm volatile("" : "+v"(sum));
 #endif

@@ -5,7 +5,8 @@
 
 // The fewest tokens for which a format's product leaves the plain vector loops.
 constexpr int tile_tokens(const Layout& l) {
-  return l.kind == Kind::kBF16 ? kRewindTokens + 1 : kGroupTokens + 1;
+  const bool pairs = l.kind == Kind::kBF16 || l.kind == Kind::kFP8;
+  return pairs ? kRewindTokens + 1 : kGroupTokens + 1;
 }
 
 inline void configure_tiles() {}

@@ -36,6 +36,8 @@ MOERAY_INLINE I by_top_bits(U chooser, I if_clear, I if_set) {
   return I(Bytes(chooser) < 128 ? Bytes(if_clear) : Bytes(if_set));
 }
 
+MOERAY_INLINE F pinned(F sum) { return sum; }
+
 MOERAY_INLINE I gather(const uint32_t* table, I at) {
   return I(U{table[at[0]], table[at[1]], table[at[2]], table[at[3]]});
 }

@@ -50,3 +50,8 @@ MOERAY_INLINE I pinned(__m256i value) {
   asm volatile("" : "+x"(sum));
   return sum;
 }
+
+MOERAY_INLINE F pinned(F sum) {
+  asm volatile("" : "+x"(sum));
+  return sum;
+}
