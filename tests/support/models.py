@@ -3,7 +3,7 @@
 import copy
 import json
 import shutil
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 import torch
@@ -25,6 +25,8 @@ class Models:
     def __init__(self, root: Path) -> None:
         self._root = Path(root)
         self._random = cache(lambda name: (vision_model if name in VISION else random_model)(name))
+        # A file and its reference are mostly asked for together.
+        self._encoded = lru_cache(2)(lambda name, type: encode_weights(self._random(name), type))
         self.folder = cache(self._folder)
         self.gguf = cache(self._gguf)
         self.scaled = cache(self._scaled)
@@ -35,7 +37,7 @@ class Models:
             return self._random(family)
         model = copy.deepcopy(self.reference(family))
         state = model.state_dict()
-        for name, weight in encode_weights(model, type).items():
+        for name, weight in self._encoded(family, type).items():
             state[name].copy_(torch.from_numpy(weight.floats()))
         return model
 
@@ -72,7 +74,7 @@ class Models:
         return write_gguf(
             self._root / f"{family}-{layout}-{type}.gguf",
             model.config,
-            encode_weights(model, type),
+            self._encoded(family, type),
             layout,
             shard_tensors=16 * split,
         )

@@ -1,9 +1,12 @@
 """The measure of right: how far the top five logprobs lie from those of transformers."""
 
+import itertools
 from pathlib import Path
 from pydoc_data.topics import topics
+from unittest import mock
 
 import numpy as np
+import pytest
 import torch
 import transformers
 
@@ -20,6 +23,34 @@ def logprobs(model, tokens) -> np.ndarray:
     """[tokens, vocabulary], from a transformers model."""
     with torch.inference_mode():
         return model(torch.tensor([tokens])).logits[0].float().log_softmax(-1).numpy()
+
+
+class _Stored(Exception):
+    pass
+
+
+def last_logprobs(model, tokens, count: int, last_store: str, calls: int) -> np.ndarray:
+    """Those of the last `count` tokens, for a context whose scores would not fit in memory.
+
+    The last layer must be attention. A chunk of the context then ends once that layer has filled
+    its cache, which is at every `calls`th call of the cache's method `last_store`.
+    """
+    cache = transformers.DynamicCache(config=model.config)
+    store, called = getattr(cache, last_store), itertools.count(1)
+
+    def store_and_stop(*args, **options):
+        stored = store(*args, **options)
+        if next(called) % calls == 0:
+            raise _Stored
+        return stored
+
+    with torch.inference_mode():
+        with mock.patch.object(cache, last_store, store_and_stop):
+            for chunk in torch.tensor([tokens[:-count]]).split(1024, dim=1):
+                with pytest.raises(_Stored):
+                    model(chunk, cache=cache)
+        logits = model(torch.tensor([tokens[-count:]]), cache=cache).logits[0]
+    return logits.log_softmax(-1).numpy()
 
 
 def real_logprobs(folder: Path, count: int, page="exceptions") -> tuple[list[int], np.ndarray]:

@@ -1,5 +1,6 @@
 """Weights in any GGUF type."""
 
+import math
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -39,9 +40,15 @@ class Encoded(NamedTuple):
 
     def floats(self) -> np.ndarray:
         if isinstance(self.type, Type):
-            return gguf.dequantize(self.raw, self.type)
+            return _in_long_rows(gguf.dequantize, self.raw, self.type)
         rows = self.raw.reshape(-1, self.raw.shape[-1])
         return unpack(pack(self.type.name, rows, self.shape[-1])).reshape(self.shape)
+
+
+def _in_long_rows(convert, array: np.ndarray, type: Type) -> np.ndarray:
+    """gguf converts 16 rows at a time, so short rows spend their time in Python."""
+    joined = array.reshape(-1, array.shape[-1] * math.gcd(math.prod(array.shape[:-1]), 16))
+    return convert(joined, type).reshape(*array.shape[:-1], -1)
 
 
 def type_named(name: str) -> Type | OtherType:
@@ -58,7 +65,7 @@ def encode(values: np.ndarray, type: Type | OtherType, rng: np.random.Generator)
         blocks[:, :4] = scales.astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
         return Encoded(blocks.reshape(*values.shape[:-1], -1), type)
     if type not in _SCALES_AT:
-        raw = gguf.quantize(np.ascontiguousarray(values), type)
+        raw = _in_long_rows(gguf.quantize, np.ascontiguousarray(values), type)
         return Encoded(raw.view(np.uint8), type)
     columns, size = gguf.GGML_QUANT_SIZES[type]
     blocks = rng.integers(0, 256, (values.size // columns, size), np.uint8)
@@ -66,7 +73,7 @@ def encode(values: np.ndarray, type: Type | OtherType, rng: np.random.Generator)
     def sample(scales):
         for at, scale in zip(_SCALES_AT[type], scales, strict=False):
             _set_scale(blocks, type, at, np.array([scale], np.float16))
-        return gguf.dequantize(blocks[:256], type)
+        return _in_long_rows(gguf.dequantize, blocks[:256], type)
 
     centring = -sample((1, 0)).mean() / sample((0, 1)).mean() if _SCALES_AT[type][1:] else 0
     scale = values.std() / sample((1, centring)).std()

@@ -7,8 +7,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import torch
-import transformers
 
 from moeray.cluster.cache import blockfile
 from moeray.cluster.verify.paths import Run, Script
@@ -18,14 +16,13 @@ from moeray.workers.load import load_model
 from moeray.workers.models.step import Capacity
 from moeray.workers.planning.plan import Plan
 from tests.support.families import FAMILIES, random_model
-from tests.support.oracle import assert_right
+from tests.support.oracle import assert_right, last_logprobs
 from tests.support.running import make_threads
 from tests.support.text import save_tokenizer
 
 REPLY = 48
 NEEDLES = 16  # the first tokens of the vocabulary
 NEEDLE_PAGE = 5
-ORACLE_CHUNK = 1024
 
 
 def model_with_needles():
@@ -49,16 +46,6 @@ def model_with_needles():
     return model
 
 
-def last_logprobs(model, tokens, count):
-    """In chunks, since the scores of all the tokens at once would not fit in memory."""
-    cache = transformers.DynamicCache()
-    with torch.inference_mode():
-        for chunk in torch.tensor([tokens[:-count]]).split(ORACLE_CHUNK, dim=1):
-            model(chunk, cache=cache, logits_to_keep=1)
-        logits = model(torch.tensor([tokens[-count:]]), cache=cache).logits[0]
-    return logits.log_softmax(-1).numpy()
-
-
 @pytest.fixture(scope="module")
 def long(request, tmp_path_factory):
     """The results of a cold run and of the same again, and the folder that they left."""
@@ -80,7 +67,7 @@ def long(request, tmp_path_factory):
         script=script,
         reusable=len(script.prompt) // PAGE_TOKENS * PAGE_TOKENS,
         folder=folder / "cache",
-        expected=last_logprobs(reference, tokens[:-1].tolist(), REPLY),
+        expected=last_logprobs(reference, tokens[:-1].tolist(), REPLY, "update", 2),
         cold=cold,
         cached=cached,
         stats=run.stepper.stats(),

@@ -1,23 +1,19 @@
 """Small models with state in slots against transformers, far into their context."""
 
 import copy
-import itertools
-from unittest import mock
 
 import numpy as np
 import pytest
-import torch
-import transformers
 
 from moeray.cluster.verify.paths import Run, Script
 from moeray.kernels.ops import PAGE_TOKENS, pages_for
 from moeray.workers.checkpoints.open import open_checkpoint
 from moeray.workers.models.step import Capacity
 from tests.support.families import random_model
-from tests.support.oracle import assert_right, random_tokens
+from tests.support.oracle import assert_right, last_logprobs, random_tokens
 from tests.support.running import load, make_threads
 from tests.support.text import save_tokenizer
-from tests.workers.engine.test_long_context import ORACLE_CHUNK, REPLY
+from tests.workers.engine.test_long_context import REPLY
 
 SMALL = {"num_hidden_layers": 2, "max_position_embeddings": 262_144, "num_attention_heads": 2}
 DELTA_NET = {"full_attention_interval": 2, "linear_num_key_heads": 1, "linear_num_value_heads": 3}
@@ -41,30 +37,6 @@ LAST_STORE = {
 }
 
 
-class Stored(Exception):
-    pass
-
-
-def last_logprobs(model, tokens, last_store, calls):
-    """Attention is the last layer, so a chunk of the prompt ends once its keys are cached."""
-    cache = transformers.DynamicCache(config=model.config)
-    store, count = getattr(cache, last_store), itertools.count(1)
-
-    def store_and_stop(*args, **options):
-        stored = store(*args, **options)
-        if next(count) % calls == 0:
-            raise Stored
-        return stored
-
-    with torch.inference_mode():
-        with mock.patch.object(cache, last_store, store_and_stop):
-            for chunk in torch.tensor([tokens[:-REPLY]]).split(ORACLE_CHUNK, dim=1):
-                with pytest.raises(Stored):
-                    model(chunk, cache=cache)
-        logits = model(torch.tensor([tokens[-REPLY:]]), cache=cache).logits[0]
-    return logits.log_softmax(-1).numpy()
-
-
 @pytest.mark.parametrize("family", CHANGES)
 def test_cold_and_after_a_restart(request, tmp_path, family):
     length = request.config.getoption("--long-context")
@@ -74,7 +46,7 @@ def test_cold_and_after_a_restart(request, tmp_path, family):
     script = Script.of(tokens := random_tokens(length, 256), length - REPLY, length)
     model = load(open_checkpoint(tmp_path)[0], make_threads(), Capacity(pages_for(length), length))
     last_store = LAST_STORE.get(family, ("update_compressed_states", 1))
-    expected, found = last_logprobs(reference, tokens[:-1], *last_store), []
+    expected, found = last_logprobs(reference, tokens[:-1], REPLY, *last_store), []
     for _ in range(2):
         with Run(model, tmp_path / "cache") as run:
             found.append(run.answer(script))
