@@ -34,13 +34,16 @@ from moeray.workers.planning.plan import Plan
 
 PARTS = {
     "Experts": (),
-    "Projections": ("project", "mlp"),
-    "Attention": ("attend_grouped", "attend_latent", "choose", "attend_sparse", "attend_groups"),
-    "Recurrence": ("convolve", "delta_rule"),
+    "Projections": ("project", "project_groups", "mlp"),
+    "Attention": (
+        *("attend_grouped", "attend_latent", "attend_sparse", "attend_groups", "attend_window"),
+        *("choose", "choose_rows", "choose_blocks", "compress"),
+    ),
+    "Recurrence": ("convolve", "delta_rule", "remember"),
     "Norms, rope, routing": (
         *("embed", "gather", "add", "add_bias", "rms_norm", "layer_norm"),
         *("route", "rotate", "store", "gate", "gate_by_dot", "gate_by_match"),
-        *("sum_streams", "add_to_streams"),
+        *("route_by_token", "sum_streams", "add_to_streams", "weigh_streams", "read_streams"),
     ),
 }
 
