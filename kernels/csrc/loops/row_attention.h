@@ -9,8 +9,10 @@ struct alignas(I) Row {
   Pairs* query() { return reinterpret_cast<Pairs*>(this + 1); }
   Pairs* output(const Queries& q) { return query() + q.key_dims / (2 * kLanes); }
 
+  // The rows follow room for a page of keys and values.
   static size_t bytes(int rows, int key_dims, int value_dims) {
-    return rows * (sizeof(Row) + sizeof(float) * (key_dims + value_dims));
+    const size_t dims = key_dims + value_dims;
+    return sizeof(uint16_t) * kPageTokens * dims + rows * (sizeof(Row) + sizeof(float) * dims);
   }
   static Row& at(const Queries& q, int row) {
     return *reinterpret_cast<Row*>(q.state + bytes(row, q.key_dims, q.value_dims));
@@ -18,10 +20,10 @@ struct alignas(I) Row {
 };
 
 inline void start_rows(const Queries& q, const float* const* queries, float scale) {
-  __builtin_memset(q.state, 0, Row::bytes(q.rows, q.key_dims, q.value_dims));
   for (int r = 0; r < q.rows; ++r) {
     Row& row = Row::at(q, r);
-    row.largest = kNoScore;
+    row = {kNoScore, 0};
+    __builtin_memset(row.output(q), 0, sizeof(float) * q.value_dims);
     for (unsigned i = 0; i < q.key_dims / 2u; ++i) {
       Pairs& pairs = row.query()[i / kLanes];
       pairs.first[i % kLanes] = queries[r][2 * i] * (scale * kLog2E);
@@ -141,10 +143,24 @@ MOERAY_INLINE void attend_in_groups(const Queries& q, const Keys& page, int firs
   if constexpr (Rows > 1) attend_in_groups<Rows / 2>(q, page, first, ahead);
 }
 
+// In a page, a head's rows lie so far apart that they share few sets of the cache.
+MOERAY_INLINE Keys side_by_side(const Queries& q, Keys page) {
+  auto* keys = reinterpret_cast<uint16_t*>(q.state);
+  const int key_dims = q.key_dims, stride = key_dims + q.value_dims;
+  for (int key = 0; key < page.count; ++key) {
+    for (int i = 0; i < stride; i += 2 * kLanes) {
+      const uint16_t* from = i < key_dims ? page.keys + i : page.values + i - key_dims;
+      store(keys + key * stride + i, load<U>(from + key * page.stride));
+    }
+  }
+  page.keys = keys, page.values = keys + key_dims, page.stride = stride;
+  return page;
+}
+
 [[gnu::flatten]] inline void attend_rows(const Queries& q, const Keys& page) {
   if (page.first_position == 0) prefetch_heads(q, page);
   PageLookahead ahead(page.upcoming, q.rows * kPageTokens * (q.key_dims + q.value_dims));
-  attend_in_groups<4>(q, page, 0, ahead);
+  attend_in_groups<4>(q, q.rows > 8 ? side_by_side(q, page) : page, 0, ahead);
 }
 
 inline void finish_rows(const Queries& q, float* const* outs, float* log_sums) {
