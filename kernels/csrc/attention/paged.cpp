@@ -16,8 +16,8 @@ constexpr int kNarrowHeads = 4;  // to a key head. So few would not repay roundi
 constexpr int kSplitPages = 4;   // with fewer, smaller tiles are the cheaper way to more tasks
 constexpr int kTileStateBytes = 256 << 10;  // half of the smallest L2 cache
 constexpr int kDeepPositions = 2048;
-constexpr int kWantedTasks = 256, kTasksPerThread = 4;
-constexpr size_t kWaveFloats = 8 << 20;  // of partial results, for the tiles that run together
+constexpr int kWantedTasks = 128, kTasksPerThread = 4;
+constexpr int kWaveSplits = 1024;  // that run together; bounds the memory for their partial results
 
 // A tile's pages are split between tasks when there are too few tiles to share out: they are dealt
 // in turn, a stripe at a time, to at most that many splits. This decides how a row's sums round.
@@ -56,9 +56,6 @@ struct Tile {
   int pages() const { return ceil_div(length, kPageTokens); }
   int splits() const { return std::min(ceil_div(pages(), deal.stripe_pages), deal.splits); }
   int all_rows() const { return heads * rows; }
-  size_t partial_floats(int dims) const {
-    return splits() > 1 ? size_t(splits()) * all_rows() * (dims + 1) : 0;
-  }
 };
 
 class PagedAttention {
@@ -77,7 +74,8 @@ class PagedAttention {
     size_t floats = 0;
     for (Tile& tile : tiles_) {
       tile.first_task = std::exchange(tasks_, tasks_ + tile.splits());
-      tile.partials = std::exchange(floats, floats + tile.partial_floats(out_.dims));
+      tile.partials = floats;
+      if (tile.splits() > 1) floats += size_t(tile.splits()) * tile.all_rows() * (out_.dims + 1);
     }
     thread_local Scratch scratch;
     partials_ = scratch.take<float>(floats);
@@ -208,11 +206,12 @@ class PagedAttention {
 };
 
 // Each tile converts every page for itself. Deep in a prompt, few tiles still give many splits.
-int tile_rows(const Cpu& cpu, const Piece& piece, int key_dims, int value_dims) {
-  const bool shallow = piece.cached && piece.first_position < kDeepPositions;
-  if (cpu.invariant || shallow || piece.tokens < kPageTokens) return kTileRows;
-  const int fitting = kTileStateBytes / (2 * key_dims + 4 * value_dims) / 32 * 32;
-  return std::clamp(fitting, kTileRows, kMostTileRows);
+int tile_rows(const Cpu& cpu, const Piece& piece, Heads queries, int value_dims) {
+  if (cpu.invariant || piece.tokens < kPageTokens) return kTileRows;
+  int rows = kTileStateBytes / (2 * queries.dims + 4 * value_dims);
+  if (piece.cached && piece.first_position < kDeepPositions)
+    rows = std::min(rows, piece.tokens * queries.heads / kWantedTasks);
+  return std::clamp(rows / 32 * 32, kTileRows, kMostTileRows);
 }
 
 // The most rows in a tile that still leave each thread a task.
@@ -250,7 +249,7 @@ std::vector<Tile> cut_tiles(const Cpu& cpu, Heads queries, int key_heads,
   const int affordable = affordable_rows(cpu, pieces, key_heads, share);
   std::vector<Tile> tiles;
   const auto cut = [&](const Piece& piece, Deal deal) {
-    const int most = std::min(affordable, tile_rows(cpu, piece, queries.dims, value_dims));
+    const int most = std::min(affordable, tile_rows(cpu, piece, queries, value_dims));
     const bool narrow = !cpu.invariant && share <= kNarrowHeads && piece.tokens <= kRewindTokens;
     for (int row = 0; row < piece.tokens * share; row += most) {
       const int rows = std::min(most, piece.tokens * share - row);
@@ -355,10 +354,11 @@ void attend_pages(Cpu& cpu, Heads queries, const Cache& cache, KeyHeads key_head
     require(piece.window || cache.rows == kPageTokens, "attention needs a row for each token");
   std::vector<Tile> tiles = by_key_heads(
       cpu, cut_tiles(cpu, queries, key_heads.count, pieces, out.dims), key_heads.count);
+  const int wave = std::max(kWaveSplits, 2 * kTasksPerThread * cpu.threads.size());
   for (std::span left(tiles); !left.empty();) {
     size_t count = 0;
-    for (size_t floats = 0; count < left.size() && floats < kWaveFloats; ++count)
-      floats += left[count].partial_floats(out.dims);
+    for (int splits = 0; count < left.size() && splits < wave; ++count)
+      splits += left[count].splits() > 1 ? left[count].splits() : 0;
     PagedAttention(cpu, queries, cache, key_heads, left.first(count), scale, out, sinks).run();
     left = left.subspan(count);
   }
