@@ -67,8 +67,8 @@ void TcpClient::submit(ThreadPool* threads, int layer, const Routed& inputs, boo
   counters_.transport_seconds += seconds(sent - began);
 }
 
-// An expert goes whole to one replica, so that its weights are read once: to the one with the least
-// work so far. Those with no choice come first, and ties go by the id.
+// Of these tokens, all that chose an expert go to one replica, so that its weights are read once:
+// to the one with the least work so far. Those with no choice come first, and ties go by the id.
 void TcpClient::assign(Rows<int32_t> ids, int* servers) const {
   std::vector<int> pairs(holders_.size()), chosen, work(links_.size());
   for (int t = 0; t < ids.count; ++t) {

@@ -7,7 +7,8 @@
 
 namespace moeray {
 
-constexpr int kSlicedTokens = 16;  // up to this many, threads may share a panel's columns
+// Up to this many, threads may share a panel's columns: alike for a step with drafts and without.
+constexpr int kSlicedTokens = kRewindTokens;
 
 struct Projection {
   Matrix matrix;
