@@ -280,6 +280,7 @@ def _planner(
             cpu_layers=settings.cpu_layers,
             expert_workers=None if settings.hosted else len(placement.of("expert")),
             attention_workers=len(placement.of("attention")),
+            cores=min(len(member.cpus) for member in placement.of("attention")),
             available=memory,
             resident_experts=settings.resident_experts,
             disk_rate=lambda: GB * (settings.disk_bandwidth or 0) or rate(),

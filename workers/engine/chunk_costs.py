@@ -8,7 +8,7 @@ import sys
 from collections import deque
 from statistics import median
 
-from moeray.workers.engine.job import Job, token_cost
+from moeray.workers.engine.job import Job
 from moeray.workers.models.step import PAUSE_SECONDS
 
 SMALLEST_CHUNK = 8
@@ -42,26 +42,10 @@ class ChunkCosts:
         """The tokens whose layers are brief, or as many more as it takes to be efficient."""
         if not (last := job.last_chunk or self._last):
             return most
-        fixed, token_seconds = self._parts(*last)
+        tokens, seconds = last
+        fixed = min(self.fixed_seconds, seconds)
+        token_seconds = (seconds - fixed) / tokens + sys.float_info.epsilon
         count = int(max(self._brief_seconds - fixed, USEFUL_PARTS * fixed) / token_seconds)
         if count < most and job.last_chunk and self._alike >= ALIKE_CHUNKS:
-            count = min(count, last[0] // 2)
+            count = min(count, tokens // 2)
         return min(most, max(count, SMALLEST_CHUNK))
-
-    def grown(self, job: Job, most: int, beside_streams: bool) -> int:
-        """The tokens whose layers are brief, by the job's last chunk. 0 before it has had one.
-
-        If no stream waits, they may also take as long as the fixed cost, which a disk makes large.
-        """
-        if not job.last_chunk:
-            return 0
-        fixed, token_seconds = self._parts(*job.last_chunk)
-        before, next_ = job.computed - job.last_chunk[0] / 2, job.computed + most / 2
-        token_seconds *= token_cost(next_) / token_cost(before)
-        seconds = max(self._brief_seconds - fixed, 0 if beside_streams else fixed)
-        return min(most, int(seconds / token_seconds))
-
-    def _parts(self, tokens: int, seconds: float) -> tuple[float, float]:
-        """Of a chunk's time: the fixed part, and a token's."""
-        fixed = min(self.fixed_seconds, seconds)
-        return fixed, (seconds - fixed) / tokens + sys.float_info.epsilon

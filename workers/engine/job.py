@@ -81,8 +81,8 @@ class Job:
 
     @property
     def work_left(self) -> float:
-        """What its remaining tokens cost, as `token_cost` counts."""
-        return self.remaining * token_cost(self.computed + self.remaining / 2)
+        """What its remaining tokens cost, roughly, in tokens at the start of a prompt."""
+        return self.remaining * (1 + (self.computed + self.remaining / 2) / DOUBLE_COST_DEPTH)
 
     @property
     def full_pages(self) -> int:
@@ -150,11 +150,6 @@ class Job:
             before = self.keys[-1] if self.keys else self._root
             marks = self._marks.get(len(self.keys), b"")
             self.keys.append(page_key(before, self.tokens[start : start + PAGE_TOKENS], marks))
-
-
-def token_cost(depth: float) -> float:
-    """Roughly, in tokens at the start of a prompt."""
-    return 1 + depth / DOUBLE_COST_DEPTH
 
 
 def by_precedence(jobs: Iterable[Job]) -> list[Job]:

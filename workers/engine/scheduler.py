@@ -38,7 +38,7 @@ class Scheduler:
         self.costs = ChunkCosts(layers)
         self.preemptions = 0
         self._step_tokens, self._step_logits = capacity.usual_step, capacity.step_logits
-        self._grown_tokens, self._long_step_tokens = capacity.step_tokens, capacity.long_step_tokens
+        self._step_at, self._long_step_tokens = capacity.step_at, capacity.long_step_tokens
         self.max_spans = min(capacity.step_spans, capacity.step_logits, capacity.step_tokens)
         self.max_running = self.max_spans
         self.slots = SlotPool(capacity.slots) if has_slots else None
@@ -248,14 +248,6 @@ class Scheduler:
     def _long_steps(self) -> list[Batch]:
         return [batch for batch in self.paused if batch.chunks[0].tokens > self._step_tokens]
 
-    def _long_step(self, job: Job, beside_streams: bool) -> int:
-        """The tokens that it could have in a step of its own, if those are more than usual."""
-        if len(self._long_steps()) >= MOST_LONG:
-            return 0
-        if self._is_long(job):
-            return self._long_step_tokens  # also beside streams: its cost is mostly fixed
-        return self.costs.grown(job, self._grown_tokens, beside_streams)
-
     def _is_long(self, job: Job) -> bool:
         return min(job.remaining, self._long_step_tokens) > self._step_tokens and not job.unscored
 
@@ -282,8 +274,10 @@ class Scheduler:
             if self._would_repeat(job, under_way + chunks):
                 continue
             most = self._step_tokens - streams
-            if not (chunks or streams) and (long := self._long_step(job, beside_streams)) > most:
-                most = long
+            if alone := not (chunks or streams) and len(self._long_steps()) < MOST_LONG:
+                most = self._step_at(job.computed)
+            if alone and self._is_long(job):
+                most = self._long_step_tokens  # also beside streams: its cost is mostly fixed
             elif beside_streams:
                 most = self.costs.beside_streams(job, most)
             count = min(job.remaining, most - tokens)

@@ -70,7 +70,8 @@ class Capacity:
     slots: int = 12  # if the model has sequence state
     # A step of one span may have this many, if they are more. It then goes a layer at a time.
     long_step_tokens: int = 0
-    grows: bool = False  # a step passes USUAL_STEP only while its layers are brief, as on a CPU
+    # On a CPU: the depths before which a prompt's step may have 2, 3... times USUAL_STEP.
+    growth: tuple[int, ...] = ()
 
     @property
     def sequence_pages(self) -> int:
@@ -78,7 +79,11 @@ class Capacity:
 
     @property
     def usual_step(self) -> int:
-        return min(self.step_tokens, USUAL_STEP) if self.grows else self.step_tokens
+        return min(self.step_tokens, USUAL_STEP) if self.growth else self.step_tokens
+
+    def step_at(self, depth: int) -> int:
+        times = 1 + sum(depth < limit for limit in self.growth)
+        return min(self.step_tokens, times * self.usual_step)
 
     @property
     def longest_step(self) -> int:

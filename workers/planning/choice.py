@@ -21,6 +21,7 @@ class Choice:
     slots: int
     cpu_layers: int = 0  # the first ones, although there is a GPU
     long_step: int = 0
+    growth: tuple[int, ...] = ()  # as `Capacity` has it
     keeps_on_host: bool = True  # as `CardPlan` has it
     resident: int | None = None  # as `Plan` has it
 

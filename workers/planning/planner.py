@@ -13,6 +13,7 @@ from moeray.workers.machine.memory import available_bytes
 from moeray.workers.models.step import USUAL_STEP
 from moeray.workers.planning.cards import cuts
 from moeray.workers.planning.choice import Choice
+from moeray.workers.planning.growth import growth
 from moeray.workers.planning.paging import DiskLimit, filled
 from moeray.workers.planning.plan import CardPlan, Plan
 from moeray.workers.planning.refusals import refusal
@@ -43,6 +44,7 @@ def make_plan(
     cpu_layers: int | None = None,
     expert_workers: int | None = 1,
     attention_workers: int = 1,
+    cores: int = 1,
     available: int | None = None,
     resident_experts: int | None = None,
     disk_rate: Callable[[], float] | None = None,
@@ -135,6 +137,9 @@ def make_plan(
         choice = replace(choice, slots=_slots(sizes, choice))
     if choice.cpu_layers:
         steps = tuple(step for step in steps if step <= USUAL_STEP)
+    elif not gpu_bytes and steps[1:]:
+        choice = replace(choice, growth=growth(checkpoint, sizes.plan(choice), cores, steps[1:]))
+        steps = steps[: 1 + len(choice.growth)]
 
     def grown(choice: Choice, long_steps: Sequence[int]) -> Plan:
         if not given:

@@ -9,7 +9,6 @@ from moeray.kernels.gpu.limits import GRAPH_TOKENS
 from moeray.workers.checkpoints.checkpoint import Checkpoint
 from moeray.workers.experts.mailbox import RELAY_TOKENS, slot_tokens
 from moeray.workers.experts.slices import imbalance
-from moeray.workers.models.step import PAUSE_SECONDS
 from moeray.workers.planning.cards import kept_bytes
 from moeray.workers.planning.costs import AssumedCosts, Costs
 from moeray.workers.planning.demands import Demands
@@ -79,14 +78,9 @@ class Rates:
     def prefill(self, depth: int, tokens: int | None = None) -> Rate:
         """The longest steps, or a prompt of that many `tokens`, with `depth` tokens before them."""
         capacity = self._plan.capacity
-        count = min(capacity.longest_step, capacity.context, tokens or capacity.context)
-        seconds = self.step([(count, depth)])
-        # As the scheduler has it, a step grows only while its layers are brief, or mostly read.
-        brief = max(PAUSE_SECONDS * self._spec.main_layers, 2 * self._disk_seconds)
-        if capacity.grows and count > capacity.usual_step and sum(seconds.values()) > brief:
-            count = max(int(count * brief / sum(seconds.values())), capacity.usual_step)
-            seconds = self.step([(count, depth)])
-        return Rate({cause: each / count for cause, each in seconds.items()})
+        most = min(max(capacity.step_at(depth), capacity.long_step_tokens), capacity.context)
+        count = min(most, tokens or most)
+        return Rate({cause: each / count for cause, each in self.step([(count, depth)]).items()})
 
     def step(self, spans: Sequence[tuple[int, int]]) -> dict[str, float]:
         """Seconds by what is waited for. A span is its count of tokens, and its depth."""

@@ -59,7 +59,7 @@ class Sizes:
             kv_dtype=choice.kv_dtype,
             slots=choice.slots,
             long_step_tokens=choice.long_step,
-            grows=not cards,
+            growth=choice.growth,
         )
         plan = Plan(capacity, choice.quantize, cards, choice.gpu_layers, choice.attention_workers)
         own, page = self._beside_cards(plan) if cards else self._on_cpu(plan, choice.drafts)

@@ -9,7 +9,6 @@ from moeray.workers.engine.chunk_costs import USEFUL_PARTS, ChunkCosts
 from moeray.workers.engine.drafts.costs import FreeCosts
 from moeray.workers.engine.job import Job
 from moeray.workers.engine.scheduler import MOST_PAUSED, STREAMS_SHARE
-from moeray.workers.models.step import PAUSE_SECONDS
 from tests.workers.engine.drafts.drafters import Oracle
 from tests.workers.engine.fakes import Driver, FakeModel, expected, prompt_of, request_of
 from tests.workers.engine.test_snapshots import RecurrentModel
@@ -173,46 +172,8 @@ def test_chunks_do_not_shrink_to_where_their_fixed_cost_wastes_the_machine(fixed
     assert size == pytest.approx(USEFUL_PARTS * fixed / 0.012, abs=1)
 
 
-class Priced(FakeModel):
-    """Its steps may grow. A layer takes a fixed time, and more for each token."""
-
-    def __init__(self, fixed, token):
-        super().__init__(pages=400, context=20_000, layers=4)
-        self.capacity = replace(self.capacity, step_tokens=4096, grows=True)
-        self._fixed, self._token, self.longest_layer = fixed, token, 0
-
-    def advance(self, progress, layers):
-        seconds = self._fixed + self._token * sum(len(span.tokens) for span in progress.spans)
-        layers = min(layers, 4 - progress.layer)
-        self.now, self.longest_layer = self.now + layers * seconds, max(self.longest_layer, seconds)
-        progress.layer += layers
-        if progress.layer < 4:
-            return None
-        self.now -= 0.125
-        return self.forward(progress.spans)
-
-
-def chunks_of_a_prompt(model, beside_a_stream=False):
-    driver = Driver(model).run(request_of("first", prompt_of(1100, 1), 1))  # it has two sizes
-    if beside_a_stream:
-        driver.add(request_of("stream", [1], 5000))
-        driver.step()
-    model.steps.clear()
-    driver.add(request := request_of("a", prompt_of(9000), 1))
-    while not driver.events["a"]:
-        driver.step()
-    assert driver.tokens("a") == expected(request)
-    return [count for step in model.steps for _, count in step if count > 1]
-
-
-@pytest.mark.parametrize("beside_a_stream", [False, True])
-def test_chunks_grow_only_while_their_layers_are_brief(beside_a_stream):
-    assert chunks_of_a_prompt(Priced(0.02, 2e-5), beside_a_stream) == [1024, 4096, 3880]
-    sizes = chunks_of_a_prompt(model := Priced(0.02, 1.5e-4), beside_a_stream)
-    assert 2000 < max(sizes) < 4096 and model.longest_layer <= PAUSE_SECONDS
-    assert max(chunks_of_a_prompt(Priced(0.02, 1e-3), beside_a_stream)) <= 1024
-
-
-def test_they_grow_to_share_a_slow_disks_reading_unless_a_stream_waits():
-    assert max(chunks_of_a_prompt(Priced(2, 1e-4))) == 4096
-    assert max(chunks_of_a_prompt(Priced(2, 1e-4), beside_a_stream=True)) == 1024
+def test_chunks_grow_as_far_as_the_plan_allows():
+    model = FakeModel(pages=200, context=8192, step_tokens=3072)
+    model.capacity = replace(model.capacity, growth=(4096, 2048))
+    Driver(model).answer(request_of("a", prompt_of(7000), 1))
+    assert [count for [(_, count)] in model.steps] == [3072, 2048, 1024, 856]

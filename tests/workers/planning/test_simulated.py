@@ -49,13 +49,17 @@ def test_reaching_the_experts_takes_under_a_tenth(model):
     assert simulator.share_of("object refs", model.rates.prefill(0).seconds) < 0.1
 
 
-def test_a_cpus_steps_give_an_expert_96_tokens_if_there_is_room(v3):
+def test_a_cpus_steps_give_an_expert_96_tokens_if_they_fit_and_stay_brief(v3):
     def planned(**options):
-        return make_plan(checkpoint, kv_tokens=8192, **{"available": 512 * GB} | options)
+        return make_plan(
+            checkpoint, kv_tokens=8192, **{"available": 512 * GB, "cores": 96} | options
+        )
 
     checkpoint = open_checkpoint(v3)[0]
     roomy = planned(expert_workers=8)
     assert roomy.capacity.step_tokens == 96 * 256 // 8 and roomy.object_store_bytes <= 2 * GB
+    assert roomy.capacity.step_at(100_000) == planned(cores=16).capacity.step_tokens == 1024
+    assert planned(cores=16, resident_experts=32).capacity.step_tokens > 1024
     assert planned(expert_workers=8, attention_workers=2).capacity.step_tokens == 1024
     assert planned(expert_workers=8, available=roomy.total_bytes - 1).capacity.step_tokens == 2048
 
