@@ -21,6 +21,7 @@ def test_the_plain_path_also_without_a_gpu(device, tiny, few_programs, monkeypat
             model.parts[0].ops.rotate = lambda *_: None
 
     load_as_served_on(device, monkeypatch, edit)
+    monkeypatch.setattr("moeray.workers.gpu.model.WARM_UP_TOKENS", (17,))  # it rehearses these
     monkeypatch.setattr("moeray.cluster.planning.config.find_cards", lambda _: {})
     monkeypatch.setattr(paths, "script_at", lambda tokens, _: paths.Script.of(tokens, 16, 18))
     monkeypatch.setattr(paths, "ENGINE_PATHS", ())
