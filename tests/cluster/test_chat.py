@@ -111,5 +111,5 @@ def test_ctrl_c_stops_a_reply_but_not_the_conversation(scripted):
 
 
 def test_another_kind_of_server_is_explained(scripted, monkeypatch):
-    monkeypatch.setattr("moeray.cluster.api.openai.errors.error_body", lambda _: {"error": "no"})
+    monkeypatch.setattr("moeray.cluster.api.errors.ApiError.for_openai", lambda _: {"error": "no"})
     assert "does not speak" in one_message("chat", "hi", "--url", f"{scripted.url}/other")
