@@ -19,6 +19,7 @@ from moeray.workers.engine.messages import Request, Sampling
 from moeray.workers.engine.sampling import Sampler
 from moeray.workers.engine.stepper import Stepper
 from moeray.workers.models.step import Progress, Span
+from moeray.workers.planning.growth import CORE_OPERATIONS
 from moeray.workers.planning.rates import Rates, Speeds
 
 PROMPT_TOKENS, DEEP_TOKENS, SHORT_TOKENS = 20_000, 120_000, 40
@@ -107,7 +108,7 @@ def machine(
     path: Path, cores: int, nodes: int, bandwidth: float, **flags: object
 ) -> SimulatedModel:
     return SimulatedModel(
-        path, cores, nodes, Speeds(bandwidth, 0.2e12 * cores, 900e9, 150e12, 25e9), **flags
+        path, cores, nodes, Speeds(bandwidth, CORE_OPERATIONS * cores, 900e9, 150e12, 25e9), **flags
     )
 
 

@@ -267,6 +267,7 @@ def _planner(
     """For trying a model with several settings, placements and sizes of memory."""
 
     def plan(settings: Settings, placement: Placement, memory: int) -> Plan:
+        cores = min(len(member.cpus) for member in placement.of("attention"))
         return make_plan(
             checkpoint,
             gpu_bytes,
@@ -280,7 +281,7 @@ def _planner(
             cpu_layers=settings.cpu_layers,
             expert_workers=None if settings.hosted else len(placement.of("expert")),
             attention_workers=len(placement.of("attention")),
-            cores=min(len(member.cpus) for member in placement.of("attention")),
+            cores=1 if settings.hosted else cores,  # nothing is known of the hosts' speed
             available=memory,
             resident_experts=settings.resident_experts,
             disk_rate=lambda: GB * (settings.disk_bandwidth or 0) or rate(),

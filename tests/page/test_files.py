@@ -39,9 +39,7 @@ def test_all_data_needs_the_key(locked):
             )
 
 
-@pytest.mark.parametrize(
-    "route", ["/page/%2e%2e/cluster", "/page/%2e%2e/api/page.py", "/page/chat"]
-)
+@pytest.mark.parametrize("route", ["/page/%2e%2e/cluster", "/page/%2e%2e/cli.py", "/page/chat"])
 def test_nothing_else_is_open_below_them(locked, route):
     assert locked.http.get(route).status_code == 404
 

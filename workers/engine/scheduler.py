@@ -274,12 +274,13 @@ class Scheduler:
             if self._would_repeat(job, under_way + chunks):
                 continue
             most = self._step_tokens - streams
-            if alone := not (chunks or streams) and len(self._long_steps()) < MOST_LONG:
-                most = self._step_at(job.computed)
+            alone = not (chunks or streams) and len(self._long_steps()) < MOST_LONG
             if alone and self._is_long(job):
                 most = self._long_step_tokens  # also beside streams: its cost is mostly fixed
             elif beside_streams:
                 most = self.costs.beside_streams(job, most)
+            elif alone:
+                most = self._step_at(job.computed)
             count = min(job.remaining, most - tokens)
             if count <= 0 or (
                 chunks and (count < job.remaining or work + job.work_left > self._step_tokens)
@@ -298,7 +299,7 @@ class Scheduler:
 
     def _worth_waiting_for(self, job: Job, chunk: Chunk) -> bool:
         """A long step is not, if it would save less than an ordinary one."""
-        if chunk.tokens <= self._step_tokens:
+        if chunk.tokens <= self._step_at(chunk.start):
             return True
         shared = shared_pages(job.keys, chunk.job.keys) - job.full_pages
         return shared * PAGE_TOKENS >= self._step_tokens

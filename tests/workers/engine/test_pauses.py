@@ -172,8 +172,37 @@ def test_chunks_do_not_shrink_to_where_their_fixed_cost_wastes_the_machine(fixed
     assert size == pytest.approx(USEFUL_PARTS * fixed / 0.012, abs=1)
 
 
-def test_chunks_grow_as_far_as_the_plan_allows():
-    model = FakeModel(pages=200, context=8192, step_tokens=3072)
+@pytest.fixture(params=[FakeModel, RecurrentModel])
+def growing(request):
+    model = request.param(pages=200, context=8192, step_tokens=3072, layers=2)
     model.capacity = replace(model.capacity, growth=(4096, 2048))
-    Driver(model).answer(request_of("a", prompt_of(7000), 1))
-    assert [count for [(_, count)] in model.steps] == [3072, 2048, 1024, 856]
+    return Driver(model)
+
+
+def chunk_sizes(model):
+    return [count for step in model.steps for _, count in step if count > 1]
+
+
+def test_chunks_grow_as_far_as_the_plan_allows(growing):
+    request = request_of("a", prompt_of(7000), 1)
+    growing.answer(request)
+    assert growing.tokens("a") == expected(request)
+    assert chunk_sizes(growing.model) == [3072, 2048, 1024, 856]
+
+
+def test_chunks_do_not_grow_beside_a_stream(growing):
+    growing.add(request_of("stream", prompt_of(1, seed=1), 2000))
+    growing.step()
+    growing.answer(request_of("a", prompt_of(4000), 1))
+    assert max(chunk_sizes(growing.model)) <= 1024
+
+
+def test_a_short_prefix_of_a_grown_chunk_is_computed_once():
+    model = FakeModel(pages=200, context=8192, step_tokens=3072, layers=LAYERS)
+    model.capacity = replace(model.capacity, growth=(4096, 2048))
+    driver, prompt = Driver(model), prompt_of(3000)
+    driver.add(request_of("long", prompt, 1))
+    driver.step()
+    driver.add(request_of("short", [*prompt[:640], *prompt_of(10, seed=1)], 1))
+    driver.run()
+    assert model.computed == 3000 + 10
