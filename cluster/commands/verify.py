@@ -74,7 +74,7 @@ def verify(
         trained, traded = (checks.trial(each, threads, sample) for each in both)
         print("\n" + losses.report(trained, traded, sample))
     if failed:
-        raise UserError(
-            f"These differ from the plain path: {', '.join(failed)}. "
-            "Please report this table, with the model's name and the output of lscpu."
-        )
+        remedy = "Please report this table, with the model's name and the output of lscpu."
+        if settings.trades != Trades():
+            remedy = "A large trade amplifies rounding that much. Check again without it."
+        raise UserError(f"These differ from the plain path: {', '.join(failed)}. {remedy}")

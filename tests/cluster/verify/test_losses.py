@@ -31,3 +31,11 @@ def test_verify_checks_the_traded_model_and_reports_its_loss(models, monkeypatch
 
     assert divergence("--experts-per-token=4") == 0  # the model's own
     assert divergence("--experts-per-token=3", "--deferred-experts=1") > 0.001
+
+
+def test_a_trade_is_named_as_the_likely_cause_of_a_failed_check(models, monkeypatch):
+    monkeypatch.setattr(checks, "verify", lambda *_: [checks.Verdict("chunked", failure="differs")])
+    command = ["verify", str(models.folder("v3")), "--depth=1"]
+    assert "Please report" in str(CliRunner().invoke(app, command).exception)
+    traded = CliRunner().invoke(app, [*command, "--experts-per-token=2"])
+    assert "chunked. A large trade" in str(traded.exception)
