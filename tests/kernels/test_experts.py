@@ -79,6 +79,16 @@ def test_the_thread_count_changes_nothing(ops, rng):
     np.testing.assert_array_equal(one, five)
 
 
+@pytest.mark.parametrize("tokens", [1, 7, 300])
+@pytest.mark.parametrize("format", ["Q4_K", "Q6_K", "Q8_0", "FP8"])
+def test_rounding_a_token_once_for_all_its_experts_changes_nothing(ops, format, tokens, rng):
+    packed, _ = make_experts([[format] * 3] * 4 + [["Q5_0", format, format]] * 2, rng)
+    x, ids, shares = inputs(rng, 4 * tokens, 6, active=3)
+    ids[tokens:] = -1  # with so many idle tokens, each expert rounds its own
+    once = compute(ops.threads, packed, x[:tokens], ids[:tokens], shares[:tokens])
+    np.testing.assert_array_equal(once, compute(ops.threads, packed, x, ids, shares)[:tokens])
+
+
 def test_bad_requests_raise(ops, rng):
     packed, _ = make_experts([["Q8_0"] * 3] * 2, rng, inner=32)
     x, ids, shares = inputs(rng, 3, 2)

@@ -26,6 +26,10 @@ struct Product {
   // Overwrites `out`, which has room for kGroupTokens rows.
   void (*multiply)(const uint8_t* panel, int columns, const std::byte* group, int tokens,
                    PanelRow* out);
+  // A cheaper `prepare`, from what that made of the token in a group of one. It is null if there is
+  // none, and returns false if so many tokens take another form.
+  bool (*copy)(const std::byte* alone, int columns, int token, int tokens,
+               std::byte* group) = nullptr;
 };
 
 // Query rows that read the same keys and values, and their running softmax.

@@ -55,6 +55,17 @@ void quantize(const float* x, int columns, int token, int tokens, std::byte* gro
 }
 
 template <Arithmetic A>
+bool copy_quantized(const std::byte* alone, int columns, int token, int tokens, std::byte* group) {
+  const auto* from = reinterpret_cast<const I*>(alone);
+  auto* to = reinterpret_cast<Quantized<A>*>(group) + token;
+  for (size_t stretch = 0; stretch < stretches(columns); ++stretch, to += tokens) {
+    MOERAY_UNROLL
+    for (size_t i = 0; i < sizeof *to / sizeof(I); ++i) reinterpret_cast<I*>(to)[i] = *from++;
+  }
+  return true;
+}
+
+template <Arithmetic A>
 size_t quantized_bytes(int columns, int tokens) {
   return (stretches(columns) * tokens * sizeof(Quantized<A>) + 63) / 64 * 64;
 }

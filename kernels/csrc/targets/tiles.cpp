@@ -50,7 +50,8 @@ constexpr Product tile_product() {
     const auto bytes = [](int columns, int tokens) {
       return quantized_bytes<kFormats[Format].layout.arithmetic()>(columns, tokens + 16);
     };
-    return {bytes, quantize<L.arithmetic()>, multiply_bytes<Format>};
+    return {bytes, quantize<L.arithmetic()>, multiply_bytes<Format>,
+            copy_quantized<L.arithmetic()>};
   } else
 #endif
     return {rounded_bytes<remainders>, round_tokens<remainders>, multiply_pairs<Format>};
@@ -67,6 +68,12 @@ Product product_for(int tokens) {
 }
 
 template <int Format>
+bool copy(const std::byte* alone, int columns, int token, int tokens, std::byte* group) {
+  const auto own = product_for<Format>(tokens).copy;
+  return own && own(alone, columns, token, tokens, group);
+}
+
+template <int Format>
 constexpr Product product() {
   return {
       // Room for either form, since a smaller group may be given the same place.
@@ -80,6 +87,7 @@ constexpr Product product() {
       [](const uint8_t* panel, int columns, const std::byte* group, int tokens, PanelRow* out) {
         product_for<Format>(tokens).multiply(panel, columns, group, tokens, out);
       },
+      kFormats[Format].layout.kind == Kind::kInteger ? copy<Format> : nullptr,
   };
 }
 

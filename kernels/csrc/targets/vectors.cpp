@@ -44,7 +44,8 @@ template <int Format>
 constexpr Product product() {
   constexpr Layout L = kFormats[Format].layout;
   if constexpr (L.kind == Kind::kInteger) {
-    return {quantized_bytes<L.arithmetic()>, quantize<L.arithmetic()>, multiply_integers<Format>};
+    constexpr Arithmetic A = L.arithmetic();
+    return {quantized_bytes<A>, quantize<A>, multiply_integers<Format>, copy_quantized<A>};
   } else {
     return {float_bytes, copy_floats, multiply_floats<L>};
   }

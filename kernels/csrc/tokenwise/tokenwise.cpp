@@ -40,11 +40,21 @@ void weigh(const float* scores, std::span<const int32_t> ids, const Router& rout
   for (int id : ids) *weights++ = scores[id] * factor;
 }
 
-// The place of the first largest value, which is then struck out.
+// The place of the first largest value. std::max_element would wait on a load for each one.
+int best_of(const float* values, int count) {
+  int best = 0;
+  float largest = values[0];
+  for (int i = 1; i < count; ++i) {
+    if (values[i] > largest) [[unlikely]]
+      best = i, largest = values[i];
+  }
+  return best;
+}
+
 int take_best(float* values, int count) {
-  float* best = std::max_element(values, values + count);
-  *best = -INFINITY;
-  return best - values;
+  const int best = best_of(values, count);
+  values[best] = -INFINITY;
+  return best;
 }
 
 void strike_losing_groups(float* ranks, int experts, const Router& router) {

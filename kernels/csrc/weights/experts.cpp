@@ -23,30 +23,39 @@ struct Group {
   int count;
   // Filled in by its wave:
   int first_pair = 0, first_panel = 0;
-  bool borrows_input = false;                                      // from the group before
   size_t gate_input = 0, up_input = 0, down_input = 0, gated = 0;  // offsets into scratch
 };
 
-// Whether both round one and the same token alike.
-bool same_input(const Group& a, const Group& b) {
-  return a.count == 1 && b.count == 1 && *a.tokens == *b.tokens &&
-         a.expert->gate.format == b.expert->gate.format &&
-         a.expert->up.format == b.expert->up.format;
-}
+// The tokens, each prepared once for all its experts in one format, if that saves work.
+class SharedInputs {
+ public:
+  SharedInputs(Cpu& cpu, Rows<float> x, int format, size_t pairs) {
+    const Product& product = cpu.kernels.products[format];
+    if (pairs < 2 * size_t(x.count) || (x.count > 1 && !product.copy)) return;
+    format_ = format, bytes_ = product.group_bytes(x.dims, 1);
+    thread_local Scratch scratch;
+    data_ = scratch.take(x.count * bytes_);
+    cpu.threads.run_light(x.count, x.dims,
+                          [&](int t) { product.prepare(x[t], x.dims, 0, 1, data_ + t * bytes_); });
+  }
 
-// Where a panel's result will go, fetched while it is computed.
-void prefetch_row(const float* row) {
-  __builtin_prefetch(row, 1, 2);
-  __builtin_prefetch(row + 16, 1, 2);
-}
+  // The token as a group of one, or null.
+  const std::byte* find(const Matrix& m, int token) const {
+    return m.format == format_ ? data_ + token * bytes_ : nullptr;
+  }
+
+ private:
+  int format_ = -1;
+  size_t bytes_ = 0;
+  std::byte* data_ = nullptr;
+};
 
 class Wave {
  public:
-  Wave(Cpu& cpu, std::span<Group> groups, Activation activation)
-      : cpu_(cpu), groups_(groups), activation_(activation) {
+  Wave(Cpu& cpu, std::span<Group> groups, const SharedInputs& shared, Activation activation)
+      : cpu_(cpu), groups_(groups), shared_(shared), activation_(activation) {
     size_t bytes = 0;
     const auto reserve = [&](size_t more) { return std::exchange(bytes, bytes + more); };
-    const Group* before = nullptr;
     for (Group& g : groups) {
       const auto& [gate, up, down, biases] = *g.expert;
       const auto input = [&](const Matrix& m) {
@@ -54,13 +63,9 @@ class Wave {
       };
       g.first_pair = std::exchange(pairs_, pairs_ + g.count);
       g.first_panel = std::exchange(panels_, panels_ + gate.panels());
-      if ((g.borrows_input = before && same_input(*before, g))) {
-        g.gate_input = before->gate_input, g.up_input = before->up_input;
-      } else {
-        g.gate_input = input(gate);
-        g.up_input = up.format == gate.format ? g.gate_input : input(up);
-      }
-      before = &g;
+      own_inputs_ += in_place(gate, g) && in_place(up, g) ? 0 : g.count;
+      g.gate_input = input(gate);
+      g.up_input = up.format == gate.format ? g.gate_input : input(up);
       g.down_input = input(down);
       g.gated = reserve(sizeof(float) * g.count * gate.rows);
     }
@@ -70,8 +75,7 @@ class Wave {
 
   // With `apart`, no token is in two groups.
   void add(Rows<float> x, Rows<float> out, bool apart) {
-    const size_t rounded = pairs_ - std::ranges::count(groups_, true, &Group::borrows_input);
-    cpu_.threads.run_light(pairs_, x.dims * rounded / pairs_,
+    cpu_.threads.run_light(pairs_, size_t(x.dims) * own_inputs_ / pairs_,
                            [&](int pair) { prepare_input(x, pair); });
     cpu_.threads.run(panels_, [&](int panel) { gate_and_up(panel); });
     cpu_.threads.run_light(pairs_, groups_[0].expert->gate.rows,
@@ -100,17 +104,33 @@ class Wave {
 
   float* gated(const Group& g) const { return reinterpret_cast<float*>(scratch_ + g.gated); }
 
-  void multiply(const Matrix& m, int panel, const Group& g, size_t input, PanelRow* out) const {
-    product(m).multiply(m.panel(panel), m.columns, scratch_ + input, g.count, out);
+  // A group of one needs no input of its own.
+  const std::byte* in_place(const Matrix& m, const Group& g) const {
+    return g.count == 1 ? shared_.find(m, *g.tokens) : nullptr;
+  }
+
+  const std::byte* input(const Matrix& m, const Group& g, size_t offset) const {
+    const std::byte* shared = in_place(m, g);
+    return shared ? shared : scratch_ + offset;
+  }
+
+  void multiply(const Matrix& m, int panel, const Group& g, const std::byte* x,
+                PanelRow* out) const {
+    product(m).multiply(m.panel(panel), m.columns, x, g.count, out);
   }
 
   void prepare_input(Rows<float> x, int pair) const {
     const Group& g = holding(pair, &Group::first_pair);
-    if (g.borrows_input) return;
     const int t = pair - g.first_pair;
-    product(g.expert->gate).prepare(x[g.tokens[t]], x.dims, t, g.count, scratch_ + g.gate_input);
-    if (g.up_input == g.gate_input) return;
-    product(g.expert->up).prepare(x[g.tokens[t]], x.dims, t, g.count, scratch_ + g.up_input);
+    const auto prepare = [&](const Matrix& m, size_t offset) {
+      if (in_place(m, g)) return;
+      const std::byte* alone = shared_.find(m, g.tokens[t]);
+      const auto copy = product(m).copy;
+      if (alone && copy && copy(alone, x.dims, t, g.count, scratch_ + offset)) return;
+      product(m).prepare(x[g.tokens[t]], x.dims, t, g.count, scratch_ + offset);
+    };
+    prepare(g.expert->gate, g.gate_input);
+    if (g.up_input != g.gate_input) prepare(g.expert->up, g.up_input);
   }
 
   void gate_and_up(int index) const {
@@ -119,8 +139,8 @@ class Wave {
     float* out = gated(g) + panel * kPanelRows;
     for (int t = 0; t < g.count; ++t) prefetch_row(out + t * g.expert->gate.rows);
     alignas(64) PanelRow gate[kGroupTokens], up[kGroupTokens];
-    multiply(g.expert->gate, panel, g, g.gate_input, gate);
-    multiply(g.expert->up, panel, g, g.up_input, up);
+    multiply(g.expert->gate, panel, g, input(g.expert->gate, g, g.gate_input), gate);
+    multiply(g.expert->up, panel, g, input(g.expert->up, g, g.up_input), up);
     const Rows<float>& biases = g.expert->biases;
     for (int t = 0; biases.count && t < g.count; ++t) {
       for (int i = 0, row = panel * kPanelRows; i < kPanelRows; ++i, ++row)
@@ -144,15 +164,16 @@ class Wave {
       prefetch_row(targets[t]);
     }
     alignas(64) PanelRow rows[kGroupTokens];
-    multiply(g.expert->down, panel, g, g.down_input, rows);
+    multiply(g.expert->down, panel, g, scratch_ + g.down_input, rows);
     if (!g.results) return cpu_.kernels.accumulate(rows, g.weights, g.count, targets);
     for (int t = 0; t < g.count; ++t) std::copy_n(rows[t], kPanelRows, targets[t]);
   }
 
   Cpu& cpu_;
   std::span<Group> groups_;
+  const SharedInputs& shared_;
   Activation activation_;
-  int pairs_ = 0, panels_ = 0;
+  int pairs_ = 0, panels_ = 0, own_inputs_ = 0;
   std::byte* scratch_;
 };
 
@@ -280,19 +301,23 @@ size_t pairs_in(std::span<const Queue> queues) {
 void serve(Cpu& cpu, std::span<const Queue> queues, Activation activation, Rows<float> x,
            Rows<float> out, bool apart) {
   std::vector<Group> groups;
+  size_t all_pairs = 0;
   for (const auto& [expert, results, tokens, weights] : queues) {
     if (tokens.empty() || !expert || !expert->gate.rows) continue;
     const int count = tokens.size(), size = group_size(count);
+    all_pairs += count;
     for (int first = 0; first < count; first += size) {
       float* own = results ? results + size_t(first) * x.dims : nullptr;
       groups.push_back(
           {expert, &tokens[first], &weights[first], own, std::min(size, count - first)});
     }
   }
+  if (groups.empty()) return;
+  const SharedInputs shared(cpu, x, groups[0].expert->gate.format, all_pairs);
   const int wave_pairs = std::max(kWavePairs, kThreadPairs * cpu.threads.size());
   for (auto first = groups.begin(), end = first; first != groups.end(); first = end) {
     for (int pairs = 0; end != groups.end() && pairs < wave_pairs; ++end) pairs += end->count;
-    Wave(cpu, {first, end}, activation).add(x, out, apart);
+    Wave(cpu, {first, end}, shared, activation).add(x, out, apart);
   }
 }
 

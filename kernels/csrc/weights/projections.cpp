@@ -101,6 +101,7 @@ void project(Cpu& cpu, Rows<float> x, std::span<const Projection> projections) {
     const Projection* p = projections.data();
     for (; panel >= p->matrix.panels(); ++p) panel -= p->matrix.panels();
     const int format = p->matrix.format, row = panel * kPanelRows;
+    for (int t = 0; t < tokens_in(group); ++t) prefetch_row(p->out[group * size + t] + row);
     alignas(64) PanelRow rows[kGroupTokens];
     cpu.kernels.products[format].multiply(p->matrix.panel(panel), x.dims,
                                           prepared + group * group_bytes + offsets[format],
