@@ -30,7 +30,7 @@ NEEDED = {
     "avx_vnni": ["{vex} vpdpbusd"],
     "avx512": ["vpdpbusd %zmm"],
     "avx512_bf16": ["vdpbf16ps"],
-    "amx": ["ldtilecfg", "tdpbf16ps", "tdpbsud"],
+    "amx": ["ldtilecfg", "tdpbf16ps", "tdpbsud", "tdpbssd"],
 }
 
 

@@ -22,7 +22,8 @@ def has_tiles(ops):
 
 def limit(ops, format):
     """Exact inputs are multiplied exactly, except where tiles round weights to bfloat16."""
-    exact = format in ("Q2_K", "Q4_K", "Q5_K", "BF16", "F16", "F32")
+    layout = FORMATS[format]
+    exact = layout.subs in ("bytes", "nibbles", "indexed") or format in ("BF16", "F16", "F32")
     rounds = not exact if "amx" in ops.threads.isa else has_tiles(ops) and format == "FP8"
     return 4e-3 if rounds else 1e-5
 
@@ -36,12 +37,31 @@ def test_packing_loses_nothing(format, rng):
 @every_format
 def test_products_match_the_dequantized_weights(ops, format, rng):
     block = FORMATS[format].block
-    for tokens in (1, 2, 3, 4, 5, 6, 7, 9, 11, 13, 16, 22, 35, 83, 101):
+    for tokens in (1, 2, 3, 4, 5, 6, 7, 9, 11, 13, 16, 17, 22, 35, 83, 101):
         rows, columns = rng.integers(8, 80), block * rng.integers(1, 800 // block + 1)
         matrix, values = weights(format, rows, columns, rng)
         x = exact_inputs(rng, tokens, columns)
         got = project(ops, x, matrix)
         assert error(got, x @ values.T) < limit(ops, format), (tokens, rows, columns)
+
+
+@pytest.mark.parametrize("format", ["Q2_K", "Q4_K", "Q5_K"])
+def test_minimums_count_in_a_wide_matrix(ops, format, rng):
+    """Tiles take the minimums of 2,048 columns at a time, or of 1,024."""
+    matrix, values = weights(format, 32, 19 * 256, rng)
+    x = exact_inputs(rng, 40, 19 * 256)
+    assert error(project(ops, x, matrix), x @ values.T) < 1e-5
+
+
+@pytest.mark.parametrize("format", ["Q8_0", "Q4_1", "Q4_K", "Q6_K"])
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_a_scale_with_all_its_bits_set_spoils_its_row(ops, format, tokens, rng):
+    layout = FORMATS[format]
+    for at in (layout.d_at, layout.block_bytes - 64):  # the same place, unless it has minimums
+        matrix, _ = weights(format, 32, 256, rng)
+        matrix.panels[0, at + 6 : at + 8] = 0xFF
+        out = project(ops, exact_inputs(rng, tokens, 256), matrix)
+        assert (np.isfinite(out) == (np.arange(32) != 3)).all()
 
 
 @every_format

@@ -4,7 +4,6 @@
 #include <climits>
 
 #include "attention/splits.h"
-#include "core/numbers.h"
 #include "weights/projections.h"
 
 namespace moeray {
@@ -196,7 +195,7 @@ class LatentAttention {
     float* latent = row.take<float>(rank_);
     for (int t = 0; t < kPageTokens; ++t) {
       const uint16_t* source = cached.keys + std::min(t, count - 1) * cached.stride;
-      std::transform(source, source + rank_, latent, from_bf16);
+      cpu_.kernels.widen_row(source, rank_, latent);
       product.prepare(latent, rank_, t, kPageTokens, prepared);
       std::copy_n(source + rank_, rope_, out[t] + nope_);
     }
@@ -205,8 +204,7 @@ class LatentAttention {
     for (int i = 0; i < panels; ++i) {
       product.multiply(up_.expand.panel(head * panels + i), rank_, prepared, kPageTokens, rows);
       const int column = i * kPanelRows + (i * kPanelRows < nope_ ? 0 : rope_);
-      for (int t = 0; t < count; ++t)
-        std::transform(rows[t], rows[t] + kPanelRows, out[t] + column, to_bf16);
+      cpu_.kernels.narrow_rows(rows, count, out.data + column, out.stride);
     }
   }
 

@@ -148,6 +148,9 @@ struct Kernels {
   // To bfloat16. It prefetches as many groups at `upcoming`.
   void (*widen_groups)(const ByteGroup* groups, int count, const ByteGroup* upcoming,
                        uint16_t* out);
+  // From bfloat16, and to it.
+  void (*widen_row)(const uint16_t* row, int dims, float* out);
+  void (*narrow_rows)(const PanelRow* rows, int tokens, uint16_t* out, ptrdiff_t stride);
   // out[t] = activation(gate[t], up[t]), 32 values each
   void (*gate)(const PanelRow* gate, const PanelRow* up, int tokens, Activation activation,
                float* out, ptrdiff_t stride);

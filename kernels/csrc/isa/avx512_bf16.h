@@ -13,13 +13,14 @@ inline void configure_tiles() {}
 
 template <int Vectors>
 MOERAY_INLINE void pair_product(const uint16_t* a, ptrdiff_t stride, const U (*b)[Vectors],
-                                int depth, F (*c)[Vectors], int rows, bool add) {
+                                int depth, F (*c)[Vectors], int rows, bool add, auto meanwhile) {
   for (int first = 0; first < rows; first += 8, a += 8 * stride, c += 8) {
     F sums[8][Vectors];
     MOERAY_UNROLL
     for (int i = 0; i < 8 * Vectors; ++i)
       sums[i / Vectors][i % Vectors] = add ? c[i / Vectors][i % Vectors] : F{};
     for (int k = 0; k < depth / 2; ++k) {
+      if (k % 64 == 0) meanwhile();
       MOERAY_UNROLL
       for (int i = 0; i < 8 * Vectors; ++i) {
         const I two = splat(load<int32_t>(a + i / Vectors * stride + 2 * k));

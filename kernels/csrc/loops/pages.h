@@ -58,3 +58,18 @@ inline void widen_groups(const ByteGroup* groups, int count, const ByteGroup* up
     }
   }
 }
+
+inline void widen_row(const uint16_t* row, int dims, float* out) {
+  for (int i = 0; i < dims; i += kLanes) store(out + i, U(widen<uint16_t>(row + i)) << 16);
+}
+
+inline void narrow_rows(const PanelRow* rows, int tokens, uint16_t* out, ptrdiff_t stride) {
+  for (int t = 0; t < tokens; ++t, out += stride) {
+    MOERAY_UNROLL
+    for (int i = 0; i < kPanelRows; i += kLanes) {
+      const F values = load<F>(rows[t] + i);
+      const U bits = U(values), even = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+      store(out + i, __builtin_convertvector(values == values ? even : 0x7fc0, Halves));
+    }
+  }
+}

@@ -12,7 +12,7 @@ inline void start_pair_attention(const Queries& q, const float* const* queries, 
       for (int i = 0; i < q.key_dims / 2; ++i) {
         for (int v = 0; v < Vectors; ++v) {
           const F even = floats[2 * i][v], odd = floats[2 * i + 1][v];
-          lines[i][v] = F(pair(leading(even), leading(odd)));
+          lines[i][v] = F(leading_pair(even, odd));
           lines[q.key_dims / 2 + i][v] = F(pair(even - leading(even), odd - leading(odd)));
         }
       }
@@ -47,7 +47,8 @@ inline void transpose_values(const Keys& page, int dims, uint16_t* out, PageLook
 [[gnu::flatten]] inline void attend_pairs(const Queries& q, const Keys& page) {
   auto* values = reinterpret_cast<uint16_t*>(q.state);
   if (page.first_position == 0) prefetch_heads(q, page);
-  PageLookahead ahead(page.upcoming, kPageTokens / 32 * q.value_dims);
+  const int vectors = q.rows <= kLanes ? 1 : (q.rows + 31) / 32 * 2;
+  PageLookahead ahead(page.upcoming, kPageTokens / 32 * q.value_dims + vectors * q.key_dims);
   transpose_values(page, q.value_dims, values, ahead);
   configure_tiles();
   with_bands(q, [&]<int Vectors>() {
@@ -58,9 +59,10 @@ inline void transpose_values(const Keys& page, int dims, uint16_t* out, PageLook
       if (count <= 0) continue;
       F scores[kPageTokens][Vectors], keep[Vectors];
       const auto* queries = reinterpret_cast<const U(*)[Vectors]>(band.queries());
-      pair_product<Vectors>(page.keys, page.stride, queries, q.key_dims, scores, count, false);
-      pair_product<Vectors>(page.keys, page.stride, queries + q.key_dims / 2, q.key_dims, scores,
-                            count, true);
+      for (int v = 0; v < Vectors; ++v) {
+        two_part_product(page.keys, page.stride, queries, q.key_dims, scores, count, v,
+                         [&] { ahead.pull(32); });
+      }
       hide_unseen(q, page, first, scores, count);
       soften(band, scores, page.first_position, count, keep,
              [&](int key, int v, F weight) { scores[key][v] = weight; });
@@ -70,11 +72,12 @@ inline void transpose_values(const Keys& page, int dims, uint16_t* out, PageLook
       for (int v = 0; v < Vectors; ++v) {
         const auto weight = [&](int key) { return key < count ? scores[key][v] : F{}; };
         for (int key = 0; key < depth; key += 2)
-          weights[key / 2][v] = pair(weight(key), weight(key + 1));
+          weights[key / 2][v] = quick_pair(weight(key), weight(key + 1));
         if (!lane_sum(keep[v] != 1.f)) continue;
         for (int i = 0; i < q.value_dims; ++i) outputs[i][v] *= keep[v];
       }
-      pair_product<Vectors>(values, kPageTokens, weights, depth, outputs, q.value_dims, true);
+      pair_product<Vectors>(values, kPageTokens, weights, depth, outputs, q.value_dims, true,
+                            [] {});
     }
   });
 }

@@ -42,6 +42,9 @@ void round_tokens(const float* x, int columns, int token, int tokens, std::byte*
   }
 }
 
+// A file's NaN might not survive quick_pair. An infinity does, and spoils the result as well.
+MOERAY_INLINE F without_nan(F scale) { return larger(scale, splat(-__builtin_inff())); }
+
 template <int Format>
 MOERAY_INLINE void stage_integer_chunk(const uint8_t* stretch, unsigned chunk, int strip,
                                        PairStretch& out) {
@@ -52,19 +55,18 @@ MOERAY_INLINE void stage_integer_chunk(const uint8_t* stretch, unsigned chunk, i
   for (int quad = 0; quad < 8; ++quad) {
     if (4 * quad % L.group == 0) {
       const unsigned group = (32 * chunk + 4 * quad) / L.group;
-      scale = w.d(group * L.group / w.A.span, strip);
-      if (w.A.has_subs()) scale *= to_float(w.sub_scale(group, strip));
-      offset = L.has_min ? -w.minimum(group, strip) : scale * float(-L.zero);
+      scale = without_nan(w.d(group * L.group / w.A.span, strip));
+      offset = L.has_min ? without_nan(-w.minimum(group, strip)) : scale * float(-L.zero);
     }
-    const U bytes = U(w.values(chunk, quad, strip));
+    const I bytes = w.values(chunk, quad, strip);
     const auto column = [&](int c) {
-      const I value = I(bytes >> 8 * c & 255);
+      const I value = byte_of(bytes, c);
       // With such a scale the offset would be rounded, and a weight of zero would not stay so.
       if (L.d_kind == Kind::kF32) return to_float(value - L.zero) * scale;
       return fma(to_float(value), scale, offset);
     };
-    out[16 * chunk + 2 * quad][strip] = pair(column(0), column(1));
-    out[16 * chunk + 2 * quad + 1][strip] = pair(column(2), column(3));
+    out[16 * chunk + 2 * quad][strip] = quick_pair(column(0), column(1));
+    out[16 * chunk + 2 * quad + 1][strip] = quick_pair(column(2), column(3));
   }
 }
 
@@ -78,10 +80,10 @@ MOERAY_INLINE void stage_float_chunk(const uint8_t* stretch, unsigned chunk, int
     const F even = float_column<L.kind>(quad, 2 * i, strip),
             odd = float_column<L.kind>(quad, 2 * i + 1, strip);
     if constexpr (L.kind == Kind::kFP8) {
-      const F scale = load<F>(block + L.d_at() + 64 * strip) * kFp8Factor;
-      out[0][16 * chunk + i][strip] = pair(even * scale, odd * scale);
+      const F scale = without_nan(load<F>(block + L.d_at() + 64 * strip) * kFp8Factor);
+      out[0][16 * chunk + i][strip] = quick_pair(even * scale, odd * scale);
     } else {
-      out[0][16 * chunk + i][strip] = pair(leading(even), leading(odd));
+      out[0][16 * chunk + i][strip] = leading_pair(even, odd);
       out[1][16 * chunk + i][strip] = pair(even - leading(even), odd - leading(odd));
     }
   }
@@ -93,34 +95,38 @@ template <int Format>
   constexpr Layout L = kFormats[Format].layout;
   constexpr int bytes = L.panel_bytes(kStretch);
   const auto* x = reinterpret_cast<const Rounded<keeps_remainders(L)>*>(group);
-  Lookahead ahead(bytes, 8 * kStrips);
+  constexpr bool stages = L.kind != Kind::kBF16;
+  Lookahead ahead(bytes, 8 * (stages * kStrips + (tokens + 31) / 32));
   configure_tiles();
   for (int first = 0; first < columns; first += kStretch, panel += bytes, x += tokens) {
     const unsigned chunks = smaller(columns - first, kStretch) / 32;
     ahead.aim(panel, bytes);
     PairStretch staged[L.kind == Kind::kF16 ? 2 : 1];
-    for (unsigned chunk = 0; chunk < chunks; ++chunk) {
+    for (unsigned chunk = 0; stages && chunk < chunks; ++chunk) {
+      MOERAY_UNROLL
       for (int strip = 0; strip < kStrips; ++strip) {
         ahead.pull();
         if constexpr (L.kind == Kind::kInteger) {
           stage_integer_chunk<Format>(panel, chunk, strip, staged[0]);
-        } else if constexpr (L.kind != Kind::kBF16) {
+        } else if constexpr (stages) {
           stage_float_chunk<L>(panel, chunk, strip, staged);
         }
       }
     }
 
-    const auto multiply = [&](const uint16_t* values, const void* weights, bool add) {
+    const auto multiply = [&](const uint16_t* values, const void* weights, bool add,
+                              auto meanwhile) {
       pair_product<kStrips>(values, sizeof *x / 2, static_cast<const U(*)[kStrips]>(weights),
-                            32 * chunks, reinterpret_cast<F(*)[kStrips]>(out), tokens, add);
+                            32 * chunks, reinterpret_cast<F(*)[kStrips]>(out), tokens, add,
+                            meanwhile);
     };
-    const void* weights = L.kind == Kind::kBF16 ? static_cast<const void*>(panel) : staged;
-    multiply(x->values[0], weights, first > 0);
-    if constexpr (L.kind == Kind::kF16) multiply(x->values[0], staged[1], true);
+    const void* weights = stages ? static_cast<const void*>(staged) : panel;
+    multiply(x->values[0], weights, first > 0, [&] { ahead.pull(); });
+    if constexpr (L.kind == Kind::kF16) multiply(x->values[0], staged[1], true, [] {});
     if constexpr (keeps_remainders(L)) {
       bool inexact = false;  // cached latents never are
       for (int t = 0; t < tokens; ++t) inexact |= x[t].inexact;
-      if (inexact) multiply(x->values[1], weights, true);
+      if (inexact) multiply(x->values[1], weights, true, [] {});
     }
   }
 }

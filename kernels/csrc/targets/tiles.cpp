@@ -46,12 +46,8 @@ constexpr Product tile_product() {
   constexpr bool remainders = keeps_remainders(L);
 #ifdef MOERAY_AMX
   if constexpr (fits_byte_tiles(L)) {
-    // Tiles read past the last token.
-    const auto bytes = [](int columns, int tokens) {
-      return quantized_bytes<kFormats[Format].layout.arithmetic()>(columns, tokens + 16);
-    };
-    return {bytes, quantize<L.arithmetic()>, multiply_bytes<Format>,
-            copy_quantized<L.arithmetic()>};
+    using Tokens = ByteTokens<L.arithmetic()>;
+    return {Tokens::bytes, Tokens::prepare, multiply_bytes<Format>, Tokens::copy};
   } else
 #endif
     return {rounded_bytes<remainders>, round_tokens<remainders>, multiply_pairs<Format>};
@@ -106,6 +102,8 @@ constexpr Kernels table(std::integer_sequence<int, Format...>) {
       .scoring = kScoring,
       .recurrent = kRecurrent,
       .widen_groups = widen_groups,
+      .widen_row = widen_row,
+      .narrow_rows = narrow_rows,
       .gate = gate_rows,
       .accumulate = accumulate_rows,
       .read_memory = read_memory,

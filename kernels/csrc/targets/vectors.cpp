@@ -66,6 +66,8 @@ constexpr Kernels table(std::integer_sequence<int, Format...>) {
       .scoring = kScoring,
       .recurrent = kRecurrent,
       .widen_groups = widen_groups,
+      .widen_row = widen_row,
+      .narrow_rows = narrow_rows,
       .gate = gate_rows,
       .accumulate = accumulate_rows,
       .read_memory = read_memory,

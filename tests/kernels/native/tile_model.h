@@ -30,6 +30,7 @@ struct Tile {
   }
 };
 
+inline thread_local Config present;
 inline thread_local Tile tiles[8];
 
 inline void expect(bool holds, const char* rule) {
@@ -39,8 +40,8 @@ inline void expect(bool holds, const char* rule) {
 }
 
 inline void configure(const void* memory) {
-  Config config;
-  std::memcpy(&config, memory, sizeof config);
+  std::memcpy(&present, memory, sizeof present);
+  const Config& config = present;
   expect(config.palette == 1 && config.start_row == 0, "palette 1 and start row 0");
   for (uint8_t byte : config.reserved) expect(byte == 0, "reserved bytes are zero");
   for (int i = 0; i < 16; ++i) {
@@ -50,6 +51,8 @@ inline void configure(const void* memory) {
     if (i < 8) tiles[i] = {rows, row_bytes, {}};
   }
 }
+
+inline void report(void* memory) { std::memcpy(memory, &present, sizeof present); }
 
 inline Tile& tile(int index) {
   expect(index >= 0 && index < 8 && tiles[index].rows, "a tile is configured on its thread");
@@ -92,8 +95,9 @@ template <class Sum, class A, class B, class Term>
   }
 }
 
-inline void signed_by_unsigned(int sums, int left, int right) {
-  product<uint32_t, int8_t, uint8_t>(sums, left, right, [](int a, int b) { return a * b; });
+template <class Byte>
+void signed_by(int sums, int left, int right) {
+  product<uint32_t, int8_t, Byte>(sums, left, right, [](int a, int b) { return a * b; });
 }
 
 inline void bf16_by_bf16(int sums, int left, int right) {
@@ -108,12 +112,17 @@ inline void bf16_by_bf16(int sums, int left, int right) {
 
 #undef _tile_zero
 #undef _tile_loadd
+#undef _tile_stream_loadd
 #undef _tile_stored
 #undef _tile_dpbsud
+#undef _tile_dpbssd
 #undef _tile_dpbf16ps
 #define _tile_loadconfig tile_model::configure
+#define _tile_storeconfig tile_model::report
 #define _tile_zero tile_model::zero
 #define _tile_loadd tile_model::load
+#define _tile_stream_loadd tile_model::load
 #define _tile_stored tile_model::store
-#define _tile_dpbsud tile_model::signed_by_unsigned
+#define _tile_dpbsud tile_model::signed_by<uint8_t>
+#define _tile_dpbssd tile_model::signed_by<int8_t>
 #define _tile_dpbf16ps tile_model::bf16_by_bf16
