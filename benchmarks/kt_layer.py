@@ -1,11 +1,12 @@
 """Eight of DeepSeek-V3's experts on our kernels and on KTransformers', from the same Q4_K bytes.
 
-Needs `pip install --no-deps kt-kernel`. The engines take turns, and the machine should be idle.
+Its AMX backends round those weights again, to a type of their own. So each engine's error is given
+too, against float32. Needs `pip install --no-deps kt-kernel`. The engines take turns, and the
+machine should be idle.
 """
 
 import argparse
 import os
-import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -23,8 +24,9 @@ from moeray.kernels.cpu import ThreadPool
 from moeray.kernels.matrix import pack
 
 WIDTH, INNER, EXPERTS = 7168, 2048, 8
-TOKENS = 1, 16, 128  # each goes to every expert
+TOKENS = 1, 16, 32, 128  # each goes to every expert
 TYPE = gguf.GGMLQuantizationType.Q4_K
+BACKENDS = {"LLAMAFILE": "MOE", "AMXINT8": "AMXInt8_MOE", "AMXINT4": "AMXInt4_MOE"}
 
 Layer = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]  # of hidden, ids and weights
 
@@ -48,17 +50,18 @@ def ours(threads: ThreadPool, gate: np.ndarray, up: np.ndarray, down: np.ndarray
     return run
 
 
-def theirs(threads: int, gate: np.ndarray, up: np.ndarray, down: np.ndarray) -> Layer:
+def theirs(backend: str, threads: int, *matrices: np.ndarray) -> Layer:
+    """The matrices are Q4_K for the llamafile backend, and BF16 for the others."""
     queue = kt_kernel_ext.CPUInfer(threads)
     config = kt_kernel_ext.moe.MOEConfig(EXPERTS, EXPERTS, WIDTH, INNER)
     config.pool = queue.backend_
     config.m_block, config.group_min_len = 32, 10  # as its own loader sets them
     config.max_len = config.group_max_len = max(TOKENS)
-    config.gate_proj, config.up_proj, config.down_proj = (m.ctypes.data for m in (gate, up, down))
+    config.gate_proj, config.up_proj, config.down_proj = (m.ctypes.data for m in matrices)
     config.gate_type = config.up_type = config.down_type = TYPE.value
     config.hidden_type = gguf.GGMLQuantizationType.BF16.value
-    moe = kt_kernel_ext.moe.MOE(config)
-    queue.submit(moe.load_weights_task())
+    moe, places = getattr(kt_kernel_ext.moe, BACKENDS[backend])(config), np.arange(EXPERTS)
+    queue.submit(moe.load_weights_task(places.ctypes.data))
     queue.sync()
 
     def run(hidden: np.ndarray, ids: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -69,6 +72,20 @@ def theirs(threads: int, gate: np.ndarray, up: np.ndarray, down: np.ndarray) -> 
         return out
 
     return run
+
+
+def exact(hidden: np.ndarray, *stored: np.ndarray) -> np.ndarray:
+    x = hidden.astype(np.float32)
+    out = np.zeros_like(x)
+    for expert in zip(*stored, strict=True):
+        gate, up, down = (gguf.dequantize(matrix, TYPE) for matrix in expert)
+        gates = x @ gate.T
+        out += (gates / (1 + np.exp(-gates)) * (x @ up.T)) @ down.T
+    return out
+
+
+def as_bf16(experts: np.ndarray) -> np.ndarray:
+    return np.stack([gguf.dequantize(each, TYPE).astype(ml_dtypes.bfloat16) for each in experts])
 
 
 def seconds(layer: Layer, *inputs: np.ndarray) -> float:
@@ -84,19 +101,23 @@ def main() -> None:
     random = np.random.default_rng(0)
     shapes = (INNER, WIDTH), (INNER, WIDTH), (WIDTH, INNER)
     stored = [random_tensor("", (EXPERTS, *shape), TYPE, random) for shape in shapes]
-    layers = ours(threads, *stored), theirs(len(threads.cpus), *stored)
-    print(f"moeray {threads.isa}; kt-kernel {__version__} {__cpu_variant__}\n")
-    print("| Tokens per expert | moeray, ms | kt-kernel, ms | Ratio |\n|---|---|---|---|")
+    cores = len(threads.cpus)
+    layers = {"moeray": ours(threads, *stored), "LLAMAFILE": theirs("LLAMAFILE", cores, *stored)}
+    if __cpu_variant__ == "amx":
+        floats = [as_bf16(experts) for experts in stored]
+        layers |= {name: theirs(name, cores, *floats) for name in ("AMXINT8", "AMXINT4")}
+    print(f"moeray {threads.isa}; kt-kernel {__version__} {__cpu_variant__}: ms, and the error\n")
+    print(f"| Tokens per expert | {' | '.join(layers)} |\n|---{'|---' * len(layers)}|")
     for tokens in TOKENS:
         hidden = random.standard_normal((tokens, WIDTH)).astype(ml_dtypes.bfloat16)
         ids = np.tile(np.arange(EXPERTS, dtype=np.int64), (tokens, 1))
-        inputs = hidden, ids, np.ones(ids.shape, np.float32)
-        a, b = (layer(*inputs).astype(np.float32) for layer in layers)
-        if not np.linalg.norm(a - b) < 0.03 * np.linalg.norm(a):
-            sys.exit(f"The engines disagree at {tokens} tokens.")
-        times = in_turns({layer: partial(seconds, layer, *inputs) for layer in layers}, 7)
-        a, b = (1e3 * min(each) for each in times.values())
-        print(f"| {tokens} | {a:.1f} | {b:.1f} | {b / a:.2f} |", flush=True)
+        inputs, right = (hidden, ids, np.ones(ids.shape, np.float32)), exact(hidden, *stored)
+        times = in_turns({layer: partial(seconds, layer, *inputs) for layer in layers.values()}, 7)
+        cells = []
+        for layer, each in times.items():
+            error = np.linalg.norm(layer(*inputs) - right) / np.linalg.norm(right)
+            cells.append(f"{1e3 * min(each):.1f} ({error:.1%})")
+        print(f"| {tokens} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":
