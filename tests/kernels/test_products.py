@@ -60,8 +60,8 @@ def test_a_scale_with_all_its_bits_set_spoils_its_row(ops, format, tokens, rng):
     for at in (layout.d_at, layout.block_bytes - 64):  # the same place, unless it has minimums
         matrix, _ = weights(format, 32, 256, rng)
         matrix.panels[0, at + 6 : at + 8] = 0xFF
-        out = project(ops, exact_inputs(rng, tokens, 256), matrix)
-        assert (np.isfinite(out) == (np.arange(32) != 3)).all()
+        out = project(ops, np.ones((tokens, 256), np.float32), matrix)
+        assert (np.isnan(out) == (np.arange(32) == 3)).all()
 
 
 @every_format

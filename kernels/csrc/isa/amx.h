@@ -6,7 +6,7 @@
 
 #define MOERAY_AMX
 
-// Whether a sub-scale times a value is a 16-bit integer, so that 8-bit tiles can be exact.
+// A value times a sub-scale is a 16-bit integer, so 8-bit tiles can be exact.
 constexpr bool fits_byte_tiles(const Layout& l) { return l.arithmetic().has_subs(); }
 
 // The fewest tokens for which a format's product leaves the plain vector loops.
@@ -83,8 +83,8 @@ MOERAY_INLINE void pair_product(const uint16_t* a, ptrdiff_t stride, const U (*b
   publish(c);
 }
 
-// Sets vector `v` of all 64 rows of c, as pair_product would for the first `rows`. But `b` is the
-// sum of two parts, which lie one after the other.
+// Sets vector `v` of c's first `rows`, up to 64, as pair_product would. But `b` is the sum of two
+// parts, which lie one after the other. The rest of the 64 rows get garbage.
 template <int Vectors>
 MOERAY_INLINE void two_part_product(const uint16_t* a, ptrdiff_t stride, const U (*b)[Vectors],
                                     int depth, F (*c)[Vectors], int rows, int v, auto meanwhile) {

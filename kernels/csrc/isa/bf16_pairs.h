@@ -36,7 +36,7 @@ MOERAY_INLINE U pair(F even, F odd) {
 // The nearest bfloat16. Some NaNs become zero.
 MOERAY_INLINE F nearest(F x) { return leading(F(U(x) + 0x8000)); }
 
-// pair(), in half the time, for values whose NaNs are the processor's own.
+// pair(), in half the time, for values whose NaNs have no payload.
 MOERAY_INLINE U quick_pair(F even, F odd) {
   return leading_pair(F(U(even) + 0x8000), F(U(odd) + 0x8000));
 }

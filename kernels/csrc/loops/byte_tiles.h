@@ -122,6 +122,7 @@ template <int Format>
                                      int tokens, PanelRow* out) {
   constexpr Layout L = kFormats[Format].layout;
   constexpr Arithmetic A = L.arithmetic();
+  static_assert(L.block == kStretch);
   constexpr int bytes = L.block_bytes();
   const auto* x = reinterpret_cast<const Quantized<A>*>(group);
   __builtin_memset(out, 0, tokens * sizeof(PanelRow));

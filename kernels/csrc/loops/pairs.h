@@ -42,21 +42,22 @@ void round_tokens(const float* x, int columns, int token, int tokens, std::byte*
   }
 }
 
-// A file's NaN might not survive quick_pair. An infinity does, and spoils the result as well.
-MOERAY_INLINE F without_nan(F scale) { return larger(scale, splat(-__builtin_inff())); }
+// A file's NaN might not survive quick_pair, but this one does.
+MOERAY_INLINE F with_plain_nan(F x) { return x == x ? x : splat(__builtin_nanf("")); }
 
 template <int Format>
 MOERAY_INLINE void stage_integer_chunk(const uint8_t* stretch, unsigned chunk, int strip,
                                        PairStretch& out) {
   constexpr Layout L = kFormats[Format].layout;
+  static_assert(!L.arithmetic().has_subs());
   const Packed<Format> w{stretch};
   F scale = {}, offset = {};
   MOERAY_UNROLL
   for (int quad = 0; quad < 8; ++quad) {
     if (4 * quad % L.group == 0) {
       const unsigned group = (32 * chunk + 4 * quad) / L.group;
-      scale = without_nan(w.d(group * L.group / w.A.span, strip));
-      offset = L.has_min ? without_nan(-w.minimum(group, strip)) : scale * float(-L.zero);
+      scale = with_plain_nan(w.d(group * L.group / w.A.span, strip));
+      offset = L.has_min ? with_plain_nan(-w.minimum(group, strip)) : scale * float(-L.zero);
     }
     const I bytes = w.values(chunk, quad, strip);
     const auto column = [&](int c) {
@@ -75,12 +76,14 @@ MOERAY_INLINE void stage_float_chunk(const uint8_t* stretch, unsigned chunk, int
                                      PairStretch* out) {
   const uint8_t* block = stretch + chunk * 32 / L.block * L.block_bytes();
   const uint8_t* quad = block + chunk * 32 % L.block * L.bits() * kPanelRows / 8;
+  F scale = {};
+  if (L.kind == Kind::kFP8)
+    scale = with_plain_nan(load<F>(block + L.d_at() + 64 * strip) * kFp8Factor);
   MOERAY_UNROLL
   for (int i = 0; i < 16; ++i) {
     const F even = float_column<L.kind>(quad, 2 * i, strip),
             odd = float_column<L.kind>(quad, 2 * i + 1, strip);
     if constexpr (L.kind == Kind::kFP8) {
-      const F scale = without_nan(load<F>(block + L.d_at() + 64 * strip) * kFp8Factor);
       out[0][16 * chunk + i][strip] = quick_pair(even * scale, odd * scale);
     } else {
       out[0][16 * chunk + i][strip] = leading_pair(even, odd);
