@@ -9,7 +9,7 @@ constexpr int kTermColumns = A.has_min || kRun<A> < kLanes ? A.group : kRun<A>;
 
 // A group of tokens is [stretches][tokens] of these.
 template <Arithmetic A>
-struct alignas(I) Quantized {
+struct alignas(sizeof(I)) Quantized {
   int8_t values[kStretch];  // within +-127
   // The Dot's term, or for weights with minimums, -scale * sum as a float.
   int32_t terms[kStretch / kTermColumns<A>];
