@@ -61,9 +61,11 @@ def main() -> None:
     loaded = psutil.Process().memory_info().rss
 
     def milliseconds(model: Decoder, depth: int, step: int, steps: int) -> float:
+        logits = int(step == 1)  # with any, a prompt would skip most of the last layer
+        pages = range(model.capacity.pages)
         tokens, began = random_tokens(step * steps, 256), clock()
         for at in range(0, len(tokens), step):
-            model.forward([Span(tokens[at : at + step], depth + at, range(model.capacity.pages))])
+            model.forward([Span(tokens[at : at + step], depth + at, pages, logits)])
         return 1e3 * (clock() - began) / len(tokens) / model.spec.layers
 
     print(f"| ms for a token and a layer | {' | '.join(models)} |\n|{'---|' * (1 + len(models))}")
