@@ -38,14 +38,15 @@ class ChunkCosts:
                 self._alike = 0
         job.last_chunk = self._last = tokens, seconds
 
-    def beside_streams(self, job: Job, most: int) -> int:
-        """The tokens whose layers are brief, or as many more as it takes to be efficient."""
+    def beside_streams(self, job: Job, usual: int, most: int) -> int:
+        """The tokens whose layers are brief, or up to `usual` if it takes more to be efficient."""
         if not (last := job.last_chunk or self._last):
-            return most
+            return usual
         tokens, seconds = last
         fixed = min(self.fixed_seconds, seconds)
         token_seconds = (seconds - fixed) / tokens + sys.float_info.epsilon
-        count = int(max(self._brief_seconds - fixed, USEFUL_PARTS * fixed) / token_seconds)
-        if count < most and job.last_chunk and self._alike >= ALIKE_CHUNKS:
+        efficient = min(usual, USEFUL_PARTS * fixed / token_seconds)
+        count = int(max((self._brief_seconds - fixed) / token_seconds, efficient))
+        if count < usual and job.last_chunk and self._alike >= ALIKE_CHUNKS:
             count = min(count, tokens // 2)
         return min(most, max(count, SMALLEST_CHUNK))

@@ -273,14 +273,13 @@ class Scheduler:
             self.reuse(job)
             if self._would_repeat(job, under_way + chunks):
                 continue
-            most = self._step_tokens - streams
+            usual = self._step_tokens - streams
             alone = not (chunks or streams) and len(self._long_steps()) < MOST_LONG
+            most = self._step_at(job.computed) if alone else usual
             if alone and self._is_long(job):
                 most = self._long_step_tokens  # also beside streams: its cost is mostly fixed
             elif beside_streams:
-                most = self.costs.beside_streams(job, most)
-            elif alone:
-                most = self._step_at(job.computed)
+                most = self.costs.beside_streams(job, usual, most)
             count = min(job.remaining, most - tokens)
             if count <= 0 or (
                 chunks and (count < job.remaining or work + job.work_left > self._step_tokens)

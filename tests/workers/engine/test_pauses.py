@@ -149,16 +149,23 @@ def test_few_steps_are_paused_at_once():
     assert most == MOST_PAUSED and all(driver.tokens(r.id) == expected(r) for r in requests)
 
 
-def sizes_beside_a_stream(layers, fixed, token):
+def sizes_beside_a_stream(layers, fixed, token, most=1024):
     costs, job, sizes = ChunkCosts(layers), Job(LONG, 4096), [4]
     for _ in range(30):
         costs.measure(job, sizes[-1], fixed + token * sizes[-1])
-        sizes.append(costs.beside_streams(job, 1024))
+        sizes.append(costs.beside_streams(job, 1024, most))
     return costs, sorted(sizes[-9:])[4]
 
 
 def test_chunks_stay_whole_where_their_layers_are_brief():
     assert sizes_beside_a_stream(61, fixed=1, token=0.005)[1] == 1024
+
+
+@pytest.mark.parametrize(
+    ("fixed", "token", "size"), [(1, 0.005, 3072), (1, 0.02, 1475), (40, 0.005, 1024)]
+)
+def test_chunks_grow_only_while_their_layers_stay_brief(fixed, token, size):
+    assert sizes_beside_a_stream(61, fixed, token, 3072)[1] == pytest.approx(size, abs=1)
 
 
 def test_chunks_shrink_until_their_layers_are_brief():
@@ -190,7 +197,7 @@ def test_chunks_grow_as_far_as_the_plan_allows(growing):
     assert chunk_sizes(growing.model) == [3072, 2048, 1024, 856]
 
 
-def test_chunks_do_not_grow_beside_a_stream(growing):
+def test_chunks_of_slow_layers_do_not_grow_beside_a_stream(growing):
     growing.add(request_of("stream", prompt_of(1, seed=1), 2000))
     growing.step()
     growing.answer(request_of("a", prompt_of(4000), 1))
